@@ -1,0 +1,32 @@
+"""Every variant, in order of preference, and the choice among them."""
+
+from attnkern import reference
+from attnkern.problem import Problem
+from attnkern.variant import Unsupported, Variant
+
+VARIANTS: tuple[Variant, ...] = (reference.TORCH,)
+_BY_NAME = {variant.name: variant for variant in VARIANTS}
+
+
+def named(name: str) -> Variant:
+    if not isinstance(name, str):
+        raise TypeError(f"variant is {name!r}; expected a name or None")
+    if name not in _BY_NAME:
+        raise ValueError(f"variant is {name!r}; expected one of {', '.join(_BY_NAME)}")
+    return _BY_NAME[name]
+
+
+def select(problem: Problem, name: str | None) -> Variant:
+    """The named variant, or with no name the first that fits. Raises Unsupported rather than fall back."""
+    if name is None:
+        device_type = problem.q.device.type
+        candidates = [variant for variant in VARIANTS if variant.default_on in (None, device_type)]
+    else:
+        candidates = [named(name)]
+    refusals = []
+    for variant in candidates:
+        reasons = variant.reasons(problem)
+        if not reasons:
+            return variant
+        refusals.append(f"variant {variant.name!r} cannot run this problem: {'; '.join(reasons)}")
+    raise Unsupported("\n".join(refusals))
