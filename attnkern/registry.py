@@ -2,9 +2,16 @@
 
 from attnkern import reference
 from attnkern.problem import Problem
+from attnkern.triton import variants as triton
 from attnkern.variant import Unsupported, Variant
 
-VARIANTS: tuple[Variant, ...] = (reference.TORCH,)
+VARIANTS: tuple[Variant, ...] = (
+    triton.TRITON_TMA,
+    triton.TRITON,
+    triton.TRITON_PERSISTENT_TMA,
+    triton.TRITON_PERSISTENT,
+    reference.TORCH,
+)
 _BY_NAME = {variant.name: variant for variant in VARIANTS}
 
 

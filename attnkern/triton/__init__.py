@@ -1,0 +1,1 @@
+"""The variants that are written in Triton and Gluon."""

@@ -1,0 +1,48 @@
+"""Which keys a query sees: per block of keys, to skip and to spare work, and per score."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Band(NamedTuple):
+    """Query `i` sees the keys from `p - left` to `p + right`, where `p = i + seq_k - seq_q`."""
+
+    seq_q: tl.tensor
+    seq_k: tl.tensor
+    left: tl.tensor | None
+    right: tl.tensor  # An open side is seq_q here. The last block needs a mask anyway, so causal costs no compilation
+
+
+@triton.jit
+def position(band: Band, row: tl.tensor) -> tl.tensor:
+    return row + (band.seq_k - band.seq_q)
+
+
+@triton.jit
+def key_blocks(band: Band, row: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The half-open range of key blocks that ROWS queries from `row` on can see. Never empty: it may be all masked."""
+    last_key = tl.minimum(position(band, row + ROWS - 1) + band.right, band.seq_k - 1)
+    end = tl.maximum(last_key, 0) // KEYS + 1
+    first = 0 if band.left is None else tl.maximum(position(band, row) - band.left, 0) // KEYS
+    return first, end
+
+
+@triton.jit
+def mask(
+    scores: tl.tensor, band: Band, row: tl.tensor, key: tl.tensor, down: tl.tensor, across: tl.tensor
+) -> tl.tensor:
+    """Sets hidden scores to -inf. The tile starts at (`row`, `key`); `down` and `across` count from 0 along it."""
+    ROWS: tl.constexpr = scores.shape[0]
+    KEYS: tl.constexpr = scores.shape[1]
+    diagonal = position(band, row) - key
+    on_edge = tl.minimum(diagonal + band.right, band.seq_k - 1 - key) < KEYS - 1
+    if band.left is not None:
+        on_edge |= diagonal + ROWS - 1 > band.left
+    if on_edge:
+        seen = across[None, :] <= tl.minimum(down + (diagonal + band.right), band.seq_k - 1 - key)[:, None]
+        if band.left is not None:
+            seen &= across[None, :] >= (down + (diagonal - band.left))[:, None]
+        scores = tl.where(seen, scores, float("-inf"))
+    return scores

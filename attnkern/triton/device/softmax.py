@@ -1,0 +1,42 @@
+"""The online softmax. Per row it keeps `top`, the largest score so far, and `total`, the sum of the weights."""
+
+import triton
+import triton.language as tl
+
+from attnkern.triton.device.scoring import Scoring
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def weigh(scores: tl.tensor, top: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The weights of one more block, the factor by which all earlier weights decay, and the new `top`."""
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    anchor = tl.where(new_top == float("-inf"), 0.0, new_top)
+    # One fma per score leaves the rounding error of `anchor * rate` in the exponent, and huge logits would overflow.
+    # A power of two multiplies exactly. From 2**23 up a logit has no fraction left, so the swap loses nothing.
+    rate = unit * LOG2_E
+    rate = tl.where(tl.abs(anchor * rate) < 2.0**23, rate, _nearest_power_of_two(rate))
+    weights = tl.exp2(tl.fma(scores, rate[:, None], (anchor * -rate)[:, None]))
+    return weights, tl.exp2((top - anchor) * rate), new_top
+
+
+@triton.jit
+def finish(top: tl.tensor, total: tl.tensor, scoring: Scoring, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The factor that turns the weighted sum of values into the output, and the natural log-sum-exp."""
+    top *= scoring.unit
+    kept = 1.0
+    if scoring.sinks is not None:
+        sink = tl.load(scoring.sinks + head.to(tl.int64) * scoring.sink_stride).to(tl.float32)
+        lead = tl.where(total == 0, float("inf"), sink - top)
+        kept = tl.exp(-tl.maximum(lead, 0.0, tl.PropagateNan.ALL))
+        total = total * kept + tl.exp(tl.minimum(lead, 0.0))
+        top = tl.maximum(top, sink)
+    # A row that saw no key has summed no value, and its top is still -inf.
+    total = tl.where(total == 0, 1.0, total)
+    return kept / total, top + tl.log(total)
+
+
+@triton.jit
+def _nearest_power_of_two(x: tl.tensor) -> tl.tensor:
+    return ((x.to(tl.int32, bitcast=True) + 0x00400000) & 0x7F800000).to(tl.float32, bitcast=True)

@@ -1,0 +1,65 @@
+"""Loads and stores a tile of rows of one head, through pointers or through a TMA descriptor."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Pointers(NamedTuple):
+    """A `[batch, seq, heads, dim]` tensor with any strides."""
+
+    base: tl.tensor
+    batch_stride: tl.tensor
+    row_stride: tl.tensor
+    head_stride: tl.tensor
+    dim_stride: tl.tensor
+    dim: tl.constexpr
+    # Divides the three outer strides. Triton itself notices only multiples of 16, and wide loads need just 16 bytes.
+    multiple: tl.constexpr
+    block_rows: tl.constexpr
+    block_dim: tl.constexpr
+
+
+# Triton evaluates the annotations of a jit function, and cannot evaluate this one unless it is quoted.
+Source = Pointers | tl.tensor_descriptor
+
+
+@triton.jit
+def load_tile(source: "Source", batch: tl.tensor, head: tl.tensor, row: tl.tensor, seq: tl.tensor) -> tl.tensor:
+    """Zeros stand in for what lies past the last row or the head dim."""
+    if isinstance(source, tl.tensor_descriptor):
+        tile = source.load([batch, head, row, 0]).reshape(source.block_shape[2], source.block_shape[3])
+    else:
+        addresses, inside = _locate(source, batch, head, row, seq)
+        tile = tl.load(addresses, inside, other=0.0)
+    return tile
+
+
+@triton.jit
+def store_tile(
+    target: "Source", batch: tl.tensor, head: tl.tensor, row: tl.tensor, seq: tl.tensor, tile: tl.tensor
+) -> None:
+    if isinstance(target, tl.tensor_descriptor):
+        target.store([batch, head, row, 0], tile.reshape(1, 1, tile.shape[0], tile.shape[1]))
+    else:
+        addresses, inside = _locate(target, batch, head, row, seq)
+        tl.store(addresses, tile, inside)
+
+
+@triton.jit
+def _locate(
+    tensor: Pointers, batch: tl.tensor, head: tl.tensor, row: tl.tensor, seq: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    down = tl.arange(0, tensor.block_rows)[:, None]
+    across = tl.arange(0, tensor.block_dim)[None, :]
+    start = tensor.base + _offset(batch, tensor.batch_stride, tensor.multiple)
+    start += _offset(head, tensor.head_stride, tensor.multiple) + _offset(row, tensor.row_stride, tensor.multiple)
+    within = _offset(down, tensor.row_stride, tensor.multiple) + _offset(across, tensor.dim_stride, 1)
+    return start + within, (down < seq - row) & (across < tensor.dim)
+
+
+@triton.jit
+def _offset(index: tl.tensor, stride: tl.tensor, MULTIPLE: tl.constexpr) -> tl.tensor:
+    """In 64 bits: even the rows of one tile can lie more than 2**31 elements apart."""
+    return tl.cast(index, tl.int64) * (stride // MULTIPLE * MULTIPLE)

@@ -1,0 +1,49 @@
+"""The Triton and Gluon kernels by variant name: how each is launched, and what it asks of a card."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from attnkern.problem import Problem
+from attnkern.triton import forward
+from attnkern.triton.card import Card
+from attnkern.triton.launch import Launch
+from attnkern.triton.tuning import MAX_HEAD_DIM
+
+# Positions and tile numbers are 32-bit, and a position plus a window side must fit.
+_MAX_LENGTH = 1 << 29
+_MAX_ROWS = 1 << 30
+
+
+class Kernel(NamedTuple):
+    plan: Callable[[Problem, Card], Launch]
+    oldest: tuple[int, int]  # compute capability
+    dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32)
+
+    def card_objections(self, card: Card) -> Iterator[str]:
+        if card.capability < self.oldest:
+            yield f"needs {_sm(self.oldest)} or later, and this GPU is {_sm(card.capability)}"
+
+    def input_objections(self, problem: Problem) -> Iterator[str]:
+        if problem.q.dtype not in self.dtypes:
+            yield f"takes {', '.join(map(str, self.dtypes))}, not {problem.q.dtype}"
+        if (dim := max(problem.dim, problem.dim_v)) > MAX_HEAD_DIM:
+            yield f"takes head dims up to {MAX_HEAD_DIM}, not {dim}"
+        if (length := max(problem.seq_q, problem.seq_k)) > _MAX_LENGTH:
+            yield f"takes lengths up to {_MAX_LENGTH}, not {length}"
+        if (rows := problem.batch * problem.heads * problem.seq_q) > _MAX_ROWS:
+            yield f"takes up to {_MAX_ROWS} query rows over the batch and heads, not {rows}"
+
+
+def _sm(capability: tuple[int, int]) -> str:
+    return f"sm_{capability[0]}{capability[1]}"
+
+
+KERNELS = {
+    "triton_tma": Kernel(partial(forward.plan, use_tma=True, persistent=False), oldest=(9, 0)),
+    "triton": Kernel(partial(forward.plan, use_tma=False, persistent=False), oldest=(8, 0)),
+    "triton_persistent_tma": Kernel(partial(forward.plan, use_tma=True, persistent=True), oldest=(9, 0)),
+    "triton_persistent": Kernel(partial(forward.plan, use_tma=False, persistent=True), oldest=(8, 0)),
+}

@@ -1,0 +1,39 @@
+"""Tensors in the form that the TMA unit takes: contiguous rows that start on 16-byte boundaries."""
+
+from torch import Tensor
+
+from attnkern.problem import Problem
+
+_ALIGNMENT = 16
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """`tensor` itself if TMA can address it, and otherwise a copy."""
+    step = _ALIGNMENT // tensor.element_size()
+    *outer, (dim, dim_stride) = zip(tensor.shape, tensor.stride(), strict=True)
+    if (
+        tensor.data_ptr() % _ALIGNMENT == 0
+        and (dim_stride == 1 or dim == 1)
+        and all(size == 1 or (stride > 0 and stride % step == 0) for size, stride in outer)
+    ):
+        return tensor
+    return _empty(tensor, *tensor.shape).copy_(tensor)
+
+
+def writable_out(problem: Problem) -> Tensor:
+    """An empty output. It is contiguous unless its rows had to be padded."""
+    return _empty(problem.q, problem.batch, problem.seq_q, problem.heads, problem.dim_v)
+
+
+def shape_and_strides(tensor: Tensor) -> tuple[list[int], list[int]]:
+    """As `[batch, heads, seq, dim]`, so that a tile is the last two axes. An axis of one may have had any stride."""
+    batch, seq, heads, dim = tensor.shape
+    batch_stride, row_stride, head_stride, _ = tensor.stride()
+    outer = ((batch, batch_stride), (heads, head_stride), (seq, row_stride))
+    return [batch, heads, seq, dim], [*(_ALIGNMENT if size == 1 else stride for size, stride in outer), 1]
+
+
+def _empty(like: Tensor, batch: int, seq: int, heads: int, dim: int) -> Tensor:
+    padding = -dim % (_ALIGNMENT // like.element_size())
+    padded = like.new_empty((batch, seq, heads, dim + padding))
+    return padded[..., :dim] if padding else padded

@@ -1,0 +1,52 @@
+"""Launch settings, as checked-in tables: tuning at run time would let noise pick the kernel.
+
+A problem takes the first row whose head dims are at least its own.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
+
+from attnkern.problem import Problem
+from attnkern.triton.card import Card
+
+MAX_HEAD_DIM = 256
+
+HeadDims = tuple[int, int]  # of Q and K, and of V
+Settings = TypeVar("Settings")
+
+
+class PortableSettings(NamedTuple):
+    rows: int  # queries in a tile
+    keys: int  # keys in a block
+    warps: int
+    stages: int  # blocks of K and V in shared memory
+    resident: int  # programs that a persistent launch puts on each multiprocessor
+
+
+# 16-bit inputs on sm_90.
+PORTABLE_SM90: Mapping[HeadDims, PortableSettings] = {
+    (64, 64): PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=3),
+    (128, 128): PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
+    (256, 256): PortableSettings(rows=128, keys=64, warps=8, stages=2, resident=1),
+}
+# 16-bit inputs on any other card. Not tuned: sized for the 99 KiB of shared memory that sm_86 gives a program.
+PORTABLE_OTHER: Mapping[HeadDims, PortableSettings] = {
+    (64, 64): PortableSettings(rows=128, keys=64, warps=4, stages=3, resident=2),
+    (128, 128): PortableSettings(rows=128, keys=32, warps=8, stages=3, resident=1),
+    (256, 256): PortableSettings(rows=64, keys=32, warps=4, stages=2, resident=1),
+}
+# float32 inputs on any card. Their products bypass the tensor cores and are unrolled, so tiles are small.
+PORTABLE_FLOAT32: Mapping[HeadDims, PortableSettings] = {
+    (64, 64): PortableSettings(rows=64, keys=32, warps=8, stages=2, resident=2),
+    (256, 256): PortableSettings(rows=32, keys=16, warps=8, stages=2, resident=1),
+}
+
+
+def portable_settings(problem: Problem, card: Card) -> PortableSettings:
+    if problem.q.element_size() == 4:
+        return _look_up(PORTABLE_FLOAT32, problem)
+    return _look_up(PORTABLE_SM90 if card.capability == (9, 0) else PORTABLE_OTHER, problem)
+
+
+def _look_up(table: Mapping[HeadDims, Settings], problem: Problem) -> Settings:
+    return next(row for (dim, dim_v), row in table.items() if problem.dim <= dim and problem.dim_v <= dim_v)

@@ -1,0 +1,47 @@
+"""The Triton and Gluon variants. Where Triton is not installed they still have names, and say so."""
+
+import importlib.util
+from collections.abc import Iterator
+from functools import partial
+
+import numpy
+import torch
+
+from attnkern.problem import Problem
+from attnkern.variant import Result, Variant
+
+_INSTALLED = importlib.util.find_spec("triton") is not None
+if _INSTALLED:
+    import triton
+
+    from attnkern.triton import ops
+    from attnkern.triton.card import INTERPRETED, card_of
+    from attnkern.triton.kernels import KERNELS
+
+
+def _forward(name: str, problem: Problem) -> Result:
+    return ops.forward(name, problem)
+
+
+def _objections(name: str, problem: Problem) -> Iterator[str]:
+    if not _INSTALLED:
+        yield "Triton is not installed"
+        return
+    kernel, device = KERNELS[name], problem.q.device
+    if INTERPRETED and triton.__version__.startswith("3.6.") and numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0":
+        yield f"the interpreter of Triton 3.6 needs NumPy below 2.4, not {numpy.__version__}"
+    if device.type == "cuda" and torch.version.hip is None:
+        yield from kernel.card_objections(card_of(device))
+    elif not (INTERPRETED and device.type == "cpu"):
+        yield f"needs an NVIDIA GPU, or CPU tensors with TRITON_INTERPRET=1, and the tensors are on {device}"
+    yield from kernel.input_objections(problem)
+
+
+def _variant(name: str) -> Variant:
+    return Variant(name, partial(_forward, name), partial(_objections, name), default_on="cuda")
+
+
+TRITON = _variant("triton")
+TRITON_TMA = _variant("triton_tma")
+TRITON_PERSISTENT = _variant("triton_persistent")
+TRITON_PERSISTENT_TMA = _variant("triton_persistent_tma")
