@@ -1,0 +1,69 @@
+"""Compiles a variant's kernels for a GPU that need not be there, to read their registers, spills and SASS."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+
+from attnkern import registry
+from attnkern.triton.card import INTERPRETED, Card
+from attnkern.triton.kernels import KERNELS
+from attnkern.validation import validate
+from attnkern.variant import Unsupported
+
+
+def compile_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, variant: str, capability: tuple[int, int] = (9, 0), **options: Any
+) -> tuple[CompiledKernel, ...]:
+    """The kernels that `attention(q, k, v, variant=variant, **options)` would launch on a card of that capability.
+
+    The tensors may be on the CPU, and their values are not used. Triton's driver is swapped during the call,
+    so no other thread may launch a Triton kernel meanwhile.
+    """
+    problem = validate(q, k, v, **options)
+    registry.named(variant)
+    if variant not in KERNELS:
+        raise Unsupported(f"variant {variant!r} has no kernel of its own to compile")
+    # The number of multiprocessors sizes the grid, and never changes the code.
+    kernel, card = KERNELS[variant], Card(capability, multiprocessors=1)
+    reasons = [*kernel.card_objections(card), *kernel.input_objections(problem)]
+    if INTERPRETED:
+        reasons.append("TRITON_INTERPRET is set")
+    if reasons:
+        raise Unsupported(f"variant {variant!r} cannot compile this problem: {'; '.join(reasons)}")
+    if problem.is_empty:
+        return ()
+    with _driver_for(capability):
+        return (kernel.plan(problem, card).compile(),)
+
+
+class _AbsentDriver:
+    """The three things that Triton asks a driver before it compiles."""
+
+    def __init__(self, capability: tuple[int, int]) -> None:
+        self._target = GPUTarget("cuda", 10 * capability[0] + capability[1], warp_size=32)
+
+    def get_current_target(self) -> GPUTarget:
+        return self._target
+
+    def get_current_device(self) -> GPUTarget:
+        # Triton keeps a cache per device. This key is no real device's, and differs for each capability.
+        return self._target
+
+    def get_current_stream(self, device: object) -> None:
+        return None
+
+
+@contextlib.contextmanager
+def _driver_for(capability: tuple[int, int]) -> Iterator[None]:
+    # The public `active` would start the real driver, and raise where there is no GPU.
+    before = triton.runtime.driver._active
+    triton.runtime.driver.set_active(_AbsentDriver(capability))
+    try:
+        yield
+    finally:
+        triton.runtime.driver.set_active(before)
