@@ -1,0 +1,32 @@
+"""What each kernel uses once compiled. These figures need no GPU and have no noise."""
+
+from benchmarks.harness import sets
+from benchmarks.harness.cases import CASES
+from benchmarks.harness.resources import resources
+from benchmarks.harness.suite import unit
+
+
+class Sm90:
+    version = "1"
+    params = sets.COMPILED_SM90.axes
+    param_names = ("case", "variant")
+    timeout = 180
+
+    def prepare(self, case: str, variant: str) -> None:
+        resources(CASES[case], variant)
+
+    @unit("registers")
+    def track_registers(self, case: str, variant: str) -> int:
+        return resources(CASES[case], variant).registers
+
+    @unit("bytes")
+    def track_spills(self, case: str, variant: str) -> int:
+        return resources(CASES[case], variant).spill_bytes
+
+    @unit("bytes")
+    def track_shared_memory(self, case: str, variant: str) -> int:
+        return resources(CASES[case], variant).shared_bytes
+
+    @unit("instructions")
+    def track_instructions(self, case: str, variant: str) -> int:
+        return resources(CASES[case], variant).instructions

@@ -1,0 +1,83 @@
+"""Which points of each suite a run measures. The runner imports this, so it must not import torch.
+
+A suite's axes are the same on every machine and commit, or asv would drop stored results from the site.
+"""
+
+import itertools
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from benchmarks.harness import cases
+
+SET_VARIABLE = "ATTNKERN_BENCH_SET"
+SET_NAMES = ("default", "large")
+
+Point = tuple[str, str]  # case, variant
+
+
+@dataclass(frozen=True)
+class Grid:
+    device: str  # "cuda" runs where there is a GPU, and "cpu" where there is none
+    cases: tuple[str, ...]
+    variants: tuple[str, ...]
+    default: frozenset[Point]
+    never: frozenset[Point] = frozenset()
+
+    @property
+    def axes(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        return self.cases, self.variants
+
+    def points(self, set_name: str, device: str) -> frozenset[Point]:
+        if device != self.device:
+            return frozenset()
+        return self.default if set_name == "default" else _cross(*self.axes) - self.never
+
+
+def chosen_set() -> str:
+    name = os.environ.get(SET_VARIABLE) or "default"
+    if name not in SET_NAMES:
+        raise ValueError(f"{SET_VARIABLE} is {name!r}; expected one of {', '.join(SET_NAMES)}")
+    return name
+
+
+def _cross(case_names: Iterable[str], variants: Iterable[str]) -> frozenset[Point]:
+    return frozenset(itertools.product(case_names, variants))
+
+
+_KERNELS = ("hopper", "triton", "triton_tma", "triton_persistent", "triton_persistent_tma")
+_GPU_CASES = (*cases.HEADLINE, *cases.FLASH, *cases.GROUPED, *cases.HEAD_DIMS, *cases.OPTIONS)
+
+FORWARD_GPU = Grid(
+    device="cuda",
+    cases=_GPU_CASES,
+    variants=(*_KERNELS, "flex_inductor", "flex_eager", "torch", "cudnn", "fa2", "fa4"),
+    default=(
+        _cross(
+            ("headline-1024", "headline-4096", "headline-16384"),
+            (*_KERNELS, "flex_inductor", "flex_eager", "cudnn", "fa2"),
+        )
+        | _cross(["headline-1024"], ["torch"])
+        | _cross(["flash-full-4096"], (*_KERNELS, "cudnn", "fa2"))
+        | _cross(("flash-causal-1024", "flash-causal-4096", "gqa-4096"), ("hopper", "cudnn"))
+    ),
+    # Nobody picks the plain variant for speed, and at these lengths it would take most of the run.
+    never=_cross((name for name in _GPU_CASES if cases.CASES[name].seq > 2048), ["torch"]),
+)
+
+FORWARD_CPU = Grid(
+    device="cpu",
+    cases=tuple(cases.SMALL),
+    variants=("torch", "flex_eager", "flex_inductor", "sdpa"),
+    default=_cross(("small-causal-256", "small-causal-1024", "small-full-512"), ("torch", "flex_eager", "sdpa")),
+)
+
+COMPILED_SM90 = Grid(
+    device="cpu",
+    cases=tuple(cases.KERNELS),
+    variants=_KERNELS,
+    default=_cross(["bf16-dim128"], _KERNELS),
+)
+
+# By the name that asv gives the suite's class.
+GRIDS = {"compiled.Sm90": COMPILED_SM90, "forward.Cpu": FORWARD_CPU, "forward.Gpu": FORWARD_GPU}

@@ -1,0 +1,66 @@
+"""The only importer of attnkern. The package may be of any commit: what that commit lacks is a skip."""
+
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.harness.inputs import Inputs
+from benchmarks.harness.suite import Skip
+
+
+def attention(variant: str, inputs: Inputs) -> Callable[[], Tensor]:
+    """A call of that variant, which raises Skip if the variant refuses the inputs."""
+    _require_support(variant, inputs)
+    function, unsupported = _find("attnkern", "attention"), _find("attnkern", "Unsupported")
+    if variant.startswith("flex"):
+        _forbid_eager_fallback()
+
+    def call() -> Tensor:
+        try:
+            return function(inputs.q, inputs.k, inputs.v, variant=variant, **inputs.options)
+        except unsupported as refusal:
+            raise Skip(str(refusal)) from None
+
+    return call
+
+
+def compiled_kernels(variant: str, inputs: Inputs) -> tuple[Any, ...]:
+    """The Triton kernels that the call would launch on sm_90."""
+    _require_support(variant, inputs)
+    function, unsupported = _find("attnkern.offline", "compile_attention"), _find("attnkern", "Unsupported")
+    try:
+        return function(inputs.q, inputs.k, inputs.v, variant=variant, capability=(9, 0), **inputs.options)
+    except unsupported as refusal:
+        raise Skip(str(refusal)) from None
+
+
+def _require_support(variant: str, inputs: Inputs) -> None:
+    if variant not in _find("attnkern", "variants")():
+        raise Skip(f"this commit has no variant {variant!r}")
+    keywords = inspect.signature(_find("attnkern", "attention")).parameters
+    for option in inputs.options:
+        if option not in keywords:
+            raise Skip(f"this commit has no option {option!r}")
+
+
+def _find(module_name: str, name: str) -> Any:
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        # A module that is there but imports something missing is broken, not old.
+        if error.name != module_name:
+            raise
+        raise Skip(f"this commit has no module {module_name}") from None
+    if not hasattr(module, name):
+        raise Skip(f"this commit has no {module_name}.{name}")
+    return getattr(module, name)
+
+
+def _forbid_eager_fallback() -> None:
+    """Past its limit of recompilations Dynamo runs eagerly, and that would be timed under the compiled name."""
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+    torch._dynamo.config.fail_on_recompile_limit_hit = True

@@ -1,0 +1,32 @@
+"""The few words that suites, the harness and the runner share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict, TypeVar
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+class Skip(Exception):
+    """This point cannot exist here, and the message says why. Any other exception is a failure."""
+
+
+class Samples(TypedDict):
+    """The form in which asv takes repeated measurements, to give them a median and a confidence interval."""
+
+    samples: list[float]
+    number: int
+
+
+def samples(values: Sequence[float]) -> Samples:
+    # Digits past the fifth are noise, and would double the size of the committed results.
+    return {"samples": [float(f"{value:.5g}") for value in values], "number": 1}
+
+
+def unit(name: str) -> Callable[[_Method], _Method]:
+    """Gives a `track_` method its unit. asv reads any rise as a regression, so lower must be better."""
+
+    def decorate(method: _Method) -> _Method:
+        vars(method)["unit"] = name
+        return method
+
+    return decorate

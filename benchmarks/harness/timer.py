@@ -1,0 +1,77 @@
+"""Times calls side by side, so that whatever drifts (clocks, heat, other load) moves them all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+
+Call = Callable[[], object]
+
+# A sample is the median of a burst of calls that lasts about this long, or of one call where that is longer.
+_BURST_SECONDS = 2e-3
+_MOST_CALLS = 8
+# Five times the L2 of an H100 or H200.
+_FLUSH_BYTES = 256 << 20
+# The top clock of those cards. A slower clock only makes the head start longer.
+_CYCLES_PER_SECOND = 2e9
+# The host is slow to resume after waiting for the GPU.
+_SHORTEST_HEAD_START = 0.5e-3
+# A call that waits for the GPU can never be queued ahead, so there is no use in waiting long for it.
+_LONGEST_HEAD_START = 10e-3
+
+
+class _Burst(NamedTuple):
+    seconds: float  # the median call
+    launch_seconds: float  # host time to queue one call
+
+
+def side_by_side(calls: Mapping[str, Call], *, device: str = "cuda", rounds: int = 10) -> dict[str, list[float]]:
+    """Seconds per call, one sample a round. Each round runs every call, and starts one further along."""
+    run_burst = _GpuBursts() if device == "cuda" else _cpu_burst
+    counts, launch_seconds = {}, {}
+    for name, call in calls.items():
+        run_burst(call, 1, 0.0)  # The first call may compile, load or allocate.
+        seconds, launch_seconds[name] = run_burst(call, 1, _LONGEST_HEAD_START / 5)
+        counts[name] = max(1, min(_MOST_CALLS, int(_BURST_SECONDS / seconds)))
+
+    names = list(calls)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            head_start = min(_SHORTEST_HEAD_START + 2 * counts[name] * launch_seconds[name], _LONGEST_HEAD_START)
+            samples[name].append(run_burst(calls[name], counts[name], head_start).seconds)
+    return samples
+
+
+class _GpuBursts:
+    """Device time between two events, with a cold L2 and without the cost of launching."""
+
+    def __init__(self) -> None:
+        self._flush = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device="cuda")
+
+    def __call__(self, call: Call, count: int, head_start: float) -> _Burst:
+        events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(count)]
+        # The GPU spins while the host queues the burst, so it never waits for a launch between two events.
+        torch.cuda._sleep(int(head_start * _CYCLES_PER_SECOND))
+        began = time.perf_counter()
+        for start, end in events:
+            self._flush.zero_()
+            start.record()
+            call()
+            end.record()
+        queued = time.perf_counter()
+        torch.cuda.synchronize()
+        milliseconds = statistics.median(start.elapsed_time(end) for start, end in events)
+        return _Burst(milliseconds / 1e3, (queued - began) / count)
+
+
+def _cpu_burst(call: Call, count: int, head_start: float) -> _Burst:
+    seconds = []
+    for _ in range(count):
+        began = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - began)
+    return _Burst(statistics.median(seconds), 0.0)

@@ -1,0 +1,39 @@
+"""What the runner and its workers say to each other."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Point:
+    """One case and variant of one suite. The suite's `track_` methods are readings of that one measurement."""
+
+    suite: str  # "forward.Gpu"
+    index: int  # in the product of the suite's axes
+    case: str
+    variant: str
+    benchmarks: tuple[str, ...]  # the readings that are wanted: "forward.Gpu.track_ratio"
+    timeout: float
+
+    def __str__(self) -> str:
+        return f"{self.suite}({self.case}, {self.variant})"
+
+
+@dataclass(frozen=True)
+class Missing:
+    status: Literal["skipped", "failed"]
+    reason: str
+    output: str = ""  # the traceback, and whatever else the worker printed
+
+
+Step = Literal["prepare", "measure"]
+# By benchmark: a number, its samples, or Missing. Empty after a "prepare" that went well.
+Readings = dict[str, Any]
+
+
+def all_missing(point: Point, missing: Missing) -> Readings:
+    return dict.fromkeys(point.benchmarks, missing)
+
+
+def has_failed(readings: Readings) -> bool:
+    return any(isinstance(value, Missing) and value.status == "failed" for value in readings.values())

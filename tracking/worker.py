@@ -1,0 +1,88 @@
+"""A process that measures points of one commit on request, so that torch and CUDA start once and not per point."""
+
+import ctypes
+import functools
+import importlib
+import json
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from multiprocessing.connection import Connection
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from benchmarks.harness.suite import Skip
+from tracking.checkout import PACKAGE
+from tracking.messages import Missing, Point, Readings, Step, all_missing
+
+_PR_SET_PDEATHSIG = 1
+
+
+class _OnlyFrom:
+    """Finds the package in one directory or not at all. An editable install would fill gaps from today's tree."""
+
+    def __init__(self, package_root: str) -> None:
+        self._package_root = package_root
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name.partition(".")[0] != PACKAGE:
+            return None
+        spec = PathFinder.find_spec(name, [self._package_root] if path is None else path)
+        if spec is None:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        return spec
+
+
+def serve(connection: Connection, package_root: str) -> None:
+    sys.meta_path.insert(0, _OnlyFrom(package_root))
+    while True:
+        step, point = connection.recv()
+        try:
+            readings = _answer(step, point)
+            torch.cuda.empty_cache()  # Other workers share the card.
+        except Exception as error:
+            traceback.print_exc()
+            summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+            readings = all_missing(point, Missing("failed", summary))
+        connection.send(readings)
+
+
+def _answer(step: Step, point: Point) -> Readings:
+    suite = _suite(point.suite)
+    if step == "measure":
+        return {name: _read(suite, name.rpartition(".")[2], point) for name in point.benchmarks}
+    skipped = _read(suite, "prepare", point)
+    return all_missing(point, skipped) if skipped else {}
+
+
+def _read(suite: object, method: str, point: Point) -> Any:
+    try:
+        value = getattr(suite, method)(point.case, point.variant)
+    except Skip as skip:
+        return Missing("skipped", str(skip))
+    # asv reads NaN as a skip, and the runner cannot load a tensor.
+    return json.loads(json.dumps(value, allow_nan=False))
+
+
+@functools.cache
+def _suite(name: str) -> object:
+    module, _, class_name = name.rpartition(".")
+    return getattr(importlib.import_module(f"benchmarks.{module}"), class_name)()
+
+
+def _die_with(parent: int) -> None:
+    """A hung worker would otherwise hold the GPU after asv was killed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        sys.exit()
+
+
+if __name__ == "__main__":
+    _die_with(int(sys.argv[1]))
+    serve(Connection(int(sys.argv[2])), sys.argv[3])
