@@ -1,6 +1,7 @@
 """Every variant, in order of preference, and the choice among them."""
 
 from attnkern import reference
+from attnkern.flex import variants as flex
 from attnkern.problem import Problem
 from attnkern.triton import variants as triton
 from attnkern.variant import Unsupported, Variant
@@ -11,6 +12,8 @@ VARIANTS: tuple[Variant, ...] = (
     triton.TRITON_PERSISTENT_TMA,
     triton.TRITON_PERSISTENT,
     reference.TORCH,
+    flex.FLEX_INDUCTOR,
+    flex.FLEX_EAGER,
 )
 _BY_NAME = {variant.name: variant for variant in VARIANTS}
 

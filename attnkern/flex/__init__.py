@@ -1,0 +1,1 @@
+"""Attention through `torch.nn.attention.flex_attention`, eager and compiled."""

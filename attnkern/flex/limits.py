@@ -1,0 +1,87 @@
+"""What FlexAttention cannot run, and why."""
+
+import functools
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from attnkern.flex.operands import padded_dim
+from attnkern.problem import Problem
+
+_MAX_GPU_DIM = 256
+_MAX_GRID = 65535
+_MAX_ELEMENTS = 2**31 - 1
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def eager_objections(problem: Problem) -> Iterator[str]:
+    yield from _shared_objections(problem)
+    if problem.q.is_cuda or problem.q.is_cpu:
+        needed, budget = eager_bytes(problem), _memory_budget(problem.q.device)
+        if needed > budget:
+            yield (
+                f"its {problem.batch} x {problem.heads} x {problem.seq_q} x {problem.seq_k} scores need about "
+                f"{needed / 2**30:.1f} GiB of memory, and it may use {budget / 2**30:.1f} GiB on {problem.q.device}"
+            )
+
+
+def inductor_objections(problem: Problem) -> Iterator[str]:
+    yield from _shared_objections(problem)
+    if problem.q.is_cuda:
+        yield from _gpu_kernel_objections(problem)
+    elif problem.q.is_cpu:
+        if problem.return_lse or problem.sinks is not None:
+            yield "compiled FlexAttention gives no lse on a CPU, and return_lse and sinks need it"
+        yield from _cpu_toolchain_objections()
+
+
+def eager_bytes(problem: Problem) -> int:
+    """The peak of an eager call: five float32 copies of the scores, int64 distances, and K and V for every head."""
+    pairs, heads = problem.seq_q * problem.seq_k, problem.batch * problem.heads
+    rows = heads * (problem.seq_q + problem.seq_k)
+    return pairs * (5 * 4 * heads + 2 * 8) + rows * 2 * 4 * (padded_dim(problem.dim) + padded_dim(problem.dim_v))
+
+
+def _shared_objections(problem: Problem) -> Iterator[str]:
+    if not (problem.q.is_cuda or problem.q.is_cpu):
+        yield f"it needs a CUDA or CPU device, not {problem.q.device.type}"
+    if problem.q.dtype == torch.float64:
+        yield "it takes float16, bfloat16 and float32, not float64"
+
+
+def _gpu_kernel_objections(problem: Problem) -> Iterator[str]:
+    widest = padded_dim(max(problem.dim, problem.dim_v))
+    if widest > _MAX_GPU_DIM:
+        yield f"head dim {max(problem.dim, problem.dim_v)} is over {_MAX_GPU_DIM}, the most its GPU tiles are sized for"
+    if max(problem.batch, problem.heads) > _MAX_GRID:
+        yield f"batch size {problem.batch} or {problem.heads} heads is over {_MAX_GRID}, the limit of its CUDA grid"
+    elements = problem.batch * max(problem.seq_q * problem.heads, problem.seq_k * problem.kv_heads) * widest
+    if elements > _MAX_ELEMENTS:
+        yield f"a tensor of up to {elements} elements is past the reach of its 32-bit key offsets"
+
+
+@functools.cache
+def _cpu_toolchain_objections() -> tuple[str, ...]:
+    reasons = []
+    if sys.platform == "darwin" or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        reasons.append("compiled FlexAttention on a CPU needs AVX2, and not macOS")
+    compiler = os.environ.get("CXX", "cl" if sys.platform == "win32" else "g++")
+    if shutil.which(compiler) is None:
+        reasons.append(f"compiled FlexAttention on a CPU needs a C++ compiler, and {compiler} was not found")
+    return tuple(reasons)
+
+
+@functools.cache
+def _memory_budget(device: torch.device) -> int:
+    """A share of all the memory rather than what is free, so that the answer is the same from run to run."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory) * 3 // 4
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in map(Path, _CGROUP_LIMITS):
+        if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
+            sizes.append(int(limit))
+    return min(sizes) // 2
