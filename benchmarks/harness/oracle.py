@@ -45,7 +45,8 @@ def check(
     against float64. Errors are relative to the size of their row: in a long causal sequence the first rows are a
     hundred times larger than the last, and an absolute bound would accept anything there.
 
-    `out` and `lse` are whole. With `rows`, the other rows are only checked for NaN and infinity.
+    `out` and `lse` are whole. With `rows`, the other rows are only checked for NaN and infinity, and a message
+    counts rows along the sample.
     """
     batch, seq_q, heads, _ = q.shape
     _check_form("out", out, (batch, seq_q, heads, v.shape[3]), q.dtype, q.device)

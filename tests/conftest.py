@@ -1,0 +1,60 @@
+import operator
+import os
+import zlib
+
+import pytest
+import torch
+
+# Triton reads the switch when a kernel is defined, so it is set before any test imports the package.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers already fill the cores.
+    torch.set_num_threads(1)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.child import Child  # noqa: E402
+from tests.support.machine import HANG_SECONDS, INTERPRETED, ON_GPU  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        needs_gpu = item.get_closest_marker("gpu")
+        if needs_gpu and not ON_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if ON_GPU and (needs_gpu or _parameter(item, "variant")) and not item.get_closest_marker("timeout"):
+            # No signal interrupts a wait for a hung kernel. The thread method ends the worker instead.
+            item.add_marker(pytest.mark.timeout(HANG_SECONDS, method="thread"))
+    if ON_GPU:
+        items.sort(key=_place)
+
+
+def _place(item):
+    """Workers take runs of neighbouring tests, so tests that share a kernel go together and one worker compiles it.
+
+    The groups are shuffled, or one worker would get all of those that are slow to compile.
+    """
+    if variant := _parameter(item, "variant"):
+        group = variant + getattr(_parameter(item, "case"), "compilation", "")
+    else:
+        group = item.nodeid if item.get_closest_marker("gpu") else item.path.name
+    return zlib.crc32(group.encode())
+
+
+def _parameter(item, name):
+    return item.callspec.params.get(name) if hasattr(item, "callspec") else None
+
+
+@pytest.fixture(scope="session")
+def in_child():
+    """Calls a function in a child process: a fault here would take every later test of this process with it."""
+    with Child() as child:
+        yield child.call
+
+
+@pytest.fixture(scope="session")
+def without_interpreter():
+    """Calls a function in a process where Triton compiles kernels. That is this one, if it can be."""
+    with Child(TRITON_INTERPRET="0") as child:
+        yield child.call if INTERPRETED else operator.call

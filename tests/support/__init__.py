@@ -1,0 +1,1 @@
+"""What the tests share: the machine, case records and a child process."""

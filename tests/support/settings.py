@@ -1,0 +1,29 @@
+"""The rows of the launch tables, so that a new row is tested without a change here."""
+
+from typing import NamedTuple
+
+import torch
+
+from attnkern.triton import tuning
+from tests.support.machine import ON_GPU
+
+SM80, SM86, SM90, SM100 = (8, 0), (8, 6), (9, 0), (10, 0)
+# Bytes of shared memory that one program may have, from the CUDA programming guide.
+SHARED_MEMORY = {SM80: 163 * 1024, SM86: 99 * 1024, SM90: 227 * 1024, SM100: 227 * 1024}
+# The interpreter plays sm_90.
+THIS_CARD = torch.cuda.get_device_capability() if ON_GPU else SM90
+
+
+class Row(NamedTuple):
+    """The largest head dims that select a row."""
+
+    dim: int
+    dim_v: int
+    float32: bool = False
+
+
+def rows_for(variant, capability=THIS_CARD):
+    if variant == "hopper":
+        return [Row(*dims) for dims in tuning.HOPPER]
+    table = tuning.PORTABLE_SM90 if capability == SM90 else tuning.PORTABLE_OTHER
+    return [*(Row(*dims) for dims in table), *(Row(*dims, float32=True) for dims in tuning.PORTABLE_FLOAT32)]

@@ -1,0 +1,72 @@
+"""Every row of launch settings, with more tiles than the GPU has programs.
+
+A persistent program then carries its barriers and buffers from one tile to the next, which one tile never shows.
+"""
+
+import torch
+
+from benchmarks.harness import oracle
+from tests.support.cases import EVERY_OPTION, KERNELS, Case, attend, check_case, each_variant
+from tests.support.machine import HALF, ON_GPU
+from tests.support.settings import rows_for
+
+MASKS = [
+    # Counts of tiles per head that are odd and even at 64, 128 and 192 rows a tile.
+    {"seq_q": 1100, "seq_k": 1100, "causal": True},
+    {"seq_q": 900, "seq_k": 900, "causal": True},
+    {"seq_q": 700, "seq_k": 450},
+    {"seq_q": 600, "seq_k": 1301, "causal": True},
+    # Whole tiles that see no key, between tiles that do.
+    {"seq_q": 1100, "seq_k": 333, "causal": True},
+    # One block of keys in every tile: no pipeline ever fills.
+    {"seq_q": 1000, "seq_k": 9},
+    {"seq_q": 1000, "seq_k": 1000, "window": (20, 0)},
+    {"seq_q": 900, "seq_k": 1200, "window": (300, 170)},
+    {"seq_q": 1100, "seq_k": 600, "window": (100, None)},
+]
+# 99 heads of 4 tiles or more: an odd count, and at least three tiles for each of an H100's 132 multiprocessors.
+GPU_HEADS = {"batch": 3, "heads": 33, "kv_heads": 11}
+
+# The interpreter's card has two multiprocessors.
+SMALL = [
+    Case(190, 190, heads=3, causal=True),
+    Case(250, 250, heads=3, kv_heads=1, causal=True),
+    Case(320, 70, heads=3, causal=True),
+    Case(190, 100, batch=3, heads=1),
+    Case(300, 300, heads=3, window=(20, 0)),
+    Case(200, 260, heads=3, window=(100, None)),
+]
+
+
+def _row_cases(variant):
+    for row in rows_for(variant):
+        shape = {"dim": row.dim, "dim_v": row.dim_v, "dtype": torch.float32 if row.float32 else HALF}
+        if not ON_GPU:
+            yield Case(140, 150, heads=3, causal=True, **shape)
+        elif row.float32:
+            yield from (Case(**mask, **GPU_HEADS, **shape) for mask in MASKS if "window" not in mask)
+        else:
+            yield from (Case(**mask, **GPU_HEADS, **shape) for mask in MASKS)
+            yield Case(900, 1100, **GPU_HEADS, **shape, **EVERY_OPTION)
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.function is test_each_row_of_settings:
+        pairs = [(variant, case) for variant in KERNELS for case in _row_cases(variant)]
+        metafunc.parametrize(("variant", "case"), pairs, ids=str)
+
+
+def test_each_row_of_settings(variant, case):
+    check_case(variant, case)
+
+
+@each_variant(SMALL, [name for name in KERNELS if ON_GPU or "persistent" in name])
+def test_a_few_tiles_per_head(variant, case):
+    check_case(variant, case)
+
+
+@each_variant([Case(16384, 16384, heads=3, dim=128, causal=causal) for causal in (False, True) if ON_GPU], KERNELS)
+def test_long_sequences(variant, case):
+    q, k, v, options = case.inputs()
+    # The step is prime, so the sample meets every position within a tile.
+    oracle.check(*attend(variant, q, k, v, **options), q, k, v, rows=torch.arange(16383, 0, -61), **options)
