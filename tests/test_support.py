@@ -1,0 +1,177 @@
+"""Which variant runs what. Other tests skip whatever `explain` refuses, so lost support has to fail here."""
+
+import dataclasses
+import os
+import shutil
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+import torch
+from packaging.version import Version
+
+import attnkern
+from attnkern import registry
+from tests.support.cases import EVERY_OPTION, QUICK_VARIANTS, Case, attend_and_check
+from tests.support.machine import DEVICE, INTERPRETED, ON_GPU
+
+HOPPER = {"hopper"} & set(attnkern.variants())
+TRITON = {"triton", "triton_tma", "triton_persistent", "triton_persistent_tma"}
+FLEX = {"flex_eager", "flex_inductor"}
+TORCH = {"torch"}
+EVERY_VARIANT = HOPPER | TRITON | FLEX | TORCH
+
+# What runs on sm_90. No option and no layout may narrow it.
+ON_SM90 = {
+    Case(dtype=torch.bfloat16): EVERY_VARIANT,
+    Case(dtype=torch.float16): EVERY_VARIANT,
+    Case(dtype=torch.float32): EVERY_VARIANT - HOPPER,
+    Case(dtype=torch.float64): TORCH,
+    Case(causal=True, scale=0.0): EVERY_VARIANT,
+    Case(1, 7, scale=-1.0): EVERY_VARIANT,
+    Case(batch=2, heads=6, kv_heads=2, **EVERY_OPTION): EVERY_VARIANT,
+    Case(5, 0): EVERY_VARIANT,
+    Case(dim=1): EVERY_VARIANT,
+    Case(dim=31, dim_v=59): EVERY_VARIANT,
+    Case(dim=192, dim_v=128): EVERY_VARIANT,
+    Case(dim=256, **EVERY_OPTION): EVERY_VARIANT,
+    Case(dim=256, dtype=torch.float32): EVERY_VARIANT - HOPPER,
+    Case(dim=257): TORCH | {"flex_eager"},
+    Case(dim_v=512): TORCH | {"flex_eager"},
+}
+EACH_CASE = pytest.mark.parametrize("case", ON_SM90, ids=str)
+INTERPRETER_WORKS = Version(version("triton")) >= Version("3.7") or Version(version("numpy")) < Version("2.4")
+INDUCTOR_BUILDS_FOR_THIS_CPU = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and shutil.which(
+    os.environ.get("CXX", "g++")
+)
+
+
+def _able(case, device):
+    q, k, v, options = case.inputs(device)
+    able = _without_reasons(attnkern.explain(q, k, v, **options))
+    strided = (torch.stack([tensor, tensor], 4)[..., 1] for tensor in (q, k, v))
+    assert _without_reasons(attnkern.explain(*strided, **options)) == able
+    return able
+
+
+def _expected_on_a_cpu(case, interpreted):
+    expected = ON_SM90[case] - HOPPER - {"flex_inductor"} - (set() if interpreted else TRITON)
+    # Inductor's CPU kernel takes any head dim, but has no lse to merge the sinks with.
+    if INDUCTOR_BUILDS_FOR_THIS_CPU and "flex_eager" in expected and not case.sinks:
+        expected.add("flex_inductor")
+    return expected
+
+
+def _without_reasons(explanation):
+    return {name for name, reasons in explanation.items() if not reasons}
+
+
+def test_names():
+    assert sorted(attnkern.variants()) == sorted(EVERY_VARIANT)
+
+
+@pytest.mark.skipif(not ON_GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs an sm_90 GPU")
+@EACH_CASE
+def test_support_on_sm90(case):
+    assert _able(case, "cuda") == ON_SM90[case]
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
+@EACH_CASE
+def test_support_in_the_interpreter(case):
+    assert _able(case, "cpu") == _expected_on_a_cpu(case, INTERPRETER_WORKS)
+
+
+def test_support_on_a_cpu_without_the_interpreter(without_interpreter):
+    for case in ON_SM90:
+        assert without_interpreter(_able, case, "cpu") == _expected_on_a_cpu(case, interpreted=False), case
+
+
+def test_package_works_where_triton_is_not_installed():
+    script = (
+        "import sys; sys.modules['triton'] = None; import attnkern, torch; q = torch.ones(1, 2, 1, 8);"
+        "print(attnkern.attention(q, q, q).sum().item(), attnkern.explain(q, q, q)['triton'])"
+    )
+    root = Path(attnkern.__file__).parents[1]
+    result = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True, timeout=120)
+    assert result.stdout == "16.0 ('Triton is not installed',)\n", result.stderr
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the variants whose forward pass is called."""
+    names = []
+
+    def watched(variant):
+        def forward(problem):
+            names.append(variant.name)
+            return variant.forward(problem)
+
+        return dataclasses.replace(variant, forward=forward)
+
+    select = registry.select
+    monkeypatch.setattr(registry, "select", lambda problem, name: watched(select(problem, name)))
+    return names
+
+
+@pytest.mark.parametrize("variant", QUICK_VARIANTS)
+@pytest.mark.parametrize("case", [Case(9, 9), Case(9, 9, dtype=torch.float64), Case(9, 9, dim=257)], ids=str)
+def test_named_variant_runs_or_says_why_not(variant, case, launches):
+    q, k, v, _ = case.inputs()
+    reasons = attnkern.explain(q, k, v)[variant]
+    if not reasons:
+        attnkern.attention(q, k, v, variant=variant)
+        assert launches == [variant]
+        return
+    with pytest.raises(attnkern.Unsupported, match=variant) as raised:
+        attnkern.attention(q, k, v, variant=variant)
+    assert all(reason in str(raised.value) for reason in reasons)
+    assert launches == []
+
+
+@pytest.mark.parametrize("case", [Case(9, 9), Case(9, 9, dtype=torch.float32), Case(9, 9, dim=512)], ids=str)
+def test_default_is_the_first_kernel_that_fits_on_a_gpu_and_torch_on_a_cpu(case, launches):
+    q, k, v, _ = case.inputs()
+    attnkern.attention(q, k, v)
+    kernels = [name for name in attnkern.variants() if name in _able(case, DEVICE) - FLEX]
+    expected = "hopper" if "hopper" in kernels else kernels[0]
+    assert launches == [expected if ON_GPU else "torch"]
+
+
+def test_explain_answers_for_every_variant_in_order():
+    q, k, v, _ = Case(dtype=torch.float64, dim=300).inputs()
+    explanation = attnkern.explain(q, k, v, variant="torch")
+    assert tuple(explanation) == attnkern.variants()
+    assert explanation["torch"] == ()
+    # Every reason, so that mending one does not just reveal the next.
+    assert any("float64" in reason for reason in explanation["triton"])
+    assert any("300" in reason for reason in explanation["triton"])
+
+
+def test_unsupported_is_no_error_that_callers_already_catch():
+    assert not issubclass(attnkern.Unsupported, NotImplementedError | ValueError | TypeError)
+
+
+@pytest.mark.parametrize("variant", [None, *attnkern.variants()])
+@pytest.mark.parametrize("name", ["q", "k", "v", "alibi_slopes", "sinks"])
+def test_input_that_needs_a_gradient_is_refused(variant, name):
+    q, k, v, options = Case(9, 9, alibi="heads", sinks=True).inputs()
+    arguments = {"q": q, "k": k, "v": v, **options}
+    arguments[name].requires_grad_()
+    with pytest.raises(attnkern.Unsupported, match="grad"):
+        attnkern.attention(**arguments, variant=variant)
+
+
+@pytest.mark.parametrize("variant", QUICK_VARIANTS)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_input_that_needs_a_gradient_runs_where_none_is_recorded(variant, mode):
+    *tensors, _ = Case(9, 9).inputs()
+    without_gradients = attnkern.explain(*tensors)
+    q, k, v = (tensor.requires_grad_() for tensor in tensors)
+    with mode():
+        assert attnkern.explain(q, k, v) == without_gradients
+        out, lse = attend_and_check(variant, q, k, v)
+    assert not out.requires_grad
+    assert not lse.requires_grad
