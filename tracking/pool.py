@@ -18,6 +18,8 @@ from tracking.messages import Missing, Point, Readings, Step, all_missing, has_f
 WORKERS_VARIABLE = "ATTNKERN_BENCH_WORKERS"
 # A CUDA context, the longest case and its float64 check.
 _GPU_BYTES_PER_WORKER = 6 << 30
+# Importing torch from a cold network disk. It does not count against a point's timeout.
+_START_SECONDS = 600.0
 
 
 def measure(
@@ -94,7 +96,7 @@ class _Worker:
             self.stop()
             self._start()
         self._output.truncate(0)
-        self._deadline = time.monotonic() + point.timeout
+        self._deadline = time.monotonic() + _START_SECONDS
         self.connection.send((step, point))
 
     def answer(self, point: Point) -> Readings | None:
@@ -103,6 +105,9 @@ class _Worker:
         try:
             if self.connection.poll():
                 readings = self.connection.recv()
+                if readings is None:  # It has taken the point up.
+                    self._deadline = time.monotonic() + point.timeout
+                    return None
             elif self._process.poll() is not None:
                 raise EOFError
             elif time.monotonic() > self._deadline:

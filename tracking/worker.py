@@ -42,6 +42,7 @@ def serve(connection: Connection, package_root: str) -> None:
     sys.meta_path.insert(0, _OnlyFrom(package_root))
     while True:
         step, point = connection.recv()
+        connection.send(None)  # The point's timeout starts now.
         try:
             readings = _answer(step, point)
             torch.cuda.empty_cache()  # Other workers share the card.

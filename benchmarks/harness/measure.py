@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import time
 from typing import NamedTuple
 
@@ -39,7 +38,7 @@ class Timing(NamedTuple):
 
 def prepare(case: Case, variant: str, device: str) -> None:
     """Compiles and checks, which other processes may be doing at the same time. `timing` needs the machine alone."""
-    if variant == "flex_eager" and _eager_flex_bytes(case) > _memory_bytes(device) / 8:
+    if device == "cuda" and _fills_the_card(case, variant):
         return
     # What does not fit beside the other processes is tried again when they are idle.
     with contextlib.suppress(torch.OutOfMemoryError):
@@ -81,8 +80,6 @@ def _set_up(case: Case, variant: str, device: str) -> tuple[Inputs, Call]:
     if device == "cpu":
         # One thread gives the same figure whatever the number of cores, and suffers least from other load.
         torch.set_num_threads(1)
-    if variant == "flex_eager" and (needed := _eager_flex_bytes(case)) > (memory := 0.8 * _memory_bytes(device)):
-        raise Skip(f"eager FlexAttention's scores need about {needed / 2**30:.0f} GiB; {memory / 2**30:.0f} are usable")
     inputs = make_inputs(case, device)
     return inputs, PEERS[variant](inputs) if variant in PEERS else subject.attention(variant, inputs)
 
@@ -117,12 +114,7 @@ def _wait_for_gpu() -> None:
         time.sleep(1e-3)
 
 
-def _eager_flex_bytes(case: Case) -> int:
-    # The raw, modified and normalised float32 scores are alive together, beside temporaries as large again as one.
-    return 4 * 4 * case.batch * case.heads * case.seq**2
-
-
-def _memory_bytes(device: str) -> int:
-    if device == "cuda":
-        return torch.cuda.get_device_properties(0).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+def _fills_the_card(case: Case, variant: str) -> bool:
+    """Eager FlexAttention holds several float32 copies of the scores. It refuses a case that cannot fit at all."""
+    scores_bytes = 4 * case.batch * case.heads * case.seq**2
+    return variant == "flex_eager" and scores_bytes > torch.cuda.get_device_properties(0).total_memory / 64

@@ -1,0 +1,150 @@
+"""asv end to end, with no terminal and no GPU. Every run pays for importing torch, so each test tells a whole story."""
+
+import json
+import math
+import subprocess
+import time
+
+import pytest
+
+pytest.importorskip("asv")
+
+from tracking.speeds import read
+
+SECONDS, RATIO, ERROR = (f"forward.Cpu.track_{name}" for name in ("seconds", "ratio", "error"))
+SHORT, LONG, FULL = ((f"small-{name}", "torch") for name in ("causal-256", "causal-1024", "full-512"))
+ONLY_TORCH = ("--bench", "Cpu.*'torch'")
+
+
+def why(scratch, commit, point, suite="forward.Cpu"):
+    missing = scratch.notes(commit)["missing"][f"{suite}({', '.join(point)})"]
+    return f"{missing['status']}: {missing['reason']}"
+
+
+def wait_until(condition):
+    while not condition():  # pytest's timeout ends a wait that is in vain
+        time.sleep(0.05)
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+def test_a_range_is_measured_and_published_beside_another_machine(scratch):
+    before_the_package, first, second = scratch.commit(), scratch.commit_fake(), scratch.commit_fake({256: "refuse"})
+    scratch.asv("run", "HEAD~3..HEAD")
+
+    assert read(scratch.result_file(first), SECONDS)[SHORT] > 0
+    assert len(read(scratch.result_file(first), RATIO, "samples")[SHORT]) == 10
+    assert 0 < read(scratch.result_file(first), ERROR)[SHORT] < 0.01
+    assert math.isnan(read(scratch.result_file(second), SECONDS)[SHORT])
+    assert why(scratch, second, SHORT) == "skipped: it would not fit in memory"
+    assert why(scratch, first, (SHORT[0], "flex_eager")) == "skipped: this commit has no variant 'flex_eager'"
+    # The working tree has the package, and must not stand in for the commit.
+    assert why(scratch, before_the_package, SHORT) == "skipped: this commit has no module attnkern"
+    assert {"torch", "triton", "cpu"} <= scratch.notes(first)["setups"][0].keys()
+    assert not scratch.git("diff", "--stat"), "run `asv run --bench just-discover` and commit results/benchmarks.json"
+
+    ours, theirs = scratch.result_file(first), scratch.path / "results/Other-Card"
+    foreign = json.loads(ours.read_text())
+    foreign["params"] |= {"machine": theirs.name, "torch": "0.1"}
+    theirs.mkdir()
+    (theirs / ours.name).write_text(json.dumps(foreign))
+    (theirs / "machine.json").write_text(json.dumps({"machine": theirs.name, "version": 1}))
+    scratch.commit()
+    scratch.asv("publish")
+
+    def curve(machine):
+        (graph,) = scratch.path.glob(f"html/graphs/**/machine-{machine}/**/{RATIO}.json")
+        position = list(read(ours, RATIO)).index(SHORT)
+        return [values[position] for _, values in json.loads(graph.read_text())]
+
+    ratio = pytest.approx(read(ours, RATIO)[SHORT], rel=1e-3)
+    assert curve(ours.parent.name) == [None, ratio, None]
+    assert curve(theirs.name) == [ratio]
+    assert not scratch.git("status", "--short")
+
+
+def test_a_crash_a_hang_and_a_wrong_result_each_fail_one_point(scratch):
+    commit = scratch.commit_fake({256: "crash", 1024: "hang", 512: "wrong"})
+    scratch.asv("run", "--bench", "Cpu", "--attribute", "timeout=8", status=2, ATTNKERN_BENCH_WORKERS="1")
+
+    for benchmark in (SECONDS, RATIO, ERROR):
+        values = read(scratch.result_file(commit), benchmark)
+        assert {point for point, value in values.items() if value is None} == {SHORT, LONG, FULL}
+        assert all(values[case, "sdpa"] > 0 for case, _ in (SHORT, LONG, FULL))
+    assert why(scratch, commit, SHORT).startswith("failed: the worker died: Killed")
+    assert why(scratch, commit, LONG) == "failed: timed out after 8 s"
+    assert why(scratch, commit, FULL).startswith("failed: AssertionError: out[")
+
+
+def test_a_killed_run_resumes_and_no_later_run_replaces_a_value(scratch, tmp_path):
+    commit, pause_file = scratch.commit_fake({1024: "pause"}), tmp_path / "paused"
+    with scratch.start("run", *ONLY_TORCH, PAUSE_FILE=str(pause_file)) as run:
+        try:
+            wait_until(lambda: run.poll() is not None or (pause_file.exists() and pause_file.read_text()))
+            assert "Another asv command is measuring" in scratch.asv("run", status=1)
+        finally:
+            run.kill()
+    wait_until(lambda: not is_running(pause_file.read_text()))
+    path = scratch.result_file(commit)
+    before = read(path, SECONDS, "samples")
+    assert before[SHORT] and not before[LONG]
+
+    scratch.asv("run", *ONLY_TORCH)
+    after = read(path, SECONDS, "samples")
+    assert after[SHORT] == before[SHORT] and after[LONG] and after[FULL]
+
+    stored = path.read_bytes()
+    scratch.asv("run", "--quick", "--bench", "Cpu.track_seconds.*256', 'torch'")
+    assert path.read_bytes() == stored
+
+    scratch.asv("run", "--append-samples", "--bench", "Cpu.track_seconds.*256', 'torch'")
+    appended = read(path, SECONDS, "samples")
+    assert appended[SHORT][:10] == before[SHORT] and len(appended[SHORT]) == 20
+    assert appended | {SHORT: None} == after | {SHORT: None}
+
+
+def test_a_damaged_file_is_set_aside_and_new_cases_join_old_results(scratch):
+    commit = scratch.commit_fake({512: "unimplemented"})
+    scratch.asv("run", *ONLY_TORCH, status=2)
+    assert why(scratch, commit, FULL) == "failed: NotImplementedError: PyTorch raises this itself"
+    path = scratch.result_file(commit)
+    before = read(path, SECONDS)
+
+    cases = scratch.path / "benchmarks/harness/cases.py"
+    cases.write_text(cases.read_text().replace("SMALL = {", 'SMALL = {"added": shape(1, 1, 64, 64),'))
+    scratch.asv(
+        "run", "--bench", "Cpu.*(added|window).*'torch'", "--skip-existing-successful", ATTNKERN_BENCH_SET="large"
+    )
+    after = read(path, SECONDS)
+    assert after["added", "torch"] > 0 and math.isnan(after["added", "sdpa"])
+    assert after[SHORT] == before[SHORT] and after[FULL] is None
+    assert why(scratch, commit, ("small-window-1024", "torch")) == "skipped: this commit has no option 'window'"
+
+    truncated = path.read_bytes()[:100]
+    path.write_bytes(truncated)
+    assert f"{path.name} is damaged" in scratch.asv("run", "--bench", "Cpu.*256', 'torch'")
+    assert read(path, SECONDS)[SHORT] > 0
+    assert path.with_name(f"{path.name}.damaged").read_bytes() == truncated
+
+
+def test_a_real_kernel_is_compiled_even_where_the_interpreter_is_on(scratch):
+    commit = scratch.commit_real()
+    scratch.asv("run", "--bench", "Sm90.*'triton_tma'", TRITON_INTERPRET="1")
+
+    registers, shared, instructions, spills = (
+        read(scratch.result_file(commit), f"compiled.Sm90.track_{name}")["bf16-dim128", "triton_tma"]
+        for name in ("registers", "shared_memory", "instructions", "spills")
+    )
+    assert 32 <= registers <= 255
+    assert 16 << 10 <= shared <= 227 << 10
+    assert instructions > 200
+    assert spills >= 0
+
+
+def test_an_unknown_set_is_named(scratch):
+    output = scratch.asv("run", status=1, ATTNKERN_BENCH_SET="huge")
+    assert "ATTNKERN_BENCH_SET is 'huge'; expected one of default, large" in output
+    assert "Traceback" not in output
