@@ -1,0 +1,112 @@
+"""Kernels compile for cards that are not here, and fit them."""
+
+import itertools
+import re
+
+import pytest
+import torch
+
+import attnkern
+from attnkern.offline import compile_attention
+from benchmarks.harness.resources import read_resources
+from tests.support.cases import EVERY_OPTION, KERNELS, Case
+from tests.support.machine import INTERPRETED
+from tests.support.settings import SHARED_MEMORY, SM80, SM86, SM90, SM100, rows_for
+
+CARDS = {
+    "hopper": [SM90],
+    "triton": [SM80, SM86, SM90, SM100],
+    "triton_persistent": [SM80, SM86, SM90, SM100],
+    "triton_tma": [SM90, SM100],
+    "triton_persistent_tma": [SM90, SM100],
+}
+# Each of these is compiled separately. Causal and the lengths are not.
+SWITCHES = [
+    {},
+    {"window": (70, 0)},
+    {"softcap": 4.0},
+    {"alibi": "heads"},
+    {"sinks": True},
+    {"scale": -1.0},
+    EVERY_OPTION,
+]
+
+
+def _resources(variant, case, capability):
+    q, k, v, options = case.inputs("cpu")
+    (kernel,) = compile_attention(q, k, v, variant=variant, capability=capability, **options)
+    assert re.search(rf"^\.target sm_{capability[0]}{capability[1]}a?$", kernel.asm["ptx"], re.MULTILINE)
+    return read_resources(kernel)
+
+
+def _builds(variant, capability, halves, switches):
+    for row, options in itertools.product(rows_for(variant, capability), switches):
+        for dtype in [torch.float32] if row.float32 else halves:
+            case = Case(dim=row.dim, dim_v=row.dim_v, dtype=dtype, **options)
+            yield pytest.param(variant, case, capability, id=f"{variant}-sm_{capability[0]}{capability[1]}-{case}")
+
+
+EACH_ROW = [
+    build
+    for variant in KERNELS
+    for capability in (CARDS[variant] if variant == "triton" else [SM90])
+    for build in _builds(variant, capability, [torch.bfloat16], [{}])
+]
+CROSS_PRODUCT = [
+    build
+    for variant in KERNELS
+    for capability in CARDS[variant]
+    for build in _builds(variant, capability, [torch.bfloat16, torch.float16], SWITCHES)
+]
+
+
+@pytest.mark.parametrize(("variant", "case", "capability"), EACH_ROW)
+def test_each_row_of_settings_fits_its_card(without_interpreter, variant, case, capability):
+    resources = without_interpreter(_resources, variant, case, capability)
+    assert 0 < resources.shared_bytes <= SHARED_MEMORY[capability]
+    if variant == "hopper":
+        assert resources.spill_bytes == 0
+
+
+@pytest.mark.cross_product
+@pytest.mark.parametrize(("variant", "case", "capability"), CROSS_PRODUCT)
+def test_every_combination_fits_its_card(without_interpreter, variant, case, capability):
+    assert 0 < without_interpreter(_resources, variant, case, capability).shared_bytes <= SHARED_MEMORY[capability]
+
+
+def _count_distinct_kernels(variant):
+    # Triton specialises an integer argument on being 1 and on being a multiple of 16, unless it is told not to.
+    sizes = itertools.product((1, 16, 17, 300), (1, 16, 17, 1000), (1, 3, 16), (False, True))
+    hashes = set()
+    for seq_q, seq_k, heads, causal in sizes:
+        case = Case(seq_q, seq_k, heads=heads, kv_heads=1, dtype=torch.bfloat16, causal=causal)
+        q, k, v, options = case.inputs("cpu")
+        hashes.update(kernel.hash for kernel in compile_attention(q, k, v, variant=variant, **options))
+    return len(hashes)
+
+
+@pytest.mark.parametrize("variant", KERNELS)
+def test_lengths_and_head_counts_share_one_kernel(without_interpreter, variant):
+    assert without_interpreter(_count_distinct_kernels, variant) == 1
+
+
+def _refusal(variant, capability):
+    q, k, v, _ = Case().inputs("cpu")
+    with pytest.raises(attnkern.Unsupported, match=variant) as raised:
+        compile_attention(q, k, v, variant=variant, capability=capability)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize("variant", KERNELS)
+def test_other_cards_are_refused_by_name(without_interpreter, variant):
+    for major, minor in {(7, 5), *SHARED_MEMORY} - set(CARDS[variant]):
+        assert f"sm_{major}{minor}" in without_interpreter(_refusal, variant, (major, minor))
+
+
+def test_variant_without_a_kernel_is_refused():
+    assert "no kernel" in _refusal("torch", SM90)
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
+def test_interpreter_is_refused():
+    assert "TRITON_INTERPRET" in _refusal("triton", SM90)
