@@ -46,6 +46,14 @@ def _parameter(item, name):
     return item.callspec.params.get(name) if hasattr(item, "callspec") else None
 
 
+@pytest.fixture(autouse=True)
+def _return_gpu_memory():
+    """The workers share one GPU, and what one of them has cached the others cannot use."""
+    yield
+    if ON_GPU and torch.cuda.memory_reserved() > 1 << 29:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="session")
 def in_child():
     """Calls a function in a child process: a fault here would take every later test of this process with it."""

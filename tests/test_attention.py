@@ -49,6 +49,7 @@ HEADS = [
 ]
 
 DTYPES = [
+    Case(16, 16, dtype=OTHER_HALF),
     Case(dtype=OTHER_HALF, causal=True),
     Case(70, 150, dtype=OTHER_HALF, **GROUPED, **EVERY_OPTION, interpreter=False),
     Case(dtype=torch.float32, causal=True),

@@ -1,5 +1,6 @@
 """How a call behaves towards its process: memory, streams, graphs, threads and compilations."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import torch
 import triton
 from triton.runtime import _allocation
 
+import attnkern
 from benchmarks.harness import oracle
 from tests.support.cases import (
     EVERY_OPTION,
@@ -28,6 +30,13 @@ MANY_TILES = Case(1024, 1024, batch=4, heads=32, kv_heads=8, dim=128, causal=Tru
 ASYNCHRONOUS = [name for name in VARIANTS if name != "flex_eager"]
 
 
+def _with_peak_bytes(call):
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    return call(), torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
 @pytest.mark.gpu
 @each_variant([MANY_TILES, Case(1000, 3000, batch=2, heads=4, kv_heads=2, **EVERY_OPTION)], KERNELS)
 def test_allocates_only_its_results(variant, case):
@@ -35,11 +44,20 @@ def test_allocates_only_its_results(variant, case):
     # The layout that a model has after its projections, which must not be copied either.
     k = k.transpose(1, 2).contiguous().transpose(1, 2)
     attend(variant, q, k, v, **options)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    out, lse = attend(variant, q, k, v, **options)
-    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    (out, lse), peak = _with_peak_bytes(lambda: attend(variant, q, k, v, **options))
     assert out.nbytes + lse.nbytes <= peak <= out.nbytes + lse.nbytes + 4096
+
+
+@pytest.mark.gpu
+@each_variant([Case(8200, 8200, causal=True, inductor=True)], ["flex_inductor", "torch"])
+def test_scores_are_never_held_whole_even_after_many_lengths(variant, case):
+    # After eight recompilations torch.compile would go on unfused, without an error.
+    q, k, v, options = case.inputs()
+    for length in range(130, 142):
+        attend(variant, q[:, :length], k[:, :length], v[:, :length], **options)
+    (out, lse), peak = _with_peak_bytes(lambda: attend(variant, q, k, v, **options))
+    assert peak < case.seq_q * case.seq_k
+    oracle.check(out, lse, q, k, v, rows=torch.arange(8199, 0, -61), **options)
 
 
 @pytest.mark.gpu
@@ -124,11 +142,13 @@ def test_a_call_keeps_nothing_of_the_last_one(variant, case):
     oracle.check(out, lse, q, k, v, **options)
 
 
-# No other test uses this head dim, so both threads find the cache cold. The interpreter is not thread-safe.
+# The interpreter is not thread-safe.
 @pytest.mark.gpu
-@each_variant([Case(dim=32, causal=True)], (*KERNELS, "torch"))
+@each_variant([Case(causal=True, sinks=True)], (*KERNELS, "torch"))
 def test_two_threads_make_the_first_call_together(variant, case):
     q, k, v, options = case.inputs()
+    # No other test has a kernel with float16 sinks alone, so both threads find the cache cold.
+    options["sinks"] = options["sinks"].half()
     queries, start = (q, -q), threading.Barrier(2)
 
     def work(own):
@@ -158,19 +178,30 @@ def test_new_thread_needs_no_allocator_and_keeps_the_users(variant, case):
         assert pool.submit(work).result() is allocate
 
 
-# No other test uses this head dim, so the one compilation that it needs is counted.
 @pytest.mark.gpu
-@each_variant([Case(300, 300, batch=2, heads=16, dim=48)], KERNELS)
+@each_variant([Case(300, 300, batch=2, heads=16, sinks=True)], KERNELS)
 def test_all_lengths_share_one_compilation(variant, case, monkeypatch):
-    q, k, v, _ = case.inputs()
-    compiled = []
+    q, k, v, options = case.inputs()
+    # No other test has a kernel with float64 sinks, so the first compilation is counted too.
+    sinks, compiled = options["sinks"].double(), []
     # The listener also hears of kernels that are read from the cache on disk.
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **event: compiled.append(event["src"].name))
     for seq_k in range(1, 301):
         seq_q, heads, batch = 1 + seq_k * 7 % 300, (1, 3, 16)[seq_k % 3], 1 + seq_k // 150 % 2
         parts = (tensor[:batch, :seq, :heads].contiguous() for tensor, seq in ((q, seq_q), (k, seq_k), (v, seq_k)))
-        attend(variant, *parts, causal=seq_k % 2 == 0)
+        attend(variant, *parts, causal=seq_k % 2 == 0, sinks=sinks[:heads])
     assert len(compiled) == 1
+
+
+@each_variant([Case(40, 70, batch=2, heads=4, kv_heads=2, **EVERY_OPTION)], KERNELS)
+def test_traces_as_one_graph(variant, case):
+    q, k, v, options = case.inputs()
+    expected = attend(variant, q, k, v, **options)
+
+    def model(q, k, v):
+        return attnkern.attention(q, k, v, variant=variant, return_lse=True, **options)
+
+    assert_identical(torch.compile(model, fullgraph=True, backend="aot_eager")(q, k, v), expected)
 
 
 @pytest.mark.parametrize("variant", KERNELS)

@@ -3,11 +3,14 @@
 A persistent program then carries its barriers and buffers from one tile to the next, which one tile never shows.
 """
 
+import itertools
+
+import pytest
 import torch
 
 from benchmarks.harness import oracle
 from tests.support.cases import EVERY_OPTION, KERNELS, Case, attend, check_case, each_variant
-from tests.support.machine import HALF, ON_GPU
+from tests.support.machine import HALF, ON_GPU, OTHER_HALF
 from tests.support.settings import rows_for
 
 MASKS = [
@@ -48,14 +51,16 @@ def _row_cases(variant):
         else:
             yield from (Case(**mask, **GPU_HEADS, **shape) for mask in MASKS)
             yield Case(900, 1100, **GPU_HEADS, **shape, **EVERY_OPTION)
+            yield Case(**MASKS[0], **GPU_HEADS, dim=row.dim, dim_v=row.dim_v, dtype=OTHER_HALF)
 
 
-def pytest_generate_tests(metafunc):
-    if metafunc.function is test_each_row_of_settings:
-        pairs = [(variant, case) for variant in KERNELS for case in _row_cases(variant)]
-        metafunc.parametrize(("variant", "case"), pairs, ids=str)
+@pytest.mark.parametrize("variant", KERNELS)
+def test_no_row_is_hidden_by_an_earlier_one(variant):
+    for earlier, later in itertools.combinations(rows_for(variant), 2):
+        assert earlier.float32 != later.float32 or later.dim > earlier.dim or later.dim_v > earlier.dim_v
 
 
+@pytest.mark.parametrize(("variant", "case"), [(name, case) for name in KERNELS for case in _row_cases(name)], ids=str)
 def test_each_row_of_settings(variant, case):
     check_case(variant, case)
 
@@ -65,7 +70,8 @@ def test_a_few_tiles_per_head(variant, case):
     check_case(variant, case)
 
 
-@each_variant([Case(16384, 16384, heads=3, dim=128, causal=causal) for causal in (False, True) if ON_GPU], KERNELS)
+@pytest.mark.gpu
+@each_variant([Case(16384, 16384, heads=3, dim=128, causal=causal) for causal in (False, True)], KERNELS)
 def test_long_sequences(variant, case):
     q, k, v, options = case.inputs()
     # The step is prime, so the sample meets every position within a tile.
