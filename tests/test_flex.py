@@ -104,6 +104,18 @@ def test_threads_agree_with_the_oracle():
         list(pool.map(lambda seq: check("flex_inductor", *inputs(seq_q=seq), causal=True), range(130, 138)))
 
 
+@pytest.mark.parametrize(("variant", "fullgraph"), [("flex_eager", False), ("flex_inductor", True)])
+def test_runs_inside_the_callers_compile(variant, fullgraph):
+    def attend(q, k, v):
+        return attnkern.attention(q, k, v, causal=True, variant=variant)
+
+    check(variant, *inputs(), causal=True)
+    compiled = torch.compile(attend, fullgraph=fullgraph, dynamic=True, backend="aot_eager")
+    for seq_q in (140, 200):
+        q, k, v = inputs(seq_q=seq_q)
+        oracle.check(compiled(q, k, v), None, q, k, v, causal=True)
+
+
 def test_more_kinds_than_the_recompile_limit_are_all_compiled_and_kept(traced_only):
     limit = torch._dynamo.config.recompile_limit
     for _ in range(2):
@@ -189,5 +201,9 @@ def test_the_cpu_kernel_refuses_what_needs_an_lse(options):
 )
 def test_the_gpu_kernel_refuses_what_it_cannot_launch(shape, reason):
     q = unallocated(*shape)
-    with pytest.raises(attnkern.Unsupported, match=reason):
-        attnkern.attention(q, q, q, variant="flex_inductor")
+    assert reason in "; ".join(attnkern.explain(q, q, q)["flex_inductor"])
+
+
+def test_block_lists_of_many_gigabytes_are_refused():
+    q = unallocated(1, 2**22, 1, 16)
+    assert "block lists" in "; ".join(attnkern.explain(q, q, q)["flex_inductor"])

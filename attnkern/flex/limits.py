@@ -1,6 +1,5 @@
 """What FlexAttention cannot run, and why."""
 
-import functools
 import os
 import shutil
 import sys
@@ -9,12 +8,15 @@ from pathlib import Path
 
 import torch
 
+from attnkern.flex.blocks import BLOCK
 from attnkern.flex.operands import padded_dim
 from attnkern.problem import Problem
 
 _MAX_GPU_DIM = 256
 _MAX_GRID = 65535
 _MAX_ELEMENTS = 2**31 - 1
+_MAX_BLOCKS = 1 << 28  # 8 bytes each; about two million tokens square
+_ASSUMED_HOST_MEMORY = 16 << 30
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -31,12 +33,14 @@ def eager_objections(problem: Problem) -> Iterator[str]:
 
 def inductor_objections(problem: Problem) -> Iterator[str]:
     yield from _shared_objections(problem)
+    if (problem.seq_q // BLOCK + 1) * (problem.seq_k // BLOCK + 1) > _MAX_BLOCKS:
+        yield f"its block lists for {problem.seq_q} x {problem.seq_k} tokens would take over {_MAX_BLOCKS >> 27} GiB"
     if problem.q.is_cuda:
         yield from _gpu_kernel_objections(problem)
     elif problem.q.is_cpu:
         if problem.return_lse or problem.sinks is not None:
             yield "compiled FlexAttention gives no lse on a CPU, and return_lse and sinks need it"
-        yield from _cpu_toolchain_objections()
+        yield from _CPU_TOOLCHAIN_OBJECTIONS
 
 
 def eager_bytes(problem: Problem) -> int:
@@ -64,7 +68,6 @@ def _gpu_kernel_objections(problem: Problem) -> Iterator[str]:
         yield f"a tensor of up to {elements} elements is past the reach of its 32-bit key offsets"
 
 
-@functools.cache
 def _cpu_toolchain_objections() -> tuple[str, ...]:
     reasons = []
     if sys.platform == "darwin" or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
@@ -75,13 +78,23 @@ def _cpu_toolchain_objections() -> tuple[str, ...]:
     return tuple(reasons)
 
 
-@functools.cache
 def _memory_budget(device: torch.device) -> int:
     """A share of all the memory rather than what is free, so that the answer is the same from run to run."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory) * 3 // 4
+    return _HOST_MEMORY // 2
+
+
+def _host_memory() -> int:
+    if not hasattr(os, "sysconf"):
+        return _ASSUMED_HOST_MEMORY
     sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in map(Path, _CGROUP_LIMITS):
         if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
             sizes.append(int(limit))
-    return min(sizes) // 2
+    return min(sizes)
+
+
+# Asked once, at import: objections run on every call, and inside the caller's torch.compile.
+_CPU_TOOLCHAIN_OBJECTIONS = _cpu_toolchain_objections()
+_HOST_MEMORY = _host_memory()
