@@ -35,7 +35,7 @@ class Gpu:
 
 
 class Cpu:
-    """Wall time on one thread, against PyTorch's scaled_dot_product_attention."""
+    """Time on one thread, against PyTorch's scaled_dot_product_attention."""
 
     version = "1"
     params = sets.FORWARD_CPU.axes

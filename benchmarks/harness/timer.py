@@ -72,6 +72,17 @@ def _cpu_burst(call: Call, count: int, head_start: float) -> _Burst:
     seconds = []
     for _ in range(count):
         began = time.perf_counter()
+        waited_before = _seconds_waiting_for_a_core()
         call()
-        seconds.append(time.perf_counter() - began)
+        waited = _seconds_waiting_for_a_core() - waited_before
+        seconds.append(time.perf_counter() - began - waited)
     return _Burst(statistics.median(seconds), 0.0)
+
+
+def _seconds_waiting_for_a_core() -> float:
+    """Time that other processes took from this thread. CPU time would leave that out too, but also a call's sleeps."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as counters:
+            return int(counters.read().split()[1]) / 1e9
+    except OSError:
+        return 0.0
