@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from asv.runner import BenchmarkResult
 
 from benchmarks.harness import sets
 from tracking import checkout, files, pool
-from tracking.interpreter import Interpreter, SetupError, interpreter
+from tracking.interpreter import SetupError, interpreter
 from tracking.messages import Missing, Point, Readings, has_failed
 from tracking.notes import Notes
 
@@ -38,6 +39,7 @@ def setup() -> None:
         raise util.UserError(f"This is asv {asv.__version__}; tracking/ needs `pip install asv=={ASV_VERSION}`.")
     util.write_json = _write_json
     Machine.load = _load_machine
+    ExistingEnvironment.run = _run_python
     run.Run.run = _run
     publish.Publish.run = _publish
     for command in (run, find):
@@ -83,8 +85,21 @@ class Checkout(Environment):
         checkout.export(commit_hash)
 
     def run(self, args: list[str], **kwargs: Any) -> Any:
-        kwargs["env"] = interpreter().environment(checkout.CHECKOUT)
-        return util.check_output([interpreter().python, *args], **kwargs)
+        return _run_python(self, args, **kwargs)
+
+
+def _package_root(env: Environment) -> Path:
+    if isinstance(env, Checkout):
+        return checkout.CHECKOUT
+    if isinstance(env, ExistingEnvironment) and env.python == os.path.abspath(sys.executable):
+        return files.ROOT
+    raise util.UserError(f"Cannot measure in {env.name}. Name no environment, or --python=same for the working tree.")
+
+
+def _run_python(env: Environment, args: list[str], /, **kwargs: Any) -> Any:
+    """How asv starts its own scripts, such as the one that discovers the suites."""
+    kwargs["env"] = interpreter().environment(_package_root(env))
+    return util.check_output([interpreter().python, *args], **kwargs)
 
 
 @_as_user_errors()
@@ -191,8 +206,8 @@ def _run_benchmarks(
 ) -> _StoredResults:
     """Stands in for asv's loop, which starts a process for each reading of each point and saves only at the end."""
     if profile:
-        raise util.UserError("--profile is not supported. `asv profile` runs one point under cProfile.")
-    python, package_root = _measurer(env)
+        raise util.UserError("--profile is not supported: it would profile the harness, and not a kernel.")
+    python, package_root = interpreter(), _package_root(env)
     for benchmark in benchmarks.values():
         results.make_room(benchmark)
 
@@ -221,14 +236,6 @@ def _run_benchmarks(
         results.errcode[name] = int(name in failed)
         log.step()
     return results
-
-
-def _measurer(env: Environment) -> tuple[Interpreter, Path]:
-    if isinstance(env, Checkout):
-        return interpreter(), checkout.CHECKOUT
-    if isinstance(env, ExistingEnvironment) and os.path.samefile(env.python, interpreter().python):
-        return interpreter(), files.ROOT
-    raise util.UserError(f"Cannot measure in {env.name}. Name no environment, or --python=same for the working tree.")
 
 
 def _chosen_set() -> str:

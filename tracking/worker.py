@@ -66,7 +66,7 @@ def _read(suite: object, method: str, point: Point) -> Any:
         value = getattr(suite, method)(point.case, point.variant)
     except Skip as skip:
         return Missing("skipped", str(skip))
-    # asv reads NaN as a skip, and the runner cannot load a tensor.
+    # Only plain, finite numbers pass: asv would read a NaN as a skip.
     return json.loads(json.dumps(value, allow_nan=False))
 
 

@@ -144,6 +144,15 @@ def test_a_real_kernel_is_compiled_even_where_the_interpreter_is_on(scratch):
     assert spills >= 0
 
 
+def test_the_working_tree_is_measured_and_not_stored(scratch):
+    scratch.commit_fake({256: "wrong"})
+    package = scratch.path / "attnkern/__init__.py"
+    package.write_text(package.read_text() + "FAULTS = {}\n")
+    output = scratch.asv("run", "--python=same", "--bench", "Cpu.*256', 'torch'")
+    assert "forward.Cpu(small-causal-256, torch): error 0.00" in output
+    assert not list(scratch.path.glob("results/*/*-*"))
+
+
 def test_an_unknown_set_is_named(scratch):
     output = scratch.asv("run", status=1, ATTNKERN_BENCH_SET="huge")
     assert "ATTNKERN_BENCH_SET is 'huge'; expected one of default, large" in output
