@@ -30,7 +30,7 @@ def attention(
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[_Options]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
-def attention(  # type: ignore[misc]  # the overloads bundle the keywords that are spelt out here
+def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy
 import torch
+from numpy.lib import NumpyVersion
 
 from attnkern.problem import Problem
 from attnkern.variant import Result, Variant
@@ -18,6 +19,8 @@ if _INSTALLED:
     from attnkern.triton.card import INTERPRETED, card_of
     from attnkern.triton.kernels import KERNELS
 
+    _NUMPY_BREAKS_INTERPRETER = triton.__version__.startswith("3.6.") and NumpyVersion(numpy.__version__) >= "2.4.0"
+
 
 def _forward(name: str, problem: Problem) -> Result:
     return ops.forward(name, problem)
@@ -28,7 +31,7 @@ def _objections(name: str, problem: Problem) -> Iterator[str]:
         yield "Triton is not installed"
         return
     kernel, device = KERNELS[name], problem.q.device
-    if INTERPRETED and triton.__version__.startswith("3.6.") and numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0":
+    if INTERPRETED and _NUMPY_BREAKS_INTERPRETER:
         yield f"the interpreter of Triton 3.6 needs NumPy below 2.4, not {numpy.__version__}"
     if device.type == "cuda" and torch.version.hip is None:
         yield from kernel.card_objections(card_of(device))

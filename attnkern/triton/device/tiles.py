@@ -1,6 +1,6 @@
 """Loads and stores a tile of rows of one head, through pointers or through a TMA descriptor."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
@@ -22,7 +22,7 @@ class Pointers(NamedTuple):
 
 
 # Triton evaluates the annotations of a jit function, and cannot evaluate this one unless it is quoted.
-Source = Pointers | tl.tensor_descriptor
+Source: TypeAlias = Pointers | tl.tensor_descriptor
 
 
 @triton.jit
