@@ -66,7 +66,7 @@ def portable_forward(
 
 
 def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Launch:
-    settings = tuning.portable_settings(problem, card)
+    settings = tuning.portable_settings(problem, card, persistent=persistent)
     resident = card.multiprocessors * settings.resident if persistent else None
     programs, sizes = deal_tiles(problem, settings.rows, resident)
     out, lse = tma.writable_out(problem) if use_tma else problem.new_out(), problem.new_lse()

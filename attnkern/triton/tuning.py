@@ -29,6 +29,12 @@ PORTABLE_SM90: Mapping[HeadDims, PortableSettings] = {
     (128, 128): PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
     (256, 256): PortableSettings(rows=128, keys=64, warps=8, stages=2, resident=1),
 }
+# The same for a persistent launch, whose output needs shared memory of its own while the next tile loads.
+PERSISTENT_SM90: Mapping[HeadDims, PortableSettings] = {
+    (64, 64): PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=3),
+    (128, 128): PortableSettings(rows=128, keys=64, warps=8, stages=3, resident=1),
+    (256, 256): PortableSettings(rows=128, keys=32, warps=8, stages=3, resident=1),
+}
 # 16-bit inputs on any other card. Not tuned: sized for the 99 KiB of shared memory that sm_86 gives a program.
 PORTABLE_OTHER: Mapping[HeadDims, PortableSettings] = {
     (64, 64): PortableSettings(rows=128, keys=64, warps=4, stages=3, resident=2),
@@ -42,10 +48,12 @@ PORTABLE_FLOAT32: Mapping[HeadDims, PortableSettings] = {
 }
 
 
-def portable_settings(problem: Problem, card: Card) -> PortableSettings:
+def portable_settings(problem: Problem, card: Card, *, persistent: bool) -> PortableSettings:
     if problem.q.element_size() == 4:
         return _look_up(PORTABLE_FLOAT32, problem)
-    return _look_up(PORTABLE_SM90 if card.capability == (9, 0) else PORTABLE_OTHER, problem)
+    if card.capability != (9, 0):
+        return _look_up(PORTABLE_OTHER, problem)
+    return _look_up(PERSISTENT_SM90 if persistent else PORTABLE_SM90, problem)
 
 
 def _look_up(table: Mapping[HeadDims, Settings], problem: Problem) -> Settings:

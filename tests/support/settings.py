@@ -25,5 +25,6 @@ class Row(NamedTuple):
 def rows_for(variant, capability=THIS_CARD):
     if variant == "hopper":
         return [Row(*dims) for dims in tuning.HOPPER]
-    table = tuning.PORTABLE_SM90 if capability == SM90 else tuning.PORTABLE_OTHER
+    on_sm90 = tuning.PERSISTENT_SM90 if "persistent" in variant else tuning.PORTABLE_SM90
+    table = on_sm90 if capability == SM90 else tuning.PORTABLE_OTHER
     return [*(Row(*dims) for dims in table), *(Row(*dims, float32=True) for dims in tuning.PORTABLE_FLOAT32)]
