@@ -57,6 +57,16 @@ class Problem(NamedTuple):
         return self.v.shape[3]
 
     @property
+    def keys_seen_at_ends(self) -> tuple[int, int]:
+        """How many keys the first query sees, and the last."""
+        return self._keys_seen(self.seq_k - self.seq_q), self._keys_seen(self.seq_k - 1)
+
+    def _keys_seen(self, position: int) -> int:
+        first = 0 if self.left is None else max(0, position - self.left)
+        end = self.seq_k if self.right is None else min(self.seq_k, position + self.right + 1)
+        return max(0, end - first)
+
+    @property
     def is_empty(self) -> bool:
         """Whether there is no query-key pair at all."""
         return self.q.numel() == 0 or self.seq_k == 0

@@ -9,13 +9,11 @@ from attnkern.problem import Problem
 from attnkern.triton import tma, tuning
 from attnkern.triton.card import Card
 from attnkern.triton.device.masking import Band, key_blocks, mask, position
-from attnkern.triton.device.schedule import Schedule, step_count, tile_at
+from attnkern.triton.device.schedule import Schedule, numbered_tile, step_count, tile_at
 from attnkern.triton.device.scoring import Scoring, adjust, load_slope
 from attnkern.triton.device.softmax import finish, weigh
 from attnkern.triton.device.tiles import Pointers, Source, load_tile, store_tile
-from attnkern.triton.launch import SIZE_PARAMETERS, Launch, deal_tiles, scoring_of
-
-_MIN_DOT_WIDTH = 16
+from attnkern.triton.launch import SIZE_PARAMETERS, Launch, block_width, deal_tiles, scoring_of
 
 
 @triton.jit(do_not_specialize=SIZE_PARAMETERS)
@@ -27,9 +25,10 @@ def portable_forward(
     lse: tl.tensor,
     scoring: Scoring,
     heads: tl.tensor,
+    all_heads: tl.tensor,
     tiles_per_head: tl.tensor,
-    tiles: tl.tensor,
-    paired: tl.tensor,
+    pairs: tl.tensor,
+    sorted_heads: tl.tensor,
     group: tl.tensor,
     seq_q: tl.tensor,
     seq_k: tl.tensor,
@@ -40,11 +39,13 @@ def portable_forward(
     DIM_V: tl.constexpr,
     PERSISTENT: tl.constexpr,
 ) -> None:
-    schedule = Schedule(heads, tiles_per_head, tiles, paired)
+    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads)
     band = Band(seq_q, seq_k, left, right)
     down, across = tl.arange(0, ROWS), tl.arange(0, KEYS)
     for step in range(step_count(schedule) if PERSISTENT else 1):
-        batch, head, row = tile_at(schedule, step, ROWS)
+        batch, head, row = (
+            tile_at(schedule, step, ROWS) if PERSISTENT else numbered_tile(schedule, tl.program_id(0), ROWS)
+        )
         kv_head = head // group
         slope = load_slope(scoring, batch, head)
         queries = load_tile(q, batch, head, row, seq_q)
@@ -67,8 +68,8 @@ def portable_forward(
 
 def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Launch:
     settings = tuning.portable_settings(problem, card, persistent=persistent)
-    resident = card.multiprocessors * settings.resident if persistent else None
-    programs, sizes = deal_tiles(problem, settings.rows, resident)
+    resident = card.multiprocessors * settings.resident
+    programs, sizes = deal_tiles(problem, settings.rows, resident, persistent=persistent)
     out, lse = tma.writable_out(problem) if use_tma else problem.new_out(), problem.new_lse()
     source = _descriptor if use_tma else _pointers
     arguments = {
@@ -81,7 +82,7 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> La
         **sizes,
         "ROWS": settings.rows,
         "KEYS": settings.keys,
-        "DIM_V": _block_dim(out),
+        "DIM_V": block_width(problem.dim_v),
         "PERSISTENT": persistent,
         "num_warps": settings.warps,
         "num_stages": settings.stages,
@@ -89,17 +90,13 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> La
     return Launch(portable_forward, programs, arguments, out, lse)
 
 
-def _block_dim(tensor: Tensor) -> int:
-    return max(_MIN_DOT_WIDTH, 1 << (tensor.shape[3] - 1).bit_length())
-
-
 def _descriptor(tensor: Tensor, rows: int) -> TensorDescriptor:
     tensor = tma.readable(tensor)
-    return TensorDescriptor(tensor, *tma.shape_and_strides(tensor), [1, 1, rows, _block_dim(tensor)])
+    return TensorDescriptor(tensor, *tma.shape_and_strides(tensor), [1, 1, rows, block_width(tensor.shape[3])])
 
 
 def _pointers(tensor: Tensor, rows: int) -> Pointers:
     batch_stride, row_stride, head_stride, dim_stride = tensor.stride()
     multiple = 8 if (batch_stride | row_stride | head_stride) % 8 == 0 else 1
-    constants = map(tl.constexpr, (tensor.shape[3], multiple, rows, _block_dim(tensor)))
+    constants = map(tl.constexpr, (tensor.shape[3], multiple, rows, block_width(tensor.shape[3])))
     return Pointers(tensor, batch_stride, row_stride, head_stride, dim_stride, *constants)

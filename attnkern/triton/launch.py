@@ -13,7 +13,20 @@ from attnkern.triton.card import INTERPRETED
 from attnkern.triton.device.scoring import Scoring
 
 # Triton would compile again for a value of 1 and for multiples of 16. Inside a tuple it always does.
-SIZE_PARAMETERS = ("heads", "tiles_per_head", "tiles", "paired", "group", "seq_q", "seq_k", "left", "right")
+SIZE_PARAMETERS = (
+    "heads",
+    "all_heads",
+    "tiles_per_head",
+    "pairs",
+    "sorted_heads",
+    "group",
+    "seq_q",
+    "seq_k",
+    "left",
+    "right",
+)
+# Tiles that each program takes from the sorted heads. More would end more evenly, but share less of the L2 cache.
+_SORTED_LAPS = 2
 # Outside this range, scale * log2(e) could leave the normal numbers of float32.
 _FOLDABLE_SCALES = (1e-30, 1e30)
 
@@ -34,19 +47,25 @@ class Launch(NamedTuple):
         return self.kernel.run(grid=(self.programs,), warmup=True, **self.arguments)
 
 
-def deal_tiles(problem: Problem, rows: int, resident: int | None) -> tuple[int, dict[str, int | None]]:
-    """How many programs to launch, and the SIZE_PARAMETERS. With `resident` None, each tile gets its own program."""
-    seq_q, seq_k = problem.seq_q, problem.seq_k
-    right = seq_q if problem.right is None else problem.right
-    tiles_per_head = math.ceil(seq_q / rows)
-    tiles = problem.batch * problem.heads * tiles_per_head
-    programs = min(tiles, resident or tiles)
-    first_row_keys = min(seq_k, seq_k - seq_q + right + 1)
-    last_row_keys = seq_k if problem.left is None else min(seq_k, problem.left + 1)
-    uneven = max(first_row_keys, last_row_keys) > 2 * min(first_row_keys, last_row_keys)
-    paired = int(uneven and tiles > programs and tiles_per_head > 1)
-    sizes = (problem.heads, tiles_per_head, tiles, paired, problem.group, seq_q, seq_k, problem.left, right)
-    return programs, dict(zip(SIZE_PARAMETERS, sizes, strict=True))
+def block_width(dim: int) -> int:
+    """The narrowest power of two that holds a head dim and that the tensor cores take."""
+    return max(16, 1 << (dim - 1).bit_length())
+
+
+def deal_tiles(problem: Problem, rows: int, resident: int, *, persistent: bool) -> tuple[int, dict[str, int | None]]:
+    """How many programs to launch, and the SIZE_PARAMETERS. The card runs `resident` programs at a time."""
+    tiles_per_head = math.ceil(problem.seq_q / rows)
+    all_heads = problem.batch * problem.heads
+    tiles = all_heads * tiles_per_head
+    fewest, most = sorted(problem.keys_seen_at_ends)
+    pairs = sorted_heads = 0
+    if most > 2 * fewest and tiles_per_head > 1:
+        sorted_heads = min(all_heads, math.ceil(_SORTED_LAPS * resident / tiles_per_head))
+        pairs = (all_heads - sorted_heads) * tiles_per_head // 2 if persistent else 0
+    right = problem.seq_q if problem.right is None else problem.right
+    schedule = (problem.heads, all_heads, tiles_per_head, pairs, sorted_heads)
+    sizes = (*schedule, problem.group, problem.seq_q, problem.seq_k, problem.left, right)
+    return min(tiles, resident) if persistent else tiles, dict(zip(SIZE_PARAMETERS, sizes, strict=True))
 
 
 def scoring_of(problem: Problem) -> Scoring:

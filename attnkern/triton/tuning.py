@@ -20,7 +20,7 @@ class PortableSettings(NamedTuple):
     keys: int  # keys in a block
     warps: int
     stages: int  # blocks of K and V in shared memory
-    resident: int  # programs that a persistent launch puts on each multiprocessor
+    resident: int  # programs that fit on a multiprocessor
 
 
 # 16-bit inputs on sm_90.
