@@ -23,8 +23,8 @@ def position(band: Band, row: tl.tensor) -> tl.tensor:
 @triton.jit
 def key_blocks(band: Band, row: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The half-open range of key blocks that ROWS queries from `row` on can see. Never empty: it may be all masked."""
-    last_key = tl.minimum(position(band, row + ROWS - 1) + band.right, band.seq_k - 1)
-    end = tl.maximum(last_key, 0) // KEYS + 1
+    end_key = tl.minimum(position(band, row) + ROWS + band.right, band.seq_k)
+    end = tl.cdiv(tl.maximum(end_key, 1), KEYS)
     first = 0 if band.left is None else tl.maximum(position(band, row) - band.left, 0) // KEYS
     return first, end
 
@@ -41,8 +41,19 @@ def mask(
     if band.left is not None:
         on_edge |= diagonal + ROWS - 1 > band.left
     if on_edge:
-        seen = across[None, :] <= tl.minimum(down + (diagonal + band.right), band.seq_k - 1 - key)[:, None]
+        column, last = relative(across, tl.minimum(down + (diagonal + band.right), band.seq_k - 1 - key))
+        seen = column <= last
         if band.left is not None:
-            seen &= across[None, :] >= (down + (diagonal - band.left))[:, None]
+            column, first = relative(across, down + (diagonal - band.left))
+            seen &= column >= first
         scores = tl.where(seen, scores, float("-inf"))
     return scores
+
+
+@triton.jit
+def relative(across: tl.tensor, per_row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Two matrices that differ by `across[None, :] - per_row[:, None]`, at no register for each column.
+
+    In a tensor core's layout only bits 1 and 2 of a column depend on the thread. Without them it is a constant.
+    """
+    return (across & ~6)[None, :], per_row[:, None] - (across & 6)[None, :]

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from attnkern.triton.device.masking import relative
+
 
 class Scoring(NamedTuple):
     """A logit is `unit * adjust(dot product)`. None switches a step off when the kernel is compiled.
@@ -42,8 +44,8 @@ def adjust(
     elif scoring.scale is not None:
         scores *= scoring.scale
     if scoring.slopes is not None:
-        distance = (down + diagonal).to(tl.float32)[:, None] - across.to(tl.float32)[None, :]
-        scores -= slope * tl.abs(distance)
+        column, own_column = relative(across, down + diagonal)
+        scores -= slope * tl.abs(column.to(tl.float32) - own_column.to(tl.float32))
     return scores
 
 
