@@ -11,7 +11,7 @@ from attnkern.triton.card import Card
 from attnkern.triton.device.masking import Band, key_blocks, mask, position
 from attnkern.triton.device.schedule import Schedule, numbered_tile, step_count, tile_at
 from attnkern.triton.device.scoring import Scoring, adjust, load_slope
-from attnkern.triton.device.softmax import finish, weigh
+from attnkern.triton.device.softmax import finish, raise_top, weigh
 from attnkern.triton.device.tiles import Pointers, Source, load_tile, store_tile
 from attnkern.triton.launch import SIZE_PARAMETERS, Launch, block_width, deal_tiles, scoring_of
 
@@ -57,7 +57,9 @@ def portable_forward(
             # "ieee" matters only to float32 inputs, which Triton would otherwise round to TF32.
             scores = tl.dot(queries, load_tile(k, batch, kv_head, key, seq_k).T, input_precision="ieee")
             scores = adjust(scores, scoring, slope, position(band, row) - key, down, across)
-            weights, decay, top = weigh(mask(scores, band, row, key, down, across), top, scoring.unit)
+            scores = mask(scores, band, row, key, down, across)
+            top, exponent, decay = raise_top(scores, top, scoring.unit)
+            weights = weigh(scores, exponent)
             total = total * decay + tl.sum(weights, 1)
             values = load_tile(v, batch, kv_head, key, seq_k)
             acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")

@@ -1,5 +1,7 @@
 """The online softmax. Per row it keeps `top`, the largest score so far, and `total`, the sum of the weights."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -8,17 +10,28 @@ from attnkern.triton.device.scoring import Scoring
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
+class Exponent(NamedTuple):
+    """Per row: a score weighs `2 ** (score * rate + offset)`."""
+
+    rate: tl.tensor
+    offset: tl.tensor
+
+
 @triton.jit
-def weigh(scores: tl.tensor, top: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The weights of one more block, the factor by which all earlier weights decay, and the new `top`."""
+def raise_top(scores: tl.tensor, top: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, Exponent, tl.tensor]:
+    """The `top` after one more block, how to weigh that block, and the factor by which earlier weights decay."""
     new_top = tl.maximum(top, tl.max(scores, 1))
     anchor = tl.where(new_top == float("-inf"), 0.0, new_top)
     # One fma per score leaves the rounding error of `anchor * rate` in the exponent, and huge logits would overflow.
     # A power of two multiplies exactly. From 2**23 up a logit has no fraction left, so the swap loses nothing.
     rate = unit * LOG2_E
     rate = tl.where(tl.abs(anchor * rate) < 2.0**23, rate, _nearest_power_of_two(rate))
-    weights = tl.exp2(tl.fma(scores, rate[:, None], (anchor * -rate)[:, None]))
-    return weights, tl.exp2((top - anchor) * rate), new_top
+    return new_top, Exponent(rate, anchor * -rate), tl.exp2((top - anchor) * rate)
+
+
+@triton.jit
+def weigh(scores: tl.tensor, exponent: Exponent) -> tl.tensor:
+    return tl.exp2(tl.fma(scores, exponent.rate[:, None], exponent.offset[:, None]))
 
 
 @triton.jit
