@@ -7,6 +7,7 @@ from attnkern.triton import variants as triton
 from attnkern.variant import Unsupported, Variant
 
 VARIANTS: tuple[Variant, ...] = (
+    triton.HOPPER,
     triton.TRITON_TMA,
     triton.TRITON,
     triton.TRITON_PERSISTENT_TMA,

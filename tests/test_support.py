@@ -17,7 +17,7 @@ from attnkern import registry
 from tests.support.cases import EVERY_OPTION, QUICK_VARIANTS, Case, attend_and_check
 from tests.support.machine import DEVICE, INTERPRETED, ON_GPU
 
-HOPPER = {"hopper"} & set(attnkern.variants())
+HOPPER = {"hopper"}
 TRITON = {"triton", "triton_tma", "triton_persistent", "triton_persistent_tma"}
 FLEX = {"flex_eager", "flex_inductor"}
 TORCH = {"torch"}

@@ -9,6 +9,7 @@ import torch
 from attnkern.problem import Problem
 from attnkern.triton import forward
 from attnkern.triton.card import Card
+from attnkern.triton.hopper import forward as hopper
 from attnkern.triton.launch import Launch
 from attnkern.triton.tuning import MAX_HEAD_DIM
 
@@ -21,9 +22,12 @@ class Kernel(NamedTuple):
     plan: Callable[[Problem, Card], Launch]
     oldest: tuple[int, int]  # compute capability
     dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32)
+    sm90_gluon: bool = False  # later cards dropped its instructions, and the interpreter never runs Gluon
 
     def card_objections(self, card: Card) -> Iterator[str]:
-        if card.capability < self.oldest:
+        if self.sm90_gluon and card.capability != (9, 0):
+            yield f"needs sm_90, and this GPU is {_sm(card.capability)}"
+        elif card.capability < self.oldest:
             yield f"needs {_sm(self.oldest)} or later, and this GPU is {_sm(card.capability)}"
 
     def input_objections(self, problem: Problem) -> Iterator[str]:
@@ -42,6 +46,7 @@ def _sm(capability: tuple[int, int]) -> str:
 
 
 KERNELS = {
+    "hopper": Kernel(hopper.plan, oldest=(9, 0), dtypes=(torch.float16, torch.bfloat16), sm90_gluon=True),
     "triton_tma": Kernel(partial(forward.plan, use_tma=True, persistent=False), oldest=(9, 0)),
     "triton": Kernel(partial(forward.plan, use_tma=False, persistent=False), oldest=(8, 0)),
     "triton_persistent_tma": Kernel(partial(forward.plan, use_tma=True, persistent=True), oldest=(9, 0)),

@@ -15,6 +15,23 @@ HeadDims = tuple[int, int]  # of Q and K, and of V
 Settings = TypeVar("Settings")
 
 
+class HopperSettings(NamedTuple):
+    keys: int  # keys in a block
+    consumers: int = 2  # warpgroups, each with 64 queries of a tile
+
+
+HOPPER: Mapping[HeadDims, HopperSettings] = {
+    (128, 128): HopperSettings(keys=128),
+    (192, 128): HopperSettings(keys=128),
+    (192, 192): HopperSettings(keys=64),
+    (256, 256): HopperSettings(keys=64),
+}
+
+
+def hopper_settings(problem: Problem) -> HopperSettings:
+    return _look_up(HOPPER, problem)
+
+
 class PortableSettings(NamedTuple):
     rows: int  # queries in a tile
     keys: int  # keys in a block

@@ -31,10 +31,14 @@ def _objections(name: str, problem: Problem) -> Iterator[str]:
         yield "Triton is not installed"
         return
     kernel, device = KERNELS[name], problem.q.device
-    if INTERPRETED and _NUMPY_BREAKS_INTERPRETER:
+    if INTERPRETED and kernel.sm90_gluon:
+        yield "TRITON_INTERPRET is set, and the interpreter cannot run Gluon"
+    elif INTERPRETED and _NUMPY_BREAKS_INTERPRETER:
         yield f"the interpreter of Triton 3.6 needs NumPy below 2.4, not {numpy.__version__}"
     if device.type == "cuda" and torch.version.hip is None:
         yield from kernel.card_objections(card_of(device))
+    elif kernel.sm90_gluon:
+        yield f"needs an NVIDIA sm_90 GPU, and the tensors are on {device}"
     elif not (INTERPRETED and device.type == "cpu"):
         yield f"needs an NVIDIA GPU, or CPU tensors with TRITON_INTERPRET=1, and the tensors are on {device}"
     yield from kernel.input_objections(problem)
@@ -44,6 +48,7 @@ def _variant(name: str) -> Variant:
     return Variant(name, partial(_forward, name), partial(_objections, name), default_on="cuda")
 
 
+HOPPER = _variant("hopper")
 TRITON = _variant("triton")
 TRITON_TMA = _variant("triton_tma")
 TRITON_PERSISTENT = _variant("triton_persistent")

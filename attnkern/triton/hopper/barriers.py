@@ -1,0 +1,31 @@
+"""Named barriers, which Gluon lacks: the hardware's 16 counters at which some threads wait and others only arrive."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+WARPGROUP = gl.constexpr(128)
+
+# The first barrier of each use. Triton numbers its own from 0: one for each role, and one for all of them.
+TURNS = gl.constexpr(5)
+
+
+@gluon.jit
+def sync(barrier: gl.tensor, threads: gl.tensor) -> None:
+    """Waits until `threads` threads, the callers among them, have reached the barrier."""
+    gl.inline_asm_elementwise("bar.sync $1, $2;", "=r,r,r", [barrier, threads], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def arrive(barrier: gl.tensor, threads: gl.tensor) -> None:
+    gl.inline_asm_elementwise("bar.arrive $1, $2;", "=r,r,r", [barrier, threads], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def take_turn(CONSUMER: gl.constexpr) -> None:
+    """Ping-pong: consumers take turns to issue their products, so one's softmax runs under another's products."""
+    sync(TURNS + CONSUMER, 2 * WARPGROUP)
+
+
+@gluon.jit
+def give_turn(CONSUMER: gl.constexpr) -> None:
+    arrive(TURNS + CONSUMER, 2 * WARPGROUP)

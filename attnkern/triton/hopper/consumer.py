@@ -1,0 +1,87 @@
+"""A warpgroup that computes 64 rows of each tile.
+
+Each turn issues two products: the scores of one key block, and the values weighted by the block before. That
+holds across tiles too, so the tensor cores never drain, and a tile is written out during the first turn of the
+next. It also leaves one copy of the softmax in the code, which must fit the instruction cache once per consumer.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from attnkern.triton.device.masking import mask, position
+from attnkern.triton.device.schedule import Tile, step_count
+from attnkern.triton.device.scoring import adjust, load_slope
+from attnkern.triton.device.softmax import raise_top, weigh
+from attnkern.triton.hopper.barriers import give_turn, take_turn
+from attnkern.triton.hopper.output import write_tile
+from attnkern.triton.hopper.products import (
+    WARPGROUP_ROWS,
+    finish_scores,
+    finish_values,
+    lane_sums,
+    narrow,
+    product_layout,
+    scale_rows,
+    start_scores,
+    start_values,
+    zero_accumulator,
+    zeros,
+)
+from attnkern.triton.hopper.ring import release, tile_of, wait
+from attnkern.triton.hopper.work import Work, locate
+
+
+@gluon.jit
+def consume(work: Work, INDEX: gl.constexpr) -> None:
+    NEXT: gl.constexpr = (INDEX + 1) % work.consumers
+    down = gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, product_layout(work.keys)))
+    across = gl.arange(0, work.keys, gl.SliceLayout(0, product_layout(work.keys)))
+    no_top, no_total = gl.full_like(down, float("-inf"), dtype=gl.float32), lane_sums(zeros(work.keys))
+
+    # The first turn finishes a tile that has no rows.
+    tile = Tile(gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(-WARPGROUP_ROWS))
+    top, total, acc = no_top, no_total, zero_accumulator(work.v.descriptors)
+    weights = narrow(zeros(work.keys), work.v.descriptors[0])
+    ticket = 0
+    if NEXT == 0:
+        give_turn(NEXT)
+    for step in range(step_count(work.schedule)):
+        finished, finished_top, top = tile, top, no_top
+        whole, first, end = locate(work, step)
+        tile = Tile(whole.batch, whole.head, whole.row + INDEX * WARPGROUP_ROWS)
+        slope = load_slope(work.scoring, tile.batch, tile.head)
+        q_ticket = step * work.consumers + INDEX
+        wait(work.q, q_ticket)
+        queries = tile_of(work.q, q_ticket)
+
+        for block in range(end - 1, first - 1, -1):
+            wait(work.k, ticket)
+            take_turn(INDEX)
+            started_scores = start_scores(queries, tile_of(work.k, ticket))
+            wait(work.v, ticket)
+            started_values = start_values(weights, tile_of(work.v, ticket), acc)
+            give_turn(NEXT)
+
+            scores = finish_scores(started_scores, started_values)
+            release(work.k, ticket)
+            if block == first:
+                release(work.q, q_ticket)
+            key = block * work.keys
+            scores = adjust(scores, work.scoring, slope, position(work.band, tile.row) - key, down, across)
+            scores = mask(scores, work.band, tile.row, key, down, across)
+            top, exponent, decay = raise_top(scores, top, work.scoring.unit)
+
+            acc = finish_values(started_values, weights)
+            release(work.v, ticket)
+            if block == end - 1:
+                write_tile(work, finished, acc, finished_top, total)
+                total, acc = no_total, zero_accumulator(work.v.descriptors)
+            # One basic block: the sums, casts and rescaling hide behind the slow exponentials.
+            wide_weights = weigh(scores, exponent)
+            total = scale_rows(total, decay) + lane_sums(wide_weights)
+            weights = narrow(wide_weights, work.v.descriptors[0])
+            acc = [scale_rows(part, decay) for part in acc]
+            ticket += 1
+
+    wait(work.v, ticket)
+    write_tile(work, tile, finish_values(start_values(weights, tile_of(work.v, ticket), acc), weights), top, total)

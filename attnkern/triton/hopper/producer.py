@@ -1,0 +1,30 @@
+"""The warp that asks TMA for Q, K and V, as far ahead of the consumers as the rings allow."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from attnkern.triton.device.schedule import step_count
+from attnkern.triton.hopper.products import WARPGROUP_ROWS
+from attnkern.triton.hopper.ring import fill
+from attnkern.triton.hopper.work import Work, locate
+
+
+@gluon.jit
+def produce(work: Work) -> None:
+    ticket = 0
+    # V runs one block behind K. Its first block lies past the last key, so TMA fills it with zeros.
+    behind = (gl.to_tensor(0), gl.to_tensor(0), work.band.seq_k)
+    for step in range(step_count(work.schedule)):
+        tile, first, end = locate(work, step)
+        kv_head = tile.head // work.group
+        for block in range(end - 1, first - 1, -1):
+            corner = (tile.batch, kv_head, block * work.keys)
+            fill(work.k, ticket, *corner)
+            if block == end - 1:
+                for index in gl.static_range(work.consumers):
+                    row = tile.row + index * WARPGROUP_ROWS
+                    fill(work.q, step * work.consumers + index, tile.batch, tile.head, row)
+            fill(work.v, ticket, *behind)
+            behind = corner
+            ticket += 1
+    fill(work.v, ticket, *behind)

@@ -1,0 +1,75 @@
+"""The two matrix products of one warpgroup, issued to the tensor cores without waiting, and their operands."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+WARPGROUP_ROWS = gl.constexpr(64)
+
+
+@gluon.constexpr_function
+def product_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+
+
+@gluon.constexpr_function
+def _operand_layout(product_columns: int) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(operand_index=0, parent=product_layout(product_columns), k_width=2)
+
+
+@gluon.jit
+def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([WARPGROUP_ROWS, COLUMNS], gl.float32, product_layout(COLUMNS))
+
+
+@gluon.jit
+def zero_accumulator(value_descriptors: gl.tuple) -> gl.tuple:
+    return [zeros(part.block_shape[3]) for part in value_descriptors]
+
+
+@gluon.jit
+def narrow(weights: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """Rounds to 16 bits, two at a time. After a plain cast, ptxas may spend an instruction a pair to swap them."""
+    PAIR: gl.constexpr = "bf16x2" if like.dtype == gl.bfloat16 else "f16x2"
+    return gl.inline_asm_elementwise(
+        f"cvt.rn.{PAIR}.f32 $0, $2, $1;", "=r,f,f", [weights], like.dtype, is_pure=True, pack=2
+    )
+
+
+@gluon.jit
+def start_scores(queries: gl.tuple, keys: gl.tuple) -> gl.tensor:
+    scores = zeros(keys[0].shape[0])
+    for part in gl.static_range(len(keys)):
+        scores = warpgroup_mma(queries[part], keys[part].permute((1, 0)), scores, use_acc=part > 0, is_async=True)
+    return scores
+
+
+@gluon.jit
+def start_values(weights: gl.tensor, values: gl.tuple, acc: gl.tuple) -> gl.tuple:
+    started: gl.tuple = ()
+    for part in gl.static_range(len(values)):
+        operand = gl.convert_layout(weights, _operand_layout(values[part].shape[1]), assert_trivial=True)
+        started += (warpgroup_mma(operand, values[part], acc[part], is_async=True),)
+    return started
+
+
+@gluon.jit
+def finish_scores(scores: gl.tensor, values_started_since: gl.tuple) -> gl.tensor:
+    return warpgroup_mma_wait(len(values_started_since), deps=[scores])
+
+
+@gluon.jit
+def finish_values(started: gl.tuple, weights: gl.tensor) -> gl.tuple:
+    # The tensor cores read the weights from registers until they are done.
+    return warpgroup_mma_wait(0, deps=started + (weights,))[:-1]  # noqa: RUF005 (Triton cannot unpack into a tuple)
+
+
+@gluon.jit
+def lane_sums(weights: gl.tensor) -> gl.tensor:
+    """Four lanes share a row. Each sums its own columns: adding the four takes shuffles, and can wait for the end."""
+    return gl.sum(gl.sum(weights.reshape([WARPGROUP_ROWS, weights.shape[1] // 8, 4, 2]), 1), 2)
+
+
+@gluon.jit
+def scale_rows(matrix: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    return matrix * gl.convert_layout(factor, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)[:, None]

@@ -1,0 +1,77 @@
+"""A ring of tiles in shared memory, filled by TMA. It owns the barriers and their phases.
+
+Gluon's shapes are powers of two, so a head dim such as 96 is held as two parts, 64 and 32 wide. A tile is
+therefore a tuple of parts, and a tensor is a tuple of descriptors. The `n`th tile through a ring has ticket `n`.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from attnkern.triton.hopper.versions import tma_load
+
+
+class Ring(NamedTuple):
+    descriptors: gl.tuple
+    buffers: gl.tuple  # per part: [slots, 1, 1, rows, width]
+    full: gl.shared_memory_descriptor  # an mbarrier per slot
+    empty: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def allocate_ring(descriptors: gl.tuple, SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
+    buffers = [_allocate_buffer(descriptor, SLOTS) for descriptor in descriptors]
+    return Ring(descriptors, buffers, _allocate_barriers(SLOTS, len(descriptors)), _allocate_barriers(SLOTS, READERS))
+
+
+@gluon.jit
+def fill(ring: Ring, ticket: gl.tensor, batch: gl.tensor, head: gl.tensor, row: gl.tensor) -> None:
+    slot, phase = _place(ring, ticket)
+    # A new barrier counts as having finished the phase before its first, so the first lap does not wait.
+    mbarrier.wait(ring.empty.index(slot), phase ^ 1)
+    for part in gl.static_range(len(ring.descriptors)):
+        mbarrier.expect(ring.full.index(slot), ring.descriptors[part].block_type.nbytes)
+        corner = [batch, head, row, part * ring.descriptors[0].block_shape[3]]
+        tma_load(ring.descriptors[part], corner, ring.full.index(slot), ring.buffers[part].index(slot))
+
+
+@gluon.jit
+def wait(ring: Ring, ticket: gl.tensor) -> None:
+    slot, phase = _place(ring, ticket)
+    mbarrier.wait(ring.full.index(slot), phase)
+
+
+@gluon.jit
+def tile_of(ring: Ring, ticket: gl.tensor) -> gl.tuple:
+    slot, _ = _place(ring, ticket)
+    return [buffer.index(slot).reshape([buffer.shape[3], buffer.shape[4]]) for buffer in ring.buffers]
+
+
+@gluon.jit
+def release(ring: Ring, ticket: gl.tensor) -> None:
+    slot, _ = _place(ring, ticket)
+    mbarrier.arrive(ring.empty.index(slot))
+
+
+@gluon.jit
+def _place(ring: Ring, ticket: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    SLOTS: gl.constexpr = ring.full.shape[0]
+    ticket = gl.to_tensor(ticket).to(gl.uint32)  # unsigned division by a constant is cheaper
+    return (ticket % SLOTS).to(gl.int32), (ticket // SLOTS & 1).to(gl.int32)
+
+
+@gluon.jit
+def _allocate_buffer(descriptor: gl.tensor, SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
+    ROWS: gl.constexpr = descriptor.block_shape[2]
+    WIDTH: gl.constexpr = descriptor.block_shape[3]
+    return gl.allocate_shared_memory(descriptor.dtype, [SLOTS, 1, 1, ROWS, WIDTH], descriptor.layout)
+
+
+@gluon.jit
+def _allocate_barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(SLOTS):
+        mbarrier.init(barriers.index(slot), count=ARRIVALS)
+    return barriers
