@@ -3,10 +3,14 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+WARP = gl.constexpr(32)
 WARPGROUP = gl.constexpr(128)
 
 # The first barrier of each use. Triton numbers its own from 0: one for each role, and one for all of them.
 TURNS = gl.constexpr(5)
+Q_FREE = gl.constexpr(8)
+K_FREE = gl.constexpr(12)
+V_FREE = gl.constexpr(14)
 
 
 @gluon.jit

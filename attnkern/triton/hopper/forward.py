@@ -14,6 +14,7 @@ from attnkern.triton.card import Card
 from attnkern.triton.device.masking import Band
 from attnkern.triton.device.schedule import Schedule
 from attnkern.triton.device.scoring import Scoring
+from attnkern.triton.hopper.barriers import K_FREE, Q_FREE, V_FREE
 from attnkern.triton.hopper.consumer import consume
 from attnkern.triton.hopper.producer import produce
 from attnkern.triton.hopper.products import WARPGROUP_ROWS
@@ -55,9 +56,9 @@ def hopper_forward(
     # Not assigned to a name first: Triton would turn its constants into run-time values.
     _run_roles(
         Work(
-            q=allocate_ring(_parts(q, q_tail), SLOTS=CONSUMERS, READERS=1),
-            k=allocate_ring(_parts(k, k_tail), SLOTS=STAGES, READERS=CONSUMERS),
-            v=allocate_ring(_parts(v, v_tail), SLOTS=STAGES, READERS=CONSUMERS),
+            q=allocate_ring(_parts(q, q_tail), SLOTS=CONSUMERS, READERS=1, FIRST_FREE=Q_FREE),
+            k=allocate_ring(_parts(k, k_tail), SLOTS=STAGES, READERS=CONSUMERS, FIRST_FREE=K_FREE),
+            v=allocate_ring(_parts(v, v_tail), SLOTS=STAGES, READERS=CONSUMERS, FIRST_FREE=V_FREE),
             out=out,
             lse=lse,
             scoring=scoring,

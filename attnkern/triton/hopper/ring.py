@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from attnkern.triton.hopper.barriers import WARP, WARPGROUP, arrive, sync
 from attnkern.triton.hopper.versions import tma_load
 
 
@@ -17,20 +18,24 @@ class Ring(NamedTuple):
     descriptors: gl.tuple
     buffers: gl.tuple  # per part: [slots, 1, 1, rows, width]
     full: gl.shared_memory_descriptor  # an mbarrier per slot
-    empty: gl.shared_memory_descriptor
+    # Slots are handed back through named barriers: before an mbarrier arrival, Triton makes all four warps meet.
+    first_free: gl.tensor
+    threads: gl.tensor  # the readers of a slot, and the producer
 
 
 @gluon.jit
-def allocate_ring(descriptors: gl.tuple, SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
+def allocate_ring(descriptors: gl.tuple, SLOTS: gl.constexpr, READERS: gl.constexpr, FIRST_FREE: gl.constexpr) -> Ring:
     buffers = [_allocate_buffer(descriptor, SLOTS) for descriptor in descriptors]
-    return Ring(descriptors, buffers, _allocate_barriers(SLOTS, len(descriptors)), _allocate_barriers(SLOTS, READERS))
+    return Ring(
+        descriptors, buffers, _allocate_barriers(SLOTS, len(descriptors)), FIRST_FREE, READERS * WARPGROUP + WARP
+    )
 
 
 @gluon.jit
 def fill(ring: Ring, ticket: gl.tensor, batch: gl.tensor, head: gl.tensor, row: gl.tensor) -> None:
-    slot, phase = _place(ring, ticket)
-    # A new barrier counts as having finished the phase before its first, so the first lap does not wait.
-    mbarrier.wait(ring.empty.index(slot), phase ^ 1)
+    slot, _ = _place(ring, ticket)
+    if ticket != slot:  # the first lap finds every slot free
+        sync(ring.first_free + slot, ring.threads)
     for part in gl.static_range(len(ring.descriptors)):
         mbarrier.expect(ring.full.index(slot), ring.descriptors[part].block_type.nbytes)
         corner = [batch, head, row, part * ring.descriptors[0].block_shape[3]]
@@ -52,7 +57,7 @@ def tile_of(ring: Ring, ticket: gl.tensor) -> gl.tuple:
 @gluon.jit
 def release(ring: Ring, ticket: gl.tensor) -> None:
     slot, _ = _place(ring, ticket)
-    mbarrier.arrive(ring.empty.index(slot))
+    arrive(ring.first_free + slot, ring.threads)
 
 
 @gluon.jit
