@@ -70,6 +70,8 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
             scores = adjust(scores, work.scoring, slope, position(work.band, tile.row) - key, down, across)
             scores = mask(scores, work.band, tile.row, key, down, across)
             top, exponent, decay = raise_top(scores, top, work.scoring.unit)
+            # Already satisfied. It ends the basic block, so ptxas cannot lift the wait below above the maximum.
+            wait(work.v, ticket)
 
             acc = finish_values(started_values, weights)
             release(work.v, ticket)
