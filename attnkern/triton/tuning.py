@@ -17,14 +17,15 @@ Settings = TypeVar("Settings")
 
 class HopperSettings(NamedTuple):
     keys: int  # keys in a block
+    queries_in_registers: bool  # spares the scores' product half of its reads from shared memory
     consumers: int = 2  # warpgroups, each with 64 queries of a tile
 
 
 HOPPER: Mapping[HeadDims, HopperSettings] = {
-    (128, 128): HopperSettings(keys=128),
-    (192, 128): HopperSettings(keys=128),
-    (192, 192): HopperSettings(keys=64),
-    (256, 256): HopperSettings(keys=64),
+    (128, 128): HopperSettings(keys=128, queries_in_registers=True),
+    (192, 128): HopperSettings(keys=128, queries_in_registers=False),
+    (192, 192): HopperSettings(keys=64, queries_in_registers=True),
+    (256, 256): HopperSettings(keys=64, queries_in_registers=False),
 }
 
 

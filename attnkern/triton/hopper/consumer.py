@@ -24,6 +24,7 @@ from attnkern.triton.hopper.products import (
     scale_rows,
     start_scores,
     start_values,
+    to_registers,
     zero_accumulator,
     zeros,
 )
@@ -53,6 +54,8 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
         q_ticket = step * work.consumers + INDEX
         wait(work.q, q_ticket)
         queries = tile_of(work.q, q_ticket)
+        if work.queries_in_registers:
+            queries = to_registers(queries, work.keys)
 
         for block in range(end - 1, first - 1, -1):
             wait(work.k, ticket)
@@ -64,7 +67,7 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
 
             scores = finish_scores(started_scores, started_values)
             release(work.k, ticket)
-            if block == first:
+            if block == (end - 1 if work.queries_in_registers else first):
                 release(work.q, q_ticket)
             key = block * work.keys
             scores = adjust(scores, work.scoring, slope, position(work.band, tile.row) - key, down, across)

@@ -52,6 +52,7 @@ def hopper_forward(
     DIM_V: gl.constexpr,
     KEYS: gl.constexpr,
     CONSUMERS: gl.constexpr,
+    QUERIES_IN_REGISTERS: gl.constexpr,
 ) -> None:
     # Not assigned to a name first: Triton would turn its constants into run-time values.
     _run_roles(
@@ -68,6 +69,7 @@ def hopper_forward(
             dim_v=DIM_V,
             keys=KEYS,
             consumers=CONSUMERS,
+            queries_in_registers=QUERIES_IN_REGISTERS,
         )
     )
 
@@ -105,6 +107,7 @@ def plan(problem: Problem, card: Card) -> Launch:
         "DIM_V": problem.dim_v,
         "KEYS": settings.keys,
         "CONSUMERS": settings.consumers,
+        "QUERIES_IN_REGISTERS": settings.queries_in_registers,
         "num_warps": 4,
         "maxnreg": _REGISTERS // (settings.consumers + 1) // 8 * 8,
     }

@@ -28,6 +28,11 @@ def zero_accumulator(value_descriptors: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
+def to_registers(queries: gl.tuple, KEYS: gl.constexpr) -> gl.tuple:
+    return [part.load(_operand_layout(KEYS)) for part in queries]
+
+
+@gluon.jit
 def narrow(weights: gl.tensor, like: gl.tensor) -> gl.tensor:
     """Rounds to 16 bits, two at a time. After a plain cast, ptxas may spend an instruction a pair to swap them."""
     PAIR: gl.constexpr = "bf16x2" if like.dtype == gl.bfloat16 else "f16x2"

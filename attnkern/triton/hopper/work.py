@@ -25,6 +25,7 @@ class Work(NamedTuple):
     dim_v: gl.constexpr
     keys: gl.constexpr
     consumers: gl.constexpr
+    queries_in_registers: gl.constexpr
 
 
 @gluon.jit
