@@ -42,7 +42,7 @@ def _resources(variant, case, capability):
 def _builds(variant, capability, halves, switches):
     for row, options in itertools.product(rows_for(variant, capability), switches):
         for dtype in [torch.float32] if row.float32 else halves:
-            case = Case(dim=row.dim, dim_v=row.dim_v, dtype=dtype, **options)
+            case = row.lengthen(Case(dim=row.dim, dim_v=row.dim_v, dtype=dtype, **options))
             yield pytest.param(variant, case, capability, id=f"{variant}-sm_{capability[0]}{capability[1]}-{case}")
 
 

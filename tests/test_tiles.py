@@ -42,16 +42,19 @@ SMALL = [
 
 
 def _row_cases(variant):
-    for row in rows_for(variant):
-        shape = {"dim": row.dim, "dim_v": row.dim_v, "dtype": torch.float32 if row.float32 else HALF}
-        if not ON_GPU:
-            yield Case(140, 150, heads=3, causal=True, **shape)
-        elif row.float32:
-            yield from (Case(**mask, **GPU_HEADS, **shape) for mask in MASKS if "window" not in mask)
-        else:
-            yield from (Case(**mask, **GPU_HEADS, **shape) for mask in MASKS)
-            yield Case(900, 1100, **GPU_HEADS, **shape, **EVERY_OPTION)
-            yield Case(**MASKS[0], **GPU_HEADS, dim=row.dim, dim_v=row.dim_v, dtype=OTHER_HALF)
+    return [row.lengthen(case) for row in rows_for(variant) for case in _cases_at_head_dims(row)]
+
+
+def _cases_at_head_dims(row):
+    shape = {"dim": row.dim, "dim_v": row.dim_v, "dtype": torch.float32 if row.float32 else HALF}
+    if not ON_GPU:
+        yield Case(140, 150, heads=3, causal=True, **shape)
+    elif row.float32:
+        yield from (Case(**mask, **GPU_HEADS, **shape) for mask in MASKS if "window" not in mask)
+    else:
+        yield from (Case(**mask, **GPU_HEADS, **shape) for mask in MASKS)
+        yield Case(900, 1100, **GPU_HEADS, **shape, **EVERY_OPTION)
+        yield Case(**MASKS[0], **GPU_HEADS, dim=row.dim, dim_v=row.dim_v, dtype=OTHER_HALF)
 
 
 @pytest.mark.parametrize("variant", KERNELS)
@@ -71,7 +74,9 @@ def test_a_few_tiles_per_head(variant, case):
 
 
 @pytest.mark.gpu
-@each_variant([Case(16384, 16384, heads=3, dim=128, causal=causal) for causal in (False, True)], KERNELS)
+@each_variant(
+    [Case(16384, 16384, heads=3, dim=dim, causal=causal) for dim in (64, 128) for causal in (False, True)], KERNELS
+)
 def test_long_sequences(variant, case):
     q, k, v, options = case.inputs()
     # The step is prime, so the sample meets every position within a tile.

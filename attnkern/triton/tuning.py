@@ -27,10 +27,17 @@ HOPPER: Mapping[HeadDims, HopperSettings] = {
     (192, 192): HopperSettings(keys=64, queries_in_registers=True),
     (256, 256): HopperSettings(keys=64, queries_in_registers=False),
 }
+# Tried first when the average query sees LONG_ROW_KEYS keys. At a small head dim the softmax is the limit, and a
+# third consumer hides more of it. But three copies of the code miss the instruction cache at every change of tile.
+HOPPER_LONG: Mapping[HeadDims, HopperSettings] = {
+    (64, 64): HopperSettings(keys=128, queries_in_registers=False, consumers=3),
+}
+LONG_ROW_KEYS = 1536
 
 
 def hopper_settings(problem: Problem) -> HopperSettings:
-    return _look_up(HOPPER, problem)
+    is_long = sum(problem.keys_seen_at_ends) >= 2 * LONG_ROW_KEYS
+    return _look_up({**HOPPER_LONG, **HOPPER} if is_long else HOPPER, problem)
 
 
 class PortableSettings(NamedTuple):

@@ -1,5 +1,6 @@
 """The rows of the launch tables, so that a new row is tested without a change here."""
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -20,11 +21,19 @@ class Row(NamedTuple):
     dim: int
     dim_v: int
     float32: bool = False
+    extra_keys: int = 0  # that every query must see besides
+
+    def lengthen(self, case):
+        """The case with more keys before its first, and a window that reaches them."""
+        left, right = case.window or (None, None)
+        window = case.window if left is None else (left + self.extra_keys, right)
+        return dataclasses.replace(case, seq_k=case.seq_k + self.extra_keys, window=window)
 
 
 def rows_for(variant, capability=THIS_CARD):
     if variant == "hopper":
-        return [Row(*dims) for dims in tuning.HOPPER]
+        long_rows = (Row(*dims, extra_keys=tuning.LONG_ROW_KEYS) for dims in tuning.HOPPER_LONG)
+        return [*long_rows, *(Row(*dims) for dims in tuning.HOPPER)]
     on_sm90 = tuning.PERSISTENT_SM90 if "persistent" in variant else tuning.PORTABLE_SM90
     table = on_sm90 if capability == SM90 else tuning.PORTABLE_OTHER
     return [*(Row(*dims) for dims in table), *(Row(*dims, float32=True) for dims in tuning.PORTABLE_FLOAT32)]

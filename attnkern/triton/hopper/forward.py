@@ -78,11 +78,18 @@ def hopper_forward(
 def _run_roles(work: Work) -> None:
     fence_async_shared()
     # The first role runs on the launched warps and keeps the registers that the others leave.
-    gl.warp_specialize(
-        [(consume, (work, 0)), (consume, (work, 1)), (produce, (work,))],
-        worker_num_warps=[4, 1],
-        worker_num_regs=[240, 24],
-    )
+    if work.consumers == 2:
+        gl.warp_specialize(
+            [(consume, (work, 0)), (consume, (work, 1)), (produce, (work,))],
+            worker_num_warps=[4, 1],
+            worker_num_regs=[240, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [(consume, (work, 0)), (consume, (work, 1)), (consume, (work, 2)), (produce, (work,))],
+            worker_num_warps=[4, 4, 1],
+            worker_num_regs=[160, 160, 32],
+        )
 
 
 @gluon.jit

@@ -33,5 +33,7 @@ def locate(work: Work, step: gl.tensor) -> tuple[Tile, gl.tensor, gl.tensor]:
     """The tile of this step, and the half-open range of its key blocks."""
     ROWS: gl.constexpr = work.consumers * WARPGROUP_ROWS
     batch, head, row = tile_at(work.schedule, step, ROWS)
+    # Spare consumers go before row 0 and not after the last row, where causal tiles are the longest.
+    row -= work.schedule.tiles_per_head * ROWS - gl.cdiv(work.band.seq_q, WARPGROUP_ROWS) * WARPGROUP_ROWS
     first, end = key_blocks(work.band, row, ROWS, work.keys)
     return Tile(batch, head, row), first, end
