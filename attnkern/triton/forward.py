@@ -13,7 +13,7 @@ from attnkern.triton.device.schedule import Schedule, numbered_tile, step_count,
 from attnkern.triton.device.scoring import Scoring, adjust, load_slope
 from attnkern.triton.device.softmax import finish, raise_top, weigh
 from attnkern.triton.device.tiles import Pointers, Source, load_tile, store_tile
-from attnkern.triton.launch import SIZE_PARAMETERS, Launch, block_width, deal_tiles, scoring_of
+from attnkern.triton.launch import SIZE_PARAMETERS, Launch, block_width, deal_tiles, register_limit, scoring_of
 
 
 @triton.jit(do_not_specialize=SIZE_PARAMETERS)
@@ -88,6 +88,7 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> La
         "PERSISTENT": persistent,
         "num_warps": settings.warps,
         "num_stages": settings.stages,
+        "maxnreg": register_limit(settings.resident * settings.warps) if persistent else None,
     }
     return Launch(portable_forward, programs, arguments, out, lse)
 

@@ -27,6 +27,7 @@ SIZE_PARAMETERS = (
 )
 # Tiles that each program takes from the sorted heads. More would end more evenly, but share less of the L2 cache.
 _SORTED_LAPS = 2
+_REGISTERS = 1 << 16  # of a multiprocessor, handed to each thread in eights
 # Outside this range, scale * log2(e) could leave the normal numbers of float32.
 _FOLDABLE_SCALES = (1e-30, 1e30)
 
@@ -50,6 +51,11 @@ class Launch(NamedTuple):
 def block_width(dim: int) -> int:
     """The narrowest power of two that holds a head dim and that the tensor cores take."""
     return max(16, 1 << (dim - 1).bit_length())
+
+
+def register_limit(warps: int) -> int:
+    """The most registers a thread may have if a multiprocessor is to hold this many warps."""
+    return min(255, _REGISTERS // (32 * warps) // 8 * 8)
 
 
 def deal_tiles(problem: Problem, rows: int, resident: int, *, persistent: bool) -> tuple[int, dict[str, int | None]]:

@@ -20,12 +20,10 @@ from attnkern.triton.hopper.producer import produce
 from attnkern.triton.hopper.products import WARPGROUP_ROWS
 from attnkern.triton.hopper.ring import allocate_ring
 from attnkern.triton.hopper.work import Work
-from attnkern.triton.launch import SIZE_PARAMETERS, Launch, block_width, deal_tiles, scoring_of
+from attnkern.triton.launch import SIZE_PARAMETERS, Launch, block_width, deal_tiles, register_limit, scoring_of
 
 # Blocks of K, and of V, in shared memory. A third was no faster at any head dim.
 STAGES = gl.constexpr(2)
-# A multiprocessor has 512 registers for each thread of a warpgroup. The producer's warp takes up a whole one.
-_REGISTERS = 512
 
 
 @gluon.jit(do_not_specialize=SIZE_PARAMETERS)
@@ -116,7 +114,7 @@ def plan(problem: Problem, card: Card) -> Launch:
         "CONSUMERS": settings.consumers,
         "QUERIES_IN_REGISTERS": settings.queries_in_registers,
         "num_warps": 4,
-        "maxnreg": _REGISTERS // (settings.consumers + 1) // 8 * 8,
+        "maxnreg": register_limit(4 * (settings.consumers + 1)),  # the producer counts as a whole warpgroup
     }
     return Launch(hopper_forward, programs, arguments, out, lse)
 
