@@ -3,6 +3,7 @@
 A problem takes the first row whose head dims are at least its own.
 """
 
+import itertools
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
@@ -27,8 +28,8 @@ HOPPER: Mapping[HeadDims, HopperSettings] = {
     (192, 192): HopperSettings(keys=64, queries_in_registers=True),
     (256, 256): HopperSettings(keys=64, queries_in_registers=False),
 }
-# Tried first when the average query sees LONG_ROW_KEYS keys. At a small head dim the softmax is the limit, and a
-# third consumer hides more of it. But three copies of the code miss the instruction cache at every change of tile.
+# Tried first when the first and last query average LONG_ROW_KEYS keys. At a small head dim the softmax is the limit,
+# and a third consumer hides more of it. But three copies of the code miss the instruction cache at each new tile.
 HOPPER_LONG: Mapping[HeadDims, HopperSettings] = {
     (64, 64): HopperSettings(keys=128, queries_in_registers=False, consumers=3),
 }
@@ -37,7 +38,10 @@ LONG_ROW_KEYS = 1536
 
 def hopper_settings(problem: Problem) -> HopperSettings:
     is_long = sum(problem.keys_seen_at_ends) >= 2 * LONG_ROW_KEYS
-    return _look_up({**HOPPER_LONG, **HOPPER} if is_long else HOPPER, problem)
+    # ALiBi makes three consumers slower than two.
+    if is_long and problem.alibi_slopes is None:
+        return _look_up(problem, HOPPER_LONG, HOPPER)
+    return _look_up(problem, HOPPER)
 
 
 class PortableSettings(NamedTuple):
@@ -75,11 +79,12 @@ PORTABLE_FLOAT32: Mapping[HeadDims, PortableSettings] = {
 
 def portable_settings(problem: Problem, card: Card, *, persistent: bool) -> PortableSettings:
     if problem.q.element_size() == 4:
-        return _look_up(PORTABLE_FLOAT32, problem)
+        return _look_up(problem, PORTABLE_FLOAT32)
     if card.capability != (9, 0):
-        return _look_up(PORTABLE_OTHER, problem)
-    return _look_up(PERSISTENT_SM90 if persistent else PORTABLE_SM90, problem)
+        return _look_up(problem, PORTABLE_OTHER)
+    return _look_up(problem, PERSISTENT_SM90 if persistent else PORTABLE_SM90)
 
 
-def _look_up(table: Mapping[HeadDims, Settings], problem: Problem) -> Settings:
-    return next(row for (dim, dim_v), row in table.items() if problem.dim <= dim and problem.dim_v <= dim_v)
+def _look_up(problem: Problem, *tables: Mapping[HeadDims, Settings]) -> Settings:
+    rows = itertools.chain.from_iterable(table.items() for table in tables)
+    return next(row for (dim, dim_v), row in rows if problem.dim <= dim and problem.dim_v <= dim_v)
