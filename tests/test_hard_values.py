@@ -46,7 +46,16 @@ def test_rows_that_see_only_the_sink_give_zero_and_the_sink(variant, case):
     torch.testing.assert_close(lse[0, :, :129], options["sinks"][:, None].expand(-1, 129))
 
 
-@each_variant([Case(1, 1, dtype=BF16), Case(dtype=BF16, inductor=True), Case(dtype=FP32), Case(dtype=FP16)])
+@each_variant(
+    [
+        Case(1, 1, dtype=BF16),
+        Case(dtype=BF16, inductor=True),
+        # Whole blocks, which a kernel may run through code without masks.
+        Case(256, 256, dtype=BF16, causal=True, inductor=True),
+        Case(dtype=FP32),
+        Case(dtype=FP16),
+    ]
+)
 def test_huge_positive_logits(variant, case):
     q, k, v, _ = case.inputs()
     value = 133120 if case.dtype != FP16 else 60000

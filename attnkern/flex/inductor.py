@@ -40,8 +40,9 @@ def gpu_options(operands: Operands) -> KernelOptions:
     options: KernelOptions = {
         # The other choice, the decoding kernel, is compiled for one batch size.
         "BACKEND": "TRITON",
-        # Inductor cannot tell this of dynamic lengths, and would check the bounds of every tile.
-        "IS_DIVISIBLE": q.shape[2] % BLOCK == 0 and v.shape[2] % BLOCK == 0,
+        # Without the bounds checks, the compiler fuses the change of base with the subtraction of the row's maximum.
+        # What is left of its rounding then overflows the exponential when the logits are huge.
+        "IS_DIVISIBLE": False,
     }
     if q.dtype == torch.float32:
         options["FLOAT32_PRECISION"] = "'ieee'"
