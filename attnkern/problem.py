@@ -72,9 +72,8 @@ class Problem(NamedTuple):
         return self.q.numel() == 0 or self.seq_k == 0
 
     @property
-    def needs_grad(self) -> bool:
-        tensors = (self.q, self.k, self.v, self.alibi_slopes, self.sinks)
-        return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    def tensors(self) -> list[Tensor]:
+        return [t for t in (self.q, self.k, self.v, self.alibi_slopes, self.sinks) if t is not None]
 
     def new_out(self) -> Tensor:
         return self.q.new_empty((self.batch, self.seq_q, self.heads, self.dim_v))

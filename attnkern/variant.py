@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from attnkern.problem import Problem
 
@@ -26,7 +28,15 @@ class Variant:
 
     def reasons(self, problem: Problem) -> tuple[str, ...]:
         """Why this variant cannot run `problem`. Empty when it can."""
-        reasons = tuple(self.objections(problem))
-        if problem.needs_grad:
-            return (*reasons, "an input requires grad and there is no backward pass: use torch.no_grad() or detach it")
-        return reasons
+        return (*self.objections(problem), *_derivative_objections(problem))
+
+
+def _derivative_objections(problem: Problem) -> Iterator[str]:
+    """No variant has a derivative. PyTorch would go on with a gradient of zero, or with none."""
+    # Under these transforms a tensor that needs a gradient does not say so.
+    if torch._C._are_functorch_transforms_active():
+        yield "it cannot run under a torch.func transform, such as vmap, grad or jvp"
+    elif torch.is_grad_enabled() and any(tensor.requires_grad for tensor in problem.tensors):
+        yield "an input requires grad and there is no backward pass: use torch.no_grad() or detach it"
+    elif forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in problem.tensors):
+        yield "an input has a tangent and there is no forward-mode gradient: detach it"

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from packaging.version import Version
+from torch.autograd import forward_ad
 
 import attnkern
 from attnkern import registry
@@ -162,6 +163,27 @@ def test_input_that_needs_a_gradient_is_refused(variant, name):
     arguments[name].requires_grad_()
     with pytest.raises(attnkern.Unsupported, match="grad"):
         attnkern.attention(**arguments, variant=variant)
+
+
+def _with_a_tangent(function, q):
+    with forward_ad.dual_level():
+        function(forward_ad.make_dual(q, torch.ones_like(q)))
+
+
+TRANSFORMS = {
+    "dual": _with_a_tangent,
+    "jvp": lambda function, q: torch.func.jvp(function, (q,), (q,)),
+    "grad": lambda function, q: torch.func.grad(lambda q: function(q).sum())(q),
+    "vmap": lambda function, q: torch.vmap(function)(q[None].requires_grad_()),
+}
+
+
+@pytest.mark.parametrize("variant", [None, *attnkern.variants()])
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_no_other_kind_of_derivative_is_dropped(variant, transform):
+    q, k, v, _ = Case(9, 9).inputs()
+    with pytest.raises(attnkern.Unsupported, match="grad"):
+        TRANSFORMS[transform](lambda q: attnkern.attention(q, k, v, variant=variant), q)
 
 
 @pytest.mark.parametrize("variant", QUICK_VARIANTS)
