@@ -77,7 +77,7 @@ def _attend(problem: Problem, rows: slice) -> tuple[Tensor, Tensor]:
     # The sink is the first logit that every row meets. With none, its weight vanishes at the first key.
     top = q.new_full((*q.shape[:3], 1), -math.inf)
     if problem.sinks is not None:
-        top.copy_(problem.sinks[:, None, None])
+        top.copy_(problem.sinks[:, None, None]).clamp_(max=torch.finfo(dtype).max)
     total = torch.ones_like(top)
     out = q.new_zeros((*q.shape[:3], problem.dim_v))
     for keys in _spans(first_key, end_key, _TILE_KEYS):
@@ -88,7 +88,10 @@ def _attend(problem: Problem, rows: slice) -> tuple[Tensor, Tensor]:
         weights, decay = scores.sub_(finite_top).exp_(), (old_top - finite_top).exp_()
         total.mul_(decay).add_(weights.sum(3, keepdim=True))
         out.mul_(decay).add_(_grouped_matmul(weights, problem.v[:, keys].transpose(1, 2).to(dtype)))
-    return out.div_(total.masked_fill(total == 0, 1)).transpose(1, 2), (top + total.log()).squeeze(3)
+    lse = (top + total.log()).squeeze(3)
+    if problem.sinks is not None:
+        lse = torch.maximum(lse, problem.sinks[:, None])  # an infinite sink was clamped above
+    return out.div_(total.masked_fill(total == 0, 1)).transpose(1, 2), lse
 
 
 def _grouped_matmul(per_head: Tensor, per_kv_head: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from attnkern.problem import Problem
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_FLOAT32_MAX = torch.finfo(torch.float32).max
+_FLOAT32 = torch.finfo(torch.float32)
 
 Window = tuple[int | None, int | None]
 
@@ -36,6 +36,10 @@ def validate(
         softcap = _finite("softcap", softcap)
         if softcap <= 0:
             raise ValueError(f"softcap is {softcap}; expected a positive number, or None for no cap")
+        if softcap < (least := max(1, abs(scale)) * _FLOAT32.tiny):
+            raise ValueError(
+                f"softcap is {softcap}; expected at least {least:.3g}, or dividing by it overflows float32"
+            )
     if alibi_slopes is not None:
         _check_per_head("alibi_slopes", alibi_slopes, q, {"[heads]": (heads,), "[batch, heads]": (batch, heads)})
         alibi_slopes = alibi_slopes.expand(batch, heads)
@@ -97,7 +101,7 @@ def _check_flag(name: str, value: object) -> None:
 def _finite(name: str, value: float) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} is {value!r}; expected a number or None")
-    if not abs(value) <= _FLOAT32_MAX:
+    if not abs(value) <= _FLOAT32.max:
         raise ValueError(f"{name} is {value}; expected a number that is finite in float32")
     return float(value)
 

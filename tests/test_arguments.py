@@ -53,6 +53,7 @@ MALFORMED = [
     ("scale", 1e39, ValueError, "1e+39"),
     ("softcap", 0, ValueError, "0"),
     ("softcap", -30.0, ValueError, "-30"),
+    ("softcap", 1e-40, ValueError, "1e-40"),
     ("softcap", math.inf, ValueError, "inf"),
     ("softcap", math.nan, ValueError, "nan"),
     ("softcap", [30], TypeError, "[30]"),

@@ -46,6 +46,15 @@ def test_rows_that_see_only_the_sink_give_zero_and_the_sink(variant, case):
     torch.testing.assert_close(lse[0, :, :129], options["sinks"][:, None].expand(-1, 129))
 
 
+@each_variant([Case(sinks=True)])
+def test_an_infinite_sink_takes_all_the_weight_or_none(variant, case):
+    q, k, v, _ = case.inputs()
+    out, lse = attend(variant, q, k, v, sinks=torch.tensor([math.inf, -math.inf], device=q.device))
+    assert (out[:, :, 0] == 0).all()
+    assert (lse[:, 0] == math.inf).all()
+    oracle.check(out[:, :, 1:], lse[:, 1:], q[:, :, 1:], k[:, :, 1:], v[:, :, 1:])
+
+
 @each_variant(
     [
         Case(1, 1, dtype=BF16),
