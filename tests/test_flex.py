@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch.utils.flop_counter import FlopCounterMode
 
 import attnkern
 from attnkern.flex import inductor
@@ -207,3 +208,27 @@ def test_the_gpu_kernel_refuses_what_it_cannot_launch(shape, reason):
 def test_block_lists_of_many_gigabytes_are_refused():
     q = unallocated(1, 2**22, 1, 16)
     assert "block lists" in "; ".join(attnkern.explain(q, q, q)["flex_inductor"])
+
+
+def _export(attend, tensors):
+    class Model(torch.nn.Module):
+        def forward(self, *tensors):
+            return attend(*tensors)
+
+    torch.export.export(Model(), tuple(tensors))
+
+
+def _count_flops(attend, tensors):
+    with FlopCounterMode(display=False):
+        attend(*tensors)
+
+
+@pytest.mark.parametrize(
+    ("variant", "trace"), [("flex_eager", _export), ("flex_inductor", _export), ("flex_inductor", _count_flops)]
+)
+def test_a_traced_call_leaves_later_calls_alone(variant, trace):
+    tensors = inputs(seq_q=211, seq_k=307)
+    if reasons := attnkern.explain(*tensors)[variant]:
+        pytest.skip(reasons[0])
+    trace(lambda *tensors: attnkern.attention(*tensors, variant=variant), tensors)
+    check(variant, *tensors)

@@ -208,5 +208,6 @@ def test_traces_as_one_graph(variant, case):
 def test_registered_op_describes_its_results(variant):
     q, k, v, _ = Case(20, 30, dim_v=128).inputs()
     attend(variant, q, k, v)
-    arguments = (variant, q, k, v, None, None, None, 0, 0.125, None, True)
-    torch.library.opcheck(torch.ops.attnkern.forward, arguments, test_utils=("test_schema", "test_faketensor"))
+    arguments = (q, k, v, None, None, None, 0, 0.125, None, True)
+    op = getattr(torch.ops.attnkern, f"{variant}_forward")
+    torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))

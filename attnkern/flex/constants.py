@@ -38,6 +38,8 @@ def _scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def _get(build: Callable[..., T], arguments: tuple[Hashable, ...], device: torch.device, keep: bool = True) -> T:
+    # A tracer's tensors have no data, and must neither enter the cache nor meet its real ones.
+    keep = keep and torch._guards.detect_fake_mode() is None
     stream = None
     if device.type == "cuda":
         # Each stream has its own entries: another could read one before it is written, or after it is freed.

@@ -5,10 +5,11 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from attnkern.problem import Problem
 from attnkern.triton import forward
-from attnkern.triton.card import Card
+from attnkern.triton.card import INTERPRETED, Card, card_of
 from attnkern.triton.hopper import forward as hopper
 from attnkern.triton.launch import Launch
 from attnkern.triton.tuning import MAX_HEAD_DIM
@@ -23,6 +24,17 @@ class Kernel(NamedTuple):
     oldest: tuple[int, int]  # compute capability
     dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32)
     sm90_gluon: bool = False  # later cards dropped its instructions, and the interpreter never runs Gluon
+
+    def run(self, problem: Problem) -> tuple[Tensor, Tensor]:
+        if INTERPRETED and problem.q.dtype == torch.bfloat16:
+            # The interpreter has no bfloat16 arithmetic, and returns garbage without a word.
+            out, lse = self.run(problem._replace(q=problem.q.float(), k=problem.k.float(), v=problem.v.float()))
+            return out.bfloat16(), lse
+        launch = self.plan(problem, card_of(problem.q.device))
+        # Triton launches on the current device, whichever one the tensors are on.
+        with torch.cuda.device_of(problem.q):
+            launch.run()
+        return launch.out.contiguous(), launch.lse
 
     def card_objections(self, card: Card) -> Iterator[str]:
         if self.sm90_gluon and card.capability != (9, 0):

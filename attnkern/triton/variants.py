@@ -8,22 +8,18 @@ import numpy
 import torch
 from numpy.lib import NumpyVersion
 
+from attnkern.ops import as_op
 from attnkern.problem import Problem
-from attnkern.variant import Result, Variant
+from attnkern.variant import Variant
 
 _INSTALLED = importlib.util.find_spec("triton") is not None
 if _INSTALLED:
     import triton
 
-    from attnkern.triton import ops
     from attnkern.triton.card import INTERPRETED, card_of
     from attnkern.triton.kernels import KERNELS
 
     _NUMPY_BREAKS_INTERPRETER = triton.__version__.startswith("3.6.") and NumpyVersion(numpy.__version__) >= "2.4.0"
-
-
-def _forward(name: str, problem: Problem) -> Result:
-    return ops.forward(name, problem)
 
 
 def _objections(name: str, problem: Problem) -> Iterator[str]:
@@ -45,7 +41,8 @@ def _objections(name: str, problem: Problem) -> Iterator[str]:
 
 
 def _variant(name: str) -> Variant:
-    return Variant(name, partial(_forward, name), partial(_objections, name), default_on="cuda")
+    forward = as_op(name, lambda problem: KERNELS[name].run(problem))
+    return Variant(name, forward, partial(_objections, name), default_on="cuda")
 
 
 HOPPER = _variant("hopper")
