@@ -156,9 +156,21 @@ class _StoredResults(Results):
         name, params = benchmark["name"], benchmark["params"]
         current = self.benchmark_version.get(name) == benchmark["version"]
         held = set(itertools.product(*self.get_result_params(name))) if current else set()
+        if self._measured_points(name) - set(itertools.product(*params) if current else ()):
+            raise util.UserError(
+                f"{self._filename} holds values of {name} from another version, or for cases or variants that these "
+                "suites lack. Measuring would drop them: use newer suites, --machine NAME, or `asv rm`."
+            )
         if not current or self.get_result_params(name) != params:
             new = {index for index, values in enumerate(itertools.product(*params)) if values not in held}
             self._put(benchmark, new, math.nan)
+
+    def _measured_points(self, name: str) -> set[tuple[str, ...]]:
+        if name not in self.get_all_result_keys():
+            return set()
+        params = self.get_result_params(name)
+        values = self.get_result_value(name, params)
+        return {point for point, value in zip(itertools.product(*params), values, strict=True) if not util.is_na(value)}
 
     def measured(self, benchmark: Benchmark) -> set[int]:
         values = self.get_result_value(benchmark["name"], benchmark["params"])

@@ -123,6 +123,13 @@ def test_a_damaged_file_is_set_aside_and_new_cases_join_old_results(scratch):
     assert after[SHORT] == before[SHORT] and after[FULL] is None
     assert why(scratch, commit, ("small-window-1024", "torch")) == "skipped: this commit has no option 'window'"
 
+    stored = path.read_bytes()
+    with_added = cases.read_text()
+    cases.write_text(with_added.replace('"added"', '"renamed"'))
+    assert "would drop them" in scratch.asv("run", *ONLY_TORCH, status=1)
+    assert path.read_bytes() == stored
+    cases.write_text(with_added)
+
     truncated = path.read_bytes()[:100]
     path.write_bytes(truncated)
     assert f"{path.name} is damaged" in scratch.asv("run", "--bench", "Cpu.*256', 'torch'")
