@@ -1,7 +1,11 @@
 """Kernels compile for cards that are not here, and fit them."""
 
 import itertools
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -110,3 +114,24 @@ def test_variant_without_a_kernel_is_refused():
 @pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
 def test_interpreter_is_refused():
     assert "TRITON_INTERPRET" in _refusal("triton", SM90)
+
+
+def test_a_changed_gluon_leaves_the_other_variants_usable():
+    script = """
+import pytest
+from triton.experimental.gluon.language.nvidia import hopper
+del hopper.warpgroup_mma
+
+import attnkern
+from attnkern.offline import compile_attention
+from benchmarks.harness import oracle
+from tests.support.cases import Case
+
+q, k, v, _ = Case().inputs()
+oracle.check(attnkern.attention(q, k, v), None, q, k, v)
+assert compile_attention(q, k, v, variant="triton")
+with pytest.raises(attnkern.Unsupported, match="Gluon.*warpgroup_mma"):
+    compile_attention(q, k, v, variant="hopper")
+"""
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    subprocess.run([sys.executable, "-c", script], check=True, env=environment, cwd=Path(__file__).parents[1])

@@ -10,9 +10,15 @@ from torch import Tensor
 from attnkern.problem import Problem
 from attnkern.triton import forward
 from attnkern.triton.card import INTERPRETED, Card, card_of
-from attnkern.triton.hopper import forward as hopper
 from attnkern.triton.launch import Launch
 from attnkern.triton.tuning import MAX_HEAD_DIM
+
+# Gluon is experimental. A release that renames part of it must not take the other variants down.
+_GLUON_ERROR: str | None = None
+try:
+    from attnkern.triton.hopper import forward as hopper
+except (AttributeError, ImportError) as error:
+    _GLUON_ERROR = str(error)
 
 # Positions and tile numbers are 32-bit, and a position plus a window side must fit.
 _MAX_LENGTH = 1 << 29
@@ -37,6 +43,8 @@ class Kernel(NamedTuple):
         return launch.out.contiguous(), launch.lse
 
     def card_objections(self, card: Card) -> Iterator[str]:
+        if self.sm90_gluon and _GLUON_ERROR:
+            yield f"the Gluon of this Triton release lacks something that it uses: {_GLUON_ERROR}"
         if self.sm90_gluon and card.capability != (9, 0):
             yield f"needs sm_90, and this GPU is {_sm(card.capability)}"
         elif card.capability < self.oldest:
@@ -58,7 +66,12 @@ def _sm(capability: tuple[int, int]) -> str:
 
 
 KERNELS = {
-    "hopper": Kernel(hopper.plan, oldest=(9, 0), dtypes=(torch.float16, torch.bfloat16), sm90_gluon=True),
+    "hopper": Kernel(
+        lambda problem, card: hopper.plan(problem, card),
+        oldest=(9, 0),
+        dtypes=(torch.float16, torch.bfloat16),
+        sm90_gluon=True,
+    ),
     "triton_tma": Kernel(partial(forward.plan, use_tma=True, persistent=False), oldest=(9, 0)),
     "triton": Kernel(partial(forward.plan, use_tma=False, persistent=False), oldest=(8, 0)),
     "triton_persistent_tma": Kernel(partial(forward.plan, use_tma=True, persistent=True), oldest=(9, 0)),

@@ -22,7 +22,7 @@ from attnkern.triton.hopper.ring import allocate_ring
 from attnkern.triton.hopper.work import Work
 from attnkern.triton.launch import SIZE_PARAMETERS, Launch, block_width, deal_tiles, register_limit, scoring_of
 
-# Blocks of K, and of V, in shared memory. A third was no faster at any head dim.
+# Blocks of K, and of V, in shared memory. A third is no faster where it fits, and needs two more named barriers.
 STAGES = gl.constexpr(2)
 
 
