@@ -6,6 +6,7 @@ from triton.experimental.gluon import language as gl
 from attnkern.triton.device.schedule import Tile
 from attnkern.triton.device.softmax import finish
 from attnkern.triton.hopper.products import WARPGROUP_ROWS, scale_rows
+from attnkern.triton.hopper.versions import not_hoisted
 from attnkern.triton.hopper.work import Work
 
 
@@ -33,7 +34,7 @@ def _write_part(work: Work, tile: Tile, part: gl.tensor, FIRST_COLUMN: gl.conste
 
 @gluon.jit
 def _rows(work: Work, tile: Tile, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    rows = tile.row + gl.arange(0, WARPGROUP_ROWS, LAYOUT)
+    rows = not_hoisted(tile.row) + gl.arange(0, WARPGROUP_ROWS, LAYOUT)
     return rows, (rows >= 0) & (rows < work.band.seq_q)
 
 

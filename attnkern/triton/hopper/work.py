@@ -10,6 +10,7 @@ from attnkern.triton.device.schedule import Schedule, Tile, tile_at
 from attnkern.triton.device.scoring import Scoring
 from attnkern.triton.hopper.products import WARPGROUP_ROWS
 from attnkern.triton.hopper.ring import Ring
+from attnkern.triton.hopper.versions import not_hoisted
 
 
 class Work(NamedTuple):
@@ -34,6 +35,7 @@ def locate(work: Work, step: gl.tensor) -> tuple[Tile, gl.tensor, gl.tensor]:
     ROWS: gl.constexpr = work.consumers * WARPGROUP_ROWS
     batch, head, row = tile_at(work.schedule, step, ROWS)
     # Spare consumers go before row 0 and not after the last row, where causal tiles are the longest.
-    row -= work.schedule.tiles_per_head * ROWS - gl.cdiv(work.band.seq_q, WARPGROUP_ROWS) * WARPGROUP_ROWS
+    needed = gl.cdiv(not_hoisted(work.band.seq_q), WARPGROUP_ROWS)
+    row -= work.schedule.tiles_per_head * ROWS - needed * WARPGROUP_ROWS
     first, end = key_blocks(work.band, row, ROWS, work.keys)
     return Tile(batch, head, row), first, end
