@@ -1,6 +1,6 @@
 """Attention kernels in Triton, Gluon and FlexAttention behind one function."""
 
-from attnkern.api import attention, explain, variants
+from attnkern.api import attention, explain, variants, varlen_attention
 from attnkern.variant import Unsupported
 
-__all__ = ["Unsupported", "attention", "explain", "variants"]
+__all__ = ["Unsupported", "attention", "explain", "variants", "varlen_attention"]

@@ -4,8 +4,9 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 
 from torch import Tensor
 
-from attnkern import reference, registry
-from attnkern.validation import Window, validate
+from attnkern import dropout, reference, registry
+from attnkern.problem import Problem
+from attnkern.validation import Window, validate, validate_either, validate_packed
 
 
 class _Options(TypedDict, total=False):
@@ -15,6 +16,8 @@ class _Options(TypedDict, total=False):
     softcap: float | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
+    dropout_p: float
+    deterministic: bool
     variant: str | None
 
 
@@ -41,13 +44,15 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
     return_lse: bool = False,
     variant: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Softmax attention over `[batch, seq, heads, dim]` tensors with any strides.
 
     Query `i` sits at position `p = i + seq_k - seq_q`. Query head `h` reads KV head `h // (heads // kv_heads)`.
-    A row that sees no key gives zeros.
+    A row that sees no key gives zeros. Gradients flow from the output and the lse to `q`, `k`, `v` and `sinks`.
 
     Args:
         q: `[batch, seq_q, heads, dim]`.
@@ -59,6 +64,8 @@ def attention(
         softcap: A scaled score `s` becomes `softcap * tanh(s / softcap)`.
         alibi_slopes: `[heads]` or `[batch, heads]`. Adds `-slope * abs(p - j)` to the score of key `j`.
         sinks: `[heads]`. One more logit per head in the softmax, with no value.
+        dropout_p: The chance that a weight is dropped after the softmax. Follows `torch.manual_seed`.
+        deterministic: Gradients are bit-equal from run to run.
         return_lse: Also return each row's natural log-sum-exp, float32 `[batch, heads, seq_q]`.
         variant: One of `variants()`, or None for the fastest that fits.
 
@@ -79,11 +86,125 @@ def attention(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
+        dropout_p=dropout_p,
+        deterministic=deterministic,
         return_lse=return_lse,
     )
+    return _run(problem, variant)
+
+
+@overload
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> Tensor: ...
+@overload
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    return_lse: bool,
+    **options: Unpack[_Options],
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    variant: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`attention` within each of several sequences that are packed end to end in `[tokens, heads, dim]` tensors.
+
+    Sequence `b` has the queries from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`, and its keys likewise. Either
+    may be none. A token outside every sequence sees no key, and its gradients are zero.
+
+    Args:
+        q: `[tokens_q, heads, dim]`.
+        k: `[tokens_k, kv_heads, dim]`.
+        v: `[tokens_k, kv_heads, dim_v]`.
+        cu_seqlens_q: `[sequences + 1]` offsets, int32 or int64, on the device of `q`.
+        cu_seqlens_k: The same for `k` and `v`.
+        max_seqlen_q: At least the number of queries in any one sequence.
+        max_seqlen_k: The same for keys.
+
+    The options are those of `attention`, with sequences in place of the batch.
+
+    Returns:
+        The output, `[tokens_q, heads, dim_v]`; with `return_lse`, also the lse, `[heads, tokens_q]`.
+
+    Raises:
+        TypeError, ValueError: An argument is malformed. Offsets on a GPU are read only if `ATTNKERN_CHECK=1`;
+            otherwise a sequence with a bad offset gives NaN.
+        Unsupported: The named variant, or with no name every variant, cannot run this problem.
+    """
+    problem = validate_packed(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        causal=causal,
+        window=window,
+        scale=scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_p=dropout_p,
+        deterministic=deterministic,
+        return_lse=return_lse,
+    )
+    result = _run(problem, variant)
+    # Unlike indexing, squeeze has a backward pass that copies nothing.
+    return (result[0].squeeze(0), result[1].squeeze(0)) if isinstance(result, tuple) else result.squeeze(0)
+
+
+def _run(problem: Problem, variant: str | None) -> Tensor | tuple[Tensor, Tensor]:
     chosen = registry.select(problem, variant)
+    if problem.dropout_p:
+        problem = problem._replace(dropout_seed=dropout.draw_seed(problem.q.device))
     out, lse = reference.without_keys(problem) if problem.is_empty else chosen.forward(problem)
-    if not return_lse:
+    if not problem.return_lse:
         return out
     assert lse is not None
     return out, lse
@@ -95,8 +216,11 @@ def variants() -> tuple[str, ...]:
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, tuple[str, ...]]:
-    """For each variant, the reasons why it cannot run `attention(q, k, v, **options)`. No reasons means it can."""
+    """For each variant, the reasons why it cannot run `attention(q, k, v, **options)`. No reasons means it can.
+
+    To ask about `varlen_attention`, give its offsets and longest lengths as keywords.
+    """
     if (name := options.pop("variant", None)) is not None:
         registry.named(name)
-    problem = validate(q, k, v, **options)
+    problem = validate_either(q, k, v, **options)
     return {variant.name: variant.reasons(problem) for variant in registry.VARIANTS}

@@ -1,33 +1,80 @@
-"""Wraps a launcher in a `torch.library` op, so that tracers and profilers see one opaque call."""
+"""Wraps a variant's two passes in `torch.library` ops, which tracers see as opaque calls and autograd links."""
 
 from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from attnkern.problem import Problem
+from attnkern.problem import Gradients, Outcome, Problem
+from attnkern.variant import Unsupported
 
 Forward = Callable[[Problem], tuple[Tensor, Tensor]]
+Backward = Callable[[Problem, Outcome], Gradients]
 
-# The fields of a Problem, in their order.
-_SIGNATURE = (
-    "(Tensor q, Tensor k, Tensor v, Tensor? alibi_slopes, Tensor? sinks,"
-    " SymInt? left, SymInt? right, float scale, float? softcap, bool return_lse) -> (Tensor, Tensor)"
+# The fields of a Problem and of an Outcome, in their order.
+_PROBLEM = (
+    "Tensor q, Tensor k, Tensor v, Tensor? alibi_slopes, Tensor? sinks,"
+    " SymInt? left, SymInt? right, float scale, float? softcap, bool return_lse,"
+    " bool deterministic=False, float dropout_p=0.0, Tensor? dropout_seed=None,"
+    " Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, SymInt max_seqlen_q=0, SymInt max_seqlen_k=0"
 )
+_OUTCOME = "Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse"
+_TENSOR_FIELDS = ("q", "k", "v", "alibi_slopes", "sinks", "dropout_seed", "cu_seqlens_q", "cu_seqlens_k")
 # Library.impl costs less host time a call than custom_op.
 _library = torch.library.Library("attnkern", "FRAGMENT")
 
 
-def as_op(variant: str, launch: Forward) -> Forward:
-    """Registers `torch.ops.attnkern.<variant>_forward`, and returns a function that calls it."""
-    name = f"{variant}_forward"
-    _library.define(name + _SIGNATURE)
-    for backend in ("CUDA", "CPU"):
-        _library.impl(name, lambda *fields: launch(Problem(*fields)), backend)
-    torch.library.register_fake(f"attnkern::{name}", lambda *fields: _describe(Problem(*fields)), lib=_library)
-    op = getattr(torch.ops.attnkern, name).default
+def as_op(variant: str, forward: Forward, backward: Backward | None = None) -> Forward:
+    """Registers `torch.ops.attnkern.<variant>_forward` and `_backward`, and returns a function that calls the first."""
+    op = _register(
+        f"{variant}_forward({_PROBLEM}) -> (Tensor, Tensor)",
+        lambda *fields: forward(Problem(*fields)),
+        lambda *fields: _describe(Problem(*fields)),
+    )
+    if backward is not None:
+        backward_op = _register(
+            f"{variant}_backward({_OUTCOME}, {_PROBLEM}) -> (Tensor, Tensor, Tensor, Tensor)",
+            lambda out, lse, d_out, d_lse, *fields: tuple(backward(Problem(*fields), Outcome(out, lse, d_out, d_lse))),
+            lambda out, lse, d_out, d_lse, *fields: tuple(Problem(*fields).new_gradients()),
+        )
+        torch.library.register_autograd(op, _derivative(backward_op), setup_context=_save, lib=_library)
+        torch.library.register_autograd(backward_op, _refuse_second_derivative, lib=_library)
     return lambda problem: op(*problem)
+
+
+def _register(schema: str, run: Callable[..., Any], describe: Callable[..., Any]) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attnkern::{name}", describe, lib=_library)
+    return getattr(torch.ops.attnkern, name).default
 
 
 def _describe(problem: Problem) -> tuple[Tensor, Tensor]:
     return problem.new_out(), problem.new_lse()
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    fields = Problem(*inputs)._asdict()
+    ctx.save_for_backward(*output, *(fields.pop(name) for name in _TENSOR_FIELDS))
+    ctx.numbers = fields
+    # Few losses use the lse, and its zeros would cost a launch.
+    ctx.set_materialize_grads(False)
+
+
+def _derivative(backward_op: Any) -> Callable[..., tuple[Tensor | None, ...]]:
+    def derivative(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        out, lse, *tensors = ctx.saved_tensors
+        problem = Problem(**dict(zip(_TENSOR_FIELDS, tensors, strict=True)), **ctx.numbers)
+        d_out = out.new_zeros(()).expand_as(out) if d_out is None else d_out
+        # A hook on saved tensors, such as offloading, may return them in another layout.
+        gradients = Gradients(*backward_op(out.contiguous(), lse.contiguous(), d_out, d_lse, *problem))._asdict()
+        # The dispatcher drops the last arguments where they have their default values.
+        wanted = zip(Problem._fields, ctx.needs_input_grad, strict=False)
+        return tuple(gradients[name] if is_wanted else None for name, is_wanted in wanted)
+
+    return derivative
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
+    raise Unsupported("attention has no second derivative: its gradients cannot be differentiated again")

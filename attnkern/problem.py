@@ -9,23 +9,39 @@ from torch import Tensor
 class Problem(NamedTuple):
     """One attention call. Code that is handed a Problem never validates it again.
 
-    Query `i` sits at position `p = i + seq_k - seq_q` and sees the keys from `p - left` to `p + right`.
+    Query `i` of a sequence sits at position `p = i + seq_k - seq_q` and sees the keys from `p - left` to `p + right`.
+    Packed sequences are a batch of one, whose rows are cut at the `cu_seqlens`.
     """
 
     q: Tensor  # [batch, seq_q, heads, dim]
     k: Tensor  # [batch, seq_k, kv_heads, dim]
     v: Tensor  # [batch, seq_k, kv_heads, dim_v]
-    alibi_slopes: Tensor | None  # [batch, heads]
+    alibi_slopes: Tensor | None  # [sequences, heads]
     sinks: Tensor | None  # [heads]
     left: int | None  # None is open; otherwise 0 to seq_k
     right: int | None  # None is open; otherwise 0 to seq_q. Causal is 0
     scale: float
     softcap: float | None
     return_lse: bool
+    deterministic: bool = False
+    dropout_p: float = 0.0
+    dropout_seed: Tensor | None = None  # two int32, drawn once a variant is chosen; None without dropout
+    cu_seqlens_q: Tensor | None = None  # [sequences + 1], int32 or int64, any stride. Their values may be anything
+    cu_seqlens_k: Tensor | None = None
+    max_seqlen_q: int = 0  # the caller's word, at most seq_q; 0 unless packed
+    max_seqlen_k: int = 0
 
     @property
     def batch(self) -> int:
         return self.q.shape[0]
+
+    @property
+    def is_packed(self) -> bool:
+        return self.cu_seqlens_q is not None
+
+    @property
+    def sequences(self) -> int:
+        return self.batch if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 
     @property
     def seq_q(self) -> int:
@@ -58,25 +74,54 @@ class Problem(NamedTuple):
 
     @property
     def keys_seen_at_ends(self) -> tuple[int, int]:
-        """How many keys the first query sees, and the last."""
-        return self._keys_seen(self.seq_k - self.seq_q), self._keys_seen(self.seq_k - 1)
+        """How many keys the first query sees, and the last, in a sequence of the mean lengths."""
+        seq_q, seq_k = (length * self.batch // self.sequences for length in (self.seq_q, self.seq_k))
+        return self._keys_seen(seq_k - seq_q, seq_k), self._keys_seen(seq_k - 1, seq_k)
 
-    def _keys_seen(self, position: int) -> int:
+    def _keys_seen(self, position: int, seq_k: int) -> int:
         first = 0 if self.left is None else max(0, position - self.left)
-        end = self.seq_k if self.right is None else min(self.seq_k, position + self.right + 1)
+        end = seq_k if self.right is None else min(seq_k, position + self.right + 1)
         return max(0, end - first)
 
     @property
     def is_empty(self) -> bool:
-        """Whether there is no query-key pair at all."""
-        return self.q.numel() == 0 or self.seq_k == 0
+        """Whether the shapes alone say that there is no query-key pair."""
+        return self.q.numel() == 0 or self.seq_k == 0 or self.sequences == 0
 
     @property
     def tensors(self) -> list[Tensor]:
+        """Those that hold real numbers."""
         return [t for t in (self.q, self.k, self.v, self.alibi_slopes, self.sinks) if t is not None]
+
+    @property
+    def needs_gradient(self) -> bool:
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)
 
     def new_out(self) -> Tensor:
         return self.q.new_empty((self.batch, self.seq_q, self.heads, self.dim_v))
 
     def new_lse(self) -> Tensor:
         return self.q.new_empty((self.batch, self.heads, self.seq_q), dtype=torch.float32)
+
+    def new_gradients(self) -> "Gradients":
+        sinks = self.q.new_empty(0) if self.sinks is None else self.sinks.new_empty(self.heads)
+        q, k, v = (tensor.new_empty(tensor.shape) for tensor in (self.q, self.k, self.v))
+        return Gradients(q, k, v, sinks)
+
+
+class Outcome(NamedTuple):
+    """What a backward pass starts from: the results of the forward pass, and the loss's gradients for them."""
+
+    out: Tensor  # contiguous
+    lse: Tensor  # contiguous
+    d_out: Tensor  # any strides, as autograd delivers them
+    d_lse: Tensor | None
+
+
+class Gradients(NamedTuple):
+    """Each is contiguous, and has the shape and dtype of its input."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor  # has no elements where there are no sinks: an op cannot return None

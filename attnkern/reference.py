@@ -1,6 +1,5 @@
 """The `torch` variant: plain PyTorch on any device, a bounded tile of scores at a time."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from attnkern import autocast
 from attnkern.problem import Problem
 from attnkern.variant import Result, Variant
 
@@ -28,18 +28,12 @@ def without_keys(problem: Problem) -> Result:
 
 def forward(problem: Problem) -> Result:
     out, lse = problem.new_out(), problem.new_lse()
-    with _autocast_off(problem.q.device.type):
+    # Autocast would round the scores to 16 bits.
+    with autocast.off(problem.q.device.type):
         for batches, heads, part in _parts(problem):
             for rows in _spans(0, problem.seq_q, _TILE_ROWS):
                 out[batches, rows, heads], lse[batches, heads, rows] = _attend(part, rows)
     return out, lse
-
-
-def _autocast_off(device_type: str) -> contextlib.AbstractContextManager[object]:
-    """Autocast would round the scores to 16 bits."""
-    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-        return torch.autocast(device_type, enabled=False)
-    return contextlib.nullcontext()
 
 
 def _spans(start: int, stop: int, step: int) -> list[slice]:

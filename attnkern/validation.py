@@ -1,10 +1,12 @@
 """Turns a caller's arguments into a Problem, or says which of them is wrong."""
 
 import numbers
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from attnkern import autocast, packing
 from attnkern.problem import Problem
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -13,10 +15,49 @@ _FLOAT32 = torch.finfo(torch.float32)
 Window = tuple[int | None, int | None]
 
 
-def validate(
+def validate(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Problem:
+    q, k, v = _checked_qkv(q, k, v, ("batch", "seq", "heads", "dim"))
+    return _with_options(q, k, v, q.shape[0], **options)
+
+
+def validate_packed(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    **options: Any,
+) -> Problem:
+    q, k, v = _checked_qkv(q, k, v, ("tokens", "heads", "dim"))
+    packing.check_offsets("cu_seqlens_q", cu_seqlens_q, q)
+    packing.check_offsets("cu_seqlens_k", cu_seqlens_k, q)
+    if cu_seqlens_k.shape != cu_seqlens_q.shape:
+        raise ValueError(
+            f"cu_seqlens_k has {cu_seqlens_k.shape[0]} offsets; expected {cu_seqlens_q.shape[0]}, as in cu_seqlens_q"
+        )
+    dense = _with_options(q[None], k[None], v[None], cu_seqlens_q.shape[0] - 1, **options)
+    problem = dense._replace(
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=packing.longest("max_seqlen_q", max_seqlen_q, q.shape[0]),
+        max_seqlen_k=packing.longest("max_seqlen_k", max_seqlen_k, k.shape[0]),
+    )
+    packing.check_values(problem)
+    return problem
+
+
+def validate_either(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Problem:
+    return validate_packed(q, k, v, **arguments) if "cu_seqlens_q" in arguments else validate(q, k, v, **arguments)
+
+
+def _with_options(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: int,
+    /,
     *,
     causal: bool = False,
     window: Window | None = None,
@@ -24,12 +65,14 @@ def validate(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
     return_lse: bool = False,
 ) -> Problem:
-    _check_qkv(q, k, v)
     _check_flag("causal", causal)
+    _check_flag("deterministic", deterministic)
     _check_flag("return_lse", return_lse)
-    batch, seq_q, heads, dim = q.shape
+    _, seq_q, heads, dim = q.shape
     left, right = _window_sides(window, seq_q, k.shape[1])
     scale = dim**-0.5 if scale is None else _finite("scale", scale)
     if softcap is not None:
@@ -45,7 +88,9 @@ def validate(
         alibi_slopes = alibi_slopes.expand(batch, heads)
     if sinks is not None:
         _check_per_head("sinks", sinks, q, {"[heads]": (heads,)})
-    return Problem(q, k, v, alibi_slopes, sinks, left, 0 if causal else right, scale, softcap, return_lse)
+    right = 0 if causal else right
+    dropout_p = _probability("dropout_p", dropout_p)
+    return Problem(q, k, v, alibi_slopes, sinks, left, right, scale, softcap, return_lse, deterministic, dropout_p)
 
 
 def _check_tensor(name: str, value: object, q: Tensor) -> None:
@@ -59,31 +104,37 @@ def _check_tensor(name: str, value: object, q: Tensor) -> None:
         raise ValueError(f"{name} is on device {value.device}; expected {q.device}, the device of q")
 
 
-def _check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
+def _checked_qkv(q: Tensor, k: Tensor, v: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    layout = f"[{', '.join(axes)}]"
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         _check_tensor(name, tensor, q)
-        if tensor.ndim != 4:
-            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected 4 dimensions, [batch, seq, heads, dim]")
-        if tensor.dtype != q.dtype:
-            raise TypeError(f"{name} has dtype {tensor.dtype}; expected {q.dtype}, the dtype of q")
-        if tensor.shape[3] == 0:
+        if tensor.ndim != len(axes):
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {len(axes)} dimensions, {layout}")
+        if tensor.shape[-1] == 0:
             raise ValueError(f"{name} has head dim 0; expected at least 1")
-    batch, _, heads, dim = q.shape
-    k_batch, seq_k, kv_heads, k_dim = k.shape
-    if k_batch != batch:
-        raise ValueError(f"k has batch size {k_batch}; expected {batch}, the batch size of q")
+    if not q.dtype == k.dtype == v.dtype:
+        q, k, v = _in_one_dtype(q, k, v)
+    (heads, dim), (kv_heads, k_dim) = q.shape[-2:], k.shape[-2:]
+    if k.shape[:-3] != q.shape[:-3]:
+        raise ValueError(f"k has batch size {k.shape[0]}; expected {q.shape[0]}, the batch size of q")
     if k_dim != dim:
         raise ValueError(f"k has head dim {k_dim}; expected {dim}, the head dim of q")
     if kv_heads == 0 or heads % kv_heads:
-        raise ValueError(
-            f"k has {kv_heads} heads; expected a divisor of the {heads} heads of q "
-            "(tensors are [batch, seq, heads, dim])"
-        )
-    if v.shape[:3] != (batch, seq_k, kv_heads):
-        raise ValueError(
-            f"v has shape {tuple(v.shape)}; expected ({batch}, {seq_k}, {kv_heads}, dim): "
-            "the batch size, length and heads of k"
-        )
+        raise ValueError(f"k has {kv_heads} heads; expected a divisor of the {heads} heads of q (tensors are {layout})")
+    if v.shape[:-1] != k.shape[:-1]:
+        expected = ", ".join(map(str, k.shape[:-1]))
+        raise ValueError(f"v has shape {tuple(v.shape)}; expected ({expected}, dim): that of k, but for the head dim")
+    return q, k, v
+
+
+def _in_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Under autocast a norm or a rotary embedding leaves q and k in float32, while v has 16 bits."""
+    device = q.device.type
+    if torch.float64 not in (q.dtype, k.dtype, v.dtype) and autocast.is_on(device):
+        dtype = torch.get_autocast_dtype(device)
+        return q.to(dtype), k.to(dtype), v.to(dtype)
+    name, odd = ("k", k) if k.dtype != q.dtype else ("v", v)
+    raise TypeError(f"{name} has dtype {odd.dtype}; expected {q.dtype}, the dtype of q")
 
 
 def _check_per_head(name: str, tensor: Tensor, q: Tensor, shapes: dict[str, tuple[int, ...]]) -> None:
@@ -103,6 +154,14 @@ def _finite(name: str, value: float) -> float:
         raise TypeError(f"{name} is {value!r}; expected a number or None")
     if not abs(value) <= _FLOAT32.max:
         raise ValueError(f"{name} is {value}; expected a number that is finite in float32")
+    return float(value)
+
+
+def _probability(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}; expected a number")
+    if not 0 <= value < 1:
+        raise ValueError(f"{name} is {value}; expected at least 0 and less than 1")
     return float(value)
 
 

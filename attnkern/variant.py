@@ -20,23 +20,30 @@ class Unsupported(Exception):
 @dataclass(frozen=True)
 class Variant:
     name: str
-    # Called only with a Problem that is not empty and that drew no objection.
+    # Differentiable. Called only with a Problem that is not empty and that drew no objection.
     forward: Callable[[Problem], Result]
     objections: Callable[[Problem], Iterator[str]] = lambda problem: iter(())
     # The device type on which it may be picked without being named; None is any.
     default_on: str | None = None
+    lacks: tuple[str, ...] = ("gradients", "packed sequences", "dropout")
 
     def reasons(self, problem: Problem) -> tuple[str, ...]:
         """Why this variant cannot run `problem`. Empty when it can."""
-        return (*self.objections(problem), *_derivative_objections(problem))
+        asked = {
+            "gradients": problem.needs_gradient,
+            "packed sequences": problem.is_packed,
+            "dropout": problem.dropout_p,
+        }
+        lacking = (f"it has no {feature}" for feature in self.lacks if asked[feature])
+        return (*self.objections(problem), *lacking, *_derivative_objections(problem))
 
 
 def _derivative_objections(problem: Problem) -> Iterator[str]:
-    """No variant has a derivative. PyTorch would go on with a gradient of zero, or with none."""
+    """The derivatives that no variant has. PyTorch would go on with a gradient of zero, or with none."""
     # Under these transforms a tensor that needs a gradient does not say so.
     if torch._C._are_functorch_transforms_active():
         yield "it cannot run under a torch.func transform, such as vmap, grad or jvp"
-    elif torch.is_grad_enabled() and any(tensor.requires_grad for tensor in problem.tensors):
-        yield "an input requires grad and there is no backward pass: use torch.no_grad() or detach it"
+    elif problem.alibi_slopes is not None and problem.alibi_slopes.requires_grad and torch.is_grad_enabled():
+        yield "alibi_slopes requires grad, and slopes are constants that get no gradient: detach it"
     elif forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in problem.tensors):
         yield "an input has a tangent and there is no forward-mode gradient: detach it"
