@@ -29,8 +29,8 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """Output and log-sum-exp of plain dense attention, with every intermediate tensor in `dtype`.
 
-    `options` are `causal`, `window`, `scale`, `softcap`, `alibi_slopes` and `sinks`. `rows` keeps only those
-    queries. The lse is at least float32.
+    `options` are `causal`, `window`, `scale`, `softcap`, `alibi_slopes` and `sinks`, and for dropout `dropout_p` with
+    `keep`, a boolean `[batch, heads, seq_q, seq_k]`. `rows` keeps only those queries. The lse is at least float32.
     """
     dense = _dense(q, k, v, dtype, rows, **options)
     return dense.out, dense.lse
@@ -49,11 +49,11 @@ def check(
     counts rows along the sample.
     """
     batch, seq_q, heads, _ = q.shape
-    _check_form("out", out, (batch, seq_q, heads, v.shape[3]), q.dtype, q.device)
-    _require(bool(out.isfinite().all()), "out holds NaN or infinity")
+    check_form("out", out, (batch, seq_q, heads, v.shape[3]), q.dtype, q.device)
+    require(bool(out.isfinite().all()), "out holds NaN or infinity")
     if lse is not None:
-        _check_form("lse", lse, (batch, heads, seq_q), torch.float32, q.device)
-        _require(bool((lse < math.inf).all()), "lse holds NaN or +inf")
+        check_form("lse", lse, (batch, heads, seq_q), torch.float32, q.device)
+        require(bool((lse < math.inf).all()), "lse holds NaN or +inf")
     if rows is not None:
         rows = rows.to(q.device)
         out, lse = out[:, rows], None if lse is None else lse[:, :, rows]
@@ -74,27 +74,27 @@ def check(
 
 
 def _check_out(out: Tensor, exact: _Dense, plain: _Dense, steps: float, seq_k: int) -> None:
-    _require(not bool(((exact.size == 0) & (out != 0)).any()), "out is not 0 in a row that has nothing to attend to")
+    require(not bool(((exact.size == 0) & (out != 0)).any()), "out is not 0 in a row that has nothing to attend to")
     stored, accumulated = torch.finfo(out.dtype), torch.finfo(torch.promote_types(out.dtype, torch.float32))
     # Below this size weights underflow, and their error no longer shrinks with them.
     underflow = max(stored.tiny, accumulated.tiny / accumulated.eps) * math.sqrt(seq_k + 1)
     size = exact.size.clamp(min=underflow)
     # The weights are rounded to the dtype once, and so is the output.
     rounding = 2 * stored.eps + steps * accumulated.eps
-    _check_within("out[batch, row, head, dim]", out, exact.out, plain.out, size, rounding)
+    check_within("out[batch, row, head, dim]", out, exact.out, plain.out, size, rounding)
 
 
 def _check_lse(lse: Tensor, exact: _Dense, plain: _Dense, steps: float, dtype: torch.dtype) -> None:
     empty = exact.lse == -math.inf
-    _require(torch.equal(lse == -math.inf, empty), "lse is not -inf in exactly the rows that see no key and no sink")
+    require(torch.equal(lse == -math.inf, empty), "lse is not -inf in exactly the rows that see no key and no sink")
     actual, expected, baseline = (tensor.masked_fill(empty, 0) for tensor in (lse, exact.lse, plain.lse))
     size = expected.abs().clamp(min=1)
     # Rounding the weights changes their sum by a factor, and so its logarithm by a term that does not grow with it.
     rounding = torch.finfo(dtype).eps / 2 / size + steps * _FLOAT32.eps
-    _check_within("lse[batch, head, row]", actual, expected, baseline, size, rounding)
+    check_within("lse[batch, head, row]", actual, expected, baseline, size, rounding)
 
 
-def _check_within(
+def check_within(
     name: str, actual: Tensor, exact: Tensor, plain: Tensor, size: Tensor, rounding: Tensor | float
 ) -> None:
     plain_error = float(((plain - exact).abs() / size).nan_to_num(nan=0, posinf=0).max())
@@ -109,13 +109,13 @@ def _check_within(
         )
 
 
-def _check_form(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-    _require(tensor.shape == shape, f"{name} has shape {tuple(tensor.shape)}; expected {shape}")
-    _require(tensor.dtype == dtype, f"{name} has dtype {tensor.dtype}; expected {dtype}")
-    _require(tensor.device == device, f"{name} is on device {tensor.device}; expected {device}")
+def check_form(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    require(tensor.shape == shape, f"{name} has shape {tuple(tensor.shape)}; expected {shape}")
+    require(tensor.dtype == dtype, f"{name} has dtype {tensor.dtype}; expected {dtype}")
+    require(tensor.device == device, f"{name} is on device {tensor.device}; expected {device}")
 
 
-def _require(condition: bool, message: str) -> None:
+def require(condition: bool, message: str) -> None:
     """Unlike `assert`, survives `python -O`."""
     if not condition:
         raise AssertionError(message)
@@ -135,12 +135,15 @@ def _dense(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    keep: Tensor | None = None,
+    dropout_p: float = 0.0,
 ) -> _Dense:
+    require(keep is not None or not dropout_p, "dropout_p is given without keep")
     batch, seq_q, heads, dim = q.shape
     _, seq_k, kv_heads, dim_v = v.shape
     rows = torch.arange(seq_q, device=q.device) if rows is None else rows.to(q.device)
     ahead = torch.arange(seq_k, device=q.device) - (rows[:, None] + seq_k - seq_q)
-    hidden = _hidden(ahead, causal, window)
+    hidden = hidden_keys(ahead, causal, window)
 
     parts = []
     for some in _batch_spans(batch, heads * seq_k * max(len(rows), dim, dim_v)):
@@ -151,8 +154,10 @@ def _dense(
             scores = softcap * torch.tanh(scores / softcap)
         if alibi_slopes is not None:
             slopes = alibi_slopes.expand(batch, heads)[some, :, None, None]
-            scores = scores - (slopes.to(_wide(dtype)) * ahead.abs()).to(dtype)
-        weights, lse = _softmax(scores, hidden, sinks)
+            scores = scores - (slopes.to(wide(dtype)) * ahead.abs()).to(dtype)
+        weights, lse = softmax(scores, hidden, sinks)
+        if keep is not None:
+            weights = weights * keep[some][:, :, rows] / (1 - dropout_p)
         values = v[some].to(dtype)
         out = _weighted_sum(weights, values)
         size = torch.maximum(out.abs(), _weighted_sum(weights.square(), values.square()).sqrt())
@@ -160,7 +165,7 @@ def _dense(
     return _Dense(*(torch.cat(pieces) for pieces in zip(*parts, strict=True)))
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
+def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -169,7 +174,7 @@ def _batch_spans(batch: int, elements_each: int) -> Iterator[slice]:
     return (slice(first, first + step) for first in range(0, max(1, batch), step))
 
 
-def _hidden(ahead: Tensor, causal: bool, window: Window | None) -> Tensor:
+def hidden_keys(ahead: Tensor, causal: bool, window: Window | None) -> Tensor:
     """Which keys a query cannot see, given how far each is ahead of it."""
     left, right = window or (None, None)
     hidden = ahead > 0 if causal else torch.zeros_like(ahead, dtype=torch.bool)
@@ -180,7 +185,7 @@ def _hidden(ahead: Tensor, causal: bool, window: Window | None) -> Tensor:
     return hidden
 
 
-def _softmax(scores: Tensor, hidden: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+def softmax(scores: Tensor, hidden: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     """The keys' weights and the lse. The sink is one more column, of -inf where there is none."""
     sink = scores.new_full((*scores.shape[:3], 1), -math.inf)
     if sinks is not None:
@@ -188,7 +193,7 @@ def _softmax(scores: Tensor, hidden: Tensor, sinks: Tensor | None) -> tuple[Tens
     logits = torch.cat([scores.masked_fill(hidden, -math.inf), sink], dim=3)
     # Emptiness is read from the mask and not from the scores, so that an overflow shows as NaN.
     weights = logits.softmax(3)[..., :-1].masked_fill(hidden.all(1, keepdim=True), 0)
-    return weights, logits.to(_wide(scores.dtype)).logsumexp(3)
+    return weights, logits.to(wide(scores.dtype)).logsumexp(3)
 
 
 def _weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
