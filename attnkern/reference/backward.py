@@ -1,0 +1,90 @@
+"""The backward pass over a dense batch.
+
+It reads neither the saved output nor the saved lse, because both were rounded. Each tile of queries walks its keys
+twice: for the softmax and the mean gradient of its weights, and then for the gradients.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnkern.problem import Gradients, Problem
+from attnkern.reference.parts import TILE_ROWS, Padding, cut, parts_of
+from attnkern.reference.softmax import sink_logits, weighted_mean
+from attnkern.reference.tile import QueryTile, grouped_matmul, working_dtype
+
+
+class TokenGradients(NamedTuple):
+    """Gradients, with that of the sinks still apart for each query."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor  # [batch, seq_q, heads], in the working dtype
+
+    def summed(self, problem: Problem) -> Gradients:
+        sinks = problem.q.new_empty(0)
+        if problem.sinks is not None:
+            # A sink of -inf is no sink, even in a row that has nothing else.
+            sinks = self.sinks.sum((0, 1)).masked_fill(problem.sinks == -math.inf, 0).to(problem.sinks.dtype)
+        return Gradients(self.q, self.k, self.v, sinks.contiguous())
+
+
+def differentiate(
+    problem: Problem, d_out: Tensor, d_lse: Tensor | None, padding: Padding | None = None
+) -> TokenGradients:
+    dtype = working_dtype(problem)
+    d_q, d_k, d_v, _ = problem.new_gradients()
+    d_sinks = d_q.new_empty(d_q.shape[:3], dtype=dtype)
+    d_lse = d_sinks.new_zeros(()).expand_as(d_sinks) if d_lse is None else d_lse.mT
+    for part in parts_of(problem, padding):
+        key_sums = [x.new_zeros(x.transpose(1, 2).shape, dtype=dtype) for x in (part.problem.k, part.problem.v)]
+        for rows in cut(0, problem.seq_q, TILE_ROWS):
+            tile, place = QueryTile(part, rows), (part.batches, rows, part.heads)
+            upstream = (tile.load(x[part.batches, :, part.heads], rows) for x in (d_out, d_lse[..., None]))
+            d_q[place], d_sinks[place] = _differentiate(tile, *upstream, *key_sums)
+        d_k[part.batches, :, part.kv_heads], d_v[part.batches, :, part.kv_heads] = (x.transpose(1, 2) for x in key_sums)
+    return TokenGradients(d_q, d_k, d_v, d_sinks)
+
+
+def _differentiate(tile: QueryTile, d_out: Tensor, d_lse: Tensor, d_k: Tensor, d_v: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the gradients of these queries and their shares of the sinks'. Adds to `d_k` and `d_v`."""
+    problem, blind = tile.problem, tile.sees_no_key()
+    # A weight of zero would not stop a NaN.
+    tile.q, d_out = tile.q.masked_fill(blind, 0), d_out.masked_fill(blind, 0).contiguous()
+
+    def d_weights(keys: slice) -> Tensor:
+        return grouped_matmul(d_out, tile.load(problem.v, keys).mT)
+
+    # This equals d_out · out. Summed from the very terms that it is taken from, it cancels a lone key's exactly.
+    mean, softmax = weighted_mean(tile, lambda weights, keys: weights.mul_(d_weights(keys)).sum(3, keepdim=True), 1)
+    mean.masked_fill_(blind, 0)
+    d_sinks = softmax.weights(sink_logits(tile)) * (d_lse - mean)
+    d_lse = d_lse.masked_fill(blind, 0)
+
+    d_q = torch.zeros_like(tile.q)
+    for keys in tile.key_tiles():
+        scores = tile.scores(keys)
+        slope = problem.scale if problem.softcap is None else _cap_slope(scores, problem.softcap).mul_(problem.scale)
+        weights = softmax.weights(tile.to_logits(scores, keys))
+        d_scores, kept_weights = d_weights(keys), weights
+        if (factors := tile.dropout_factors(keys)) is not None:
+            d_scores, kept_weights = d_scores.mul_(factors), weights * factors
+        d_scores.sub_(mean).add_(d_lse).mul_(weights).mul_(slope)
+        d_q += grouped_matmul(d_scores, tile.load(problem.k, keys))
+        d_k[:, :, keys] += _sum_over_queries(d_scores, tile.q, problem.kv_heads)
+        d_v[:, :, keys] += _sum_over_queries(kept_weights, d_out, problem.kv_heads)
+    return d_q.masked_fill_(blind, 0).transpose(1, 2), d_sinks.squeeze(3).mT
+
+
+def _cap_slope(scores: Tensor, softcap: float) -> Tensor:
+    """Unlike 1 - tanh², this stays accurate where the cap is reached."""
+    return (scores / softcap).cosh_().pow_(-2)
+
+
+def _sum_over_queries(per_key: Tensor, per_query: Tensor, kv_heads: int) -> Tensor:
+    """`per_key.mT @ per_query`, summed over the heads of each group."""
+    per_key, per_query = (x.view(x.shape[0], kv_heads, -1, x.shape[3]) for x in (per_key, per_query))
+    return per_key.mT @ per_query

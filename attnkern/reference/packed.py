@@ -1,0 +1,103 @@
+"""Both passes over packed sequences: each batch of them is padded, run as a dense one, and copied back.
+
+No product then mixes two sequences, so a NaN stays in its own.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnkern.problem import Problem
+from attnkern.reference import backward, batching, empty, forward
+from attnkern.reference.backward import TokenGradients
+from attnkern.reference.parts import Padding
+from attnkern.spans import Spans
+
+
+class _Slots(NamedTuple):
+    """Which token each slot of a padded batch holds. Both fields are `[batch, seq]`."""
+
+    token: Tensor  # -1 in the padding
+    is_padding: Tensor
+
+    def gather(self, packed: Tensor) -> Tensor:
+        """From `[1, tokens, ...]` to `[batch, seq, ...]`, with zeros in the padding."""
+        return _fill(packed[0, self.token], self.is_padding, 0)
+
+    def scatter(self, padded: Tensor, packed: Tensor) -> None:
+        """Each token is written once. The padding lands in the spare row that `packed` must have at its end."""
+        packed[0, self.token] = padded
+
+
+def attend(problem: Problem) -> tuple[Tensor, Tensor]:
+    spans, batches = batching.plan(problem)
+    out, lse = empty.attend(problem)
+    out, lse = _with_spare_row(out), _with_spare_row(lse.mT)
+    for batch in batches:
+        dense, padding, queries, _ = _padded(problem, spans, batch)
+        dense_out, dense_lse = forward.attend(dense, padding)
+        queries.scatter(dense_out, out)
+        queries.scatter(dense_lse.mT, lse)
+    broken = _broken_tokens(spans.start_q, spans.length_q, spans.broken, problem.seq_q)
+    out, lse = (_fill(tensor[:, :-1], broken, math.nan) for tensor in (out, lse))
+    return problem.new_out().copy_(out), problem.new_lse().copy_(lse.mT)
+
+
+def differentiate(problem: Problem, d_out: Tensor, d_lse: Tensor | None) -> TokenGradients:
+    spans, batches = batching.plan(problem)
+    gradients = [_with_spare_row(gradient) for gradient in empty.token_gradients(problem, d_lse)]
+    for batch in batches:
+        dense, padding, queries, keys = _padded(problem, spans, batch)
+        dense_d_lse = None if d_lse is None else queries.gather(d_lse.mT).mT
+        dense_gradients = backward.differentiate(dense, queries.gather(d_out), dense_d_lse, padding)
+        for slots, padded, packed in zip((queries, keys, keys, queries), dense_gradients, gradients, strict=True):
+            slots.scatter(padded, packed)
+    d_q, d_k, d_v, d_sinks = (gradient[:, :-1] for gradient in gradients)
+    broken_q = _broken_tokens(spans.start_q, spans.length_q, spans.broken, problem.seq_q)
+    broken_k = _broken_tokens(spans.start_k, spans.length_k, spans.broken, problem.seq_k)
+    d_q, d_k, d_v = (
+        _fill(gradient.new_empty(gradient.shape).copy_(gradient), broken, math.nan)
+        for gradient, broken in ((d_q, broken_q), (d_k, broken_k), (d_v, broken_k))
+    )
+    # Every sequence shares the sinks, so a broken one adds nothing to them.
+    return TokenGradients(d_q, d_k, d_v, _fill(d_sinks, broken_q, 0))
+
+
+def _padded(problem: Problem, spans: Spans, batch: batching.Batch) -> tuple[Problem, Padding, _Slots, _Slots]:
+    """The batch as a dense Problem, and the slots of its queries and keys. A sequence without work is all padding."""
+    its = Spans(*(field[batch.sequences] for field in spans))
+    has_work = batching.has_work(its)
+    padding = Padding(batch.sequences, batch.seq_q - its.length_q * has_work, batch.seq_k - its.length_k * has_work)
+    queries, keys = _slots(its.start_q, padding.queries, batch.seq_q), _slots(its.start_k, padding.keys, batch.seq_k)
+    dense = problem._replace(
+        q=queries.gather(problem.q),
+        k=keys.gather(problem.k),
+        v=keys.gather(problem.v),
+        alibi_slopes=None if problem.alibi_slopes is None else problem.alibi_slopes[batch.sequences],
+        cu_seqlens_q=None,
+        cu_seqlens_k=None,
+    )
+    return dense, padding, queries, keys
+
+
+def _slots(start: Tensor, padding: Tensor, seq: int) -> _Slots:
+    index = torch.arange(seq, device=start.device) - padding[:, None]
+    return _Slots((start[:, None] + index).masked_fill_(index < 0, -1), index < 0)
+
+
+def _broken_tokens(start: Tensor, length: Tensor, broken: Tensor, tokens: int) -> Tensor:
+    """`[1, tokens]`: whether each belongs to a broken sequence."""
+    token, end = torch.arange(tokens, device=start.device)[None], start + length
+    owner = torch.searchsorted(end, token, right=True).clamp_(max=len(end) - 1)
+    return broken[owner] & (start[owner] <= token) & (token < end[owner])
+
+
+def _with_spare_row(tensor: Tensor) -> Tensor:
+    return torch.cat([tensor, tensor[:, :1]], 1)
+
+
+def _fill(tensor: Tensor, tokens: Tensor, value: float) -> Tensor:
+    """In place. `tokens` is a mask over the first two axes."""
+    return tensor.masked_fill_(tokens.view(*tokens.shape, *[1] * (tensor.ndim - 2)), value)

@@ -1,0 +1,85 @@
+"""A tile of queries, and their scores for a tile of keys. Tiles are `[batch, heads, rows, ...]`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from attnkern import dropout
+from attnkern.problem import Problem
+from attnkern.reference.parts import TILE_KEYS, Part, cut
+
+
+def working_dtype(problem: Problem) -> torch.dtype:
+    return torch.promote_types(problem.q.dtype, torch.float32)
+
+
+def grouped_matmul(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
+    """Stacks the rows of a group's heads, so that K and V are never repeated."""
+    batch, heads, rows, inner = per_head.shape
+    return (per_head.view(batch, per_kv_head.shape[1], -1, inner) @ per_kv_head).view(batch, heads, rows, -1)
+
+
+class QueryTile:
+    def __init__(self, part: Part, rows: slice) -> None:
+        self.part, self.problem, self.rows = part, part.problem, rows
+        self.dtype = working_dtype(self.problem)
+        self.q = self.load(self.problem.q, rows).contiguous()
+        shift = self.problem.seq_k - self.problem.seq_q
+        self.positions = slice(rows.start + shift, rows.stop + shift)
+
+    def load(self, tensor: Tensor, tokens: slice) -> Tensor:
+        """May be a view of the caller's tensor, so it must not be written."""
+        return tensor[:, tokens].transpose(1, 2).to(self.dtype)
+
+    def key_tiles(self) -> list[slice]:
+        """Together they cover every key that one of these queries sees."""
+        left, right, seq_k = self.problem.left, self.problem.right, self.problem.seq_k
+        first = 0 if left is None else max(0, self.positions.start - left)
+        end = seq_k if right is None else min(seq_k, self.positions.stop + right)
+        return cut(first, end, TILE_KEYS)
+
+    def sees_no_key(self) -> Tensor:
+        """Only the right side of a window can hide every key, since no query sits past the last one."""
+        if self.problem.right is None:
+            return self.q.new_zeros((), dtype=torch.bool)
+        first_key = 0 if self.part.padding is None else self.part.padding.keys[:, None, None, None]
+        return self._indices(self.positions)[:, None] + self.problem.right < first_key
+
+    def scores(self, keys: slice) -> Tensor:
+        return grouped_matmul(self.q, self.load(self.problem.k, keys).mT).mul_(self.problem.scale)
+
+    def to_logits(self, scores: Tensor, keys: slice) -> Tensor:
+        """Cap, ALiBi and mask, in place."""
+        problem, positions = self.problem, self.positions
+        if problem.softcap is not None:
+            scores.div_(problem.softcap).tanh_().mul_(problem.softcap)
+        if problem.alibi_slopes is not None:
+            slopes = problem.alibi_slopes[:, :, None, None].to(self.dtype)
+            scores.addcmul_(slopes, self._ahead(keys).abs().to(self.dtype), value=-1)
+        if problem.left is not None and keys.start < positions.stop - 1 - problem.left:
+            scores.masked_fill_(self._ahead(keys) < -problem.left, -math.inf)
+        if problem.right is not None and keys.stop - 1 > positions.start + problem.right:
+            scores.masked_fill_(self._ahead(keys) > problem.right, -math.inf)
+        if self.part.padding is not None:
+            scores.masked_fill_(self._indices(keys) < self.part.padding.keys[:, None, None, None], -math.inf)
+        return scores
+
+    def dropout_factors(self, keys: slice) -> Tensor | None:
+        """What dropout multiplies each weight by. None without dropout."""
+        seed, p, padding = self.problem.dropout_seed, self.problem.dropout_p, self.part.padding
+        if seed is None:
+            return None
+        sequence = self._indices(self.part.batches) if padding is None else padding.sequence
+        head, query, key = self._indices(self.part.heads), self._indices(self.rows)[:, None], self._indices(keys)
+        if padding is not None:
+            query, key = query - padding.queries[:, None, None, None], key - padding.keys[:, None, None, None]
+        place = (sequence[:, None, None, None], head[:, None, None], query, key)
+        return dropout.kept(seed, p, *(index.int() for index in place)).to(self.dtype).div_(1 - p)
+
+    def _ahead(self, keys: slice) -> Tensor:
+        """How far each key lies after each query."""
+        return self._indices(keys) - self._indices(self.positions)[:, None]
+
+    def _indices(self, some: slice) -> Tensor:
+        return torch.arange(some.start, some.stop, device=self.q.device)
