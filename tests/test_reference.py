@@ -13,6 +13,7 @@ from attnkern import dropout
 from attnkern.problem import Outcome
 from attnkern.reference import _backward, _forward, backward, batching, forward, parts, tile
 from attnkern.validation import validate, validate_packed
+from benchmarks.harness import gradient_oracle
 from tests.support.cases import Case, assert_identical
 from tests.support.machine import DEVICE
 
@@ -122,6 +123,15 @@ def _assert_same(actual, expected):
 def test_tiles_add_up_to_the_whole(small_tiles, lengths, fields, dropout_p):
     q, k, v, options = _inputs(*lengths, batch=2, **fields)
     _assert_same(*(_both_passes(attend, q, k, v, dropout_p=dropout_p, **options) for attend in (_dense, _plain)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [1, 100])
+def test_gradients_over_several_whole_tiles_pass_the_oracle(dtype, size):
+    q, k, v, options = _inputs(300, 1100, dim=32, dtype=dtype, causal=True, alibi="heads", sinks=True)
+    q, k, options["sinks"] = q * size, k * size, options["sinks"].to(dtype)
+    out, lse, *gradients = _both_passes(_dense, q, k, v, **options)
+    gradient_oracle.check(gradients, q, k, v, *(_randn(*x.shape, dtype=x.dtype) for x in (out, lse)), **options)
 
 
 def test_gradcheck():

@@ -57,10 +57,13 @@ class QueryTile:
         if problem.alibi_slopes is not None:
             slopes = problem.alibi_slopes[:, :, None, None].to(self.dtype)
             scores.addcmul_(slopes, self._ahead(keys).abs().to(self.dtype), value=-1)
-        if problem.left is not None and keys.start < positions.stop - 1 - problem.left:
-            scores.masked_fill_(self._ahead(keys) < -problem.left, -math.inf)
-        if problem.right is not None and keys.stop - 1 > positions.start + problem.right:
-            scores.masked_fill_(self._ahead(keys) > problem.right, -math.inf)
+        # The keys between the two edges of the window are seen by every query.
+        if problem.left is not None and keys.start < (end := min(keys.stop, positions.stop - 1 - problem.left)):
+            hidden = self._ahead(slice(keys.start, end)) < -problem.left
+            scores[..., : end - keys.start].masked_fill_(hidden, -math.inf)
+        if problem.right is not None and (start := max(keys.start, positions.start + problem.right + 1)) < keys.stop:
+            hidden = self._ahead(slice(start, keys.stop)) > problem.right
+            scores[..., start - keys.start :].masked_fill_(hidden, -math.inf)
         if self.part.padding is not None:
             scores.masked_fill_(self._indices(keys) < self.part.padding.keys[:, None, None, None], -math.inf)
         return scores
