@@ -1,6 +1,7 @@
 """Attention kernels in Triton, Gluon and FlexAttention behind one function."""
 
 from attnkern.api import attention, explain, variants, varlen_attention
+from attnkern.merge import merge_attention
 from attnkern.variant import Unsupported
 
-__all__ = ["Unsupported", "attention", "explain", "variants", "varlen_attention"]
+__all__ = ["Unsupported", "attention", "explain", "merge_attention", "variants", "varlen_attention"]
