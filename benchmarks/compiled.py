@@ -1,7 +1,7 @@
 """What each kernel uses once compiled. These figures need no GPU and have no noise."""
 
 from benchmarks.harness import sets
-from benchmarks.harness.cases import CASES
+from benchmarks.harness.cases import CASES, Pass
 from benchmarks.harness.resources import resources
 from benchmarks.harness.suite import unit
 
@@ -11,22 +11,29 @@ class Sm90:
     params = sets.COMPILED_SM90.axes
     param_names = ("case", "variant")
     timeout = 180
+    _pass = Pass.FORWARD
 
     def prepare(self, case: str, variant: str) -> None:
-        resources(CASES[case], variant)
+        resources(CASES[case], variant, self._pass)
 
     @unit("registers")
     def track_registers(self, case: str, variant: str) -> int:
-        return resources(CASES[case], variant).registers
+        return resources(CASES[case], variant, self._pass).registers
 
     @unit("bytes")
     def track_spills(self, case: str, variant: str) -> int:
-        return resources(CASES[case], variant).spill_bytes
+        return resources(CASES[case], variant, self._pass).spill_bytes
 
     @unit("bytes")
     def track_shared_memory(self, case: str, variant: str) -> int:
-        return resources(CASES[case], variant).shared_bytes
+        return resources(CASES[case], variant, self._pass).shared_bytes
 
     @unit("instructions")
     def track_instructions(self, case: str, variant: str) -> int:
-        return resources(CASES[case], variant).instructions
+        return resources(CASES[case], variant, self._pass).instructions
+
+
+class BackwardSm90(Sm90):
+    version = "1"
+    params = sets.COMPILED_BACKWARD_SM90.axes
+    _pass = Pass.BACKWARD

@@ -2,22 +2,25 @@
 
 import contextlib
 import dataclasses
+import math
 import multiprocessing.connection
 import os
 import signal
 import subprocess
 import tempfile
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 
+from tracking import demands
 from tracking.interpreter import Interpreter, SetupError
 from tracking.messages import Missing, Point, Readings, Step, all_missing, has_failed
 
 WORKERS_VARIABLE = "ATTNKERN_BENCH_WORKERS"
-# A CUDA context, the longest case and its float64 check.
-_GPU_BYTES_PER_WORKER = 6 << 30
+# A CUDA context and a case of the usual size. Larger ones wait their turn.
+_GPU_BYTES_PER_WORKER = 5 << 30
+_GPU_BYTES_PER_CONTEXT = 1 << 30
 # Importing torch from a cold network disk. It does not count against a point's timeout.
 _START_SECONDS = 600.0
 
@@ -32,15 +35,16 @@ def measure(
     """
     shares = _share_out(points, worker_limit(python))
     workers = {_Worker(python, package_root): share for share in shares}
+    room = python.setup.get("gpu_bytes", math.inf) - len(workers) * _GPU_BYTES_PER_CONTEXT
     try:
         ready = {point: worker for worker, share in workers.items() for point in share}
-        for point, readings in _run("prepare", {worker: deque(share) for worker, share in workers.items()}):
+        for point, readings in _run("prepare", {worker: deque(share) for worker, share in workers.items()}, room):
             if readings:
                 del ready[point]
                 yield point, readings
         for point in points:
             if point in ready:
-                yield from _run("measure", {ready[point]: deque([point])})
+                yield from _run("measure", {ready[point]: deque([point])}, room)
     finally:
         # A CUDA context takes a while to go, so they all go together.
         for worker in workers:
@@ -61,27 +65,32 @@ def worker_limit(python: Interpreter) -> int:
 
 
 def _share_out(points: Sequence[Point], limit: int) -> list[list[Point]]:
-    """A variant stays with one worker, which then imports and compiles it once."""
-    sizes = Counter(point.variant for point in points)
-    shares: list[list[Point]] = [[] for _ in range(min(limit, len(sizes)))]
-    # Variants that the most points need go first, each to the worker with the fewest so far.
-    for variant, _ in sizes.most_common():
-        min(shares, key=len).extend(point for point in points if point.variant == variant)
+    """A team stays with one worker, which then imports and compiles once what its points have in common."""
+    teams = defaultdict(list)
+    for point in points:
+        teams[demands.team(point)].append(point)
+    shares: list[list[Point]] = [[] for _ in range(min(limit, len(teams)))]
+    # The largest teams go first, each to the worker with the fewest points so far.
+    for team in sorted(teams.values(), key=len, reverse=True):
+        min(shares, key=len).extend(team)
     return shares
 
 
-def _run(step: Step, queues: dict["_Worker", deque[Point]]) -> Iterator[tuple[Point, Readings]]:
-    """Takes every worker through its queue, all at the same time."""
-    for worker, queue in queues.items():
-        worker.ask(step, queue[0])
-    while busy := [worker for worker, queue in queues.items() if queue]:
-        multiprocessing.connection.wait([worker.connection for worker in busy], timeout=0.25)
-        for worker in busy:
-            queue = queues[worker]
-            if (readings := worker.answer(queue[0])) is not None:
-                yield queue.popleft(), readings
-                if queue:
+def _run(step: Step, queues: dict["_Worker", deque[Point]], room: float) -> Iterator[tuple[Point, Readings]]:
+    """Takes every worker through its queue, as many at a time as fit in `room` bytes of the card, and at least one."""
+    busy: dict[_Worker, int] = {}  # the bytes that each may hold
+    while any(queues.values()):
+        for worker, queue in queues.items():
+            if queue and worker not in busy:
+                needed = demands.gpu_bytes(queue[0])
+                if not busy or sum(busy.values()) + needed <= room:
                     worker.ask(step, queue[0])
+                    busy[worker] = needed
+        multiprocessing.connection.wait([worker.connection for worker in busy], timeout=0.25)
+        for worker in list(busy):
+            if (readings := worker.answer(queues[worker][0])) is not None:
+                del busy[worker]
+                yield queues[worker].popleft(), readings
 
 
 class _Worker:

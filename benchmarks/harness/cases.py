@@ -1,6 +1,17 @@
 """Every shape that is measured, by name. A name is a key of the stored results: add names, never change one."""
 
+import enum
 from dataclasses import dataclass, replace
+
+from benchmarks.harness.documents import document_lengths
+
+
+class Pass(enum.Enum):
+    """What is timed. The value is its FLOPs over those of the forward pass."""
+
+    FORWARD = 1.0
+    BACKWARD = 2.5
+    BOTH = 3.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,18 +31,40 @@ class Case:
     softcap: float | None = None
     alibi: bool = False
     sinks: bool = False
+    dropout_p: float = 0.0
+    deterministic: bool = False
+    # Packs `batch` documents end to end. Their lengths have the mean `seq` and this coefficient of variation.
+    variation: float | None = None
 
     @property
-    def visible_pairs(self) -> int:
-        """The query-key pairs of one head of one sequence that no mask hides."""
-        ahead = _triangle(self.seq - 1) if self.causal else 0
-        behind = 0 if self.left is None else _triangle(self.seq - 1 - self.left)
-        return self.seq**2 - ahead - behind
+    def is_packed(self) -> bool:
+        return self.variation is not None
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        if self.variation is None:
+            return (self.seq,) * self.batch
+        return document_lengths(self.batch, self.seq, self.variation)
+
+    @property
+    def twin(self) -> "Case | None":
+        """The case that shows what packing or determinism costs: the same without them."""
+        return replace(self, variation=None, deterministic=False) if self.is_packed or self.deterministic else None
 
     @property
     def flops(self) -> int:
         """The two matrix products of the forward pass, over visible pairs only."""
-        return 2 * self.batch * self.heads * self.visible_pairs * (self.dim + self.dim_v)
+        return 2 * self.heads * sum(map(self.visible_pairs, self.lengths)) * (self.dim + self.dim_v)
+
+    @property
+    def elements(self) -> int:
+        """In q, k, v and the output together."""
+        return self.batch * self.seq * (self.heads + self.kv_heads) * (self.dim + self.dim_v)
+
+    def visible_pairs(self, length: int) -> int:
+        ahead = _triangle(length - 1) if self.causal else 0
+        behind = 0 if self.left is None else _triangle(length - 1 - self.left)
+        return length**2 - ahead - behind
 
 
 def _triangle(side: int) -> int:
@@ -61,6 +94,18 @@ OPTIONS = {
     "softcap-4096": replace(HEADLINE["headline-4096"], softcap=20.0),
     "alibi-4096": replace(HEADLINE["headline-4096"], alibi=True),
 }
+# A multiple of 1/16, so that a peer with few random bits a weight drops the same share.
+DROPOUT = {"dropout-4096": replace(HEADLINE["headline-4096"], dropout_p=0.125)}
+# Ten times the tokens should take about ten times the memory.
+LONG = {f"long-{seq}": shape(1, 4, seq, 128) for seq in (13107, 131072)}
+DETERMINISTIC = {
+    f"deterministic-{name}": replace((HEADLINE | FLASH | GROUPED)[name], deterministic=True)
+    for name in (
+        *(f"headline-{seq}" for seq in (1024, 4096, 16384)),
+        *(f"{grid}-{seq}" for grid in ("flash-causal", "flash-full", "gqa") for seq in (1024, 4096)),
+    )
+}
+PACKED = {f"packed-cv{cv:g}": replace(shape(256, 8, 1129, 64), variation=cv) for cv in (0.5, 1.0, 2.0, 5.0)}
 
 SMALL = {
     "small-causal-256": shape(2, 4, 256, 64),
@@ -69,6 +114,7 @@ SMALL = {
     "small-gqa-512": replace(shape(1, 8, 512, 64), kv_heads=2),
     "small-window-1024": replace(shape(1, 2, 1024, 128), left=128),
 }
+SMALL_PACKED = {f"small-packed-cv{cv:g}": replace(shape(16, 2, 64, 64), variation=cv) for cv in (0.5, 2.0)}
 
 # One case for each way in which a kernel is specialised. Lengths and causality are not among them.
 _KERNEL = shape(2, 16, 1024, 128)
@@ -81,5 +127,13 @@ KERNELS = {
     "bf16-dim128-alibi": replace(_KERNEL, alibi=True),
     "bf16-dim128-sinks": replace(_KERNEL, sinks=True),
 }
+TRAINING_KERNELS = {
+    "bf16-dim128-deterministic": replace(_KERNEL, deterministic=True),
+    "bf16-dim128-dropout": replace(_KERNEL, dropout_p=0.125),
+}
 
-CASES = HEADLINE | FLASH | GROUPED | HEAD_DIMS | OPTIONS | SMALL | KERNELS
+CASES = (
+    (HEADLINE | FLASH | GROUPED | HEAD_DIMS | OPTIONS | DROPOUT | LONG | DETERMINISTIC | PACKED)
+    | (SMALL | SMALL_PACKED)
+    | (KERNELS | TRAINING_KERNELS)
+)

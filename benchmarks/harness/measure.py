@@ -1,117 +1,114 @@
-"""Measures the forward pass of one variant or peer on one case: first checked, then timed."""
+"""Measures one pass of one variant or peer on one case: first checked, then timed."""
 
 import contextlib
 import functools
-import time
 from typing import NamedTuple
 
 import torch
 
-from benchmarks.harness import oracle, subject
-from benchmarks.harness.cases import Case
-from benchmarks.harness.inputs import Inputs, make_inputs
-from benchmarks.harness.peers import PEERS, Call
+from benchmarks.harness import checks, timer
+from benchmarks.harness.cases import Case, Pass
+from benchmarks.harness.inputs import PACKING, Inputs, make_inputs
+from benchmarks.harness.passes import make_call
 from benchmarks.harness.suite import Skip
-from benchmarks.harness.timer import side_by_side
 
-REFERENCES = {"cuda": "cudnn", "cpu": "sdpa"}
-
-_CHECKED_ROWS = 64
-# The slowest call that is measured takes well under a second.
-_HUNG_AFTER_SECONDS = 20.0
+_REFERENCE_OPTIONS = ("causal", "dropout_p", *PACKING)
 
 
 class Trial(NamedTuple):
     error: float  # relative L2, against float64
-    peak_bytes: int | None  # allocated during a call, the output included; None on the CPU
+    peak_bytes: int | None  # allocated during a call, its results included; None on the CPU
 
 
 class Timing(NamedTuple):
     seconds: list[float]
     reference_seconds: list[float] | None  # of the same rounds; None where the reference cannot run
+    # What the case's FLOPs would take at the rate of its twin, in the same rounds; None where it has no twin.
+    twin_seconds: list[float] | None
 
     def ratios(self) -> list[float]:
         if self.reference_seconds is None:
             raise Skip("the reference cannot run this case")
-        return [ours / theirs for ours, theirs in zip(self.seconds, self.reference_seconds, strict=True)]
+        return self._over(self.reference_seconds)
+
+    def twin_ratios(self) -> list[float]:
+        assert self.twin_seconds is not None
+        return self._over(self.twin_seconds)
+
+    def _over(self, others: list[float]) -> list[float]:
+        return [ours / theirs for ours, theirs in zip(self.seconds, others, strict=True)]
 
 
-def prepare(case: Case, variant: str, device: str) -> None:
+def prepare(case: Case, variant: str, device: str, pass_: Pass) -> None:
     """Compiles and checks, which other processes may be doing at the same time. `timing` needs the machine alone."""
     if device == "cuda" and _fills_the_card(case, variant):
         return
     # What does not fit beside the other processes is tried again when they are idle.
     with contextlib.suppress(torch.OutOfMemoryError):
-        trial(case, variant, device)
+        trial(case, variant, device, pass_)
 
 
 @functools.cache
-def trial(case: Case, variant: str, device: str) -> Trial:
+def trial(case: Case, variant: str, device: str, pass_: Pass) -> Trial:
     """Runs the call and checks its result. Raises AssertionError if that is wrong."""
-    inputs, call = _set_up(case, variant, device)
-    out = call()
-    if device == "cuda":
-        _wait_for_gpu()
-    error = oracle.check(out, None, inputs.q, inputs.k, inputs.v, rows=checked_rows(case.seq), **inputs.options)
-    del out
+    has_gradients = pass_ is not Pass.FORWARD
+    error = _error(case, variant, device, has_gradients)
+    # After the case itself: by now another worker may have left the twin's kernels in the compiler's cache.
+    if case.twin:
+        _error(case.twin, variant, device, has_gradients)
+    inputs = _inputs(case, device)
     # The reference builds its plan for this shape now, rather than while the machine is kept idle for it.
-    _reference(inputs, device)
-    return Trial(error, _peak_bytes(call) if device == "cuda" else None)
+    _reference(inputs, pass_)
+    return Trial(error, _peak_bytes(make_call(variant, inputs, pass_)) if device == "cuda" else None)
 
 
 @functools.cache
-def timing(case: Case, variant: str, device: str) -> Timing:
-    trial(case, variant, device)  # A wrong result is never a time.
-    inputs, call = _set_up(case, variant, device)
-    calls = {"measured": call}
-    if reference := _reference(inputs, device):
+def timing(case: Case, variant: str, device: str, pass_: Pass) -> Timing:
+    trial(case, variant, device, pass_)  # A wrong result is never a time.
+    inputs = _inputs(case, device)
+    calls = {"measured": make_call(variant, inputs, pass_)}
+    if reference := _reference(inputs, pass_):
         calls["reference"] = reference
-    samples = side_by_side(calls, device=device)
-    return Timing(samples["measured"], samples.get("reference"))
+    if twin := case.twin:
+        calls["twin"] = make_call(variant, _inputs(twin, device), pass_)
+    head_start = timer.FOR_PLAIN_CALLS if pass_ is Pass.FORWARD else timer.FOR_AUTOGRAD
+    samples = timer.side_by_side(calls, device=device, head_start=head_start)
+    twin_seconds = [seconds * case.flops / twin.flops for seconds in samples["twin"]] if twin else None
+    return Timing(samples["measured"], samples.get("reference"), twin_seconds)
 
 
-def checked_rows(seq: int) -> torch.Tensor:
-    """The first and last query rows, and a seeded sample between them: all of float64 would take minutes."""
-    sample = torch.randperm(seq, generator=torch.Generator().manual_seed(0))[: _CHECKED_ROWS - 2]
-    return torch.cat([sample, torch.tensor([0, seq - 1])]).unique()
+@functools.cache
+def _error(case: Case, variant: str, device: str, has_gradients: bool) -> float:
+    check = checks.gradient_error if has_gradients else checks.output_error
+    return check(case, variant, _inputs(case, device))
 
 
-def _set_up(case: Case, variant: str, device: str) -> tuple[Inputs, Call]:
+def _inputs(case: Case, device: str) -> Inputs:
     if device == "cpu":
         # One thread gives the same figure whatever the number of cores, and suffers least from other load.
         torch.set_num_threads(1)
-    inputs = make_inputs(case, device)
-    return inputs, PEERS[variant](inputs) if variant in PEERS else subject.attention(variant, inputs)
+    return make_inputs(case, device)
 
 
-def _reference(inputs: Inputs, device: str) -> Call | None:
-    """The fixed reference on the same tensors. It keeps causality, and leaves out the options that it lacks."""
-    plain = inputs._replace(options={"causal": inputs.options.get("causal", False)})
+def _reference(inputs: Inputs, pass_: Pass) -> timer.Call | None:
+    """The fixed reference on the same tensors. It leaves out the options that it lacks."""
+    # PyTorch's own call for packed sequences is FlashAttention-2, and never cuDNN.
+    peer = "sdpa" if inputs.q.is_cpu else "fa2" if inputs.is_packed else "cudnn"
+    options = {name: value for name, value in inputs.options.items() if name in _REFERENCE_OPTIONS}
     try:
-        call = PEERS[REFERENCES[device]](plain)
+        call = make_call(peer, inputs._replace(options=options), pass_)
         call()
     except Skip:
         return None
     return call
 
 
-def _peak_bytes(call: Call) -> int:
+def _peak_bytes(call: timer.Call) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
     torch.cuda.synchronize()
     return torch.cuda.max_memory_allocated() - before
-
-
-def _wait_for_gpu() -> None:
-    """Gives up on a deadlocked kernel long before the timeout does, which has to allow for compiling."""
-    done = torch.cuda.Event()
-    done.record()
-    deadline = time.monotonic() + _HUNG_AFTER_SECONDS
-    while not done.query():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"the kernel is still running after {_HUNG_AFTER_SECONDS:.0f} s")
-        time.sleep(1e-3)
 
 
 def _fills_the_card(case: Case, variant: str) -> bool:

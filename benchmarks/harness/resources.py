@@ -8,7 +8,7 @@ import tempfile
 from typing import Any, NamedTuple
 
 from benchmarks.harness import subject
-from benchmarks.harness.cases import Case
+from benchmarks.harness.cases import Case, Pass
 from benchmarks.harness.inputs import make_inputs
 from benchmarks.harness.suite import Skip
 
@@ -21,11 +21,11 @@ class Resources(NamedTuple):
 
 
 @functools.cache
-def resources(case: Case, variant: str) -> Resources:
-    """Over the kernels of one call: the most that any of them holds, and the instructions of them all."""
+def resources(case: Case, variant: str, pass_: Pass) -> Resources:
+    """Over the kernels of one pass: the most that any of them holds, and the instructions of them all."""
     if importlib.util.find_spec("triton") is None:
         raise Skip("Triton is not installed")
-    each = [read_resources(kernel) for kernel in subject.compiled_kernels(variant, make_inputs(case, "cpu"))]
+    each = [read_resources(kernel) for kernel in subject.compiled_kernels(variant, make_inputs(case, "cpu"), pass_)]
     registers, spill_bytes, shared_bytes, instructions = zip(*each, strict=True)
     return Resources(max(registers), max(spill_bytes), max(shared_bytes), sum(instructions))
 

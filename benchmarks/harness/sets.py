@@ -6,9 +6,10 @@ A suite's axes are the same on every machine and commit, or asv would drop store
 import itertools
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.harness import cases
+from benchmarks.harness.cases import Pass
 
 SET_VARIABLE = "ATTNKERN_BENCH_SET"
 SET_NAMES = ("default", "large")
@@ -23,6 +24,7 @@ class Grid:
     variants: tuple[str, ...]
     default: frozenset[Point]
     never: frozenset[Point] = frozenset()
+    pass_: Pass = Pass.FORWARD
 
     @property
     def axes(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -79,5 +81,71 @@ COMPILED_SM90 = Grid(
     default=_cross(["bf16-dim128"], _KERNELS),
 )
 
+_GRADIENT_CASES = (*_GPU_CASES, *cases.DROPOUT, *cases.LONG)
+
+BACKWARD_GPU = Grid(
+    device="cuda",
+    pass_=Pass.BACKWARD,
+    cases=_GRADIENT_CASES,
+    variants=FORWARD_GPU.variants,
+    default=(
+        _cross(("headline-1024", "headline-4096", "flash-causal-4096"), ["hopper"])
+        | _cross(["headline-4096"], ["triton_tma"])
+    ),
+    never=_cross((name for name in _GRADIENT_CASES if cases.CASES[name].seq > 2048), ("torch", "flex_eager")),
+)
+
+BACKWARD_CPU = replace(FORWARD_CPU, pass_=Pass.BACKWARD, default=_cross(["small-causal-256"], ("torch", "sdpa")))
+
+DETERMINISTIC_GPU = Grid(
+    device="cuda",
+    pass_=Pass.BACKWARD,
+    cases=tuple(cases.DETERMINISTIC),
+    variants=(*_KERNELS, "flex_inductor", "fa4"),
+    default=_cross(["deterministic-headline-4096"], ["hopper"]),
+)
+
+TRAINING_GPU = replace(BACKWARD_GPU, pass_=Pass.BOTH, default=_cross(["headline-4096"], ["hopper"]))
+TRAINING_CPU = replace(FORWARD_CPU, pass_=Pass.BOTH, default=_cross(["small-causal-256"], ["torch"]))
+
+PACKED_FORWARD_GPU = Grid(
+    device="cuda",
+    cases=tuple(cases.PACKED),
+    variants=(*_KERNELS, "flex_inductor", "cudnn", "fa2", "fa4"),
+    default=_cross(["packed-cv1"], ["hopper"]),
+)
+
+PACKED_FORWARD_CPU = Grid(
+    device="cpu",
+    cases=tuple(cases.SMALL_PACKED),
+    variants=FORWARD_CPU.variants,
+    default=_cross(["small-packed-cv2"], ["torch"]),
+)
+
+PACKED_BACKWARD_GPU = replace(PACKED_FORWARD_GPU, pass_=Pass.BACKWARD)
+PACKED_BACKWARD_CPU = replace(PACKED_FORWARD_CPU, pass_=Pass.BACKWARD)
+
+COMPILED_BACKWARD_SM90 = Grid(
+    device="cpu",
+    pass_=Pass.BACKWARD,
+    cases=(*cases.KERNELS, *cases.TRAINING_KERNELS),
+    variants=_KERNELS,
+    default=_cross(["bf16-dim128"], ("hopper", "triton_tma")),
+)
+
 # By the name that asv gives the suite's class.
-GRIDS = {"compiled.Sm90": COMPILED_SM90, "forward.Cpu": FORWARD_CPU, "forward.Gpu": FORWARD_GPU}
+GRIDS = {
+    "forward.Gpu": FORWARD_GPU,
+    "forward.Cpu": FORWARD_CPU,
+    "backward.Gpu": BACKWARD_GPU,
+    "backward.Cpu": BACKWARD_CPU,
+    "deterministic.Gpu": DETERMINISTIC_GPU,
+    "training.Gpu": TRAINING_GPU,
+    "training.Cpu": TRAINING_CPU,
+    "packed.ForwardGpu": PACKED_FORWARD_GPU,
+    "packed.ForwardCpu": PACKED_FORWARD_CPU,
+    "packed.BackwardGpu": PACKED_BACKWARD_GPU,
+    "packed.BackwardCpu": PACKED_BACKWARD_CPU,
+    "compiled.Sm90": COMPILED_SM90,
+    "compiled.BackwardSm90": COMPILED_BACKWARD_SM90,
+}

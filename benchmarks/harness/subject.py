@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.harness.cases import Pass
 from benchmarks.harness.inputs import Inputs
 from benchmarks.harness.suite import Skip
 
@@ -15,9 +16,11 @@ from benchmarks.harness.suite import Skip
 def attention(variant: str, inputs: Inputs) -> Callable[[], Tensor]:
     """A call of that variant, which raises Skip if the variant refuses the inputs."""
     _require_support(variant, inputs)
-    function, unsupported = _find("attnkern", "attention"), _find("attnkern", "Unsupported")
+    function, unsupported = _entry_point(inputs), _find("attnkern", "Unsupported")
     if variant.startswith("flex"):
         _forbid_eager_fallback()
+        if inputs.q.requires_grad:
+            _allow_retained_graphs()
 
     def call() -> Tensor:
         try:
@@ -28,20 +31,25 @@ def attention(variant: str, inputs: Inputs) -> Callable[[], Tensor]:
     return call
 
 
-def compiled_kernels(variant: str, inputs: Inputs) -> tuple[Any, ...]:
-    """The Triton kernels that the call would launch on sm_90."""
+def compiled_kernels(variant: str, inputs: Inputs, pass_: Pass) -> tuple[Any, ...]:
+    """The Triton kernels that the pass would launch on sm_90."""
     _require_support(variant, inputs)
-    function, unsupported = _find("attnkern.offline", "compile_attention"), _find("attnkern", "Unsupported")
+    name = {Pass.FORWARD: "compile_attention", Pass.BACKWARD: "compile_backward"}[pass_]
+    function, unsupported = _find("attnkern.offline", name), _find("attnkern", "Unsupported")
     try:
         return function(inputs.q, inputs.k, inputs.v, variant=variant, capability=(9, 0), **inputs.options)
     except unsupported as refusal:
         raise Skip(str(refusal)) from None
 
 
+def _entry_point(inputs: Inputs) -> Any:
+    return _find("attnkern", "varlen_attention" if inputs.is_packed else "attention")
+
+
 def _require_support(variant: str, inputs: Inputs) -> None:
     if variant not in _find("attnkern", "variants")():
         raise Skip(f"this commit has no variant {variant!r}")
-    keywords = inspect.signature(_find("attnkern", "attention")).parameters
+    keywords = inspect.signature(_entry_point(inputs)).parameters
     for option in inputs.options:
         if option not in keywords:
             raise Skip(f"this commit has no option {option!r}")
@@ -64,3 +72,8 @@ def _forbid_eager_fallback() -> None:
     """Past its limit of recompilations Dynamo runs eagerly, and that would be timed under the compiled name."""
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
     torch._dynamo.config.fail_on_recompile_limit_hit = True
+
+
+def _allow_retained_graphs() -> None:
+    """A compiled backward pass may otherwise overwrite what the forward pass saved, and then runs only once."""
+    importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]

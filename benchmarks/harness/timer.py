@@ -16,10 +16,21 @@ _MOST_CALLS = 8
 _FLUSH_BYTES = 256 << 20
 # The top clock of those cards. A slower clock only makes the head start longer.
 _CYCLES_PER_SECOND = 2e9
-# The host is slow to resume after waiting for the GPU.
-_SHORTEST_HEAD_START = 0.5e-3
-# A call that waits for the GPU can never be queued ahead, so there is no use in waiting long for it.
-_LONGEST_HEAD_START = 10e-3
+
+
+class HeadStart(NamedTuple):
+    """Bounds on the seconds for which the GPU spins before a burst."""
+
+    # The host is slow to resume after waiting for the GPU.
+    shortest: float
+    # A call that waits for the GPU can never be queued ahead, so there is no use in waiting long for it.
+    longest: float
+
+
+FOR_PLAIN_CALLS = HeadStart(0.5e-3, 10e-3)
+# Autograd queues a GPU's work from a thread that has to wake first, and a call launches several kernels. It returns
+# once they are queued, on the stream of the forward pass, so the two events still enclose them.
+FOR_AUTOGRAD = HeadStart(3e-3, 50e-3)
 
 
 class _Burst(NamedTuple):
@@ -27,13 +38,15 @@ class _Burst(NamedTuple):
     launch_seconds: float  # host time to queue one call
 
 
-def side_by_side(calls: Mapping[str, Call], *, device: str = "cuda", rounds: int = 10) -> dict[str, list[float]]:
+def side_by_side(
+    calls: Mapping[str, Call], *, device: str = "cuda", rounds: int = 10, head_start: HeadStart = FOR_PLAIN_CALLS
+) -> dict[str, list[float]]:
     """Seconds per call, one sample a round. Each round runs every call, and starts one further along."""
     run_burst = _GpuBursts() if device == "cuda" else _cpu_burst
     counts, launch_seconds = {}, {}
     for name, call in calls.items():
         run_burst(call, 1, 0.0)  # The first call may compile, load or allocate.
-        seconds, launch_seconds[name] = run_burst(call, 1, _LONGEST_HEAD_START / 5)
+        seconds, launch_seconds[name] = run_burst(call, 1, head_start.longest / 5)
         counts[name] = max(1, min(_MOST_CALLS, int(_BURST_SECONDS / seconds)))
 
     names = list(calls)
@@ -41,8 +54,8 @@ def side_by_side(calls: Mapping[str, Call], *, device: str = "cuda", rounds: int
     for turn in range(rounds):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
-            head_start = min(_SHORTEST_HEAD_START + 2 * counts[name] * launch_seconds[name], _LONGEST_HEAD_START)
-            samples[name].append(run_burst(calls[name], counts[name], head_start).seconds)
+            spin = min(head_start.shortest + 2 * counts[name] * launch_seconds[name], head_start.longest)
+            samples[name].append(run_burst(calls[name], counts[name], spin).seconds)
     return samples
 
 

@@ -13,7 +13,7 @@ from tracking.speeds import read
 
 SECONDS, RATIO, ERROR = (f"forward.Cpu.track_{name}" for name in ("seconds", "ratio", "error"))
 SHORT, LONG, FULL = ((f"small-{name}", "torch") for name in ("causal-256", "causal-1024", "full-512"))
-ONLY_TORCH = ("--bench", "Cpu.*'torch'")
+ONLY_TORCH = ("--bench", "forward.Cpu.*'torch'")
 
 
 def why(scratch, commit, point, suite="forward.Cpu"):
@@ -43,6 +43,10 @@ def test_a_range_is_measured_and_published_beside_another_machine(scratch):
     assert why(scratch, first, (SHORT[0], "flex_eager")) == "skipped: this commit has no variant 'flex_eager'"
     # The working tree has the package, and must not stand in for the commit.
     assert why(scratch, before_the_package, SHORT) == "skipped: this commit has no module attnkern"
+    assert read(scratch.result_file(first), "backward.Cpu.track_ratio")[SHORT] > 0
+    assert why(scratch, first, ("small-packed-cv2", "torch"), "packed.BackwardCpu") == (
+        "skipped: this commit has no attnkern.varlen_attention"
+    )
     assert {"torch", "triton", "cpu"} <= scratch.notes(first)["setups"][0].keys()
     assert not scratch.git("diff", "--stat"), "run `asv run --bench just-discover` and commit results/benchmarks.json"
 
@@ -68,7 +72,7 @@ def test_a_range_is_measured_and_published_beside_another_machine(scratch):
 
 def test_a_crash_a_hang_and_a_wrong_result_each_fail_one_point(scratch):
     commit = scratch.commit_fake({256: "crash", 1024: "hang", 512: "wrong"})
-    scratch.asv("run", "--bench", "Cpu", "--attribute", "timeout=8", status=2, ATTNKERN_BENCH_WORKERS="1")
+    scratch.asv("run", "--bench", "forward.Cpu", "--attribute", "timeout=8", status=2, ATTNKERN_BENCH_WORKERS="1")
 
     for benchmark in (SECONDS, RATIO, ERROR):
         values = read(scratch.result_file(commit), benchmark)
@@ -97,10 +101,10 @@ def test_a_killed_run_resumes_and_no_later_run_replaces_a_value(scratch, tmp_pat
     assert after[SHORT] == before[SHORT] and after[LONG] and after[FULL]
 
     stored = path.read_bytes()
-    scratch.asv("run", "--quick", "--bench", "Cpu.track_seconds.*256', 'torch'")
+    scratch.asv("run", "--quick", "--bench", "forward.Cpu.track_seconds.*256', 'torch'")
     assert path.read_bytes() == stored
 
-    scratch.asv("run", "--append-samples", "--bench", "Cpu.track_seconds.*256', 'torch'")
+    scratch.asv("run", "--append-samples", "--bench", "forward.Cpu.track_seconds.*256', 'torch'")
     appended = read(path, SECONDS, "samples")
     assert appended[SHORT][:10] == before[SHORT] and len(appended[SHORT]) == 20
     assert appended | {SHORT: None} == after | {SHORT: None}
@@ -116,7 +120,11 @@ def test_a_damaged_file_is_set_aside_and_new_cases_join_old_results(scratch):
     cases = scratch.path / "benchmarks/harness/cases.py"
     cases.write_text(cases.read_text().replace("SMALL = {", 'SMALL = {"added": shape(1, 1, 64, 64),'))
     scratch.asv(
-        "run", "--bench", "Cpu.*(added|window).*'torch'", "--skip-existing-successful", ATTNKERN_BENCH_SET="large"
+        "run",
+        "--bench",
+        "forward.Cpu.*(added|window).*'torch'",
+        "--skip-existing-successful",
+        ATTNKERN_BENCH_SET="large",
     )
     after = read(path, SECONDS)
     assert after["added", "torch"] > 0 and math.isnan(after["added", "sdpa"])
@@ -132,14 +140,14 @@ def test_a_damaged_file_is_set_aside_and_new_cases_join_old_results(scratch):
 
     truncated = path.read_bytes()[:100]
     path.write_bytes(truncated)
-    assert f"{path.name} is damaged" in scratch.asv("run", "--bench", "Cpu.*256', 'torch'")
+    assert f"{path.name} is damaged" in scratch.asv("run", "--bench", "forward.Cpu.*256', 'torch'")
     assert read(path, SECONDS)[SHORT] > 0
     assert path.with_name(f"{path.name}.damaged").read_bytes() == truncated
 
 
 def test_a_real_kernel_is_compiled_even_where_the_interpreter_is_on(scratch):
     commit = scratch.commit_real()
-    scratch.asv("run", "--bench", "Sm90.*'triton_tma'", TRITON_INTERPRET="1")
+    scratch.asv("run", "--bench", "compiled.Sm90.*'triton_tma'", TRITON_INTERPRET="1")
 
     registers, shared, instructions, spills = (
         read(scratch.result_file(commit), f"compiled.Sm90.track_{name}")["bf16-dim128", "triton_tma"]
@@ -155,7 +163,7 @@ def test_the_working_tree_is_measured_and_not_stored(scratch):
     scratch.commit_fake({256: "wrong"})
     package = scratch.path / "attnkern/__init__.py"
     package.write_text(package.read_text() + "FAULTS = {}\n")
-    output = scratch.asv("run", "--python=same", "--bench", "Cpu.*256', 'torch'")
+    output = scratch.asv("run", "--python=same", "--bench", "forward.Cpu.*256', 'torch'")
     assert "forward.Cpu(small-causal-256, torch): error 0.00" in output
     assert not list(scratch.path.glob("results/*/*-*"))
 

@@ -7,8 +7,8 @@ import types
 import pytest
 import torch
 
-from benchmarks.harness import measure, oracle, peers, sets, timer
-from benchmarks.harness.cases import CASES, shape
+from benchmarks.harness import checks, measure, oracle, peers, sets, timer
+from benchmarks.harness.cases import CASES, Pass, shape
 from benchmarks.harness.inputs import make_inputs
 from benchmarks.harness.suite import Skip
 
@@ -38,7 +38,7 @@ def test_the_default_gpu_set_holds_the_headline_grid():
 
 @pytest.mark.parametrize("seq", [1, 64, 16384])
 def test_the_checked_rows_hold_both_ends(seq):
-    rows = measure.checked_rows(seq)
+    rows = checks.checked_rows(seq)
     assert (rows[0], rows[-1]) == (0, seq - 1)
     assert min(seq, 62) <= len(rows) <= 64
 
@@ -89,9 +89,10 @@ def test_the_gpu_timer_rotates_and_keeps_the_flush_and_the_wait_out_of_its_sampl
 
 
 @pytest.mark.gpu
-def test_the_gpu_reference_is_checked_weighed_and_timed():
+@pytest.mark.parametrize("pass_", Pass)
+def test_the_gpu_reference_is_checked_weighed_and_timed(pass_):
     case = CASES["gqa-1024"]
-    error, peak_bytes = measure.trial(case, "cudnn", "cuda")
+    error, peak_bytes = measure.trial(case, "cudnn", "cuda", pass_)
     assert 0 < error < 0.01
     assert peak_bytes >= 2 * case.batch * case.seq * case.heads * case.dim_v
-    assert len(measure.timing(case, "cudnn", "cuda").ratios()) == 10
+    assert len(measure.timing(case, "cudnn", "cuda", pass_).ratios()) == 10

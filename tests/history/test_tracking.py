@@ -1,8 +1,16 @@
 """Parts of the runner that need no asv command."""
 
+import json
+import re
+from collections import deque
+
 import pytest
 
+from benchmarks.harness.cases import CASES
+from benchmarks.harness.sets import GRIDS
+from tracking import demands, pool
 from tracking.interpreter import Interpreter, SetupError, ensure_virtualenv
+from tracking.messages import Point
 from tracking.notes import Notes
 from tracking.pool import worker_limit
 
@@ -33,6 +41,46 @@ def test_workers_are_limited_by_the_card_and_by_the_user(monkeypatch):
     monkeypatch.setenv("ATTNKERN_BENCH_WORKERS", "0")
     with pytest.raises(SetupError, match="ATTNKERN_BENCH_WORKERS is '0'"):
         worker_limit(small_card)
+
+
+def gpu_points(set_name):
+    return [
+        Point(suite, 0, case, variant, (), 1.0)
+        for suite, grid in GRIDS.items()
+        for case, variant in sorted(grid.points(set_name, "cuda"))
+    ]
+
+
+def test_each_team_of_the_default_set_has_a_worker_of_its_own_on_an_h100(monkeypatch):
+    monkeypatch.delenv("ATTNKERN_BENCH_WORKERS", raising=False)
+    monkeypatch.setattr(pool.os, "sched_getaffinity", lambda _: range(16))
+    shares = pool._share_out(gpu_points("default"), worker_limit(described(gpu="H100", gpu_bytes=79 << 30)))
+    assert [len(set(map(demands.team, share))) for share in shares] == [1] * 15
+
+
+@pytest.mark.parametrize("room", [0, 60 << 30])
+def test_points_that_do_not_fit_together_wait_their_turn(monkeypatch, room):
+    held, crowds = {}, []
+
+    class Worker:
+        connection = None
+
+        def ask(self, step, point):
+            held[self] = demands.gpu_bytes(point)
+            crowds.append(list(held.values()))
+
+        def answer(self, point):
+            del held[self]
+            return {}
+
+    monkeypatch.setattr(pool.multiprocessing.connection, "wait", lambda *_, **__: None)
+    points = gpu_points("large")
+    queues = {Worker(): deque(share) for share in pool._share_out(points, 15)}
+    prepared = [point for point, _ in pool._run("prepare", queues, room)]
+
+    assert sorted(map(str, prepared)) == sorted(map(str, points))
+    assert all(len(crowd) == 1 or sum(crowd) <= room for crowd in crowds)
+    assert (max(map(len, crowds)) > 1) == (room > 0)
 
 
 def test_notes_of_a_later_format_are_not_overwritten(tmp_path):
@@ -68,3 +116,21 @@ def test_speeds_are_summarised_unless_a_point_failed():
         ["geometric", "mean", "2.000", "failed"],
         ["worst", "1.000", "failed"],
     ]
+
+
+def test_a_backward_suite_prints_its_speeds_and_the_rate_of_its_own_flops(tmp_path):
+    pytest.importorskip("tabulate")
+    from tracking.speeds import tables
+
+    params = [["'packed-cv1'"], ["'hopper'"]]
+    values = {"ratio": 0.5, "ratio_to_dense": 1.25, "seconds": CASES["packed-cv1"].flops / 100e12}
+    results = {f"packed.BackwardGpu.track_{name}": [[value], params] for name, value in values.items()}
+    path = tmp_path / "commit.json"
+    path.write_text(json.dumps({"result_columns": ["result", "params"], "results": results}))
+
+    printed = tables(path, "packed.BackwardGpu", re.compile("cv1"), everything=True)
+    assert {title: text.split()[-1] for title, text in printed} == {
+        "speed against the reference": "2.000",
+        "FLOP rate against a dense batch of the mean length": "0.800",
+        "TFLOP/s": "250.0",
+    }

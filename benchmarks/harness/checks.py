@@ -1,0 +1,141 @@
+"""Runs a point once and holds its result to the oracles, on as much of it as float64 can afford."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from benchmarks.harness import gradient_oracle, oracle
+from benchmarks.harness.cases import Case, Pass
+from benchmarks.harness.inputs import PACKING, Inputs, make_output_gradient
+from benchmarks.harness.passes import make_call
+
+_CHECKED_ROWS = 64
+# The slowest call that is measured takes well under a second.
+_HUNG_AFTER_SECONDS = 20.0
+_DROPOUT_SEED = 0
+_DEVIATIONS_OF_THE_KEPT_SHARE = 6
+
+
+class _Piece(NamedTuple):
+    """One sequence and one KV head with its query heads: a whole problem of its own."""
+
+    sequence: tuple[slice | None, slice]  # indexes a dense or a packed tensor, and gives a batch of one
+    heads: slice
+    kv_heads: slice
+
+    def of_queries(self, tensor: Tensor) -> Tensor:
+        return tensor[self.sequence][:, :, self.heads]
+
+    def of_inputs(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        return self.of_queries(q), *(tensor[self.sequence][:, :, self.kv_heads] for tensor in (k, v))
+
+
+def output_error(case: Case, variant: str, inputs: Inputs) -> float:
+    """The relative L2 error of the output. Raises AssertionError if the output is wrong."""
+    out = _finished(make_call(variant, inputs, Pass.FORWARD), inputs)
+    q, k, v, options = inputs
+    if not case.is_packed:
+        return oracle.check(out, None, q, k, v, rows=checked_rows(case.seq), **options)
+    _require_finite_like("out", out, (*q.shape[:2], case.dim_v), q)
+    errors = []
+    for piece in _pieces(case):
+        found, tensors = piece.of_queries(out), piece.of_inputs(q, k, v)
+        rows = checked_rows(found.shape[1])
+        errors.append(oracle.check(found, None, *tensors, rows=rows, **_oracle_options(inputs, piece)))
+    return errors[0]
+
+
+def gradient_error(case: Case, variant: str, inputs: Inputs) -> float:
+    """The worst relative L2 error of dq, dk and dv. Raises AssertionError if one of them is wrong."""
+    torch.manual_seed(_DROPOUT_SEED)
+    call = make_call(variant, inputs, Pass.BACKWARD)
+    # The second call's: every call that is timed finds the graph already used.
+    first, gradients = (_finished(call, inputs) for _ in range(2))
+    if case.deterministic:
+        oracle.require(all(map(torch.equal, first, gradients)), "the gradients of two deterministic calls differ")
+    del call, first
+    q, k, v, _ = inputs
+    for name, gradient, tensor in zip(("dq", "dk", "dv"), gradients, (q, k, v), strict=True):
+        _require_finite_like(name, gradient, tensor.shape, tensor)
+
+    d_out, errors = make_output_gradient(inputs), []
+    for piece in _pieces(case):
+        options = _oracle_options(inputs, piece)
+        if case.dropout_p:
+            options["keep"] = _kept_weights(case, variant, inputs, piece)
+        tensors = (*piece.of_inputs(q, k, v), piece.of_queries(d_out))
+        errors.append(gradient_oracle.check(piece.of_inputs(*gradients), *tensors, **options))
+    return errors[0]
+
+
+def checked_rows(seq: int) -> Tensor:
+    """The first and last query rows, and a seeded sample between them: all of float64 would take minutes."""
+    sample = torch.randperm(seq, generator=torch.Generator().manual_seed(0))[: _CHECKED_ROWS - 2]
+    return torch.cat([sample, torch.tensor([0, seq - 1])]).unique()
+
+
+def _pieces(case: Case) -> list[_Piece]:
+    """The longest sequence, whose error is the steadiest and is stored, then the shortest, the first and the last."""
+    lengths, group = case.lengths, case.heads // case.kv_heads
+    offsets = [0, *itertools.accumulate(lengths)]
+    pieces = []
+    for index in dict.fromkeys([lengths.index(max(lengths)), lengths.index(min(lengths)), 0, case.batch - 1]):
+        packed, dense = (None, slice(*offsets[index : index + 2])), (slice(index, index + 1), slice(None))
+        # The first sequence has the first head, and the last the last.
+        head = index * (case.kv_heads - 1) // max(1, case.batch - 1)
+        heads = slice(head * group, (head + 1) * group)
+        pieces.append(_Piece(packed if case.is_packed else dense, heads, slice(head, head + 1)))
+    return pieces
+
+
+def _oracle_options(inputs: Inputs, piece: _Piece) -> dict[str, Any]:
+    return {
+        name: value[piece.heads] if isinstance(value, Tensor) else value
+        for name, value in inputs.options.items()
+        if name not in (*PACKING, "deterministic")
+    }
+
+
+def _kept_weights(case: Case, variant: str, inputs: Inputs, piece: _Piece) -> Tensor:
+    """Dropout's mask, read from outside: with the same seed and with columns of the identity for V, out is weights."""
+    identity = torch.eye(case.dim_v, dtype=inputs.v.dtype, device=inputs.v.device)
+    # With gradients on, as in the call that is checked, so that the same kernel runs.
+    q, k = (tensor.detach().requires_grad_() for tensor in (inputs.q, inputs.k))
+    columns = []
+    for first in range(0, case.seq, case.dim_v):
+        v = torch.zeros_like(inputs.v)
+        v[:, first : first + case.dim_v] = identity[: case.seq - first, None]
+        torch.manual_seed(_DROPOUT_SEED)
+        out = make_call(variant, Inputs(q, k, v.requires_grad_(), inputs.options), Pass.FORWARD)()
+        columns.append(piece.of_queries(out) != 0)
+    keep = torch.cat(columns, dim=3)[..., : case.seq].transpose(1, 2)
+
+    p, weights = case.dropout_p, keep.shape[1] * case.visible_pairs(case.seq)
+    dropped = 1 - int(keep.sum()) / weights
+    allowed = _DEVIATIONS_OF_THE_KEPT_SHARE * math.sqrt(p * (1 - p) / weights)
+    oracle.require(abs(dropped - p) <= allowed, f"{dropped:.4f} of the weights are dropped; expected {p}")
+    return keep
+
+
+def _require_finite_like(name: str, tensor: Tensor, shape: Sequence[int], like: Tensor) -> None:
+    oracle.check_form(name, tensor, tuple(shape), like.dtype, like.device)
+    oracle.require(bool(tensor.isfinite().all()), f"{name} holds NaN or infinity")
+
+
+def _finished(call: Callable[[], Any], inputs: Inputs) -> Any:
+    """Gives up on a deadlocked kernel long before the timeout does, which has to allow for compiling."""
+    result = call()
+    if inputs.q.is_cuda:
+        done = torch.cuda.Event()
+        done.record()
+        deadline = time.monotonic() + _HUNG_AFTER_SECONDS
+        while not done.query():
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the kernel is still running after {_HUNG_AFTER_SECONDS:.0f} s")
+            time.sleep(1e-3)
+    return result
