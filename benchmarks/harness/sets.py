@@ -130,7 +130,7 @@ COMPILED_BACKWARD_SM90 = Grid(
     pass_=Pass.BACKWARD,
     cases=(*cases.KERNELS, *cases.TRAINING_KERNELS),
     variants=_KERNELS,
-    default=_cross(["bf16-dim128"], ("hopper", "triton_tma")),
+    default=_cross(["bf16-dim128"], ["hopper"]),
 )
 
 # By the name that asv gives the suite's class.
