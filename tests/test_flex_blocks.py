@@ -25,10 +25,10 @@ def listed(counts, indices):
     return [row[:count] for count, row in zip(counts[0, 0].tolist(), indices[0, 0].tolist(), strict=True)]
 
 
-def brute_force(seq_q, seq_k, left, right):
+def brute_force(seq_q, seq_k, left, right, transposed=False):
     ahead = torch.arange(seq_k) - (torch.arange(seq_q)[:, None] + seq_k - seq_q)
     visible = (ahead >= (-torch.inf if left is None else -left)) & (ahead <= (torch.inf if right is None else right))
-    rows = [row.split(BLOCK, dim=1) for row in visible.split(BLOCK)]
+    rows = [row.split(BLOCK, dim=1) for row in (visible.T if transposed else visible).split(BLOCK)]
     partial = [[index for index, block in enumerate(row) if block.any() and not block.all()] for row in rows]
     full = [[index for index, block in enumerate(row) if block.all()] for row in rows]
     padding = [[]] if len(rows) == 1 else []
@@ -43,6 +43,13 @@ def test_lists_match_brute_force(seq_q, seq_k):
         assert all(tensor.dtype == torch.int32 and tensor.is_contiguous() for tensor in lists)
         for indices in (lists.partial_indices, lists.full_indices):
             assert indices.min() >= 0 and indices.max() * BLOCK < seq_k
+
+
+@pytest.mark.parametrize(("seq_q", "seq_k"), LENGTHS)
+def test_transposed_lists_match_brute_force(seq_q, seq_k):
+    for window in itertools.product(SIDES, SIDES):
+        lists = block_lists(band_of(seq_q, seq_k, window).transposed, DEVICE)
+        assert (listed(*lists[:2]), listed(*lists[2:])) == brute_force(seq_q, seq_k, *window, transposed=True), window
 
 
 def test_a_long_causal_mask_takes_a_few_megabytes():

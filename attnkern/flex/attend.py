@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from attnkern.flex import masks, scores
-from attnkern.flex.blocks import BLOCK
+from attnkern.flex import masks
+from attnkern.flex.blocks import BLOCK, BlockLists
 from attnkern.flex.operands import Operands
+from attnkern.flex.scoring import kernel_scale, score_mod
 from attnkern.variant import Result
 
 # While it traces, PyTorch sets process-wide flags that break compiled calls in other threads. Eager Flex traces too.
@@ -21,7 +22,7 @@ _LOCK = threading.RLock()
 
 @contextlib.contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """Keeps other threads, and the caller's grad and autocast modes, away from `attend`."""
+    """Keeps other threads, and the caller's grad and autocast modes, away from FlexAttention."""
     with _LOCK, torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
 
@@ -32,9 +33,9 @@ def attend(operands: Operands, kernel_options: Any = None) -> Result:
         q,
         k,
         v,
-        score_mod=_score_mod(operands),
-        block_mask=_block_mask(operands),
-        scale=operands.dim**-0.5 if operands.scale is None else 1.0,
+        score_mod=score_mod(operands.scoring),
+        block_mask=block_mask(q, k, masks.band(operands.lowest, operands.highest), operands.blocks),
+        scale=kernel_scale(operands.scoring, operands.dim),
         enable_gqa=q.shape[1] != k.shape[1],
         kernel_options=kernel_options,
         return_aux=AuxRequest(lse=operands.return_lse or sinks is not None),
@@ -48,25 +49,12 @@ def attend(operands: Operands, kernel_options: Any = None) -> Result:
     return out.transpose(1, 2).contiguous(), lse.contiguous() if operands.return_lse and lse is not None else None
 
 
-def _block_mask(operands: Operands) -> BlockMask:
-    return BlockMask.from_kv_blocks(
-        *operands.blocks,
-        BLOCK_SIZE=BLOCK,
-        mask_mod=masks.band(operands.lowest, operands.highest),
-        seq_lengths=(operands.q.shape[2], operands.k.shape[2]),
-        compute_q_blocks=False,  # only the backward pass reads them
-    )
-
-
-def _score_mod(operands: Operands) -> scores.ScoreMod | None:
-    mods = []
-    if operands.scale is not None:
-        mods.append(scores.scaled(operands.scale))
-    if operands.softcap is not None:
-        mods.append(scores.softcap(operands.softcap))
-    if operands.slopes is not None and operands.first_position is not None:
-        mods.append(scores.alibi(operands.slopes, operands.first_position))
-    return scores.chain(mods) if mods else None
+def block_mask(
+    q: Tensor, k: Tensor, mask_mod: Any, key_blocks: BlockLists, query_blocks: BlockLists | None = None
+) -> BlockMask:
+    """Only the backward pass reads `query_blocks`."""
+    lists: tuple[Any, ...] = (*key_blocks, *((None,) * 4 if query_blocks is None else query_blocks))
+    return BlockMask((q.shape[2], k.shape[2]), *lists, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=mask_mod)  # type: ignore[misc]
 
 
 def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:

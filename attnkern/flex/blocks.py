@@ -1,5 +1,6 @@
 """Which blocks of keys each block of queries visits, worked out from the window without looking at any pair."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -26,9 +27,27 @@ class Band(NamedTuple):
         return cls(seq_q, seq_k, lowest, highest)
 
     @property
+    def transposed(self) -> "Band":
+        """With queries and keys exchanged: the backward pass also goes from each key to the queries that see it."""
+        return Band(self.seq_k, self.seq_q, -self.highest, -self.lowest)
+
+    @property
     def table_shape(self) -> tuple[int, int]:
-        """Blocks of queries and of keys. At least two, because a size of 1 would be compiled separately."""
-        return max(2, -(-self.seq_q // BLOCK)), max(2, -(-self.seq_k // BLOCK))
+        return _table_size(self.seq_q), _table_size(self.seq_k)
+
+
+class Ranges(NamedTuple):
+    """Query `i` sees the keys from `start[i]` up to `stop[i]`. Both are int32, and neither falls as `i` rises."""
+
+    start: Tensor
+    stop: Tensor
+    seq_k: int
+
+    def transposed(self) -> "Ranges":
+        """For each key, the queries that see it."""
+        keys = torch.arange(self.seq_k, dtype=torch.int32, device=self.start.device)
+        start, stop = (torch.searchsorted(ends, keys, right=True, out_int32=True) for ends in (self.stop, self.start))
+        return Ranges(start, stop, self.start.shape[0])
 
 
 class BlockLists(NamedTuple):
@@ -42,22 +61,35 @@ class BlockLists(NamedTuple):
 
 def block_lists(band: Band, device: torch.device) -> BlockLists:
     """Computed on the device: a copy from the host would wait for it, and cannot be captured in a CUDA graph."""
-    rows, columns = band.table_shape
+
+    def keys_of(queries: Tensor) -> tuple[Tensor, Tensor]:
+        return (queries + band.lowest).clamp(0, band.seq_k), (queries + (band.highest + 1)).clamp(0, band.seq_k)
+
+    return _lists(keys_of, band.seq_q, band.seq_k, device)
+
+
+def block_lists_of_ranges(ranges: Ranges) -> BlockLists:
+    start, stop, seq_k = ranges
+    return _lists(lambda queries: (start[queries], stop[queries]), start.shape[0], seq_k, start.device)
+
+
+def _lists(
+    keys_of: Callable[[Tensor], tuple[Tensor, Tensor]], seq_q: int, seq_k: int, device: torch.device
+) -> BlockLists:
+    """`keys_of` gives the start and stop of each query's keys. Neither falls, so a block's two ends settle its row."""
+    rows, columns = _table_size(seq_q), _table_size(seq_k)
     first_query = torch.arange(0, rows * BLOCK, BLOCK, dtype=torch.int32, device=device).view(1, 1, rows, 1)
-    last_query = (first_query + (BLOCK - 1)).clamp(max=band.seq_q - 1)
+    start_of_first, stop_of_first = keys_of(first_query.clamp(max=seq_q - 1))
+    start_of_last, stop_of_last = keys_of((first_query + (BLOCK - 1)).clamp(max=seq_q - 1))
 
-    def keys(first: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
-        return first.clamp(0, band.seq_k), (last + 1).clamp(0, band.seq_k)
-
-    # The blocks that hold a key which some query of the row sees.
-    start, stop = keys(first_query + band.lowest, last_query + band.highest)
-    first_seen = start // BLOCK
-    seen = torch.where((start < stop) & (first_query < band.seq_q), _blocks_to_cover(stop) - first_seen, 0)
+    # The blocks from the first key that some query of the row sees to the last.
+    first_seen = start_of_first // BLOCK
+    sees_any = (start_of_first < stop_of_last) & (first_query < seq_q)
+    seen = torch.where(sees_any, _blocks_to_cover(stop_of_last) - first_seen, 0)
 
     # Among them, those whose keys every query of the row sees. The last block of the keys may be short.
-    start, stop = keys(last_query + band.lowest, first_query + band.highest)
-    first_full = _blocks_to_cover(start)
-    end_full = torch.where(stop == band.seq_k, _blocks_to_cover(stop), stop // BLOCK)
+    first_full = _blocks_to_cover(start_of_last)
+    end_full = torch.where(stop_of_first == seq_k, _blocks_to_cover(stop_of_first), stop_of_first // BLOCK)
     full = (end_full - first_full).clamp(min=0).minimum(seen)
 
     slots = torch.arange(columns, dtype=torch.int32, device=device)
@@ -65,8 +97,13 @@ def block_lists(band: Band, device: torch.device) -> BlockLists:
     partial_indices += (partial_indices >= first_full) * full
     full_indices = first_full + slots
     for indices in (partial_indices, full_indices):
-        indices.clamp_(max=(band.seq_k - 1) // BLOCK)
+        indices.clamp_(max=(seq_k - 1) // BLOCK)
     return BlockLists((seen - full).view(1, 1, rows), partial_indices, full.view(1, 1, rows), full_indices)
+
+
+def _table_size(tokens: int) -> int:
+    """At least two blocks, because a size of 1 would be compiled separately."""
+    return max(2, -(-tokens // BLOCK))
 
 
 def _blocks_to_cover(keys: Tensor) -> Tensor:

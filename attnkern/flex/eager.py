@@ -1,18 +1,39 @@
 """Runs FlexAttention unfused: it holds every score in memory."""
 
+import contextlib
 import warnings
 
 import torch
+from torch._C import DispatchKey
 
-from attnkern.flex.attend import attend, isolated
-from attnkern.flex.operands import Operands
-from attnkern.problem import Problem
+from attnkern.flex.attend import attend
+from attnkern.flex.differentiate import differentiate, finished
+from attnkern.flex.operands import BackwardOperands, Operands
+from attnkern.problem import Gradients
 from attnkern.variant import Result
 
+_VMAP_KEYS = (
+    DispatchKey.FuncTorchDynamicLayerFrontMode,
+    DispatchKey.FuncTorchDynamicLayerBackMode,
+    DispatchKey.FuncTorchVmapMode,
+    DispatchKey.FuncTorchBatched,
+)
 
-# The caller's torch.compile would otherwise fuse it.
-@torch.compiler.disable
-def forward(problem: Problem) -> Result:
-    with isolated(problem.q.device), warnings.catch_warnings():
+
+def forward(operands: Operands) -> Result:
+    with _vmap_switched_on(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
-        return attend(Operands.of(problem))
+        return attend(operands)
+
+
+def backward(operands: Operands, backward: BackwardOperands) -> Gradients:
+    with _vmap_switched_on():
+        return finished(differentiate(operands, backward, {}), operands)
+
+
+def _vmap_switched_on() -> contextlib.AbstractContextManager[object]:
+    """Eager Flex applies its mods with vmap, which is off inside an op that a dispatch mode has called."""
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in _VMAP_KEYS:
+        excluded = excluded.remove(key)
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)

@@ -40,14 +40,19 @@ def inductor_objections(problem: Problem) -> Iterator[str]:
     elif problem.q.is_cpu:
         if problem.return_lse or problem.sinks is not None:
             yield "compiled FlexAttention gives no lse on a CPU, and return_lse and sinks need it"
+        if problem.needs_gradient:
+            yield "compiled FlexAttention has no backward pass on a CPU, so it gives no gradients there"
         yield from _CPU_TOOLCHAIN_OBJECTIONS
 
 
 def eager_bytes(problem: Problem) -> int:
-    """The peak of an eager call: five float32 copies of the scores, int64 distances, and K and V for every head."""
+    """The peak of an eager call: float32 copies of the scores, int64 distances, and K and V for every head."""
+    scores, operands = (9, 4) if problem.needs_gradient else (5, 2)
     pairs, heads = problem.seq_q * problem.seq_k, problem.batch * problem.heads
     rows = heads * (problem.seq_q + problem.seq_k)
-    return pairs * (5 * 4 * heads + 2 * 8) + rows * 2 * 4 * (padded_dim(problem.dim) + padded_dim(problem.dim_v))
+    return pairs * (scores * 4 * heads + 2 * 8) + rows * operands * 4 * (
+        padded_dim(problem.dim) + padded_dim(problem.dim_v)
+    )
 
 
 def _shared_objections(problem: Problem) -> Iterator[str]:
@@ -55,6 +60,8 @@ def _shared_objections(problem: Problem) -> Iterator[str]:
         yield f"it needs a CUDA or CPU device, not {problem.q.device.type}"
     if problem.q.dtype == torch.float64:
         yield "it takes float16, bfloat16 and float32, not float64"
+    if problem.dropout_p:
+        yield "FlexAttention has no dropout"
 
 
 def _gpu_kernel_objections(problem: Problem) -> Iterator[str]:

@@ -1,13 +1,17 @@
 """A Problem as FlexAttention takes it: heads before tokens, few layouts, and every free number in a tensor."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnkern.flex import constants
-from attnkern.flex.blocks import Band, BlockLists
-from attnkern.problem import Problem
+from attnkern.flex.blocks import Band, BlockLists, Ranges, block_lists_of_ranges
+from attnkern.flex.documents import Documents
+from attnkern.flex.scoring import Scoring
+from attnkern.problem import Gradients, Outcome, Problem
+from attnkern.variant import Result
 
 
 class Operands(NamedTuple):
@@ -15,37 +19,34 @@ class Operands(NamedTuple):
     k: Tensor  # [batch, kv_heads, seq_k, padded dim]
     v: Tensor  # [batch, kv_heads, seq_k, padded dim_v]
     blocks: BlockLists
-    lowest: Tensor  # the visible diagonals, as in Band
+    lowest: Tensor  # the visible diagonals, as in Band; if packed, those of each query
     highest: Tensor
-    scale: Tensor | None  # None is the default scale, which needs no score mod
-    softcap: Tensor | None
-    slopes: Tensor | None  # [heads] or [batch, heads]
-    first_position: Tensor | None  # of query 0 among the keys; given with the slopes
+    scoring: Scoring
     sinks: Tensor | None
     dim: int  # before padding
     dim_v: int
     return_lse: bool
 
     @classmethod
-    def of(cls, problem: Problem) -> "Operands":
-        device, band, slopes = problem.q.device, Band.of(problem), problem.alibi_slopes
-        if slopes is not None and (problem.batch == 1 or slopes.stride(0) == 0):
-            slopes = slopes[0]
-        shift = problem.seq_k - problem.seq_q
-        default_scale = problem.scale == problem.dim**-0.5
+    def of(cls, problem: Problem, documents: Documents | None = None) -> "Operands":
+        device = problem.q.device
+        if documents is None:
+            band = Band.of(problem)
+            lists = constants.block_lists(band, device)
+            lowest, highest = constants.integer(band.lowest, device), constants.integer(band.highest, device)
+        else:
+            lists = block_lists_of_ranges(documents.ranges)
+            lowest, highest = documents.diagonals()
         # Each tensor is detached into an object of its own: Dynamo recompiles when two inputs become the same one.
         return cls(
             # The output takes the layout of q, and must have its tokens outermost.
             q=_heads_first(problem.q, may_stay_head_major=False),
             k=_heads_first(problem.k, may_stay_head_major=True),
             v=_heads_first(problem.v, may_stay_head_major=True),
-            blocks=constants.block_lists(band, device),
-            lowest=constants.integer(band.lowest, device).detach(),
-            highest=constants.integer(band.highest, device).detach(),
-            scale=None if default_scale else constants.real(problem.scale, device).detach(),
-            softcap=None if problem.softcap is None else constants.real(problem.softcap, device).detach(),
-            slopes=None if slopes is None else _dense(slopes.float()).detach(),
-            first_position=None if slopes is None else constants.integer(shift, device).detach(),
+            blocks=lists,
+            lowest=lowest.detach(),
+            highest=highest.detach(),
+            scoring=_scoring(problem, documents),
             sinks=None if problem.sinks is None else _dense(problem.sinks.float()).detach(),
             dim=problem.dim,
             dim_v=problem.dim_v,
@@ -53,9 +54,54 @@ class Operands(NamedTuple):
         )
 
 
+class BackwardOperands(NamedTuple):
+    """What the backward pass takes beside the Operands."""
+
+    out: Tensor  # [batch, heads, seq_q, padded dim_v]
+    lse: Tensor  # [batch, heads, seq_q]
+    d_out: Tensor
+    d_lse: Tensor | None
+    query_blocks: BlockLists  # for each block of keys
+    deterministic: bool
+
+    @classmethod
+    def of(cls, problem: Problem, outcome: Outcome, seen_by: Ranges | None = None) -> "BackwardOperands":
+        """`seen_by` has the queries that see each key, if the problem is packed."""
+        if seen_by is None:
+            lists = constants.block_lists(Band.of(problem).transposed, problem.q.device)
+        else:
+            lists = block_lists_of_ranges(seen_by)
+        return cls(
+            out=_heads_first(outcome.out, may_stay_head_major=False),
+            lse=_per_row(outcome.lse),
+            d_out=_heads_first(outcome.d_out, may_stay_head_major=True),
+            d_lse=None if outcome.d_lse is None else _per_row(outcome.d_lse),
+            # A symmetric band has the same cached lists both ways.
+            query_blocks=BlockLists(*(tensor.detach() for tensor in lists)),
+            deterministic=problem.deterministic,
+        )
+
+
+# What a variant supplies: the two passes, eager or compiled.
+Attend = Callable[[Operands], Result]
+Differentiate = Callable[[Operands, BackwardOperands], Gradients]
+
+
 def padded_dim(dim: int) -> int:
     """The GPU's matrix instructions need 16 columns, and its wide loads need rows of a multiple of 16 bytes."""
     return max(16, -(-dim // 8) * 8)
+
+
+def _scoring(problem: Problem, documents: Documents | None) -> Scoring:
+    device, slopes, shift = problem.q.device, problem.alibi_slopes, None
+    if slopes is not None and documents is not None:
+        slopes, shift = _per_row(slopes.float()[documents.sequence].T[None]), documents.shift
+    elif slopes is not None:
+        slopes = _dense((slopes[0] if problem.batch == 1 or slopes.stride(0) == 0 else slopes).float()).detach()
+        shift = constants.integer(problem.seq_k - problem.seq_q, device).detach()
+    scale = None if problem.scale == problem.dim**-0.5 else constants.real(problem.scale, device).detach()
+    softcap = None if problem.softcap is None else constants.real(problem.softcap, device).detach()
+    return Scoring(scale, softcap, slopes, shift)
 
 
 def _heads_first(tensor: Tensor, may_stay_head_major: bool) -> Tensor:
@@ -73,6 +119,12 @@ def _heads_first(tensor: Tensor, may_stay_head_major: bool) -> Tensor:
         head_stride, token_stride = width, heads * width
     # Spelt out because an axis of size 1 may carry any stride; detached so that Dynamo ignores the base of the view.
     return tensor.as_strided((batch, heads, seq, width), (seq * heads * width, head_stride, token_stride, 1)).detach()
+
+
+def _per_row(tensor: Tensor) -> Tensor:
+    """A dense `[batch, heads, seq]` tensor, with its strides spelt out likewise."""
+    _, heads, seq = tensor.shape
+    return _dense(tensor).as_strided(tensor.shape, (heads * seq, seq, 1)).detach()
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from attnkern.flex.masks import of_query
+
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
@@ -22,12 +24,15 @@ def softcap(cap: Tensor) -> ScoreMod:
     return score_mod
 
 
-def alibi(slopes: Tensor, first_position: Tensor) -> ScoreMod:
-    """`slopes` is `[heads]` or `[batch, heads]`. Query 0 sits at `first_position` among the keys."""
+def alibi(slopes: Tensor, shift: Tensor) -> ScoreMod:
+    """`slopes` is `[heads]`, `[batch, heads]` or `[batch, heads, seq_q]`.
+
+    Query `i` sits at `i + shift` among the keys, and `shift` is a scalar or `[seq_q]`.
+    """
 
     def score_mod(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-        slope = slopes[h] if slopes.ndim == 1 else slopes[b, h]
-        return score - slope * torch.abs(q_idx + first_position - kv_idx)
+        slope = slopes[h] if slopes.ndim == 1 else slopes[b, h] if slopes.ndim == 2 else slopes[b, h, q_idx]
+        return score - slope * torch.abs(q_idx + of_query(shift, q_idx) - kv_idx)
 
     return score_mod
 

@@ -1,0 +1,27 @@
+"""From a Problem to Operands and back, for either variant."""
+
+from torch import Tensor
+
+from attnkern.flex import packed
+from attnkern.flex.attend import isolated
+from attnkern.flex.operands import Attend, BackwardOperands, Differentiate, Operands
+from attnkern.problem import Gradients, Outcome, Problem
+
+
+def forward(attend: Attend, problem: Problem) -> tuple[Tensor, Tensor]:
+    """An op always returns both tensors. The lse is left unwritten if nobody asked for it."""
+    with isolated(problem.q.device):
+        out, lse = packed.forward(attend, problem) if problem.is_packed else attend(Operands.of(problem))
+    return out, problem.new_lse() if lse is None else lse
+
+
+def backward(attend: Attend, differentiate: Differentiate, problem: Problem, outcome: Outcome) -> Gradients:
+    if not problem.return_lse:
+        # Only if the call was traced without gradients, as by torch.export, and is now being trained through.
+        outcome = outcome._replace(lse=forward(attend, problem._replace(return_lse=True))[1])
+    with isolated(problem.q.device):
+        if problem.is_packed:
+            gradients = packed.backward(differentiate, problem, outcome)
+        else:
+            gradients = differentiate(Operands.of(problem), BackwardOperands.of(problem, outcome))
+        return gradients if problem.sinks is None else gradients._replace(sinks=gradients.sinks.to(problem.sinks.dtype))
