@@ -1,6 +1,5 @@
 """How a call behaves towards its process: memory, streams, graphs, threads and compilations."""
 
-import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,19 +21,13 @@ from tests.support.cases import (
     check_case,
     each_variant,
 )
+from tests.support.machine import with_peak_bytes
 
 PLAIN = Case(causal=True)
 WITH_OPTIONS = Case(70, 150, batch=2, heads=4, kv_heads=2, **EVERY_OPTION, inductor=True)
 MANY_TILES = Case(1024, 1024, batch=4, heads=32, kv_heads=8, dim=128, causal=True)
 # Eager FlexAttention is a debugging aid of PyTorch's, which promises nothing about graphs or waiting.
 ASYNCHRONOUS = [name for name in VARIANTS if name != "flex_eager"]
-
-
-def _with_peak_bytes(call):
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    return call(), torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
 @pytest.mark.gpu
@@ -44,7 +37,7 @@ def test_allocates_only_its_results(variant, case):
     # The layout that a model has after its projections, which must not be copied either.
     k = k.transpose(1, 2).contiguous().transpose(1, 2)
     attend(variant, q, k, v, **options)
-    (out, lse), peak = _with_peak_bytes(lambda: attend(variant, q, k, v, **options))
+    (out, lse), peak = with_peak_bytes(lambda: attend(variant, q, k, v, **options))
     assert out.nbytes + lse.nbytes <= peak <= out.nbytes + lse.nbytes + 4096
 
 
@@ -55,7 +48,7 @@ def test_scores_are_never_held_whole_even_after_many_lengths(variant, case):
     q, k, v, options = case.inputs()
     for length in range(130, 142):
         attend(variant, q[:, :length], k[:, :length], v[:, :length], **options)
-    (out, lse), peak = _with_peak_bytes(lambda: attend(variant, q, k, v, **options))
+    (out, lse), peak = with_peak_bytes(lambda: attend(variant, q, k, v, **options))
     assert peak < case.seq_q * case.seq_k
     oracle.check(out, lse, q, k, v, rows=torch.arange(8199, 0, -61), **options)
 

@@ -17,6 +17,7 @@ import attnkern
 from attnkern import registry
 from tests.support.cases import EVERY_OPTION, QUICK_VARIANTS, Case, attend_and_check
 from tests.support.machine import DEVICE, INTERPRETED, ON_GPU
+from tests.support.training import PACKING
 
 HOPPER = {"hopper"}
 TRITON = {"triton", "triton_tma", "triton_persistent", "triton_persistent_tma"}
@@ -133,9 +134,10 @@ def test_named_variant_runs_or_says_why_not(variant, case, launches):
 
 
 @pytest.mark.parametrize("case", [Case(9, 9), Case(9, 9, dtype=torch.float32), Case(9, 9, dim=512)], ids=str)
-def test_default_is_the_first_kernel_that_fits_on_a_gpu_and_torch_on_a_cpu(case, launches):
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_default_is_the_first_kernel_that_fits_on_a_gpu_and_torch_on_a_cpu(case, needs_gradient, launches):
     q, k, v, _ = case.inputs()
-    attnkern.attention(q, k, v)
+    attnkern.attention(q.requires_grad_(needs_gradient), k, v)
     kernels = [name for name in attnkern.variants() if name in _able(case, DEVICE) - FLEX]
     expected = "hopper" if "hopper" in kernels else kernels[0]
     assert launches == [expected if ON_GPU else "torch"]
@@ -155,14 +157,47 @@ def test_unsupported_is_no_error_that_callers_already_catch():
     assert not issubclass(attnkern.Unsupported, NotImplementedError | ValueError | TypeError)
 
 
+def _packed(q, k, v, options):
+    """Each entry of the batch as a sequence."""
+    offsets = [torch.arange(len(q) + 1, device=q.device) * tensor.shape[1] for tensor in (q, k)]
+    packing = dict(zip(PACKING, (*offsets, q.shape[1], k.shape[1]), strict=True))
+    return *(tensor.flatten(0, 1) for tensor in (q, k, v)), options | packing
+
+
+def _with_gradients(q, k, v, options):
+    if "sinks" in options:
+        options["sinks"].requires_grad_()
+    return *(tensor.detach().requires_grad_() for tensor in (q, k, v)), options
+
+
+# How each feature changes a call, and the variants that lack it.
+TRAINING = {
+    "packed": (_packed, set()),
+    "gradients": (_with_gradients, set() if ON_GPU else {"flex_inductor"}),
+    "dropout": (lambda q, k, v, options: (q, k, v, options | {"dropout_p": 0.1}), FLEX),
+    "deterministic": (lambda q, k, v, options: (q, k, v, options | {"deterministic": True}), set()),
+}
+
+
+@pytest.mark.parametrize("variant", attnkern.variants())
+@pytest.mark.parametrize(
+    "features", [*TRAINING, "packed gradients deterministic", "packed gradients deterministic dropout"]
+)
+def test_training_narrows_support_only_where_pinned(variant, features):
+    for case in ON_SM90:
+        arguments, expected = case.inputs(), _able(case, DEVICE)
+        for change, lacking in map(TRAINING.get, features.split()):
+            arguments, expected = change(*arguments), expected - lacking
+        reasons = attnkern.explain(*arguments[:3], **arguments[3])[variant]
+        assert (not reasons) == (variant in expected), (case, reasons)
+
+
 @pytest.mark.parametrize("variant", [None, *attnkern.variants()])
-@pytest.mark.parametrize("name", ["q", "k", "v", "alibi_slopes", "sinks"])
-def test_input_that_needs_a_gradient_is_refused(variant, name):
-    q, k, v, options = Case(9, 9, alibi="heads", sinks=True).inputs()
-    arguments = {"q": q, "k": k, "v": v, **options}
-    arguments[name].requires_grad_()
-    with pytest.raises(attnkern.Unsupported, match="grad"):
-        attnkern.attention(**arguments, variant=variant)
+def test_slopes_that_need_a_gradient_are_refused(variant):
+    q, k, v, options = Case(9, 9, alibi="heads").inputs()
+    options["alibi_slopes"].requires_grad_()
+    with pytest.raises(attnkern.Unsupported, match="alibi_slopes requires grad"):
+        attnkern.attention(q, k, v, **options, variant=variant)
 
 
 def _with_a_tangent(function, q):

@@ -89,6 +89,20 @@ def check(
     return max(errors)
 
 
+def sinks_gradient(
+    q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, d_lse: Tensor | None = None, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """d_sinks in float64, and its rounding term. Packed sequences share their sinks, so both are summed over them."""
+    given = _Options(**options)
+    has_pairs = q.numel() > 0 and k.numel() > 0
+    rounding = Rounding(q, k, v, given.sinks, _scale(q, given), given.softcap) if has_pairs else None
+    exact = _differentiate(q, k, v, d_out, d_lse, torch.float64, given, rounding)
+    assert exact[3] is not None
+    if rounding is not None:
+        return exact[3], rounding.unit * rounding.sizes(exact)[3]
+    return exact[3], torch.zeros_like(exact[3]) if d_lse is None else 2**-20 * d_lse.double().abs().sum((0, 2))
+
+
 def _well_formed(grads: Sequence[Tensor | None], inputs: Sequence[Tensor | None]) -> list[Tensor]:
     oracle.require(len(grads) in (3, 4), f"there are {len(grads)} gradients; expected dq, dk, dv and perhaps d_sinks")
     found = []

@@ -1,5 +1,6 @@
 """Where the tests run: on the GPU if there is one, and otherwise on the CPU with Triton's interpreter."""
 
+import gc
 import os
 
 import torch
@@ -12,3 +13,10 @@ HALF = torch.bfloat16 if ON_GPU else torch.float16
 OTHER_HALF = torch.float16 if ON_GPU else torch.bfloat16
 # Room for a few cold compilations on a busy machine.
 HANG_SECONDS = 90 if ON_GPU else 300
+
+
+def with_peak_bytes(call):
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    return call(), torch.cuda.memory_stats()["requested_bytes.all.peak"] - before

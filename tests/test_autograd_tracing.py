@@ -1,0 +1,98 @@
+"""Both passes under `torch.compile`, and the ops that make that work."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attnkern.validation import validate_either
+from tests.support.cases import each_variant
+from tests.support.grading import check
+from tests.support.machine import DEVICE
+from tests.support.training import (
+    EVERY_SWITCH,
+    EVERY_TERM,
+    GROUPED,
+    MAIN,
+    OWN,
+    Packed,
+    Result,
+    Step,
+    attend,
+    backward,
+    forward,
+    require_call,
+)
+
+# No two sizes are equal, or Dynamo would take them for one.
+DENSE = Step(19, 33, batch=3, **GROUPED, **EVERY_TERM)
+PACKED = Packed((11, 0, 7), (20, 5, 9), **GROUPED, **EVERY_SWITCH)
+
+
+@pytest.fixture(autouse=True)
+def _forget_compiled_functions():
+    """Every test compiles the same function, and Dynamo allows it eight compilations."""
+    yield
+    torch._dynamo.reset_code(attend.__code__)
+
+
+def _train_compiled(compiled, variant, call):
+    call = call.with_leaves()
+    require_call(variant, call)
+    torch.manual_seed(0)
+    return backward(Result(*compiled(variant, call)), call)
+
+
+def _longer(case):
+    if isinstance(case, Packed):
+        return replace(case, seq_q=(13, 3, 7, 0, 1), seq_k=(17, 0, 22, 2, 1))
+    return replace(case, seq_q=23, seq_k=41, batch=5)
+
+
+@each_variant([replace(DENSE, window=(9, 5)), replace(PACKED, window=(9, 5))], MAIN)
+def test_one_graph_trains_at_any_length(variant, case):
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    for call, stance in ((case.call(), "default"), (_longer(case).call(), "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            result = _train_compiled(compiled, variant, call)
+        check(result, call)
+
+
+@pytest.mark.gpu
+def test_inductor_trains_packed_sequences_with_dropout():
+    # Inductor draws its own random numbers, so the mask is read from this very call: v is an identity.
+    call = Packed((70, 0, 33), (64, 0, 64), **GROUPED, **EVERY_SWITCH).call()
+    call.v.copy_(torch.eye(64).repeat(2, 1)[:, None])
+    result = _train_compiled(torch.compile(attend, fullgraph=True), None, call)
+    keep = result.out.transpose(0, 1) != 0
+    check(result, call, keep=keep)
+    visible = forward("torch", call.with_options(dropout_p=0.0)).out.transpose(0, 1) != 0
+    assert keep[visible].float().mean().item() == pytest.approx(0.75, abs=0.03)
+
+
+def _problem(variant, call):
+    require_call(variant, call.with_leaves())
+    problem = validate_either(*call[:3], return_lse=True, **call.options)
+    seed = torch.tensor([1, 2], dtype=torch.int32, device=DEVICE)
+    return problem._replace(dropout_seed=seed if problem.dropout_p else None)
+
+
+OP_CASES = [replace(DENSE, batch=2, seq_q=5, seq_k=9), replace(PACKED, seq_q=(3, 5), seq_k=(9, 0))]
+
+
+@each_variant(OP_CASES, OWN)
+def test_forward_op_passes_opcheck(variant, case):
+    problem = _problem(variant, case.call())
+    leaves = {name: getattr(problem, name).detach().requires_grad_() for name in ("q", "k", "v", "sinks")}
+    op = getattr(torch.ops.attnkern, f"{variant}_forward")
+    assert set(torch.library.opcheck(op, tuple(problem._replace(**leaves))).values()) == {"SUCCESS"}
+
+
+@each_variant(OP_CASES, OWN)
+def test_backward_op_passes_opcheck(variant, case):
+    call = case.call()
+    problem = _problem(variant, call)
+    out, lse = getattr(torch.ops.attnkern, f"{variant}_forward")(*problem)
+    arguments = (out, lse, call.d_out.view_as(out), call.d_lse.view_as(lse), *problem)
+    op = getattr(torch.ops.attnkern, f"{variant}_backward")
+    assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}

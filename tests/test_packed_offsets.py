@@ -1,0 +1,122 @@
+"""Offsets of any form work. Wrong ones raise where they can be read, and elsewhere spoil only their own sequences."""
+
+import itertools
+import math
+from unittest import mock
+
+import pytest
+import torch
+
+import attnkern
+from attnkern import packing
+from tests.support.cases import each_variant
+from tests.support.grading import check, cut, spans, train_and_check
+from tests.support.layouts import every_second, guarded_results
+from tests.support.machine import ON_GPU
+from tests.support.training import MAIN, MAIN_AND_FLEX, PACKING, Packed, Result, train
+
+SMALL = Packed((20, 33, 9, 18), (33, 9, 20, 18), heads=1 + ON_GPU, causal=True)
+# A result that was never written must not pass for the NaN of a broken sequence.
+UNWRITTEN = 1234.0
+
+
+def _with_offsets(call, change):
+    return call.with_options(**{name: change(call.options[name]) for name in PACKING[:2]})
+
+
+FORMS = {
+    "int64": lambda call: _with_offsets(call, torch.Tensor.long),
+    "strided": lambda call: _with_offsets(call, every_second(0)),
+    "misaligned": lambda call: _with_offsets(call, lambda offsets: torch.cat([offsets[:1], offsets])[1:]),
+    "one_of_each_dtype": lambda call: call.with_options(cu_seqlens_k=call.options["cu_seqlens_k"].long()),
+    "generous_max_seqlen": lambda call: call.with_options(max_seqlen_q=2**40, max_seqlen_k=2**40),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@each_variant([SMALL], MAIN_AND_FLEX)
+def test_other_forms_of_the_offsets(variant, case, form):
+    train_and_check(variant, FORMS[form](case.call()))
+
+
+# The argument, its value, and the sequences that it breaks. SMALL has 80 tokens on each side.
+WRONG_OFFSETS = {
+    "falling": ("cu_seqlens_q", [0, 20, 53, 40, 80], [2, 3]),
+    "negative": ("cu_seqlens_k", [-5, 33, 42, 62, 80], [0]),
+    "past_the_end": ("cu_seqlens_q", [0, 20, 53, 62, 81], [3]),
+    "far_past_the_end": ("cu_seqlens_k", [0, 33, 42, 2**31 - 1, 80], [2, 3]),
+    "far_below_zero": ("cu_seqlens_q", [0, -(2**31), 53, 62, 80], [0, 1]),
+    "right_in_the_low_32_bits": ("cu_seqlens_k", [0, 33, 42, 62, 2**32 + 80], [3]),
+}
+
+
+def _spoilt(call, fault):
+    name, values, _ = WRONG_OFFSETS[fault]
+    dtype = torch.int32 if max(values) < 2**31 else torch.int64
+    offsets = torch.tensor(values, dtype=dtype, device=call.q.device)
+    return call.with_options(**{name: offsets}, max_seqlen_q=80, max_seqlen_k=80)
+
+
+@pytest.mark.parametrize("function", [attnkern.varlen_attention, attnkern.explain])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("fault", [*WRONG_OFFSETS, *PACKING[2:]])
+def test_wrong_values_raise_on_a_cpu_or_when_asked(function, device, fault, monkeypatch):
+    monkeypatch.setenv("ATTNKERN_CHECK", "1" if device == "cuda" else "0")
+    call = SMALL.call(device)
+    call, name = (call.with_options(**{fault: 32}), fault) if fault in PACKING else (_spoilt(call, fault), None)
+    with pytest.raises(ValueError, match=rf"^{name or WRONG_OFFSETS[fault][0]} .*; expected "):
+        function(*call[:3], **call.options)
+
+
+def _train_unchecked(variant, call):
+    """As on a GPU, with NaN around the inputs and guards around the results."""
+
+    def between_nans(tensor):
+        margin = tensor.new_full((256, *tensor.shape[1:]), math.nan)
+        return torch.cat([margin, tensor, margin])[256:-256]
+
+    with mock.patch.object(packing, "check_values"), guarded_results(UNWRITTEN):
+        return train(variant, call.with_each(between_nans))
+
+
+def _check_wrong_offsets(variant, case, fault):
+    call, (*_, broken) = _spoilt(case.call(), fault), WRONG_OFFSETS[fault]
+    result = _train_unchecked(variant, call)
+    repaired = _with_offsets(call, lambda offsets: offsets.clamp(0, 80).cummax(0).values)
+    check(result, repaired, ignored=broken)
+    for index, rows, keys in spans(repaired):
+        if index in broken:
+            for name, tensor in zip(Result._fields[:5], cut(result, rows, keys), strict=False):
+                assert tensor.isnan().all(), f"{name} of sequence {index}"
+
+
+@pytest.mark.parametrize("fault", WRONG_OFFSETS)
+@each_variant([SMALL], MAIN_AND_FLEX)
+def test_unchecked_wrong_offset_gives_nan_in_its_sequences_only(in_child, variant, case, fault):
+    in_child(_check_wrong_offsets, variant, case, fault)
+
+
+def _check_short_limits(variant, case, limits):
+    call = case.call()
+    result = _train_unchecked(variant, call.with_options(**dict(zip(PACKING[2:], limits, strict=True))))
+    for index, rows, keys in itertools.islice(spans(call), len(case.seq_q)):
+        if case.seq_q[index] <= limits[0] and case.seq_k[index] <= limits[1]:
+            assert not any(tensor.isnan().any() for tensor in cut(result, rows, keys)[:5])
+    right = train("torch", call)
+    check(Result(*(found.where(~found.isnan(), other) for found, other in zip(result[:5], right, strict=False))), call)
+
+
+@pytest.mark.parametrize("limits", [(64, 200), (200, 64), (0, 0)], ids=str)
+@each_variant([Packed((9, 200, 20), (20, 200, 9), heads=1, causal=True)], MAIN_AND_FLEX)
+def test_unchecked_short_max_seqlen_gives_the_right_answer_or_nan(in_child, variant, case, limits):
+    in_child(_check_short_limits, variant, case, limits)
+
+
+@each_variant([SMALL], MAIN)
+def test_offsets_are_read_anew_in_each_call(variant, case):
+    call = case.call().with_options(max_seqlen_q=80, max_seqlen_k=80)
+    train(variant, call)
+    # Through `data`, as a kernel would, so that the tensors' version counters stay.
+    call.options["cu_seqlens_q"].data[1:3] += 7
+    call.options["cu_seqlens_k"].data[-1] -= 5
+    train_and_check(variant, call)
