@@ -11,7 +11,7 @@ nox.options.sessions = ["lint", "tests"]
 _RUNTIME = ("numpy", "torch", "triton")
 _TEST_TOOLS = ("hypothesis", "pytest", "pytest_timeout", "xdist")
 _LINT_TOOLS = ("importlinter", "mypy", "ruff")
-_SOURCE = ("attnkern", "benchmarks", "tracking", "noxfile.py")
+_SOURCE = ("attnkern", "benchmarks", "examples", "tracking", "noxfile.py")
 
 
 def _backend(*modules: str) -> str:
