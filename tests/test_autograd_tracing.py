@@ -26,7 +26,7 @@ from tests.support.training import (
 
 # No two sizes are equal, or Dynamo would take them for one.
 DENSE = Step(19, 33, batch=3, **GROUPED, **EVERY_TERM)
-PACKED = Packed((11, 0, 7), (20, 5, 9), **GROUPED, **EVERY_SWITCH)
+PACKED = Packed((11, 0, 7, 1, 2, 3), (20, 5, 13, 0, 1, 1), **GROUPED, **EVERY_SWITCH)
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +45,7 @@ def _train_compiled(compiled, variant, call):
 
 def _longer(case):
     if isinstance(case, Packed):
-        return replace(case, seq_q=(13, 3, 7, 0, 1), seq_k=(17, 0, 22, 2, 1))
+        return replace(case, seq_q=(13, 3, 7, 0, 8), seq_k=(17, 0, 22, 2, 1))
     return replace(case, seq_q=23, seq_k=41, batch=5)
 
 
