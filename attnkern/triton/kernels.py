@@ -16,7 +16,7 @@ from attnkern.triton.tuning import MAX_HEAD_DIM
 # Gluon is experimental. A release that renames part of it must not take the other variants down.
 _GLUON_ERROR: str | None = None
 try:
-    from attnkern.triton.hopper import forward as hopper
+    from attnkern.triton.hopper.forward import kernel as hopper
 except (AttributeError, ImportError) as error:
     _GLUON_ERROR = str(error)
 

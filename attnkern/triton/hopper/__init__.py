@@ -1,1 +1,1 @@
-"""The sm_90 kernel in Gluon: one warp feeds shared memory by TMA, and warpgroups take turns on the tensor cores."""
+"""The sm_90 kernels in Gluon: one warp feeds shared memory by TMA, and warpgroups feed the tensor cores."""

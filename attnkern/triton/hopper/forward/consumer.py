@@ -13,7 +13,8 @@ from attnkern.triton.device.schedule import Tile, step_count
 from attnkern.triton.device.scoring import adjust, load_slope
 from attnkern.triton.device.softmax import raise_top, weigh
 from attnkern.triton.hopper.barriers import give_turn, take_turn
-from attnkern.triton.hopper.output import write_tile
+from attnkern.triton.hopper.forward.output import write_tile
+from attnkern.triton.hopper.forward.work import Work, locate
 from attnkern.triton.hopper.products import (
     WARPGROUP_ROWS,
     finish_scores,
@@ -29,7 +30,6 @@ from attnkern.triton.hopper.products import (
     zeros,
 )
 from attnkern.triton.hopper.ring import release, tile_of, wait
-from attnkern.triton.hopper.work import Work, locate
 
 
 @gluon.jit

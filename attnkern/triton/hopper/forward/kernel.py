@@ -15,11 +15,11 @@ from attnkern.triton.device.masking import Band
 from attnkern.triton.device.schedule import Schedule
 from attnkern.triton.device.scoring import Scoring
 from attnkern.triton.hopper.barriers import K_FREE, Q_FREE, V_FREE
-from attnkern.triton.hopper.consumer import consume
-from attnkern.triton.hopper.producer import produce
+from attnkern.triton.hopper.forward.consumer import consume
+from attnkern.triton.hopper.forward.producer import produce
+from attnkern.triton.hopper.forward.work import Work
 from attnkern.triton.hopper.products import WARPGROUP_ROWS
 from attnkern.triton.hopper.ring import allocate_ring
-from attnkern.triton.hopper.work import Work
 from attnkern.triton.launch import SIZE_PARAMETERS, Launch, block_width, deal_tiles, register_limit, scoring_of
 
 # Blocks of K, and of V, in shared memory. A third is no faster where it fits, and needs two more named barriers.

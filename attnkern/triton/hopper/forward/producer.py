@@ -4,9 +4,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.schedule import step_count
+from attnkern.triton.hopper.forward.work import Work, locate
 from attnkern.triton.hopper.products import WARPGROUP_ROWS
 from attnkern.triton.hopper.ring import fill
-from attnkern.triton.hopper.work import Work, locate
 
 
 @gluon.jit

@@ -5,9 +5,9 @@ from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.schedule import Tile
 from attnkern.triton.device.softmax import finish
+from attnkern.triton.hopper.forward.work import Work
 from attnkern.triton.hopper.products import WARPGROUP_ROWS, scale_rows
 from attnkern.triton.hopper.versions import not_hoisted
-from attnkern.triton.hopper.work import Work
 
 
 @gluon.jit
