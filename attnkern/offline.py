@@ -12,7 +12,7 @@ from triton.compiler import CompiledKernel
 from attnkern import registry
 from attnkern.triton.card import INTERPRETED, Card
 from attnkern.triton.kernels import KERNELS
-from attnkern.validation import validate
+from attnkern.validation import validate_either
 from attnkern.variant import Unsupported
 
 
@@ -24,7 +24,7 @@ def compile_attention(
     The tensors may be on the CPU, and their values are not used. Triton's driver is swapped during the call,
     so no other thread may launch a Triton kernel meanwhile.
     """
-    problem = validate(q, k, v, **options)
+    problem = validate_either(q, k, v, **options)
     registry.named(variant)
     if variant not in KERNELS:
         raise Unsupported(f"variant {variant!r} has no kernel of its own to compile")
@@ -38,7 +38,7 @@ def compile_attention(
     if problem.is_empty:
         return ()
     with _driver_for(capability):
-        return (kernel.plan(problem, card).compile(),)
+        return tuple(launch.compile() for launch in kernel.plan(problem, card).launches)
 
 
 class _AbsentDriver:

@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from attnkern.triton.dealing import deal_tiles
 from attnkern.triton.device.schedule import Schedule, step_count, tile_at
-from attnkern.triton.launch import deal_tiles
 from attnkern.validation import validate
 from tests.support.cases import require
 from tests.support.machine import DEVICE, HALF
@@ -17,11 +17,11 @@ ROWS = 128
 
 
 @triton.jit(do_not_specialize=Schedule._fields)
-def _mark_tiles(visits, owners, heads, all_heads, tiles_per_head, pairs, sorted_heads):
-    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads)
-    for step in range(step_count(schedule)):
-        batch, head, index = tile_at(schedule, step, 1)
-        number = (batch * heads + head) * tiles_per_head + index
+def _mark_tiles(visits, owners, heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory):
+    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    for step in range(step_count(schedule, True)):
+        sequence, head, index = tile_at(schedule, step, 1, True)
+        number = (sequence.number * heads + head) * tiles_per_head + index
         tl.atomic_add(visits + number, 1)
         tl.store(owners + number, tl.program_id(0))
 
@@ -30,7 +30,7 @@ def _deal(batch, heads, tiles_per_head, resident, causal):
     """How often each tile is visited, and by which program."""
     q = torch.empty(batch, tiles_per_head * ROWS, heads, 16, dtype=HALF, device=DEVICE)
     require("triton_persistent", q, q, q)
-    programs, sizes = deal_tiles(validate(q, q, q, causal=causal), ROWS, resident, persistent=True)
+    programs, sizes, _ = deal_tiles(validate(q, q, q, causal=causal), ROWS, resident, "pairs")
     visits, owners = torch.zeros(2, batch * heads, tiles_per_head, dtype=torch.int32, device=DEVICE)
     _mark_tiles[(programs,)](visits.flatten(), owners.flatten(), *(sizes[name] for name in Schedule._fields))
     return visits.cpu(), owners.cpu()

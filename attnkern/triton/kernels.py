@@ -10,7 +10,7 @@ from torch import Tensor
 from attnkern.problem import Problem
 from attnkern.triton import forward
 from attnkern.triton.card import INTERPRETED, Card, card_of
-from attnkern.triton.launch import Launch
+from attnkern.triton.launch import Plan, Results
 from attnkern.triton.tuning import MAX_HEAD_DIM
 
 # Gluon is experimental. A release that renames part of it must not take the other variants down.
@@ -23,10 +23,12 @@ except (AttributeError, ImportError) as error:
 # Positions and tile numbers are 32-bit, and a position plus a window side must fit.
 _MAX_LENGTH = 1 << 29
 _MAX_ROWS = 1 << 30
+# Sorting packed sequences compares each with every other.
+_MAX_SEQUENCES = 1 << 20
 
 
 class Kernel(NamedTuple):
-    plan: Callable[[Problem, Card], Launch]
+    plan: Callable[[Problem, Card], Plan[tuple[Tensor, Tensor]]]
     oldest: tuple[int, int]  # compute capability
     dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32)
     sm90_gluon: bool = False  # later cards dropped its instructions, and the interpreter never runs Gluon
@@ -36,11 +38,7 @@ class Kernel(NamedTuple):
             # The interpreter has no bfloat16 arithmetic, and returns garbage without a word.
             out, lse = self.run(problem._replace(q=problem.q.float(), k=problem.k.float(), v=problem.v.float()))
             return out.bfloat16(), lse
-        launch = self.plan(problem, card_of(problem.q.device))
-        # Triton launches on the current device, whichever one the tensors are on.
-        with torch.cuda.device_of(problem.q):
-            launch.run()
-        return launch.out.contiguous(), launch.lse
+        return _carry_out(self.plan(problem, card_of(problem.q.device)), problem)
 
     def card_objections(self, card: Card) -> Iterator[str]:
         if self.sm90_gluon and _GLUON_ERROR:
@@ -57,8 +55,18 @@ class Kernel(NamedTuple):
             yield f"takes head dims up to {MAX_HEAD_DIM}, not {dim}"
         if (length := max(problem.seq_q, problem.seq_k)) > _MAX_LENGTH:
             yield f"takes lengths up to {_MAX_LENGTH}, not {length}"
+        if problem.sequences > _MAX_SEQUENCES and problem.is_packed:
+            yield f"takes up to {_MAX_SEQUENCES} packed sequences, not {problem.sequences}"
         if (rows := problem.batch * problem.heads * problem.seq_q) > _MAX_ROWS:
             yield f"takes up to {_MAX_ROWS} query rows over the batch and heads, not {rows}"
+
+
+def _carry_out(plan: Plan[Results], problem: Problem) -> Results:
+    # Triton launches on the current device, whichever one the tensors are on.
+    with torch.cuda.device_of(problem.q):
+        for launch in plan.launches:
+            launch.run()
+    return plan.collect()
 
 
 def _sm(capability: tuple[int, int]) -> str:

@@ -1,8 +1,7 @@
 """Tensors in the form that the TMA unit takes: contiguous rows that start on 16-byte boundaries."""
 
 from torch import Tensor
-
-from attnkern.problem import Problem
+from triton.tools.ragged_tma import create_ragged_descriptor
 
 _ALIGNMENT = 16
 
@@ -17,23 +16,30 @@ def readable(tensor: Tensor) -> Tensor:
         and all(size == 1 or (stride > 0 and stride % step == 0) for size, stride in outer)
     ):
         return tensor
-    return _empty(tensor, *tensor.shape).copy_(tensor)
+    return empty(tensor, *tensor.shape).copy_(tensor)
 
 
-def writable_out(problem: Problem) -> Tensor:
-    """An empty output. It is contiguous unless its rows had to be padded."""
-    return _empty(problem.q, problem.batch, problem.seq_q, problem.heads, problem.dim_v)
-
-
-def shape_and_strides(tensor: Tensor) -> tuple[list[int], list[int]]:
-    """As `[batch, heads, seq, dim]`, so that a tile is the last two axes. An axis of one may have had any stride."""
-    batch, seq, heads, dim = tensor.shape
-    batch_stride, row_stride, head_stride, _ = tensor.stride()
-    outer = ((batch, batch_stride), (heads, head_stride), (seq, row_stride))
-    return [batch, heads, seq, dim], [*(_ALIGNMENT if size == 1 else stride for size, stride in outer), 1]
-
-
-def _empty(like: Tensor, batch: int, seq: int, heads: int, dim: int) -> Tensor:
+def empty(like: Tensor, batch: int, seq: int, heads: int, dim: int) -> Tensor:
+    """It is contiguous unless its rows had to be padded."""
     padding = -dim % (_ALIGNMENT // like.element_size())
     padded = like.new_empty((batch, seq, heads, dim + padding))
     return padded[..., :dim] if padding else padded
+
+
+def shape_and_strides(tensor: Tensor, is_packed: bool) -> tuple[list[int], list[int]]:
+    """As `[batch, heads, seq, dim]`, so that a tile is the last two axes. An axis of one may have had any stride.
+
+    Packed tensors have two axes in place of the batch, by which TMA checks rows against the end of any sequence.
+    """
+    batch, seq, heads, dim = tensor.shape
+    batch_stride, row_stride, head_stride, _ = tensor.stride()
+    outer = ((batch, batch_stride), (heads, head_stride), (seq, row_stride))
+    shape, strides = [batch, heads, seq, dim], [*(_ALIGNMENT if size == 1 else stride for size, stride in outer), 1]
+    if is_packed:
+        ragged = create_ragged_descriptor(tensor.as_strided(shape[1:], strides[1:]), [1, 1, 1], ragged_dim=1)
+        return ragged.shape, ragged.strides
+    return shape, strides
+
+
+def box(shape: list[int], rows: int, width: int) -> list[int]:
+    return [1] * (len(shape) - 2) + [rows, width]

@@ -1,15 +1,20 @@
-"""Which tile of queries a program works on at each of its steps.
+"""Which tile a program works on at each of its steps.
 
 Tiles are numbered head by head, so that programs that run together find the same K and V in the L2 cache. Under a
 causal mask tiles differ in length, and two things let all programs end together. The early tiles are dealt in
 pairs, a long one with a short one, so that all deals cost the same. The tiles of the last heads are dealt singly,
 sorted from long to short, to the programs in order and then in reverse.
+
+Packed sequences come one after the other, the longest first, as their directory lists them.
 """
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
+from attnkern.triton.device.directory import PAIRS, TILES, look_up
+from attnkern.triton.device.sequences import Sequence, dense_sequence
 
 
 class Schedule(NamedTuple):
@@ -18,44 +23,82 @@ class Schedule(NamedTuple):
     tiles_per_head: tl.tensor
     pairs: tl.tensor  # how many deals hold two tiles
     sorted_heads: tl.tensor  # the last of all heads
+    seq_q: tl.tensor
+    seq_k: tl.tensor
+    directory: tl.tensor | None  # pointer. It overrides the three fields before the lengths
 
 
 class Tile(NamedTuple):
-    batch: tl.tensor
+    sequence: Sequence
     head: tl.tensor
-    row: tl.tensor
+    row: tl.tensor  # from the start of the sequence
 
 
 @triton.jit
-def step_count(schedule: Schedule) -> tl.tensor:
-    return _own_deals(schedule.all_heads * schedule.tiles_per_head - schedule.pairs) + _own_deals(schedule.pairs)
+def step_count(schedule: Schedule, PERSISTENT: tl.constexpr) -> tl.tensor:
+    if PERSISTENT:
+        tiles, pairs = _counts(schedule)
+        steps = _own_deals(tiles - pairs) + _own_deals(pairs)
+    elif schedule.directory is None:
+        steps = 1
+    else:
+        # The host does not know the lengths, and launches a program for as many tiles as there could be.
+        steps = (tl.program_id(0) < tl.load(schedule.directory + TILES)).to(tl.int32)
+    return steps
 
 
 @triton.jit
-def tile_at(schedule: Schedule, step: tl.tensor, ROWS: tl.constexpr) -> Tile:
-    own_pairs = _own_deals(schedule.pairs)
-    in_pair = step < 2 * own_pairs
-    lap = tl.where(in_pair, step >> 1, step - own_pairs)
-    deal = lap * tl.num_programs(0) + _seat(lap)
-    return numbered_tile(schedule, tl.where(in_pair, 2 * deal + (step & 1), deal + schedule.pairs), ROWS)
+def tile_at(schedule: Schedule, step: tl.tensor, ROWS: tl.constexpr, PERSISTENT: tl.constexpr) -> Tile:
+    number = tl.program_id(0)
+    if PERSISTENT:
+        _, pairs = _counts(schedule)
+        own_pairs = _own_deals(pairs)
+        in_pair = step < 2 * own_pairs
+        lap = tl.where(in_pair, step >> 1, step - own_pairs)
+        deal = lap * tl.num_programs(0) + _seat(lap)
+        number = tl.where(in_pair, 2 * deal + (step & 1), deal + pairs)
+    return _numbered_tile(schedule, number, ROWS, _place_in_pairs)
 
 
 @triton.jit
-def numbered_tile(schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr) -> Tile:
-    last = schedule.tiles_per_head - 1
-    early_heads = schedule.all_heads - schedule.sorted_heads
-    first_sorted = early_heads * schedule.tiles_per_head
+def _numbered_tile(schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr, place: tl.constexpr) -> Tile:
+    if schedule.directory is None:
+        batch_head, index = place(number, schedule.all_heads, schedule.tiles_per_head, schedule.sorted_heads)
+        batch, head = _divide(batch_head, schedule.heads)
+        sequence = dense_sequence(batch, schedule.seq_q, schedule.seq_k)
+    else:
+        sequence, share = look_up(schedule.directory, number)
+        head, index = place(number - share.first_tile, schedule.heads, share.tiles_per_head, share.sorted_heads)
+    return Tile(sequence, head, index * ROWS)
+
+
+@triton.jit
+def _place_in_pairs(
+    number: tl.tensor, heads: tl.tensor, tiles_per_head: tl.tensor, sorted_heads: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    last = tiles_per_head - 1
+    early_heads = heads - sorted_heads
+    first_sorted = early_heads * tiles_per_head
     if number < first_sorted:
-        batch_head, rank = _divide(number, schedule.tiles_per_head)
+        head, rank = _divide(number, tiles_per_head)
         # An odd count leaves the middle tile over. Every second head then runs backwards, and two middles pair up.
-        rank = tl.where((schedule.tiles_per_head & batch_head & 1) == 1, last - rank, rank)
+        rank = tl.where((tiles_per_head & head & 1) == 1, last - rank, rank)
         index = tl.where((rank & 1) == 1, rank >> 1, last - (rank >> 1))
     else:
-        rank, batch_head = _divide(number - first_sorted, schedule.sorted_heads)
-        batch_head += early_heads
+        rank, head = _divide(number - first_sorted, sorted_heads)
+        head += early_heads
         index = last - rank
-    batch, head = _divide(batch_head, schedule.heads)
-    return Tile(batch, head, index * ROWS)
+    return head, index
+
+
+@triton.jit
+def _counts(schedule: Schedule) -> tuple[tl.tensor, tl.tensor]:
+    """Of tiles, and of pairs."""
+    if schedule.directory is None:
+        tiles, pairs = schedule.all_heads * schedule.tiles_per_head, schedule.pairs
+    else:
+        tiles, pairs = tl.load(schedule.directory + TILES), tl.load(schedule.directory + PAIRS)
+    return tiles, pairs
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from attnkern.triton.device.masking import relative
+from attnkern.triton.device.sequences import Sequence
 
 
 class Scoring(NamedTuple):
@@ -26,11 +27,13 @@ class Scoring(NamedTuple):
 
 
 @triton.jit
-def load_slope(scoring: Scoring, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+def load_slope(scoring: Scoring, sequence: Sequence, head: tl.tensor) -> tl.tensor:
     slope = 0.0
     if scoring.slopes is not None:
-        offset = batch.to(tl.int64) * scoring.slope_batch_stride + head.to(tl.int64) * scoring.slope_head_stride
-        slope = tl.load(scoring.slopes + offset).to(tl.float32)
+        row = scoring.slopes + sequence.number.to(tl.int64) * scoring.slope_batch_stride
+        # Tokens outside the packed sequences have no row of slopes.
+        has_pairs = (sequence.queries.length > 0) & (sequence.keys.length > 0)
+        slope = tl.load(row + head.to(tl.int64) * scoring.slope_head_stride, has_pairs, other=0.0).to(tl.float32)
     return slope
 
 

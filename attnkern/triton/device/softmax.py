@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from attnkern.triton.device.schedule import Tile
 from attnkern.triton.device.scoring import Scoring
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -35,18 +36,18 @@ def weigh(scores: tl.tensor, exponent: Exponent) -> tl.tensor:
 
 
 @triton.jit
-def finish(top: tl.tensor, total: tl.tensor, scoring: Scoring, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def finish(top: tl.tensor, total: tl.tensor, scoring: Scoring, tile: Tile) -> tuple[tl.tensor, tl.tensor]:
     """The factor that turns the weighted sum of values into the output, and the natural log-sum-exp."""
     top *= scoring.unit
     kept = 1.0
     if scoring.sinks is not None:
-        sink = tl.load(scoring.sinks + head.to(tl.int64) * scoring.sink_stride).to(tl.float32)
+        sink = tl.load(scoring.sinks + tile.head.to(tl.int64) * scoring.sink_stride).to(tl.float32)
         lead = tl.where(total == 0, float("inf"), sink - top)
         kept = tl.exp(-tl.maximum(lead, 0.0, tl.PropagateNan.ALL))
         total = total * kept + tl.exp(tl.minimum(lead, 0.0))
         top = tl.maximum(top, sink)
     # A row that saw no key has summed no value, and its top is still -inf.
-    total = tl.where(total == 0, 1.0, total)
+    total = tl.where(total == 0, 1.0, total) * tile.sequence.poison
     return kept / total, top + tl.log(total)
 
 

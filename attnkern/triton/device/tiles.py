@@ -5,6 +5,8 @@ from typing import NamedTuple, TypeAlias
 import triton
 import triton.language as tl
 
+from attnkern.triton.device.sequences import Span, tma_corner
+
 
 class Pointers(NamedTuple):
     """A `[batch, seq, heads, dim]` tensor with any strides."""
@@ -26,37 +28,35 @@ Source: TypeAlias = Pointers | tl.tensor_descriptor
 
 
 @triton.jit
-def load_tile(source: "Source", batch: tl.tensor, head: tl.tensor, row: tl.tensor, seq: tl.tensor) -> tl.tensor:
+def load_tile(source: "Source", span: Span, head: tl.tensor, row: tl.tensor) -> tl.tensor:
     """Zeros stand in for what lies past the last row or the head dim."""
     if isinstance(source, tl.tensor_descriptor):
-        tile = source.load([batch, head, row, 0]).reshape(source.block_shape[2], source.block_shape[3])
+        tile = source.load(tma_corner(span, head, row, 0, len(source.block_shape)))
+        tile = tile.reshape(tile.shape[-2], tile.shape[-1])
     else:
-        addresses, inside = _locate(source, batch, head, row, seq)
+        addresses, inside = _locate(source, span, head, row)
         tile = tl.load(addresses, inside, other=0.0)
     return tile
 
 
 @triton.jit
-def store_tile(
-    target: "Source", batch: tl.tensor, head: tl.tensor, row: tl.tensor, seq: tl.tensor, tile: tl.tensor
-) -> None:
+def store_tile(target: "Source", span: Span, head: tl.tensor, row: tl.tensor, tile: tl.tensor) -> None:
     if isinstance(target, tl.tensor_descriptor):
-        target.store([batch, head, row, 0], tile.reshape(1, 1, tile.shape[0], tile.shape[1]))
+        target.store(tma_corner(span, head, row, 0, len(target.block_shape)), tile.reshape(target.block_shape))
     else:
-        addresses, inside = _locate(target, batch, head, row, seq)
+        addresses, inside = _locate(target, span, head, row)
         tl.store(addresses, tile, inside)
 
 
 @triton.jit
-def _locate(
-    tensor: Pointers, batch: tl.tensor, head: tl.tensor, row: tl.tensor, seq: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+def _locate(tensor: Pointers, span: Span, head: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     down = tl.arange(0, tensor.block_rows)[:, None]
     across = tl.arange(0, tensor.block_dim)[None, :]
-    start = tensor.base + _offset(batch, tensor.batch_stride, tensor.multiple)
-    start += _offset(head, tensor.head_stride, tensor.multiple) + _offset(row, tensor.row_stride, tensor.multiple)
+    start = tensor.base + _offset(span.batch, tensor.batch_stride, tensor.multiple)
+    start += _offset(head, tensor.head_stride, tensor.multiple)
+    start += _offset(span.start + row, tensor.row_stride, tensor.multiple)
     within = _offset(down, tensor.row_stride, tensor.multiple) + _offset(across, tensor.dim_stride, 1)
-    return start + within, (down < seq - row) & (across < tensor.dim)
+    return start + within, (down < span.length - row) & (across < tensor.dim)
 
 
 @triton.jit

@@ -24,7 +24,7 @@ def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def zero_accumulator(value_descriptors: gl.tuple) -> gl.tuple:
-    return [zeros(part.block_shape[3]) for part in value_descriptors]
+    return [zeros(part.block_shape[-1]) for part in value_descriptors]
 
 
 @gluon.jit

@@ -10,13 +10,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from attnkern.triton.device.sequences import Span, tma_corner
 from attnkern.triton.hopper.barriers import WARP, WARPGROUP, arrive, sync
 from attnkern.triton.hopper.versions import tma_load
 
 
 class Ring(NamedTuple):
     descriptors: gl.tuple
-    buffers: gl.tuple  # per part: [slots, 1, 1, rows, width]
+    buffers: gl.tuple  # per part: [slots, *the descriptor's block]
     full: gl.shared_memory_descriptor  # an mbarrier per slot
     # Slots are handed back through named barriers: before an mbarrier arrival, Triton makes all four warps meet.
     first_free: gl.tensor
@@ -32,13 +33,14 @@ def allocate_ring(descriptors: gl.tuple, SLOTS: gl.constexpr, READERS: gl.conste
 
 
 @gluon.jit
-def fill(ring: Ring, ticket: gl.tensor, batch: gl.tensor, head: gl.tensor, row: gl.tensor) -> None:
+def fill(ring: Ring, ticket: gl.tensor, span: Span, head: gl.tensor, row: gl.tensor) -> None:
+    BLOCK: gl.constexpr = ring.descriptors[0].block_shape
     slot, _ = _place(ring, ticket)
     if ticket != slot:  # the first lap finds every slot free
         sync(ring.first_free + slot, ring.threads)
     for part in gl.static_range(len(ring.descriptors)):
         mbarrier.expect(ring.full.index(slot), ring.descriptors[part].block_type.nbytes)
-        corner = [batch, head, row, part * ring.descriptors[0].block_shape[3]]
+        corner = tma_corner(span, head, row, part * BLOCK[-1], len(BLOCK))
         tma_load(ring.descriptors[part], corner, ring.full.index(slot), ring.buffers[part].index(slot))
 
 
@@ -51,7 +53,7 @@ def wait(ring: Ring, ticket: gl.tensor) -> None:
 @gluon.jit
 def tile_of(ring: Ring, ticket: gl.tensor) -> gl.tuple:
     slot, _ = _place(ring, ticket)
-    return [buffer.index(slot).reshape([buffer.shape[3], buffer.shape[4]]) for buffer in ring.buffers]
+    return [buffer.index(slot).reshape([buffer.shape[-2], buffer.shape[-1]]) for buffer in ring.buffers]
 
 
 @gluon.jit
@@ -69,9 +71,12 @@ def _place(ring: Ring, ticket: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 @gluon.jit
 def _allocate_buffer(descriptor: gl.tensor, SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
-    ROWS: gl.constexpr = descriptor.block_shape[2]
-    WIDTH: gl.constexpr = descriptor.block_shape[3]
-    return gl.allocate_shared_memory(descriptor.dtype, [SLOTS, 1, 1, ROWS, WIDTH], descriptor.layout)
+    return gl.allocate_shared_memory(descriptor.dtype, _stacked(SLOTS, descriptor.block_shape), descriptor.layout)
+
+
+@gluon.constexpr_function
+def _stacked(count: int, shape: list[int]) -> list[int]:
+    return [count, *shape]
 
 
 @gluon.jit

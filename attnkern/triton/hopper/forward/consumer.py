@@ -8,9 +8,10 @@ next. It also leaves one copy of the softmax in the code, which must fit the ins
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnkern.triton.device.masking import mask, position
+from attnkern.triton.device.masking import Band, mask, position
 from attnkern.triton.device.schedule import Tile, step_count
 from attnkern.triton.device.scoring import adjust, load_slope
+from attnkern.triton.device.sequences import dense_sequence
 from attnkern.triton.device.softmax import raise_top, weigh
 from attnkern.triton.hopper.barriers import give_turn, take_turn
 from attnkern.triton.hopper.forward.output import write_tile
@@ -40,17 +41,19 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
     no_top, no_total = gl.full_like(down, float("-inf"), dtype=gl.float32), lane_sums(zeros(work.keys))
 
     # The first turn finishes a tile that has no rows.
-    tile = Tile(gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(-WARPGROUP_ROWS))
+    zero = gl.to_tensor(0)
+    tile = Tile(dense_sequence(zero, work.schedule.seq_q, work.schedule.seq_k), zero, zero - WARPGROUP_ROWS)
     top, total, acc = no_top, no_total, zero_accumulator(work.v.descriptors)
     weights = narrow(zeros(work.keys), work.v.descriptors[0])
     ticket = 0
     if NEXT == 0:
         give_turn(NEXT)
-    for step in range(step_count(work.schedule)):
+    for step in range(step_count(work.schedule, PERSISTENT=True)):
         finished, finished_top, top = tile, top, no_top
         whole, first, end = locate(work, step)
-        tile = Tile(whole.batch, whole.head, whole.row + INDEX * WARPGROUP_ROWS)
-        slope = load_slope(work.scoring, tile.batch, tile.head)
+        tile = Tile(whole.sequence, whole.head, whole.row + INDEX * WARPGROUP_ROWS)
+        band = Band(tile.sequence.queries.length, tile.sequence.keys.length, work.left, work.right)
+        slope = load_slope(work.scoring, tile.sequence, tile.head)
         q_ticket = step * work.consumers + INDEX
         wait(work.q, q_ticket)
         queries = tile_of(work.q, q_ticket)
@@ -70,8 +73,8 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
             if block == (end - 1 if work.queries_in_registers else first):
                 release(work.q, q_ticket)
             key = block * work.keys
-            scores = adjust(scores, work.scoring, slope, position(work.band, tile.row) - key, down, across)
-            scores = mask(scores, work.band, tile.row, key, down, across)
+            scores = adjust(scores, work.scoring, slope, position(band, tile.row) - key, down, across)
+            scores = mask(scores, band, tile.row, key, down, across)
             top, exponent, decay = raise_top(scores, top, work.scoring.unit)
             # Already satisfied. It ends the basic block, so ptxas cannot lift the wait below above the maximum.
             wait(work.v, ticket)

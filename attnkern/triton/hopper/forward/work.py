@@ -10,6 +10,7 @@ from attnkern.triton.device.schedule import Schedule, Tile, tile_at
 from attnkern.triton.device.scoring import Scoring
 from attnkern.triton.hopper.products import WARPGROUP_ROWS
 from attnkern.triton.hopper.ring import Ring
+from attnkern.triton.hopper.stores import Target
 from attnkern.triton.hopper.versions import not_hoisted
 
 
@@ -17,13 +18,13 @@ class Work(NamedTuple):
     q: Ring  # a slot for each consumer
     k: Ring
     v: Ring
-    out: gl.tensor  # pointer to contiguous [batch, seq_q, heads, dim_v]
+    out: Target
     lse: gl.tensor  # pointer to contiguous [batch, heads, seq_q]
     scoring: Scoring
     schedule: Schedule
-    band: Band
     group: gl.tensor
-    dim_v: gl.constexpr
+    left: gl.tensor | None
+    right: gl.tensor
     keys: gl.constexpr
     consumers: gl.constexpr
     queries_in_registers: gl.constexpr
@@ -33,9 +34,10 @@ class Work(NamedTuple):
 def locate(work: Work, step: gl.tensor) -> tuple[Tile, gl.tensor, gl.tensor]:
     """The tile of this step, and the half-open range of its key blocks."""
     ROWS: gl.constexpr = work.consumers * WARPGROUP_ROWS
-    batch, head, row = tile_at(work.schedule, step, ROWS)
+    sequence, head, row = tile_at(work.schedule, step, ROWS, PERSISTENT=True)
     # Spare consumers go before row 0 and not after the last row, where causal tiles are the longest.
-    needed = gl.cdiv(not_hoisted(work.band.seq_q), WARPGROUP_ROWS)
-    row -= work.schedule.tiles_per_head * ROWS - needed * WARPGROUP_ROWS
-    first, end = key_blocks(work.band, row, ROWS, work.keys)
-    return Tile(batch, head, row), first, end
+    needed = gl.cdiv(not_hoisted(sequence.queries.length).to(gl.uint32), WARPGROUP_ROWS)
+    row -= ((work.consumers - 1) * needed % work.consumers).to(gl.int32) * WARPGROUP_ROWS
+    band = Band(sequence.queries.length, sequence.keys.length, work.left, work.right)
+    first, end = key_blocks(band, row, ROWS, work.keys)
+    return Tile(sequence, head, row), first, end

@@ -1,0 +1,58 @@
+"""Cuts a problem into tiles, and gives a kernel the numbers from which `device/schedule.py` finds them."""
+
+import math
+from typing import Any, Literal, NamedTuple
+
+from attnkern.problem import Problem
+from attnkern.triton import directory
+from attnkern.triton.launch import Launch
+
+# Triton would compile again for a value of 1 and for multiples of 16. Inside a tuple it always does.
+SIZE_PARAMETERS = (
+    "heads",
+    "all_heads",
+    "tiles_per_head",
+    "pairs",
+    "sorted_heads",
+    "seq_q",
+    "seq_k",
+    "group",
+    "left",
+    "right",
+)
+# Tiles that each program takes from the sorted heads. More would end more evenly, but share less of the L2 cache.
+_SORTED_LAPS = 2
+
+# With "pairs" the programs are persistent. Otherwise each has one tile.
+Order = Literal["pairs", "singles"]
+
+
+class Deal(NamedTuple):
+    programs: int
+    arguments: dict[str, Any]  # the SIZE_PARAMETERS and the directory
+    preparation: tuple[Launch, ...]  # fills the directory, if there is one
+
+
+def deal_tiles(problem: Problem, rows: int, resident: int, order: Order) -> Deal:
+    """Tiles of `rows` queries, for a card that runs `resident` programs at a time."""
+    heads, length = problem.heads, problem.seq_q
+    all_heads, tiles_per_head = problem.batch * heads, math.ceil(length / rows)
+    tiles, sorted_tiles = all_heads * tiles_per_head, _SORTED_LAPS * resident
+    pairs = sorted_heads = 0
+    listing, preparation = None, []
+    if problem.is_packed:
+        launch, listing, tiles = directory.plan(problem, heads, rows, sorted_tiles, of_keys=False, order=order)
+        preparation.append(launch)
+    elif tiles_per_head > 1 and _is_uneven(problem):
+        sorted_heads = min(all_heads, math.ceil(sorted_tiles / tiles_per_head))
+        pairs = (all_heads - sorted_heads) * tiles_per_head // 2 if order == "pairs" else 0
+    right = problem.seq_q if problem.right is None else problem.right
+    schedule = (heads, all_heads, tiles_per_head, pairs, sorted_heads, problem.seq_q, problem.seq_k)
+    sizes = dict(zip(SIZE_PARAMETERS, (*schedule, problem.group, problem.left, right), strict=True))
+    programs = min(tiles, resident) if order == "pairs" else tiles
+    return Deal(programs, {**sizes, "directory": listing}, tuple(preparation))
+
+
+def _is_uneven(problem: Problem) -> bool:
+    fewest, most = sorted(problem.keys_seen_at_ends)
+    return most > 2 * fewest
