@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
@@ -37,6 +38,8 @@ def compile_attention(
         raise Unsupported(f"variant {variant!r} cannot compile this problem: {'; '.join(reasons)}")
     if problem.is_empty:
         return ()
+    if problem.dropout_p:
+        problem = problem._replace(dropout_seed=q.new_empty(2, dtype=torch.int32))
     with _driver_for(capability):
         return tuple(launch.compile() for launch in kernel.plan(problem, card).launches)
 

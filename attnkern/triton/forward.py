@@ -10,13 +10,14 @@ from attnkern.problem import Problem
 from attnkern.triton import tuning
 from attnkern.triton.card import Card
 from attnkern.triton.dealing import SIZE_PARAMETERS, deal_tiles
+from attnkern.triton.device.dropout import Dropout, gain_of, kept, stream_of
 from attnkern.triton.device.masking import Band, key_blocks, mask, position
 from attnkern.triton.device.schedule import Schedule, step_count, tile_at
 from attnkern.triton.device.scoring import Scoring, adjust, load_slope
 from attnkern.triton.device.sequences import first_statistic
 from attnkern.triton.device.softmax import finish, raise_top, weigh
 from attnkern.triton.device.tiles import Source, load_tile, store_tile
-from attnkern.triton.launch import Launch, Plan, block_width, register_limit, scoring_of
+from attnkern.triton.launch import Launch, Plan, block_width, dropout_of, register_limit, scoring_of
 from attnkern.triton.sources import new_target, source_of
 
 
@@ -28,6 +29,7 @@ def portable_forward(
     out: "Source",
     lse: tl.tensor,
     scoring: Scoring,
+    dropout: "Dropout | None",
     heads: tl.tensor,
     all_heads: tl.tensor,
     tiles_per_head: tl.tensor,
@@ -51,7 +53,7 @@ def portable_forward(
         sequence, head, row = tile
         band = Band(sequence.queries.length, sequence.keys.length, left, right)
         kv_head = head // group
-        slope = load_slope(scoring, sequence, head)
+        slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
         queries = load_tile(q, sequence.queries, head, row)
         top = tl.full([ROWS], float("-inf"), tl.float32)
         total = tl.zeros([ROWS], tl.float32)
@@ -65,9 +67,12 @@ def portable_forward(
             top, exponent, decay = raise_top(scores, top, scoring.unit)
             weights = weigh(scores, exponent)
             total = total * decay + tl.sum(weights, 1)
+            if dropout is not None:
+                weights = tl.where(kept(dropout, stream, (row + down)[:, None], (key + across)[None, :]), weights, 0.0)
             values = load_tile(v, sequence.keys, kv_head, key)
             acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
         factor, row_lse = finish(top, total, scoring, tile)
+        factor *= gain_of(dropout)
         store_tile(out, sequence.queries, head, row, (acc * factor[:, None]).to(queries.dtype))
         own_lse = lse + first_statistic(sequence.queries, head, heads, seq_q) + row
         tl.store(own_lse + down, row_lse, down < band.seq_q - row)
@@ -87,6 +92,7 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
         "out": source(out, settings.rows),
         "lse": lse,
         "scoring": scoring_of(problem),
+        "dropout": dropout_of(problem),
         **deal.arguments,
         "ROWS": settings.rows,
         "KEYS": settings.keys,

@@ -7,8 +7,10 @@ import torch
 import triton
 import triton.language as tl
 
+from attnkern import dropout
 from attnkern.problem import Problem
 from attnkern.triton.card import INTERPRETED
+from attnkern.triton.device.dropout import Dropout
 from attnkern.triton.device.scoring import Scoring
 
 _REGISTERS = 1 << 16  # of a multiprocessor, handed to each thread in eights
@@ -61,3 +63,9 @@ def scoring_of(problem: Problem) -> Scoring:
         sink_stride=None if sinks is None else sinks.stride(0),
         fast_tanh=tl.constexpr(problem.q.dtype != torch.float32 and not INTERPRETED),
     )
+
+
+def dropout_of(problem: Problem) -> Dropout | None:
+    if problem.dropout_seed is None:
+        return None
+    return Dropout(problem.dropout_seed, dropout.threshold(problem.dropout_p), 1 / (1 - problem.dropout_p))

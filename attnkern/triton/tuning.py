@@ -38,8 +38,8 @@ LONG_ROW_KEYS = 1536
 
 def hopper_settings(problem: Problem) -> HopperSettings:
     is_long = sum(problem.keys_seen_at_ends) >= 2 * LONG_ROW_KEYS
-    # ALiBi makes three consumers slower than two.
-    if is_long and problem.alibi_slopes is None:
+    # ALiBi makes three consumers slower than two, and dropout makes them spill.
+    if is_long and problem.alibi_slopes is None and not problem.dropout_p:
         return _look_up(problem, HOPPER_LONG, HOPPER)
     return _look_up(problem, HOPPER)
 

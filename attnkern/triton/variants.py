@@ -42,7 +42,7 @@ def _objections(name: str, problem: Problem) -> Iterator[str]:
 
 def _variant(name: str) -> Variant:
     forward = as_op(name, lambda problem: KERNELS[name].run(problem))
-    return Variant(name, forward, partial(_objections, name), default_on="cuda", lacks=("gradients", "dropout"))
+    return Variant(name, forward, partial(_objections, name), default_on="cuda", lacks=("gradients",))
 
 
 HOPPER = _variant("hopper")

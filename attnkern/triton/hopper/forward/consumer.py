@@ -8,6 +8,7 @@ next. It also leaves one copy of the softmax in the code, which must fit the ins
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnkern.triton.device.dropout import kept, stream_of
 from attnkern.triton.device.masking import Band, mask, position
 from attnkern.triton.device.schedule import Tile, step_count
 from attnkern.triton.device.scoring import adjust, load_slope
@@ -54,6 +55,7 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
         tile = Tile(whole.sequence, whole.head, whole.row + INDEX * WARPGROUP_ROWS)
         band = Band(tile.sequence.queries.length, tile.sequence.keys.length, work.left, work.right)
         slope = load_slope(work.scoring, tile.sequence, tile.head)
+        stream = stream_of(work.dropout, tile.sequence.number, tile.head)
         q_ticket = step * work.consumers + INDEX
         wait(work.q, q_ticket)
         queries = tile_of(work.q, q_ticket)
@@ -87,6 +89,9 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
             # One basic block: the sums, casts and rescaling hide behind the slow exponentials.
             wide_weights = weigh(scores, exponent)
             total = scale_rows(total, decay) + lane_sums(wide_weights)
+            if work.dropout is not None:
+                is_kept = kept(work.dropout, stream, (tile.row + down)[:, None], (key + across)[None, :])
+                wide_weights = gl.where(is_kept, wide_weights, 0.0)
             weights = narrow(wide_weights, work.v.descriptors[0])
             acc = [scale_rows(part, decay) for part in acc]
             ticket += 1

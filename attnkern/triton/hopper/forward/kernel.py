@@ -9,6 +9,7 @@ from attnkern.problem import Problem
 from attnkern.triton import tuning
 from attnkern.triton.card import Card
 from attnkern.triton.dealing import SIZE_PARAMETERS, deal_tiles
+from attnkern.triton.device.dropout import Dropout
 from attnkern.triton.device.schedule import Schedule
 from attnkern.triton.device.scoring import Scoring
 from attnkern.triton.hopper.barriers import K_FREE, Q_FREE, V_FREE
@@ -19,7 +20,7 @@ from attnkern.triton.hopper.forward.work import Work
 from attnkern.triton.hopper.products import WARPGROUP_ROWS
 from attnkern.triton.hopper.ring import allocate_ring
 from attnkern.triton.hopper.stores import Target
-from attnkern.triton.launch import Launch, Plan, register_limit, scoring_of
+from attnkern.triton.launch import Launch, Plan, dropout_of, register_limit, scoring_of
 
 # Blocks of K, and of V, in shared memory. A third is no faster where it fits, and needs two more named barriers.
 STAGES = gl.constexpr(2)
@@ -36,6 +37,7 @@ def hopper_forward(
     out: gl.tensor,
     lse: gl.tensor,
     scoring: Scoring,
+    dropout: "Dropout | None",
     heads: gl.tensor,
     all_heads: gl.tensor,
     tiles_per_head: gl.tensor,
@@ -61,6 +63,7 @@ def hopper_forward(
             out=Target(out, seq_q, heads, DIM_V),
             lse=lse,
             scoring=scoring,
+            dropout=dropout,
             schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory),
             group=group,
             left=left,
@@ -101,6 +104,7 @@ def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
         "out": out,
         "lse": lse,
         "scoring": scoring_of(problem),
+        "dropout": dropout_of(problem),
         **deal.arguments,
         "DIM_V": problem.dim_v,
         "KEYS": settings.keys,

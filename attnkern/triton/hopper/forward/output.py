@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnkern.triton.device.dropout import gain_of
 from attnkern.triton.device.schedule import Tile
 from attnkern.triton.device.sequences import first_statistic
 from attnkern.triton.device.softmax import finish
@@ -16,6 +17,7 @@ def write_tile(work: Work, tile: Tile, acc: gl.tuple, top: gl.tensor, lane_total
     by_row: gl.constexpr = top.type.layout
     total = gl.convert_layout(gl.sum(lane_totals, 1), by_row, assert_trivial=True)
     factor, lse = finish(top, total, work.scoring, tile)
+    factor *= gain_of(work.dropout)
     queries = tile.sequence.queries
     rows, inside = rows_from(queries, tile.row, by_row)
     gl.store(work.lse + first_statistic(queries, tile.head, work.out.heads, work.out.seq) + rows, lse, inside)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnkern.triton.device.dropout import Dropout
 from attnkern.triton.device.masking import Band, key_blocks
 from attnkern.triton.device.schedule import Schedule, Tile, tile_at
 from attnkern.triton.device.scoring import Scoring
@@ -21,6 +22,7 @@ class Work(NamedTuple):
     out: Target
     lse: gl.tensor  # pointer to contiguous [batch, heads, seq_q]
     scoring: Scoring
+    dropout: Dropout | None
     schedule: Schedule
     group: gl.tensor
     left: gl.tensor | None
