@@ -11,8 +11,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from attnkern import registry
+from attnkern.problem import Outcome, Problem
 from attnkern.triton.card import INTERPRETED, Card
-from attnkern.triton.kernels import KERNELS
+from attnkern.triton.kernels import KERNELS, Kernel
+from attnkern.triton.launch import Plan
 from attnkern.validation import validate_either
 from attnkern.variant import Unsupported
 
@@ -25,7 +27,21 @@ def compile_attention(
     The tensors may be on the CPU, and their values are not used. Triton's driver is swapped during the call,
     so no other thread may launch a Triton kernel meanwhile.
     """
-    problem = validate_either(q, k, v, **options)
+    problem, kernel, card = _checked(validate_either(q, k, v, **options), variant, capability)
+    return () if problem.is_empty else _compiled(kernel.plan_forward(problem, card), card)
+
+
+def compile_backward(
+    q: Tensor, k: Tensor, v: Tensor, *, variant: str, capability: tuple[int, int] = (9, 0), **options: Any
+) -> tuple[CompiledKernel, ...]:
+    """The kernels of that call's backward pass, for a dense gradient of the output and, with `return_lse`, the lse."""
+    problem, kernel, card = _checked(validate_either(q, k, v, **options), variant, capability)
+    out, lse = problem.new_out(), problem.new_lse()
+    outcome = Outcome(out, lse, d_out=out, d_lse=lse if problem.return_lse else None)
+    return () if problem.is_empty else _compiled(kernel.plan_backward(problem, outcome, card), card)
+
+
+def _checked(problem: Problem, variant: str, capability: tuple[int, int]) -> tuple[Problem, Kernel, Card]:
     registry.named(variant)
     if variant not in KERNELS:
         raise Unsupported(f"variant {variant!r} has no kernel of its own to compile")
@@ -36,12 +52,14 @@ def compile_attention(
         reasons.append("TRITON_INTERPRET is set")
     if reasons:
         raise Unsupported(f"variant {variant!r} cannot compile this problem: {'; '.join(reasons)}")
-    if problem.is_empty:
-        return ()
     if problem.dropout_p:
-        problem = problem._replace(dropout_seed=q.new_empty(2, dtype=torch.int32))
-    with _driver_for(capability):
-        return tuple(launch.compile() for launch in kernel.plan(problem, card).launches)
+        problem = problem._replace(dropout_seed=problem.q.new_empty(2, dtype=torch.int32))
+    return problem, kernel, card
+
+
+def _compiled(plan: Plan[Any], card: Card) -> tuple[CompiledKernel, ...]:
+    with _driver_for(card.capability):
+        return tuple(launch.compile() for launch in plan.launches)
 
 
 class _AbsentDriver:

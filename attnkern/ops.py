@@ -67,6 +67,7 @@ def _derivative(backward_op: Any) -> Callable[..., tuple[Tensor | None, ...]]:
         out, lse, *tensors = ctx.saved_tensors
         problem = Problem(**dict(zip(_TENSOR_FIELDS, tensors, strict=True)), **ctx.numbers)
         d_out = out.new_zeros(()).expand_as(out) if d_out is None else d_out
+        d_lse = None if d_lse is None else d_lse.contiguous()
         # A hook on saved tensors, such as offloading, may return them in another layout.
         gradients = Gradients(*backward_op(out.contiguous(), lse.contiguous(), d_out, d_lse, *problem))._asdict()
         # The dispatcher drops the last arguments where they have their default values.

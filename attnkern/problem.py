@@ -115,7 +115,7 @@ class Outcome(NamedTuple):
     out: Tensor  # contiguous
     lse: Tensor  # contiguous
     d_out: Tensor  # any strides, as autograd delivers them
-    d_lse: Tensor | None
+    d_lse: Tensor | None  # contiguous
 
 
 class Gradients(NamedTuple):

@@ -35,20 +35,29 @@ class Deal(NamedTuple):
 
 def deal_tiles(problem: Problem, rows: int, resident: int, order: Order) -> Deal:
     """Tiles of `rows` queries, for a card that runs `resident` programs at a time."""
-    heads, length = problem.heads, problem.seq_q
-    all_heads, tiles_per_head = problem.batch * heads, math.ceil(length / rows)
+    return _deal(problem, problem.heads, problem.group, rows, resident, order, of_keys=False)
+
+
+def deal_key_tiles(problem: Problem, keys: int, splits: int, resident: int, order: Order) -> Deal:
+    """Tiles of keys. The kernel sees each split of a KV head as a head, with a `group` of query heads of its own."""
+    deal = _deal(problem, problem.kv_heads * splits, problem.group // splits, keys, resident, order, of_keys=True)
+    return deal._replace(arguments={**deal.arguments, "splits": splits})
+
+
+def _deal(problem: Problem, heads: int, group: int, rows: int, resident: int, order: Order, *, of_keys: bool) -> Deal:
+    all_heads, tiles_per_head = problem.batch * heads, math.ceil((problem.seq_k if of_keys else problem.seq_q) / rows)
     tiles, sorted_tiles = all_heads * tiles_per_head, _SORTED_LAPS * resident
     pairs = sorted_heads = 0
     listing, preparation = None, []
     if problem.is_packed:
-        launch, listing, tiles = directory.plan(problem, heads, rows, sorted_tiles, of_keys=False, order=order)
+        launch, listing, tiles = directory.plan(problem, heads, rows, sorted_tiles, of_keys=of_keys, order=order)
         preparation.append(launch)
     elif tiles_per_head > 1 and _is_uneven(problem):
         sorted_heads = min(all_heads, math.ceil(sorted_tiles / tiles_per_head))
         pairs = (all_heads - sorted_heads) * tiles_per_head // 2 if order == "pairs" else 0
     right = problem.seq_q if problem.right is None else problem.right
     schedule = (heads, all_heads, tiles_per_head, pairs, sorted_heads, problem.seq_q, problem.seq_k)
-    sizes = dict(zip(SIZE_PARAMETERS, (*schedule, problem.group, problem.left, right), strict=True))
+    sizes = dict(zip(SIZE_PARAMETERS, (*schedule, group, problem.left, right), strict=True))
     programs = min(tiles, resident) if order == "pairs" else tiles
     return Deal(programs, {**sizes, "directory": listing}, tuple(preparation))
 

@@ -17,7 +17,7 @@ from attnkern.triton.device.scoring import Scoring, adjust, load_slope
 from attnkern.triton.device.sequences import first_statistic
 from attnkern.triton.device.softmax import finish, raise_top, weigh
 from attnkern.triton.device.tiles import Source, load_tile, store_tile
-from attnkern.triton.launch import Launch, Plan, block_width, dropout_of, register_limit, scoring_of
+from attnkern.triton.launch import Launch, Plan, block_width, dropout_of, scoring_of, settings_arguments
 from attnkern.triton.sources import new_target, source_of
 
 
@@ -94,13 +94,8 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
         "scoring": scoring_of(problem),
         "dropout": dropout_of(problem),
         **deal.arguments,
-        "ROWS": settings.rows,
-        "KEYS": settings.keys,
         "DIM_V": block_width(problem.dim_v),
-        "PERSISTENT": persistent,
-        "num_warps": settings.warps,
-        "num_stages": settings.stages,
-        "maxnreg": register_limit(settings.resident * settings.warps) if persistent else None,
+        **settings_arguments(settings, persistent=persistent),
     }
     launch = Launch(portable_forward, deal.programs, arguments)
     return Plan((*deal.preparation, launch), lambda: (out.contiguous(), lse))

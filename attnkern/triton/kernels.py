@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern.problem import Problem
-from attnkern.triton import forward
+from attnkern.problem import Gradients, Outcome, Problem
+from attnkern.triton import backward, forward
 from attnkern.triton.card import INTERPRETED, Card, card_of
 from attnkern.triton.launch import Plan, Results
 from attnkern.triton.tuning import MAX_HEAD_DIM
@@ -16,7 +16,7 @@ from attnkern.triton.tuning import MAX_HEAD_DIM
 # Gluon is experimental. A release that renames part of it must not take the other variants down.
 _GLUON_ERROR: str | None = None
 try:
-    from attnkern.triton.hopper.forward import kernel as hopper
+    from attnkern.triton.hopper.forward import kernel as hopper_forward
 except (AttributeError, ImportError) as error:
     _GLUON_ERROR = str(error)
 
@@ -28,17 +28,25 @@ _MAX_SEQUENCES = 1 << 20
 
 
 class Kernel(NamedTuple):
-    plan: Callable[[Problem, Card], Plan[tuple[Tensor, Tensor]]]
+    plan_forward: Callable[[Problem, Card], Plan[tuple[Tensor, Tensor]]]
+    plan_backward: Callable[[Problem, Outcome, Card], Plan[Gradients]]
     oldest: tuple[int, int]  # compute capability
     dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32)
     sm90_gluon: bool = False  # later cards dropped its instructions, and the interpreter never runs Gluon
 
-    def run(self, problem: Problem) -> tuple[Tensor, Tensor]:
-        if INTERPRETED and problem.q.dtype == torch.bfloat16:
-            # The interpreter has no bfloat16 arithmetic, and returns garbage without a word.
-            out, lse = self.run(problem._replace(q=problem.q.float(), k=problem.k.float(), v=problem.v.float()))
+    def run_forward(self, problem: Problem) -> tuple[Tensor, Tensor]:
+        if _needs_widening(problem):
+            out, lse = self.run_forward(_widened(problem))
             return out.bfloat16(), lse
-        return _carry_out(self.plan(problem, card_of(problem.q.device)), problem)
+        return _carry_out(self.plan_forward(problem, card_of(problem.q.device)), problem)
+
+    def run_backward(self, problem: Problem, outcome: Outcome) -> Gradients:
+        if _needs_widening(problem):
+            outcome = outcome._replace(out=outcome.out.float(), d_out=outcome.d_out.float())
+            dq, dk, dv, d_sinks = self.run_backward(_widened(problem), outcome)
+            d_sinks = d_sinks.bfloat16() if problem.sinks is None else d_sinks
+            return Gradients(dq.bfloat16(), dk.bfloat16(), dv.bfloat16(), d_sinks)
+        return _carry_out(self.plan_backward(problem, outcome, card_of(problem.q.device)), problem)
 
     def card_objections(self, card: Card) -> Iterator[str]:
         if self.sm90_gluon and _GLUON_ERROR:
@@ -59,6 +67,17 @@ class Kernel(NamedTuple):
             yield f"takes up to {_MAX_SEQUENCES} packed sequences, not {problem.sequences}"
         if (rows := problem.batch * problem.heads * problem.seq_q) > _MAX_ROWS:
             yield f"takes up to {_MAX_ROWS} query rows over the batch and heads, not {rows}"
+        if (rows := problem.batch * problem.heads * problem.seq_k) > _MAX_ROWS and problem.needs_gradient:
+            yield f"takes gradients of up to {_MAX_ROWS} keys over the batch and query heads, not {rows}"
+
+
+def _needs_widening(problem: Problem) -> bool:
+    """The interpreter has no bfloat16 arithmetic, and returns garbage without a word."""
+    return INTERPRETED and problem.q.dtype == torch.bfloat16
+
+
+def _widened(problem: Problem) -> Problem:
+    return problem._replace(q=problem.q.float(), k=problem.k.float(), v=problem.v.float())
 
 
 def _carry_out(plan: Plan[Results], problem: Problem) -> Results:
@@ -73,15 +92,24 @@ def _sm(capability: tuple[int, int]) -> str:
     return f"sm_{capability[0]}{capability[1]}"
 
 
+def _portable(*, use_tma: bool, persistent: bool) -> Kernel:
+    return Kernel(
+        partial(forward.plan, use_tma=use_tma, persistent=persistent),
+        partial(backward.plan, use_tma=use_tma, persistent=persistent),
+        oldest=(9, 0) if use_tma else (8, 0),
+    )
+
+
 KERNELS = {
     "hopper": Kernel(
-        lambda problem, card: hopper.plan(problem, card),
+        lambda problem, card: hopper_forward.plan(problem, card),
+        partial(backward.plan, use_tma=True, persistent=False),
         oldest=(9, 0),
         dtypes=(torch.float16, torch.bfloat16),
         sm90_gluon=True,
     ),
-    "triton_tma": Kernel(partial(forward.plan, use_tma=True, persistent=False), oldest=(9, 0)),
-    "triton": Kernel(partial(forward.plan, use_tma=False, persistent=False), oldest=(8, 0)),
-    "triton_persistent_tma": Kernel(partial(forward.plan, use_tma=True, persistent=True), oldest=(9, 0)),
-    "triton_persistent": Kernel(partial(forward.plan, use_tma=False, persistent=True), oldest=(8, 0)),
+    "triton_tma": _portable(use_tma=True, persistent=False),
+    "triton": _portable(use_tma=False, persistent=False),
+    "triton_persistent_tma": _portable(use_tma=True, persistent=True),
+    "triton_persistent": _portable(use_tma=False, persistent=True),
 }

@@ -12,6 +12,7 @@ from attnkern.problem import Problem
 from attnkern.triton.card import INTERPRETED
 from attnkern.triton.device.dropout import Dropout
 from attnkern.triton.device.scoring import Scoring
+from attnkern.triton.tuning import PortableSettings
 
 _REGISTERS = 1 << 16  # of a multiprocessor, handed to each thread in eights
 # Outside this range, scale * log2(e) could leave the normal numbers of float32.
@@ -47,6 +48,17 @@ def block_width(dim: int) -> int:
 def register_limit(warps: int) -> int:
     """The most registers a thread may have if a multiprocessor is to hold this many warps."""
     return min(255, _REGISTERS // (32 * warps) // 8 * 8)
+
+
+def settings_arguments(settings: PortableSettings, *, persistent: bool) -> dict[str, int | None]:
+    return {
+        "ROWS": settings.rows,
+        "KEYS": settings.keys,
+        "PERSISTENT": persistent,
+        "num_warps": settings.warps,
+        "num_stages": settings.stages,
+        "maxnreg": register_limit(settings.resident * settings.warps) if persistent else None,
+    }
 
 
 def scoring_of(problem: Problem) -> Scoring:

@@ -6,17 +6,19 @@ from triton.tools.ragged_tma import create_ragged_descriptor
 _ALIGNMENT = 16
 
 
-def readable(tensor: Tensor) -> Tensor:
-    """`tensor` itself if TMA can address it, and otherwise a copy."""
+def can_address(tensor: Tensor) -> bool:
     step = _ALIGNMENT // tensor.element_size()
     *outer, (dim, dim_stride) = zip(tensor.shape, tensor.stride(), strict=True)
-    if (
+    return (
         tensor.data_ptr() % _ALIGNMENT == 0
         and (dim_stride == 1 or dim == 1)
         and all(size == 1 or (stride > 0 and stride % step == 0) for size, stride in outer)
-    ):
-        return tensor
-    return empty(tensor, *tensor.shape).copy_(tensor)
+    )
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """`tensor` itself if TMA can address it, and otherwise a copy."""
+    return tensor if can_address(tensor) else empty(tensor, *tensor.shape).copy_(tensor)
 
 
 def empty(like: Tensor, batch: int, seq: int, heads: int, dim: int) -> Tensor:

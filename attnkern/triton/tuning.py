@@ -85,6 +85,53 @@ def portable_settings(problem: Problem, card: Card, *, persistent: bool) -> Port
     return _look_up(problem, PERSISTENT_SM90 if persistent else PORTABLE_SM90)
 
 
+class BackwardSettings(NamedTuple):
+    for_queries: PortableSettings  # a program owns `rows` queries, and steps through the keys
+    for_keys: PortableSettings  # it owns `keys` keys, and steps through the queries
+
+
+BACKWARD_SM90: Mapping[HeadDims, BackwardSettings] = {
+    (64, 64): BackwardSettings(
+        for_queries=PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=3),
+        for_keys=PortableSettings(rows=32, keys=128, warps=4, stages=3, resident=2),
+    ),
+    (128, 128): BackwardSettings(
+        for_queries=PortableSettings(rows=128, keys=64, warps=8, stages=3, resident=1),
+        for_keys=PortableSettings(rows=64, keys=64, warps=4, stages=2, resident=2),
+    ),
+    (256, 256): BackwardSettings(
+        for_queries=PortableSettings(rows=64, keys=32, warps=4, stages=2, resident=1),
+        for_keys=PortableSettings(rows=32, keys=64, warps=8, stages=2, resident=1),
+    ),
+}
+BACKWARD_OTHER: Mapping[HeadDims, BackwardSettings] = {
+    (128, 128): BackwardSettings(
+        for_queries=PortableSettings(rows=64, keys=32, warps=4, stages=2, resident=1),
+        for_keys=PortableSettings(rows=32, keys=64, warps=4, stages=2, resident=1),
+    ),
+    (256, 256): BackwardSettings(
+        for_queries=PortableSettings(rows=32, keys=16, warps=4, stages=2, resident=1),
+        for_keys=PortableSettings(rows=16, keys=32, warps=4, stages=2, resident=1),
+    ),
+}
+BACKWARD_FLOAT32: Mapping[HeadDims, BackwardSettings] = {
+    (64, 64): BackwardSettings(
+        for_queries=PortableSettings(rows=32, keys=32, warps=8, stages=2, resident=1),
+        for_keys=PortableSettings(rows=32, keys=32, warps=8, stages=2, resident=1),
+    ),
+    (256, 256): BackwardSettings(
+        for_queries=PortableSettings(rows=16, keys=16, warps=8, stages=1, resident=1),
+        for_keys=PortableSettings(rows=16, keys=16, warps=8, stages=1, resident=1),
+    ),
+}
+
+
+def portable_backward_settings(problem: Problem, card: Card) -> BackwardSettings:
+    if problem.q.element_size() == 4:
+        return _look_up(problem, BACKWARD_FLOAT32)
+    return _look_up(problem, BACKWARD_SM90 if card.capability == (9, 0) else BACKWARD_OTHER)
+
+
 def _look_up(problem: Problem, *tables: Mapping[HeadDims, Settings]) -> Settings:
     rows = itertools.chain.from_iterable(table.items() for table in tables)
     return next(row for (dim, dim_v), row in rows if problem.dim <= dim and problem.dim_v <= dim_v)

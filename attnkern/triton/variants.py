@@ -41,8 +41,12 @@ def _objections(name: str, problem: Problem) -> Iterator[str]:
 
 
 def _variant(name: str) -> Variant:
-    forward = as_op(name, lambda problem: KERNELS[name].run(problem))
-    return Variant(name, forward, partial(_objections, name), default_on="cuda", lacks=("gradients",))
+    forward = as_op(
+        name,
+        lambda problem: KERNELS[name].run_forward(problem),
+        lambda problem, outcome: KERNELS[name].run_backward(problem, outcome),
+    )
+    return Variant(name, forward, partial(_objections, name), default_on="cuda", lacks=())
 
 
 HOPPER = _variant("hopper")

@@ -21,12 +21,24 @@ def position(band: Band, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def key_blocks(band: Band, row: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The half-open range of key blocks that ROWS queries from `row` on can see. Never empty: it may be all masked."""
+def transposed(band: Band) -> Band:
+    """Which queries see a key: the same band with the two swapped, for tiles whose keys run down."""
+    return Band(band.seq_k, band.seq_q, band.right, band.seq_k if band.left is None else band.left)
+
+
+@triton.jit
+def seen_blocks(band: Band, row: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The half-open range of key blocks that ROWS queries from `row` on can see."""
     end_key = tl.minimum(position(band, row) + ROWS + band.right, band.seq_k)
-    end = tl.cdiv(tl.maximum(end_key, 1), KEYS)
     first = 0 if band.left is None else tl.maximum(position(band, row) - band.left, 0) // KEYS
-    return first, end
+    return first, tl.cdiv(tl.maximum(end_key, 0), KEYS)
+
+
+@triton.jit
+def key_blocks(band: Band, row: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The same range, but never empty: it may be one block that is all masked."""
+    first, end = seen_blocks(band, row, ROWS, KEYS)
+    return first, tl.maximum(end, 1)
 
 
 @triton.jit

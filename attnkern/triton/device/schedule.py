@@ -61,6 +61,12 @@ def tile_at(schedule: Schedule, step: tl.tensor, ROWS: tl.constexpr, PERSISTENT:
 
 
 @triton.jit
+def first_key(tile: Tile, KEYS: tl.constexpr) -> tl.tensor:
+    """Tiles of keys count from the end, because the first keys are the ones that the most queries see."""
+    return (tl.cdiv(tile.sequence.keys.length, KEYS) - 1) * KEYS - tile.row
+
+
+@triton.jit
 def _numbered_tile(schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr, place: tl.constexpr) -> Tile:
     if schedule.directory is None:
         batch_head, index = place(number, schedule.all_heads, schedule.tiles_per_head, schedule.sorted_heads)

@@ -33,7 +33,7 @@ def load_slope(scoring: Scoring, sequence: Sequence, head: tl.tensor) -> tl.tens
         row = scoring.slopes + sequence.number.to(tl.int64) * scoring.slope_batch_stride
         # Tokens outside the packed sequences have no row of slopes.
         has_pairs = (sequence.queries.length > 0) & (sequence.keys.length > 0)
-        slope = tl.load(row + head.to(tl.int64) * scoring.slope_head_stride, has_pairs, other=0.0).to(tl.float32)
+        slope = tl.load(row + tl.cast(head, tl.int64) * scoring.slope_head_stride, has_pairs, other=0.0).to(tl.float32)
     return slope
 
 
@@ -41,11 +41,23 @@ def load_slope(scoring: Scoring, sequence: Sequence, head: tl.tensor) -> tl.tens
 def adjust(
     scores: tl.tensor, scoring: Scoring, slope: tl.tensor, diagonal: tl.tensor, down: tl.tensor, across: tl.tensor
 ) -> tl.tensor:
-    """`diagonal` is the position of the tile's first query minus the index of its first key."""
+    return add_alibi(scale_and_cap(scores, scoring), scoring, slope, diagonal, down, across)
+
+
+@triton.jit
+def scale_and_cap(scores: tl.tensor, scoring: Scoring) -> tl.tensor:
     if scoring.softcap is not None:
         scores = scoring.softcap * _tanh(scores * (scoring.scale / scoring.softcap), scoring.fast_tanh)
     elif scoring.scale is not None:
         scores *= scoring.scale
+    return scores
+
+
+@triton.jit
+def add_alibi(
+    scores: tl.tensor, scoring: Scoring, slope: tl.tensor, diagonal: tl.tensor, down: tl.tensor, across: tl.tensor
+) -> tl.tensor:
+    """`diagonal` is the position of the tile's first query minus the index of its first key."""
     if scoring.slopes is not None:
         column, own_column = relative(across, down + diagonal)
         scores -= slope * tl.abs(column.to(tl.float32) - own_column.to(tl.float32))

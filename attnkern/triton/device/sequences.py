@@ -38,7 +38,7 @@ def first_statistic(queries: Span, head: tl.tensor, heads: tl.tensor, seq_q: tl.
 def tma_corner(span: Span, head: tl.tensor, row: tl.tensor, column: tl.constexpr, RANK: tl.constexpr) -> tl.tuple:
     """The coordinates of a tile. TMA reads zeros and writes nothing outside the span, so no neighbour leaks in."""
     if RANK == 4:
-        corner = (span.batch, head, row, column)
+        corner: tl.tuple = (span.batch, head, row, column)
     else:
         # A ragged descriptor guards only the end of a span, so rows before its start are sent there.
         first, second, ragged_row = to_ragged_indices(span.start, span.length, tl.where(row < 0, span.length, row))

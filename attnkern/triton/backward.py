@@ -1,0 +1,193 @@
+"""The portable backward pass, with the switches of the forward kernel.
+
+One kernel owns tiles of queries and sums their dQ; another owns tiles of keys and sums their dK and dV. Both compute
+the weights, so there are seven products in place of five, but no two programs add to one place: it is deterministic.
+"""
+
+from functools import partial
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from attnkern.problem import Gradients, Outcome, Problem
+from attnkern.triton import gradients, tma, tuning
+from attnkern.triton.card import Card
+from attnkern.triton.dealing import SIZE_PARAMETERS, Order, deal_key_tiles, deal_tiles
+from attnkern.triton.device.dropout import Dropout, gain_of, kept, stream_of
+from attnkern.triton.device.gradient import delta_of, drop, load_offset, score_gradient, weigh_again
+from attnkern.triton.device.masking import Band, seen_blocks, transposed
+from attnkern.triton.device.schedule import Schedule, first_key, step_count, tile_at
+from attnkern.triton.device.scoring import Scoring, load_slope
+from attnkern.triton.device.sequences import first_statistic
+from attnkern.triton.device.tiles import Source, load_tile, store_tile
+from attnkern.triton.launch import Launch, Plan, dropout_of, scoring_of, settings_arguments
+from attnkern.triton.sources import source_of
+
+
+@triton.jit(do_not_specialize=SIZE_PARAMETERS)
+def portable_query_gradient(
+    q: "Source",
+    k: "Source",
+    v: "Source",
+    out: "Source",
+    d_out: "Source",
+    dq: "Source",
+    lse: tl.tensor,
+    d_lse: "tl.tensor | None",
+    delta: tl.tensor,
+    scale: tl.tensor,
+    scoring: Scoring,
+    dropout: "Dropout | None",
+    heads: tl.tensor,
+    all_heads: tl.tensor,
+    tiles_per_head: tl.tensor,
+    pairs: tl.tensor,
+    sorted_heads: tl.tensor,
+    seq_q: tl.tensor,
+    seq_k: tl.tensor,
+    directory: "tl.tensor | None",
+    group: tl.tensor,
+    left: "tl.tensor | None",
+    right: tl.tensor,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    PERSISTENT: tl.constexpr,
+) -> None:
+    """Also writes delta, for the other kernel."""
+    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    down, across = tl.arange(0, ROWS), tl.arange(0, KEYS)
+    for step in range(step_count(schedule, PERSISTENT)):
+        tile = tile_at(schedule, step, ROWS, PERSISTENT)
+        sequence, head, row = tile
+        band = Band(sequence.queries.length, sequence.keys.length, left, right)
+        slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
+        queries, d_outputs = load_tile(q, sequence.queries, head, row), load_tile(d_out, sequence.queries, head, row)
+        index, inside = first_statistic(sequence.queries, head, heads, seq_q) + row + down, down < band.seq_q - row
+        offset = load_offset(lse, index, inside)
+        row_delta = delta_of(load_tile(out, sequence.queries, head, row), d_outputs, d_lse, index, inside, tile)
+        tl.store(delta + index, row_delta, inside)
+        kv_head = head // group
+        acc = tl.zeros(queries.shape, tl.float32)
+        first, end = seen_blocks(band, row, ROWS, KEYS)
+        for key in range(first * KEYS, end * KEYS, KEYS):
+            keys = load_tile(k, sequence.keys, kv_head, key)
+            products = tl.dot(queries, keys.T, input_precision="ieee")
+            d_weights = tl.dot(d_outputs, load_tile(v, sequence.keys, kv_head, key).T, input_precision="ieee")
+            weights, sensitivity = weigh_again(products, offset[:, None], scoring, slope, band, row, key, down, across)
+            if dropout is not None:
+                is_kept = kept(dropout, stream, (row + down)[:, None], (key + across)[None, :])
+                weights, sensitivity = drop(weights, sensitivity, is_kept)
+            d_scores = score_gradient(sensitivity, d_weights, row_delta[:, None], dropout)
+            acc = tl.dot(d_scores.to(keys.dtype), keys, acc, input_precision="ieee")
+        store_tile(dq, sequence.queries, head, row, (acc * (scale * sequence.poison)).to(queries.dtype))
+
+
+@triton.jit(do_not_specialize=(*SIZE_PARAMETERS, "splits"))
+def portable_key_gradients(
+    q: "Source",
+    k: "Source",
+    v: "Source",
+    d_out: "Source",
+    dk: "Source",
+    dv: "Source",
+    lse: tl.tensor,
+    delta: tl.tensor,
+    scale: tl.tensor,
+    scoring: Scoring,
+    dropout: "Dropout | None",
+    heads: tl.tensor,
+    all_heads: tl.tensor,
+    tiles_per_head: tl.tensor,
+    pairs: tl.tensor,
+    sorted_heads: tl.tensor,
+    seq_q: tl.tensor,
+    seq_k: tl.tensor,
+    directory: "tl.tensor | None",
+    group: tl.tensor,
+    splits: tl.tensor,
+    left: "tl.tensor | None",
+    right: tl.tensor,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    PERSISTENT: tl.constexpr,
+) -> None:
+    """Keys run down and queries across, so the weights and their gradient feed the next products as they are."""
+    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    down, across = tl.arange(0, KEYS), tl.arange(0, ROWS)
+    for step in range(step_count(schedule, PERSISTENT)):
+        tile = tile_at(schedule, step, KEYS, PERSISTENT)
+        sequence, key = tile.sequence, first_key(tile, KEYS)
+        band = transposed(Band(sequence.queries.length, sequence.keys.length, left, right))
+        keys = load_tile(k, sequence.keys, tile.head // splits, key)
+        values = load_tile(v, sequence.keys, tile.head // splits, key)
+        key_acc, value_acc = tl.zeros(keys.shape, tl.float32), tl.zeros(values.shape, tl.float32)
+        first, end = seen_blocks(band, key, KEYS, ROWS)
+        for head in range(tile.head * group, (tile.head + 1) * group):
+            slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
+            first_index = first_statistic(sequence.queries, head, heads * group, seq_q)
+            for row in range(first * ROWS, end * ROWS, ROWS):
+                queries = load_tile(q, sequence.queries, head, row)
+                d_outputs = load_tile(d_out, sequence.queries, head, row)
+                index, inside = first_index + row + across, across < sequence.queries.length - row
+                offset, row_delta = load_offset(lse, index, inside)[None, :], tl.load(delta + index, inside, other=0.0)
+                products = tl.dot(keys, queries.T, input_precision="ieee")
+                d_weights = tl.dot(values, d_outputs.T, input_precision="ieee")
+                weights, sensitivity = weigh_again(products, offset, scoring, slope, band, key, row, down, across)
+                if dropout is not None:
+                    is_kept = kept(dropout, stream, (row + across)[None, :], (key + down)[:, None])
+                    weights, sensitivity = drop(weights, sensitivity, is_kept)
+                value_acc = tl.dot(weights.to(keys.dtype), d_outputs, value_acc, input_precision="ieee")
+                d_scores = score_gradient(sensitivity, d_weights, row_delta[None, :], dropout)
+                key_acc = tl.dot(d_scores.to(keys.dtype), queries, key_acc, input_precision="ieee")
+        store_tile(dk, sequence.keys, tile.head, key, (key_acc * (scale * sequence.poison)).to(keys.dtype))
+        store_tile(dv, sequence.keys, tile.head, key, (value_acc * (gain_of(dropout) * sequence.poison)).to(keys.dtype))
+
+
+def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persistent: bool) -> Plan[Gradients]:
+    for_queries, for_keys = tuning.portable_backward_settings(problem, card)
+    order: Order = "pairs" if persistent else "singles"
+    query_deal = deal_tiles(problem, for_queries.rows, card.multiprocessors * for_queries.resident, order)
+    splits = gradients.group_splits(problem, for_keys.keys, card.multiprocessors * for_keys.resident)
+    key_deal = deal_key_tiles(problem, for_keys.keys, splits, card.multiprocessors * for_keys.resident, order)
+    targets = gradients.Targets.of(problem, splits, use_tma=use_tma)
+    delta = problem.new_lse()
+    # Whatever needs a copy is copied once, for both kernels.
+    inputs = (problem.q, problem.k, problem.v, outcome.d_out)
+    q, k, v, d_out = map(tma.readable, inputs) if use_tma else inputs
+    source = partial(source_of, use_tma=use_tma, is_packed=problem.is_packed)
+
+    def shared(settings: tuning.PortableSettings) -> dict[str, Any]:
+        return {
+            "q": source(q, settings.rows),
+            "k": source(k, settings.keys),
+            "v": source(v, settings.keys),
+            "d_out": source(d_out, settings.rows),
+            "lse": outcome.lse,
+            "delta": delta,
+            "scale": problem.scale,
+            "scoring": scoring_of(problem),
+            "dropout": dropout_of(problem),
+            **settings_arguments(settings, persistent=persistent),
+        }
+
+    query_arguments = {
+        **shared(for_queries),
+        **query_deal.arguments,
+        "out": source(outcome.out, for_queries.rows),
+        "dq": source(targets.dq, for_queries.rows),
+        "d_lse": outcome.d_lse,
+    }
+    key_arguments = {
+        **shared(for_keys),
+        **key_deal.arguments,
+        "dk": source(targets.dk, for_keys.keys),
+        "dv": source(targets.dv, for_keys.keys),
+    }
+    launches = (
+        *query_deal.preparation,
+        *key_deal.preparation,
+        Launch(portable_query_gradient, query_deal.programs, query_arguments),
+        Launch(portable_key_gradients, key_deal.programs, key_arguments),
+    )
+    return Plan(launches, partial(targets.collect, problem.sinks, outcome.lse, delta))

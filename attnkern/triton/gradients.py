@@ -1,0 +1,61 @@
+"""The host's part of every backward pass: how a group of heads is shared out, and the sums after the kernels."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnkern.problem import Gradients, Problem
+from attnkern.triton import tma
+from attnkern.triton.sources import new_target
+
+# Programs for each that the card holds, so that tiles of uneven length can end together.
+_LAPS = 2
+
+
+def group_splits(problem: Problem, keys: int, resident: int) -> int:
+    """Among how many programs the query heads of a tile of keys are split. Each writes a part of dK and dV."""
+    tiles = problem.batch * problem.kv_heads * math.ceil(problem.seq_k / keys)
+    enough = (n for n in range(1, problem.group) if problem.group % n == 0 and n * tiles >= _LAPS * resident)
+    return next(enough, problem.group)
+
+
+class Targets(NamedTuple):
+    """Where the kernels write: the results themselves, unless these need padded rows or a sum over splits."""
+
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    results: Gradients
+
+    @classmethod
+    def of(cls, problem: Problem, splits: int, *, use_tma: bool) -> "Targets":
+        results = problem.new_gradients()
+        dk, dv = (_target(result, splits, use_tma) for result in (results.k, results.v))
+        return cls(_target(results.q, 1, use_tma), dk, dv, results)
+
+    def collect(self, sinks: Tensor | None, lse: Tensor, delta: Tensor | None) -> Gradients:
+        """`delta` is needed only where there are sinks."""
+        for target, result in zip((self.dq, self.dk, self.dv), self.results, strict=False):
+            if target is not result:
+                # PyTorch sums in float32.
+                torch.sum(target.unflatten(2, (result.shape[2], -1)), 3, out=result)
+        if sinks is not None and delta is not None:
+            self.results.sinks.copy_(_sink_gradient(sinks, lse, delta))
+        return self.results
+
+
+def _target(result: Tensor, splits: int, use_tma: bool) -> Tensor:
+    if splits == 1 and (not use_tma or tma.can_address(result)):
+        return result
+    batch, seq, heads, dim = result.shape
+    return new_target(result, (batch, seq, heads * splits, dim), use_tma=use_tma)
+
+
+def _sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+    """A sink is a score whose value is 0, so its dP is 0."""
+    logits = sinks.float()[:, None]
+    weights = torch.where(logits.isinf(), logits > 0, (logits - lse).exp())
+    # A broken sequence has NaN for its lse, and 0 for its delta.
+    return (weights * delta).masked_fill_(delta == 0, 0).sum((0, 2)).neg_()
