@@ -8,23 +8,13 @@ from attnkern.triton import directory
 from attnkern.triton.launch import Launch
 
 # Triton would compile again for a value of 1 and for multiples of 16. Inside a tuple it always does.
-SIZE_PARAMETERS = (
-    "heads",
-    "all_heads",
-    "tiles_per_head",
-    "pairs",
-    "sorted_heads",
-    "seq_q",
-    "seq_k",
-    "group",
-    "left",
-    "right",
-)
+SCHEDULE_PARAMETERS = ("heads", "all_heads", "tiles_per_head", "pairs", "sorted_heads", "seq_q", "seq_k")
+SIZE_PARAMETERS = (*SCHEDULE_PARAMETERS, "group", "left", "right")
 # Tiles that each program takes from the sorted heads. More would end more evenly, but share less of the L2 cache.
 _SORTED_LAPS = 2
 
 # With "pairs" the programs are persistent. Otherwise each has one tile.
-Order = Literal["pairs", "singles"]
+Order = Literal["pairs", "singles", "sections"]
 
 
 class Deal(NamedTuple):
@@ -52,7 +42,7 @@ def _deal(problem: Problem, heads: int, group: int, rows: int, resident: int, or
     if problem.is_packed:
         launch, listing, tiles = directory.plan(problem, heads, rows, sorted_tiles, of_keys=of_keys, order=order)
         preparation.append(launch)
-    elif tiles_per_head > 1 and _is_uneven(problem):
+    elif order == "sections" or (tiles_per_head > 1 and _is_uneven(problem)):
         sorted_heads = min(all_heads, math.ceil(sorted_tiles / tiles_per_head))
         pairs = (all_heads - sorted_heads) * tiles_per_head // 2 if order == "pairs" else 0
     right = problem.seq_q if problem.right is None else problem.right

@@ -16,6 +16,7 @@ from attnkern.triton.tuning import MAX_HEAD_DIM
 # Gluon is experimental. A release that renames part of it must not take the other variants down.
 _GLUON_ERROR: str | None = None
 try:
+    from attnkern.triton.hopper.backward import launcher as hopper_backward
     from attnkern.triton.hopper.forward import kernel as hopper_forward
 except (AttributeError, ImportError) as error:
     _GLUON_ERROR = str(error)
@@ -103,7 +104,7 @@ def _portable(*, use_tma: bool, persistent: bool) -> Kernel:
 KERNELS = {
     "hopper": Kernel(
         lambda problem, card: hopper_forward.plan(problem, card),
-        partial(backward.plan, use_tma=True, persistent=False),
+        lambda problem, outcome, card: hopper_backward.plan(problem, outcome, card),
         oldest=(9, 0),
         dtypes=(torch.float16, torch.bfloat16),
         sm90_gluon=True,

@@ -15,6 +15,10 @@ def source_of(tensor: Tensor, rows: int, *, use_tma: bool, is_packed: bool) -> S
         tensor = tma.readable(tensor)
         shape, strides = tma.shape_and_strides(tensor, is_packed)
         return TensorDescriptor(tensor, shape, strides, tma.box(shape, rows, width))
+    return pointers_to(tensor, rows, width)
+
+
+def pointers_to(tensor: Tensor, rows: int, width: int) -> Pointers:
     batch_stride, row_stride, head_stride, dim_stride = tensor.stride()
     multiple = 8 if (batch_stride | row_stride | head_stride) % 8 == 0 else 1
     constants = map(tl.constexpr, (tensor.shape[3], multiple, rows, width))

@@ -44,6 +44,29 @@ def hopper_settings(problem: Problem) -> HopperSettings:
     return _look_up(problem, HOPPER)
 
 
+class HopperBackwardSettings(NamedTuple):
+    columns: int  # to which the head dim of Q and K is padded
+    columns_v: int
+    rows: int  # queries in a block
+    keys: int  # keys in a tile
+    d_out_stages: int = 2
+
+
+HOPPER_BACKWARD: Mapping[HeadDims, HopperBackwardSettings] = {
+    (64, 64): HopperBackwardSettings(64, 64, rows=128, keys=128),
+    (128, 128): HopperBackwardSettings(128, 128, rows=64, keys=128),
+    (192, 128): HopperBackwardSettings(192, 128, rows=64, keys=64),
+    (192, 192): HopperBackwardSettings(192, 192, rows=64, keys=64),
+    (256, 256): HopperBackwardSettings(256, 256, rows=64, keys=64, d_out_stages=1),
+}
+
+
+def hopper_backward_settings(problem: Problem) -> HopperBackwardSettings:
+    settings = _look_up(problem, HOPPER_BACKWARD)
+    # These keep a second number for each weight, and 128 queries would spill.
+    return settings._replace(rows=64) if problem.softcap is not None or problem.dropout_p else settings
+
+
 class PortableSettings(NamedTuple):
     rows: int  # queries in a tile
     keys: int  # keys in a block

@@ -35,6 +35,11 @@ class Tile(NamedTuple):
 
 
 @triton.jit
+def tile_count(schedule: Schedule) -> tl.tensor:
+    return _counts(schedule)[0]
+
+
+@triton.jit
 def step_count(schedule: Schedule, PERSISTENT: tl.constexpr) -> tl.tensor:
     if PERSISTENT:
         tiles, pairs = _counts(schedule)
@@ -43,7 +48,7 @@ def step_count(schedule: Schedule, PERSISTENT: tl.constexpr) -> tl.tensor:
         steps = 1
     else:
         # The host does not know the lengths, and launches a program for as many tiles as there could be.
-        steps = (tl.program_id(0) < tl.load(schedule.directory + TILES)).to(tl.int32)
+        steps = (tl.program_id(0) < tile_count(schedule)).to(tl.int32)
     return steps
 
 
@@ -58,6 +63,12 @@ def tile_at(schedule: Schedule, step: tl.tensor, ROWS: tl.constexpr, PERSISTENT:
         deal = lap * tl.num_programs(0) + _seat(lap)
         number = tl.where(in_pair, 2 * deal + (step & 1), deal + pairs)
     return _numbered_tile(schedule, number, ROWS, _place_in_pairs)
+
+
+@triton.jit
+def tile_in_sections(schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr) -> Tile:
+    """For tiles that go to whichever program is free: all heads are sorted, in sections of `sorted_heads`."""
+    return _numbered_tile(schedule, number, ROWS, _place_in_sections)
 
 
 @triton.jit
@@ -95,6 +106,17 @@ def _place_in_pairs(
         head += early_heads
         index = last - rank
     return head, index
+
+
+@triton.jit
+def _place_in_sections(
+    number: tl.tensor, heads: tl.tensor, tiles_per_head: tl.tensor, sorted_heads: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    # Counted from the end, so that the short section is the first.
+    section, within = _divide(heads * tiles_per_head - 1 - number, sorted_heads * tiles_per_head)
+    heads_so_far = heads - section * sorted_heads
+    index, from_last = _divide(within, tl.minimum(sorted_heads, heads_so_far))
+    return heads_so_far - 1 - from_last, index
 
 
 @triton.jit

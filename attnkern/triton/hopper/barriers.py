@@ -6,11 +6,19 @@ from triton.experimental.gluon import language as gl
 WARP = gl.constexpr(32)
 WARPGROUP = gl.constexpr(128)
 
-# The first barrier of each use. Triton numbers its own from 0: one for each role, and one for all of them.
+# The first barrier of each use. Triton numbers its own from 0: one for each consumer, and one for all roles.
 TURNS = gl.constexpr(5)
 Q_FREE = gl.constexpr(8)
+# Forward only.
 K_FREE = gl.constexpr(12)
 V_FREE = gl.constexpr(14)
+# Backward only.
+TILE_K_FREE = gl.constexpr(3)
+TILE_V_FREE = gl.constexpr(4)
+NUMBER_FREE = gl.constexpr(7)
+D_OUT_FREE = gl.constexpr(10)
+DQ_FULL = gl.constexpr(12)
+DQ_FREE = gl.constexpr(14)
 
 
 @gluon.jit

@@ -1,4 +1,8 @@
-"""The two matrix products of one warpgroup, issued to the tensor cores without waiting, and their operands."""
+"""The matrix products of one warpgroup, issued to the tensor cores without waiting, and their operands.
+
+They are named for the forward pass. The backward pass has the same two forms: A Bᵀ from shared memory, and a sum
+of products whose left side is in registers.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -64,9 +68,10 @@ def finish_scores(scores: gl.tensor, values_started_since: gl.tuple) -> gl.tenso
 
 
 @gluon.jit
-def finish_values(started: gl.tuple, weights: gl.tensor) -> gl.tuple:
+def finish_values(started: gl.tuple, weights: gl.tensor, STARTED_SINCE: gl.constexpr = 0) -> gl.tuple:
     # The tensor cores read the weights from registers until they are done.
-    return warpgroup_mma_wait(0, deps=started + (weights,))[:-1]  # noqa: RUF005 (Triton cannot unpack into a tuple)
+    deps = started + (weights,)  # noqa: RUF005 (Triton cannot unpack into a tuple)
+    return warpgroup_mma_wait(STARTED_SINCE, deps=deps)[:-1]
 
 
 @gluon.jit

@@ -25,17 +25,28 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def allocate_ring(descriptors: gl.tuple, SLOTS: gl.constexpr, READERS: gl.constexpr, FIRST_FREE: gl.constexpr) -> Ring:
-    buffers = [_allocate_buffer(descriptor, SLOTS) for descriptor in descriptors]
+def allocate_ring(
+    descriptors: gl.tuple,
+    SLOTS: gl.constexpr,
+    READERS: gl.constexpr,
+    FIRST_FREE: gl.constexpr,
+    BESIDE: gl.constexpr = 0,
+) -> Ring:
+    """A slot is full after one `fill` and BESIDE calls of `fill_beside`."""
+    buffers = [allocate_buffer(descriptor, SLOTS) for descriptor in descriptors]
     return Ring(
-        descriptors, buffers, _allocate_barriers(SLOTS, len(descriptors)), FIRST_FREE, READERS * WARPGROUP + WARP
+        descriptors,
+        buffers,
+        _allocate_barriers(SLOTS, len(descriptors) + BESIDE),
+        FIRST_FREE,
+        READERS * WARPGROUP + WARP,
     )
 
 
 @gluon.jit
 def fill(ring: Ring, ticket: gl.tensor, span: Span, head: gl.tensor, row: gl.tensor) -> None:
     BLOCK: gl.constexpr = ring.descriptors[0].block_shape
-    slot, _ = _place(ring, ticket)
+    slot = slot_of(ring.full, ticket)
     if ticket != slot:  # the first lap finds every slot free
         sync(ring.first_free + slot, ring.threads)
     for part in gl.static_range(len(ring.descriptors)):
@@ -45,32 +56,42 @@ def fill(ring: Ring, ticket: gl.tensor, span: Span, head: gl.tensor, row: gl.ten
 
 
 @gluon.jit
+def fill_beside(
+    ring: Ring, ticket: gl.tensor, descriptor: gl.tensor, start: gl.tensor, buffer: gl.shared_memory_descriptor
+) -> None:
+    """Loads a vector that comes and goes with the tile that was just asked for."""
+    slot = slot_of(ring.full, ticket)
+    mbarrier.expect(ring.full.index(slot), descriptor.block_type.nbytes)
+    tma_load(descriptor, [start], ring.full.index(slot), buffer.index(slot))
+
+
+@gluon.jit
 def wait(ring: Ring, ticket: gl.tensor) -> None:
-    slot, phase = _place(ring, ticket)
-    mbarrier.wait(ring.full.index(slot), phase)
+    lap = gl.to_tensor(ticket).to(gl.uint32) // ring.full.shape[0]
+    mbarrier.wait(ring.full.index(slot_of(ring.full, ticket)), (lap & 1).to(gl.int32))
 
 
 @gluon.jit
 def tile_of(ring: Ring, ticket: gl.tensor) -> gl.tuple:
-    slot, _ = _place(ring, ticket)
+    slot = slot_of(ring.full, ticket)
     return [buffer.index(slot).reshape([buffer.shape[-2], buffer.shape[-1]]) for buffer in ring.buffers]
 
 
 @gluon.jit
 def release(ring: Ring, ticket: gl.tensor) -> None:
-    slot, _ = _place(ring, ticket)
+    slot = slot_of(ring.full, ticket)
     arrive(ring.first_free + slot, ring.threads)
 
 
 @gluon.jit
-def _place(ring: Ring, ticket: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    SLOTS: gl.constexpr = ring.full.shape[0]
+def slot_of(slots: gl.shared_memory_descriptor, ticket: gl.tensor) -> gl.tensor:
     ticket = gl.to_tensor(ticket).to(gl.uint32)  # unsigned division by a constant is cheaper
-    return (ticket % SLOTS).to(gl.int32), (ticket // SLOTS & 1).to(gl.int32)
+    # Were a single slot plainly 0, the compiler would work out every operand's address before the loop, and spill them.
+    return (ticket >> 31 if slots.shape[0] == 1 else ticket % slots.shape[0]).to(gl.int32)
 
 
 @gluon.jit
-def _allocate_buffer(descriptor: gl.tensor, SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
+def allocate_buffer(descriptor: gl.tensor, SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(descriptor.dtype, _stacked(SLOTS, descriptor.block_shape), descriptor.layout)
 
 

@@ -1,12 +1,27 @@
 """Gluon is experimental and renames things. Every difference between Triton versions is settled here."""
 
+from typing import Any
+
 import triton
+from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _HOISTS_AND_SPILLS = gl.constexpr(not triton.__version__.startswith("3.6."))
+
+
+@builtin
+def _unnamed_tma_add(descriptor: Any, corner: Any, source: Any, _semantic: Any = None) -> None:
+    """Before 3.8 the compiler has this operation, but Gluon has no name for it."""
+    coordinates = _semantic._convert_to_ir_values(corner, require_i64=False)
+    kind = ir.DESCRIPTOR_REDUCE_KIND.ADD
+    _semantic.builder.create_async_tma_reduce(kind, descriptor.handle, coordinates, source.handle)
+
+
+tma_add = getattr(tma, "async_atomic_add", _unnamed_tma_add)
 
 
 @gluon.jit

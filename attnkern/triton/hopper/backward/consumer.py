@@ -1,0 +1,147 @@
+"""A warpgroup that sums its share of a tile's dK and dV in registers, and computes its share of each block's dQ.
+
+Keys run down and queries across, so the weights and their gradient feed dV and dK straight from registers. dQ needs
+the gradient from both consumers, through shared memory. It runs one block late, so that neither waits for the other
+and they can take turns on the tensor cores, twice a block.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
+
+from attnkern.triton.device.dropout import gain_of, kept, stream_of
+from attnkern.triton.device.gradient import drop, score_gradient, weigh_again
+from attnkern.triton.device.schedule import tile_count
+from attnkern.triton.device.scoring import load_slope
+from attnkern.triton.hopper.backward.adder import hand_over
+from attnkern.triton.hopper.backward.queue import receive
+from attnkern.triton.hopper.backward.shares import own_columns, own_key, own_keys, start_late_piece, store_share
+from attnkern.triton.hopper.backward.work import CONSUMERS, KeyTile, Work, locate
+from attnkern.triton.hopper.barriers import give_turn, take_turn
+from attnkern.triton.hopper.products import (
+    WARPGROUP_ROWS,
+    finish_values,
+    narrow,
+    product_layout,
+    start_scores,
+    start_values,
+    zeros,
+)
+from attnkern.triton.hopper.ring import release, slot_of, tile_of, wait
+
+
+@gluon.jit
+def consume(work: Work, INDEX: gl.constexpr) -> None:
+    if INDEX == 1:
+        give_turn(0)
+    step, ticket = gl.to_tensor(0), gl.to_tensor(0)
+    number = receive(work.queue, step, WARPS=4)
+    while number < tile_count(work.schedule):
+        tile, first_ticket = locate(work, number), ticket
+        dk = [zeros(part.shape[1]) for part in own_columns(work, tile_of(work.k, step), INDEX)]
+        dv = [zeros(part.shape[1]) for part in own_columns(work, tile_of(work.v, step), 1 - INDEX)]
+        wait(work.v, step)
+        wait(work.k, step)
+        for head in range(tile.head * work.group, (tile.head + 1) * work.group):
+            slope = load_slope(work.scoring, tile.sequence, head)
+            stream = stream_of(work.dropout, tile.sequence.number, head)
+            for block in range(tile.end - 1, tile.first - 1, -1):
+                weights, d_scores = _differentiate(work, tile, block * work.rows, slope, stream, ticket, INDEX)
+                dk, dv = _accumulate(work, dk, dv, weights, d_scores, ticket, ticket != first_ticket, INDEX)
+                ticket += 1
+        release(work.v, step)
+
+        if ticket != first_ticket:
+            # Two turns, as in a block: only after the first has the other consumer stored its gradient.
+            for _ in gl.static_range(2):
+                take_turn(INDEX)
+                give_turn(1 - INDEX)
+            _hand_over_pieces(work, ticket, INDEX, INDEX)
+        release(work.k, step)
+        store_share(work, tile, work.dk, dk, work.scale, INDEX, FIRST_PANEL=INDEX)
+        store_share(work, tile, work.dv, dv, gain_of(work.dropout), INDEX, FIRST_PANEL=1 - INDEX)
+        step += 1
+        number = receive(work.queue, step, WARPS=4)
+
+
+@gluon.jit
+def _differentiate(
+    work: Work,
+    tile: KeyTile,
+    row: gl.tensor,
+    slope: gl.tensor,
+    stream: gl.tensor,
+    ticket: gl.tensor,
+    INDEX: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """The first turn: K Qᵀ and V dOᵀ. Returns the weights and the gradient of the scores, in 16 bits."""
+    wait(work.q, ticket)
+    take_turn(INDEX)
+    products = start_scores(own_keys(work, tile_of(work.k, ticket), INDEX), tile_of(work.q, ticket))
+    wait(work.d_out, ticket)
+    d_weights = start_scores(own_keys(work, tile_of(work.v, ticket), INDEX), tile_of(work.d_out, ticket))
+    give_turn(1 - INDEX)
+
+    by_query: gl.constexpr = gl.SliceLayout(0, product_layout(work.rows))
+    down = gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, product_layout(work.rows)))
+    across = gl.arange(0, work.rows, by_query)
+    # The shift adds 0. It keeps what follows from the key inside the loop, where it takes no registers for long.
+    key = own_key(work, tile, INDEX) + (ticket >> 31)
+    terms = work.terms.index(slot_of(work.terms, ticket))
+    products = warpgroup_mma_wait(len(work.v.buffers), deps=[products])
+    offset = terms.slice(0, work.rows).load(by_query)[None, :]
+    weights, sensitivity = weigh_again(products, offset, work.scoring, slope, tile.band, key, row, down, across)
+    if work.dropout is not None:
+        is_kept = kept(work.dropout, stream, (row + across)[None, :], (key + down)[:, None])
+        weights, sensitivity = drop(weights, sensitivity, is_kept)
+    if work.rows > WARPGROUP_ROWS:
+        # Already satisfied. It ends the basic block, which keeps these many exponentials above the wait below.
+        wait(work.d_out, ticket)
+
+    d_weights = warpgroup_mma_wait(0, deps=[d_weights])
+    delta = terms.slice(work.rows, work.rows).load(by_query)[None, :]
+    d_scores = narrow(score_gradient(sensitivity, d_weights, delta, work.dropout), work.k.descriptors[0])
+    return narrow(weights, work.k.descriptors[0]), d_scores
+
+
+@gluon.jit
+def _accumulate(
+    work: Work,
+    dk: gl.tuple,
+    dv: gl.tuple,
+    weights: gl.tensor,
+    d_scores: gl.tensor,
+    ticket: gl.tensor,
+    follows_a_block: gl.tensor,
+    INDEX: gl.constexpr,
+) -> tuple[gl.tuple, gl.tuple]:
+    """The second turn: dV, the dQ of the block before, and dK."""
+    HAS_PIECE: gl.constexpr = 1 if work.pieces > INDEX else 0
+    take_turn(INDEX)
+    started_dv = start_values(weights, own_columns(work, tile_of(work.d_out, ticket), 1 - INDEX), dv)
+    if HAS_PIECE:
+        # Even in a tile's first block, where it is thrown away: a branch here would make ptxas serialise the products.
+        started_dq = start_late_piece(work, ticket, INDEX, INDEX)
+    started_dk = start_values(d_scores, own_columns(work, tile_of(work.q, ticket), INDEX), dk)
+    give_turn(1 - INDEX)
+
+    work.d_scores.index(slot_of(work.d_scores, ticket)).slice(INDEX * WARPGROUP_ROWS, WARPGROUP_ROWS).store(d_scores)
+    dv = finish_values(started_dv, weights, STARTED_SINCE=HAS_PIECE + len(dk))
+    release(work.d_out, ticket)
+    if HAS_PIECE:
+        dq = warpgroup_mma_wait(len(dk), deps=[started_dq])
+        if follows_a_block:
+            hand_over(work, dq, INDEX)
+    dk = finish_values(started_dk, d_scores)
+    release(work.q, ticket)
+    # For the store above. Any earlier, with a product under way, it can crash ptxas 12.8.
+    fence_async_shared()
+    if follows_a_block:
+        _hand_over_pieces(work, ticket, INDEX + CONSUMERS, INDEX)
+    return dk, dv
+
+
+@gluon.jit
+def _hand_over_pieces(work: Work, ticket: gl.tensor, FIRST: gl.constexpr, INDEX: gl.constexpr) -> None:
+    for piece in gl.static_range(FIRST, work.pieces, CONSUMERS):
+        hand_over(work, warpgroup_mma_wait(0, deps=[start_late_piece(work, ticket, piece, INDEX)]), INDEX)

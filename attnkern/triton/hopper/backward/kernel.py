@@ -1,0 +1,106 @@
+"""The main kernel of the Hopper backward pass, which lays out shared memory and hands out the roles."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+
+from attnkern.triton.dealing import SIZE_PARAMETERS
+from attnkern.triton.device.dropout import Dropout
+from attnkern.triton.device.schedule import Schedule
+from attnkern.triton.device.scoring import Scoring
+from attnkern.triton.hopper.backward.adder import add_pieces
+from attnkern.triton.hopper.backward.consumer import consume
+from attnkern.triton.hopper.backward.producer import produce
+from attnkern.triton.hopper.backward.queue import allocate_queue
+from attnkern.triton.hopper.backward.work import CONSUMERS, Work, Workspace
+from attnkern.triton.hopper.backward.workspace import SIDE
+from attnkern.triton.hopper.barriers import D_OUT_FREE, Q_FREE, TILE_K_FREE, TILE_V_FREE
+from attnkern.triton.hopper.descriptors import parts
+from attnkern.triton.hopper.ring import allocate_buffer, allocate_ring
+from attnkern.triton.hopper.stores import Target
+
+_STAGES = gl.constexpr(2)
+
+
+@gluon.jit(do_not_specialize=(*SIZE_PARAMETERS, "splits", "blocks_per_head"))
+def hopper_backward(
+    q: gl.tensor,
+    q_tail: "gl.tensor | None",
+    k: gl.tensor,
+    k_tail: "gl.tensor | None",
+    v: gl.tensor,
+    v_tail: "gl.tensor | None",
+    d_out: gl.tensor,
+    d_out_tail: "gl.tensor | None",
+    dk: gl.tensor,
+    dv: gl.tensor,
+    terms: gl.tensor,
+    dq_sum: gl.tensor,
+    turns: "gl.tensor | None",
+    claimed: gl.tensor,
+    blocks_per_head: gl.tensor,
+    scale: gl.tensor,
+    scoring: Scoring,
+    dropout: "Dropout | None",
+    heads: gl.tensor,
+    all_heads: gl.tensor,
+    tiles_per_head: gl.tensor,
+    pairs: gl.tensor,
+    sorted_heads: gl.tensor,
+    seq_q: gl.tensor,
+    seq_k: gl.tensor,
+    directory: "gl.tensor | None",
+    group: gl.tensor,
+    splits: gl.tensor,
+    left: "gl.tensor | None",
+    right: gl.tensor,
+    DIM: gl.constexpr,
+    DIM_V: gl.constexpr,
+    ROWS: gl.constexpr,
+    KEYS: gl.constexpr,
+    PIECES: gl.constexpr,
+    D_OUT_STAGES: gl.constexpr,
+) -> None:
+    # Not assigned to a name first: Triton would turn its constants into run-time values.
+    _run_roles(
+        Work(
+            queue=allocate_queue(claimed),
+            q=allocate_ring(parts(q, q_tail), SLOTS=_STAGES, READERS=CONSUMERS, FIRST_FREE=Q_FREE, BESIDE=1),
+            k=allocate_ring(parts(k, k_tail), SLOTS=1, READERS=CONSUMERS, FIRST_FREE=TILE_K_FREE),
+            v=allocate_ring(parts(v, v_tail), SLOTS=1, READERS=CONSUMERS, FIRST_FREE=TILE_V_FREE),
+            d_out=allocate_ring(parts(d_out, d_out_tail), SLOTS=D_OUT_STAGES, READERS=CONSUMERS, FIRST_FREE=D_OUT_FREE),
+            terms=allocate_buffer(terms, _STAGES),
+            d_scores=gl.allocate_shared_memory(q.dtype, [2, CONSUMERS * SIDE, ROWS], gl.NVMMASharedLayout(128, 16)),
+            dq=allocate_buffer(dq_sum, CONSUMERS),
+            dk=Target(dk, seq_k, heads, DIM),
+            dv=Target(dv, seq_k, heads, DIM_V),
+            workspace=Workspace(terms, dq_sum, turns, blocks_per_head),
+            scale=scale,
+            scoring=scoring,
+            dropout=dropout,
+            schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory),
+            group=group,
+            splits=splits,
+            left=left,
+            right=right,
+            rows=ROWS,
+            keys=KEYS,
+            pieces=PIECES,
+        )
+    )
+
+
+@gluon.jit
+def _run_roles(work: Work) -> None:
+    fence_async_shared()
+    gl.warp_specialize(
+        [
+            (consume, (work, 0)),
+            (consume, (work, 1)),
+            (produce, (work,)),
+            (add_pieces, (work, 0)),
+            (add_pieces, (work, 1)),
+        ],
+        worker_num_warps=[4, 1, 1, 1],
+        worker_num_regs=[240, 24, 24, 24],
+    )

@@ -1,0 +1,98 @@
+"""The three launches of the Hopper backward pass: prepare the workspace, run the main kernel, and finish dQ."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from attnkern.problem import Gradients, Outcome, Problem
+from attnkern.triton import gradients, tma, tuning
+from attnkern.triton.card import Card
+from attnkern.triton.dealing import SCHEDULE_PARAMETERS, deal_key_tiles, deal_tiles
+from attnkern.triton.hopper.backward import workspace
+from attnkern.triton.hopper.backward.kernel import hopper_backward
+from attnkern.triton.hopper.backward.work import CONSUMERS
+from attnkern.triton.hopper.backward.workspace import PIECE, PIECE_COLUMNS, PIECE_ROWS
+from attnkern.triton.hopper.descriptors import descriptors
+from attnkern.triton.launch import Launch, Plan, block_width, dropout_of, register_limit, scoring_of
+from attnkern.triton.sources import pointers_to
+
+# Programs of the two small kernels that fit on a multiprocessor.
+_SMALL_RESIDENT = 8
+
+
+def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
+    settings = tuning.hopper_backward_settings(problem)
+    rows, keys, is_packed = settings.rows, settings.keys, problem.is_packed
+    splits = gradients.group_splits(problem, keys, card.multiprocessors)
+    query_deal = deal_tiles(problem, rows, _SMALL_RESIDENT * card.multiprocessors, "sections")
+    key_deal = deal_key_tiles(problem, keys, splits, card.multiprocessors, "sections")
+
+    blocks_per_head = workspace.blocks_per_head(problem, rows)
+    blocks, pieces = problem.heads * blocks_per_head, rows * settings.columns // PIECE.value
+    new = partial(problem.q.new_empty, dtype=torch.float32)
+    terms, dq_sum = new(blocks * 2 * rows), new((blocks * pieces * PIECE_ROWS.value, PIECE_COLUMNS.value))
+    turns = new(blocks * CONSUMERS.value, dtype=torch.int32) if problem.deterministic else None
+    claimed = new(1, dtype=torch.int32)
+    delta = None if problem.sinks is None else problem.new_lse()
+    targets = gradients.Targets.of(problem, splits, use_tma=False)
+    d_out = tma.readable(outcome.d_out)
+
+    by_block = {
+        "dq_sum": dq_sum,
+        "blocks_per_head": blocks_per_head,
+        **{name: query_deal.arguments[name] for name in (*SCHEDULE_PARAMETERS, "directory")},
+        "ROWS": rows,
+        "PIECES": pieces,
+        "num_warps": 8,
+    }
+    before = {
+        "out": pointers_to(outcome.out, rows, block_width(problem.dim_v)),
+        "d_out": pointers_to(d_out, rows, block_width(problem.dim_v)),
+        "lse": outcome.lse,
+        "d_lse": outcome.d_lse,
+        "delta": delta,
+        "terms": terms,
+        "turns": turns,
+        "claimed": claimed,
+    }
+    main = {
+        **descriptors("q", problem.q, rows, settings.columns, is_packed),
+        **descriptors("k", problem.k, keys, settings.columns, is_packed),
+        **descriptors("v", problem.v, keys, settings.columns_v, is_packed),
+        **descriptors("d_out", d_out, rows, settings.columns_v, is_packed),
+        "dk": targets.dk,
+        "dv": targets.dv,
+        "terms": _unswizzled(terms, [2 * rows]),
+        "dq_sum": _unswizzled(dq_sum, [PIECE_ROWS.value, PIECE_COLUMNS.value]),
+        "turns": turns,
+        "claimed": claimed,
+        "blocks_per_head": blocks_per_head,
+        "scale": problem.scale,
+        "scoring": scoring_of(problem),
+        "dropout": dropout_of(problem),
+        **key_deal.arguments,
+        "DIM": problem.dim,
+        "DIM_V": problem.dim_v,
+        "ROWS": rows,
+        "KEYS": keys,
+        "PIECES": pieces,
+        "D_OUT_STAGES": settings.d_out_stages,
+        "num_warps": 4,
+        "maxnreg": register_limit(4 * (CONSUMERS.value + 1)),  # the three single warps count as a whole warpgroup
+    }
+    after = {"dq": pointers_to(targets.dq, rows, block_width(settings.columns)), "scale": problem.scale}
+    launches = (
+        *query_deal.preparation,
+        *key_deal.preparation,
+        Launch(workspace.prepare_workspace, query_deal.programs, before | by_block),
+        Launch(hopper_backward, min(key_deal.programs, card.multiprocessors), main),
+        Launch(workspace.finish_query_gradient, query_deal.programs, after | by_block),
+    )
+    return Plan(launches, partial(targets.collect, problem.sinks, outcome.lse, delta))
+
+
+def _unswizzled(tensor: Tensor, block: list[int]) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(tensor, block, gl.NVMMASharedLayout(0, 32, rank=len(block)))

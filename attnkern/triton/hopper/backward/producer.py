@@ -1,0 +1,31 @@
+"""The warp that claims a tile, and asks TMA for its K and V and for each block of Q and dO."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from attnkern.triton.device.schedule import tile_count
+from attnkern.triton.hopper.backward.queue import claim
+from attnkern.triton.hopper.backward.work import Work, block_at, locate
+from attnkern.triton.hopper.ring import fill, fill_beside
+
+
+@gluon.jit
+def produce(work: Work) -> None:
+    step, ticket = gl.to_tensor(0), gl.to_tensor(0)
+    number = claim(work.queue, step)
+    while number < tile_count(work.schedule):
+        tile = locate(work, number)
+        queries, keys = tile.sequence.queries, tile.sequence.keys
+        kv_head = tile.head // work.splits
+        # V is free first, since the last product of a tile reads K.
+        fill(work.v, step, keys, kv_head, tile.key)
+        fill(work.k, step, keys, kv_head, tile.key)
+        for head in range(tile.head * work.group, (tile.head + 1) * work.group):
+            for block in range(tile.end - 1, tile.first - 1, -1):
+                fill(work.q, ticket, queries, head, block * work.rows)
+                first_term = block_at(work, tile, head, block) * (2 * work.rows)
+                fill_beside(work.q, ticket, work.workspace.terms, first_term, work.terms)
+                fill(work.d_out, ticket, queries, head, block * work.rows)
+                ticket += 1
+        step += 1
+        number = claim(work.queue, step)

@@ -1,0 +1,127 @@
+"""The float32 memory in which dQ is summed, with the kernels that run before and after the main one.
+
+It is laid out in blocks of one head's ROWS queries, so that TMA moves a block without bounds. A block has its terms
+(the offsets of its weights, then delta), two counters for the deterministic order, and its dQ in pieces of 64 x 64.
+The numbers of a piece lie in the order in which a warpgroup holds them, which spares shared memory bank conflicts.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+from attnkern.problem import Problem
+from attnkern.triton.dealing import SCHEDULE_PARAMETERS
+from attnkern.triton.device.gradient import delta_of, load_offset
+from attnkern.triton.device.schedule import Schedule, step_count, tile_in_sections
+from attnkern.triton.device.sequences import Sequence, first_statistic
+from attnkern.triton.device.tiles import Pointers, load_tile, store_tile
+
+SIDE = tl.constexpr(64)
+PIECE = tl.constexpr(64 * 64)
+# A piece as TMA sees it, whose rows are at most 256 long.
+PIECE_ROWS, PIECE_COLUMNS = tl.constexpr(16), tl.constexpr(256)
+
+
+def blocks_per_head(problem: Problem, rows: int) -> int:
+    if problem.is_packed:
+        return problem.seq_q // rows + problem.sequences + 2
+    return problem.batch * math.ceil(problem.seq_q / rows)
+
+
+@triton.jit
+def first_block(
+    schedule: Schedule, sequence: Sequence, head: tl.tensor, blocks_per_head: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    if schedule.directory is None:
+        block = sequence.number * tl.cdiv(schedule.seq_q, ROWS)
+    else:
+        # Each sequence moves the rest on by a block, which leaves room for its last one without a running sum.
+        block = sequence.queries.start // ROWS + sequence.number + 1
+    return head * blocks_per_head + block
+
+
+@triton.jit
+def scrambled(piece: tl.tensor) -> tl.tensor:
+    """A row is (warp, half, quad) and a column is (eighth, lane, pair). A thread holds whole halves and pairs."""
+    return piece.reshape(4, 2, 8, 8, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(PIECE_ROWS, PIECE_COLUMNS)
+
+
+@triton.jit
+def _unscrambled(pieces: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    axes = pieces.reshape(ROWS // SIDE, COLUMNS // SIDE, 8, 4, 8, 4, 2, 2)
+    return axes.permute(0, 3, 6, 4, 1, 2, 5, 7).reshape(ROWS, COLUMNS)
+
+
+@triton.jit(do_not_specialize=(*SCHEDULE_PARAMETERS, "blocks_per_head"))
+def prepare_workspace(
+    out: Pointers,
+    d_out: Pointers,
+    lse: tl.tensor,
+    d_lse: "tl.tensor | None",
+    delta: "tl.tensor | None",
+    terms: tl.tensor,
+    turns: "tl.tensor | None",
+    claimed: tl.tensor,
+    dq_sum: tl.tensor,
+    blocks_per_head: tl.tensor,
+    heads: tl.tensor,
+    all_heads: tl.tensor,
+    tiles_per_head: tl.tensor,
+    pairs: tl.tensor,
+    sorted_heads: tl.tensor,
+    seq_q: tl.tensor,
+    seq_k: tl.tensor,
+    directory: "tl.tensor | None",
+    ROWS: tl.constexpr,
+    PIECES: tl.constexpr,
+) -> None:
+    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    if step_count(schedule, PERSISTENT=False) > 0:
+        tile = tile_in_sections(schedule, tl.program_id(0), ROWS)
+        sequence, head, row = tile
+        queries, down = sequence.queries, tl.arange(0, ROWS)
+        index, inside = first_statistic(queries, head, heads, seq_q) + row + down, down < queries.length - row
+        outputs, d_outputs = load_tile(out, queries, head, row), load_tile(d_out, queries, head, row)
+        row_offset, row_delta = (
+            load_offset(lse, index, inside),
+            delta_of(outputs, d_outputs, d_lse, index, inside, tile),
+        )
+        block = (first_block(schedule, sequence, head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)
+        tl.store(terms + block * (2 * ROWS) + down, row_offset)
+        tl.store(terms + block * (2 * ROWS) + ROWS + down, row_delta)
+        for piece in tl.static_range(PIECES):
+            tl.store(dq_sum + (block * PIECES + piece) * PIECE + tl.arange(0, PIECE), 0.0)
+        if turns is not None:
+            tl.store(turns + block * 2 + tl.arange(0, 2), 0)
+        if delta is not None:
+            tl.store(delta + index, row_delta, inside)
+    if tl.program_id(0) == 0:
+        tl.store(claimed, 0)
+
+
+@triton.jit(do_not_specialize=(*SCHEDULE_PARAMETERS, "blocks_per_head"))
+def finish_query_gradient(
+    dq: Pointers,
+    scale: tl.tensor,
+    dq_sum: tl.tensor,
+    blocks_per_head: tl.tensor,
+    heads: tl.tensor,
+    all_heads: tl.tensor,
+    tiles_per_head: tl.tensor,
+    pairs: tl.tensor,
+    sorted_heads: tl.tensor,
+    seq_q: tl.tensor,
+    seq_k: tl.tensor,
+    directory: "tl.tensor | None",
+    ROWS: tl.constexpr,
+    PIECES: tl.constexpr,
+) -> None:
+    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    if step_count(schedule, PERSISTENT=False) > 0:
+        sequence, head, row = tile_in_sections(schedule, tl.program_id(0), ROWS)
+        block = (first_block(schedule, sequence, head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)
+        index = tl.arange(0, ROWS * dq.block_dim)
+        pieces = tl.load(dq_sum + block * (PIECES * PIECE) + index, index < PIECES * PIECE)
+        narrow = (pieces * (scale * sequence.poison)).to(dq.base.dtype.element_ty)
+        store_tile(dq, sequence.queries, head, row, _unscrambled(narrow, ROWS, dq.block_dim))
