@@ -25,21 +25,20 @@ _TENSOR_FIELDS = ("q", "k", "v", "alibi_slopes", "sinks", "dropout_seed", "cu_se
 _library = torch.library.Library("attnkern", "FRAGMENT")
 
 
-def as_op(variant: str, forward: Forward, backward: Backward | None = None) -> Forward:
+def as_op(variant: str, forward: Forward, backward: Backward) -> Forward:
     """Registers `torch.ops.attnkern.<variant>_forward` and `_backward`, and returns a function that calls the first."""
     op = _register(
         f"{variant}_forward({_PROBLEM}) -> (Tensor, Tensor)",
         lambda *fields: forward(Problem(*fields)),
         lambda *fields: _describe(Problem(*fields)),
     )
-    if backward is not None:
-        backward_op = _register(
-            f"{variant}_backward({_OUTCOME}, {_PROBLEM}) -> (Tensor, Tensor, Tensor, Tensor)",
-            lambda out, lse, d_out, d_lse, *fields: tuple(backward(Problem(*fields), Outcome(out, lse, d_out, d_lse))),
-            lambda out, lse, d_out, d_lse, *fields: tuple(Problem(*fields).new_gradients()),
-        )
-        torch.library.register_autograd(op, _derivative(backward_op), setup_context=_save, lib=_library)
-        torch.library.register_autograd(backward_op, _refuse_second_derivative, lib=_library)
+    backward_op = _register(
+        f"{variant}_backward({_OUTCOME}, {_PROBLEM}) -> (Tensor, Tensor, Tensor, Tensor)",
+        lambda out, lse, d_out, d_lse, *fields: tuple(backward(Problem(*fields), Outcome(out, lse, d_out, d_lse))),
+        lambda out, lse, d_out, d_lse, *fields: tuple(Problem(*fields).new_gradients()),
+    )
+    torch.library.register_autograd(op, _derivative(backward_op), setup_context=_save, lib=_library)
+    torch.library.register_autograd(backward_op, _refuse_second_derivative, lib=_library)
     return lambda problem: op(*problem)
 
 

@@ -25,17 +25,10 @@ class Variant:
     objections: Callable[[Problem], Iterator[str]] = lambda problem: iter(())
     # The device type on which it may be picked without being named; None is any.
     default_on: str | None = None
-    lacks: tuple[str, ...] = ("gradients", "packed sequences", "dropout")
 
     def reasons(self, problem: Problem) -> tuple[str, ...]:
         """Why this variant cannot run `problem`. Empty when it can."""
-        asked = {
-            "gradients": problem.needs_gradient,
-            "packed sequences": problem.is_packed,
-            "dropout": problem.dropout_p,
-        }
-        lacking = (f"it has no {feature}" for feature in self.lacks if asked[feature])
-        return (*self.objections(problem), *lacking, *_derivative_objections(problem))
+        return (*self.objections(problem), *_derivative_objections(problem))
 
 
 def _derivative_objections(problem: Problem) -> Iterator[str]:

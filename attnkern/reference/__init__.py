@@ -21,5 +21,5 @@ def _backward(problem: Problem, outcome: Outcome) -> Gradients:
         return differentiate(problem, outcome.d_out, outcome.d_lse).summed(problem)
 
 
-TORCH = Variant("torch", as_op("torch", _forward, _backward), lacks=())
+TORCH = Variant("torch", as_op("torch", _forward, _backward))
 without_keys = as_op("without_keys", empty.attend, empty.differentiate)

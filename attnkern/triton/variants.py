@@ -46,7 +46,7 @@ def _variant(name: str) -> Variant:
         lambda problem: KERNELS[name].run_forward(problem),
         lambda problem, outcome: KERNELS[name].run_backward(problem, outcome),
     )
-    return Variant(name, forward, partial(_objections, name), default_on="cuda", lacks=())
+    return Variant(name, forward, partial(_objections, name), default_on="cuda")
 
 
 HOPPER = _variant("hopper")
