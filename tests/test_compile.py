@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import attnkern
-from attnkern.offline import compile_attention
-from benchmarks.harness.resources import read_resources
+from attnkern.offline import compile_attention, compile_backward
+from benchmarks.harness.resources import Resources, read_resources
 from tests.support.cases import EVERY_OPTION, KERNELS, Case
 from tests.support.machine import INTERPRETED
-from tests.support.settings import SHARED_MEMORY, SM80, SM86, SM90, SM100, rows_for
+from tests.support.settings import SHARED_MEMORY, SM80, SM86, SM90, SM100, backward_rows_for, rows_for
 
 CARDS = {
     "hopper": [SM90],
@@ -36,46 +36,83 @@ SWITCHES = [
 ]
 
 
-def _resources(variant, case, capability):
+TRAINING = {"dropout_p": 0.1, "deterministic": True, "return_lse": True}
+ROWS = {compile_attention: rows_for, compile_backward: backward_rows_for}
+# The backward kernel for head dim 64 keeps 192 sums and 32 terms of its queries in a thread's 240 registers.
+HOPPER_SPILLS = {(compile_backward, 64): 16}
+
+
+def _resources(compile_pass, variant, case, capability, is_training=False):
+    """Of the kernel that needs the most of each."""
     q, k, v, options = case.inputs("cpu")
-    (kernel,) = compile_attention(q, k, v, variant=variant, capability=capability, **options)
-    assert re.search(rf"^\.target sm_{capability[0]}{capability[1]}a?$", kernel.asm["ptx"], re.MULTILINE)
-    return read_resources(kernel)
+    if is_training:
+        offsets = {f"cu_seqlens_{side}": torch.tensor([0, t.shape[1]]) for side, t in (("q", q), ("k", k))}
+        q, k, v = q[0], k[0], v[0]
+        options |= {**TRAINING, **offsets, "max_seqlen_q": len(q), "max_seqlen_k": len(k)}
+    kernels = compile_pass(q, k, v, variant=variant, capability=capability, **options)
+    for kernel in kernels:
+        assert re.search(rf"^\.target sm_{capability[0]}{capability[1]}a?$", kernel.asm["ptx"], re.MULTILINE)
+        if variant == "hopper":
+            assert _fixed_barriers(kernel) <= set(range(3 if compile_pass is compile_backward else 5))
+    return Resources(*map(max, zip(*map(read_resources, kernels), strict=True)))
 
 
-def _builds(variant, capability, halves, switches):
-    for row, options in itertools.product(rows_for(variant, capability), switches):
+def _fixed_barriers(kernel):
+    """The named barriers that Triton takes for itself. Those of hopper/barriers.py are given in registers."""
+    return {int(number) for number in re.findall(r"\bbar(?:rier)?(?:\.cta)?\.sync\S*\s+(\d+)", kernel.asm["ptx"])}
+
+
+def _builds(compile_pass, variant, capability, halves, switches):
+    for row, options in itertools.product(ROWS[compile_pass](variant, capability), switches):
         for dtype in [torch.float32] if row.float32 else halves:
             case = row.lengthen(Case(dim=row.dim, dim_v=row.dim_v, dtype=dtype, **options))
-            yield pytest.param(variant, case, capability, id=f"{variant}-sm_{capability[0]}{capability[1]}-{case}")
+            name = f"{compile_pass.__name__}-{variant}-sm_{capability[0]}{capability[1]}-{case}"
+            yield pytest.param(compile_pass, variant, case, capability, id=name)
 
 
 EACH_ROW = [
     build
-    for variant in KERNELS
-    for capability in (CARDS[variant] if variant == "triton" else [SM90])
-    for build in _builds(variant, capability, [torch.bfloat16], [{}])
-]
-CROSS_PRODUCT = [
-    build
-    for variant in KERNELS
-    for capability in CARDS[variant]
-    for build in _builds(variant, capability, [torch.bfloat16, torch.float16], SWITCHES)
+    for compile_pass, variants, cards in (
+        (compile_attention, KERNELS, [SM90]),
+        (compile_attention, ["triton"], [SM80, SM86, SM100]),
+        # A backward pass is slow to compile. These need the most shared memory on sm_90, and have the least.
+        (compile_backward, ["hopper", "triton_persistent_tma"], [SM90]),
+        (compile_backward, ["triton"], [SM86]),
+    )
+    for variant, capability in itertools.product(variants, cards)
+    for build in _builds(compile_pass, variant, capability, [torch.bfloat16], [{}])
 ]
 
 
-@pytest.mark.parametrize(("variant", "case", "capability"), EACH_ROW)
-def test_each_row_of_settings_fits_its_card(without_interpreter, variant, case, capability):
-    resources = without_interpreter(_resources, variant, case, capability)
+def _cross_product(halves, switches):
+    for compile_pass, variant in itertools.product(ROWS, KERNELS):
+        for capability in CARDS[variant]:
+            yield from _builds(compile_pass, variant, capability, halves, switches)
+
+
+BUILD = ("compile_pass", "variant", "case", "capability")
+
+
+@pytest.mark.parametrize(BUILD, EACH_ROW)
+def test_each_row_of_settings_fits_its_card(without_interpreter, compile_pass, variant, case, capability):
+    resources = without_interpreter(_resources, compile_pass, variant, case, capability)
     assert 0 < resources.shared_bytes <= SHARED_MEMORY[capability]
     if variant == "hopper":
-        assert resources.spill_bytes == 0
+        assert resources.spill_bytes <= HOPPER_SPILLS.get((compile_pass, case.dim), 0)
 
 
 @pytest.mark.cross_product
-@pytest.mark.parametrize(("variant", "case", "capability"), CROSS_PRODUCT)
-def test_every_combination_fits_its_card(without_interpreter, variant, case, capability):
-    assert 0 < without_interpreter(_resources, variant, case, capability).shared_bytes <= SHARED_MEMORY[capability]
+@pytest.mark.parametrize(BUILD, list(_cross_product([torch.bfloat16, torch.float16], SWITCHES)))
+def test_every_combination_fits_its_card(without_interpreter, compile_pass, variant, case, capability):
+    resources = without_interpreter(_resources, compile_pass, variant, case, capability)
+    assert 0 < resources.shared_bytes <= SHARED_MEMORY[capability]
+
+
+@pytest.mark.cross_product
+@pytest.mark.parametrize(BUILD, list(_cross_product([torch.bfloat16], [{}, EVERY_OPTION])))
+def test_every_row_fits_its_card_when_packed_with_dropout(without_interpreter, compile_pass, variant, case, capability):
+    resources = without_interpreter(_resources, compile_pass, variant, case, capability, True)
+    assert 0 < resources.shared_bytes <= SHARED_MEMORY[capability]
 
 
 def _count_distinct_kernels(variant):

@@ -8,44 +8,95 @@ import triton
 import triton.language as tl
 
 from attnkern.triton.dealing import deal_tiles
-from attnkern.triton.device.schedule import Schedule, step_count, tile_at
-from attnkern.validation import validate
+from attnkern.triton.device.schedule import Schedule, step_count, tile_at, tile_count, tile_in_sections
+from attnkern.validation import validate, validate_packed
 from tests.support.cases import require
 from tests.support.machine import DEVICE, HALF
 
 ROWS = 128
+ORDERS = ["pairs", "singles", "sections"]
 
 
-@triton.jit(do_not_specialize=Schedule._fields)
-def _mark_tiles(visits, owners, heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory):
+@triton.jit(do_not_specialize=Schedule._fields[:-1])
+def _list_tiles(
+    table, heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory, ORDER: tl.constexpr
+):
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
-    for step in range(step_count(schedule, True)):
-        sequence, head, index = tile_at(schedule, step, 1, True)
-        number = (sequence.number * heads + head) * tiles_per_head + index
-        tl.atomic_add(visits + number, 1)
-        tl.store(owners + number, tl.program_id(0))
+    for step in range(step_count(schedule, ORDER == "pairs")):
+        if ORDER == "sections":
+            tile = tile_in_sections(schedule, tl.program_id(0), 1)
+        else:
+            tile = tile_at(schedule, step, 1, ORDER == "pairs")
+        row = table + 4 + 4 * tl.atomic_add(table, 1)
+        tl.store(row, tile.sequence.number)
+        tl.store(row + 1, tile.head)
+        tl.store(row + 2, tile.row)
+        tl.store(row + 3, tl.program_id(0))
+        tl.store(table + 1, tile_count(schedule))
 
 
-def _deal(batch, heads, tiles_per_head, resident, causal):
-    """How often each tile is visited, and by which program."""
+def _visits(problem, resident, order):
+    """The sequence, head, index and program of each tile that is visited."""
+    require("triton_persistent", problem.q, problem.k, problem.v)
+    deal = deal_tiles(problem, ROWS, resident, order)
+    for launch in deal.preparation:
+        launch.run()
+    table = torch.zeros(1024, 4, dtype=torch.int32, device=DEVICE)
+    _list_tiles[(deal.programs,)](table, *(deal.arguments[name] for name in Schedule._fields), order)
+    visits, counted, *_ = table[0].tolist()
+    assert visits == counted
+    return [tuple(row) for row in table[1 : 1 + visits].tolist()]
+
+
+def _dense(batch, heads, tiles_per_head, causal=True):
     q = torch.empty(batch, tiles_per_head * ROWS, heads, 16, dtype=HALF, device=DEVICE)
-    require("triton_persistent", q, q, q)
-    programs, sizes, _ = deal_tiles(validate(q, q, q, causal=causal), ROWS, resident, "pairs")
-    visits, owners = torch.zeros(2, batch * heads, tiles_per_head, dtype=torch.int32, device=DEVICE)
-    _mark_tiles[(programs,)](visits.flatten(), owners.flatten(), *(sizes[name] for name in Schedule._fields))
-    return visits.cpu(), owners.cpu()
+    return validate(q, q, q, causal=causal)
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_every_tile_is_visited_once(causal):
+def _packed(heads, lengths):
+    q = torch.empty(sum(lengths), heads, 16, dtype=HALF, device=DEVICE)
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=DEVICE)
+    return validate_packed(q, q, q, offsets, offsets, max(lengths), max(lengths), causal=True)
+
+
+def _most_work_above_the_mean(visits):
+    """In blocks of keys, under a causal mask."""
+    _, _, indices, programs = torch.tensor(visits).T
+    work = torch.bincount(programs, weights=indices + 1.0)
+    return work.max() - work.mean()
+
+
+@pytest.mark.parametrize(("order", "causal"), [("pairs", True), ("pairs", False), ("sections", True)])
+def test_every_tile_is_visited_once(order, causal):
     for (batch, heads), tiles_per_head, resident in itertools.product([(1, 1), (1, 4), (3, 3)], (1, 2, 5), (1, 3, 4)):
-        visits, _ = _deal(batch, heads, tiles_per_head, resident, causal)
-        assert (visits == 1).all(), (batch, heads, tiles_per_head, resident)
+        visits = _visits(_dense(batch, heads, tiles_per_head, causal), resident, order)
+        expected = itertools.product(range(batch), range(heads), range(tiles_per_head))
+        assert sorted(visit[:3] for visit in visits) == list(expected)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_every_packed_tile_is_visited_once(order):
+    lengths, heads = (300, 0, 1, 640, 128, 129, 300, 0, 50), 3
+    tiles = [range(triton.cdiv(length, ROWS)) for length in lengths]
+    expected = [(b, h, index) for b in range(len(lengths)) for h in range(heads) for index in tiles[b]]
+    assert sorted(visit[:3] for visit in _visits(_packed(heads, lengths), 4, order)) == expected
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_sections_give_out_the_tiles_of_a_head_from_long_to_short(is_packed):
+    # The deterministic backward pass would deadlock in any other order.
+    visits = _visits(_packed(5, (600, 200, 900)) if is_packed else _dense(2, 5, 4), 6, "sections")
+    by_head = sorted(visits, key=lambda visit: (*visit[:2], visit[3]))
+    for _, own in itertools.groupby(by_head, key=lambda visit: visit[:2]):
+        indices = [visit[2] for visit in own]
+        assert indices == sorted(indices, reverse=True)
 
 
 @pytest.mark.parametrize(("heads", "tiles_per_head"), [(3, 9), (5, 10), (9, 11)])
 def test_no_program_is_half_a_long_tile_above_the_mean(heads, tiles_per_head):
-    _, owners = _deal(1, heads, tiles_per_head, 12, causal=True)
-    key_blocks = torch.arange(1, tiles_per_head + 1).expand_as(owners)
-    work = torch.bincount(owners.flatten(), weights=key_blocks.flatten())
-    assert work.max() - work.mean() < tiles_per_head / 2
+    assert _most_work_above_the_mean(_visits(_dense(1, heads, tiles_per_head), 12, "pairs")) < tiles_per_head / 2
+
+
+def test_very_uneven_sequences_leave_no_program_a_long_tile_above_the_mean():
+    lengths = (100, 700, 30, 250, 20 * ROWS, 400, 5, 1200, 130)
+    assert _most_work_above_the_mean(_visits(_packed(3, lengths), 12, "pairs")) < 20

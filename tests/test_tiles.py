@@ -10,8 +10,10 @@ import torch
 
 from benchmarks.harness import oracle
 from tests.support.cases import EVERY_OPTION, KERNELS, Case, attend, check_case, each_variant
+from tests.support.grading import check_step
 from tests.support.machine import HALF, ON_GPU, OTHER_HALF
-from tests.support.settings import rows_for
+from tests.support.settings import backward_rows_for, rows_for
+from tests.support.training import MAIN_KERNELS, Packed, Step
 
 MASKS = [
     # Counts of tiles per head that are odd and even at 64, 128 and 192 rows a tile.
@@ -58,14 +60,36 @@ def _cases_at_head_dims(row):
 
 
 @pytest.mark.parametrize("variant", KERNELS)
-def test_no_row_is_hidden_by_an_earlier_one(variant):
-    for earlier, later in itertools.combinations(rows_for(variant), 2):
+@pytest.mark.parametrize("rows_of", [rows_for, backward_rows_for])
+def test_no_row_is_hidden_by_an_earlier_one(variant, rows_of):
+    for earlier, later in itertools.combinations(rows_of(variant), 2):
         assert earlier.float32 != later.float32 or later.dim > earlier.dim or later.dim_v > earlier.dim_v
 
 
 @pytest.mark.parametrize(("variant", "case"), [(name, case) for name in KERNELS for case in _row_cases(name)], ids=str)
 def test_each_row_of_settings(variant, case):
     check_case(variant, case)
+
+
+def _backward_row_cases(variant):
+    for row in backward_rows_for(variant):
+        shape = {"dim": row.dim, "dim_v": row.dim_v, "dtype": torch.float32 if row.float32 else HALF}
+        if not ON_GPU:
+            yield Step(70, 140, heads=1, causal=True, **shape)
+        elif row.float32 or variant != "hopper":
+            yield Step(**MASKS[0], heads=6, kv_heads=2, **shape)
+        else:
+            yield from (Step(**mask, **GPU_HEADS, **shape) for mask in MASKS if "window" not in mask)
+            # Tiles of keys that no query sees and sequences without queries, between tiles that have work.
+            lengths = (700, 0, 65, 300, 1, 500), (700, 300, 900, 0, 130, 200)
+            yield Packed(*lengths, heads=22, kv_heads=11, window=(200, 30), deterministic=True, **shape)
+
+
+@pytest.mark.parametrize(
+    ("variant", "case"), [(name, case) for name in MAIN_KERNELS for case in _backward_row_cases(name)], ids=str
+)
+def test_each_row_of_backward_settings(variant, case):
+    check_step(variant, case)
 
 
 @each_variant(SMALL, [name for name in KERNELS if ON_GPU or "persistent" in name])

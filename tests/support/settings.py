@@ -37,3 +37,10 @@ def rows_for(variant, capability=THIS_CARD):
     on_sm90 = tuning.PERSISTENT_SM90 if "persistent" in variant else tuning.PORTABLE_SM90
     table = on_sm90 if capability == SM90 else tuning.PORTABLE_OTHER
     return [*(Row(*dims) for dims in table), *(Row(*dims, float32=True) for dims in tuning.PORTABLE_FLOAT32)]
+
+
+def backward_rows_for(variant, capability=THIS_CARD):
+    if variant == "hopper":
+        return [Row(*dims) for dims in tuning.HOPPER_BACKWARD]
+    table = tuning.BACKWARD_SM90 if capability == SM90 else tuning.BACKWARD_OTHER
+    return [*(Row(*dims) for dims in table), *(Row(*dims, float32=True) for dims in tuning.BACKWARD_FLOAT32)]
