@@ -38,8 +38,8 @@ SWITCHES = [
 
 TRAINING = {"dropout_p": 0.1, "deterministic": True, "return_lse": True}
 ROWS = {compile_attention: rows_for, compile_backward: backward_rows_for}
-# The backward kernel for head dim 64 keeps 192 sums and 32 terms of its queries in a thread's 240 registers.
-HOPPER_SPILLS = {(compile_backward, 64): 16}
+# Bytes. These two rows fill the registers, and are still faster than smaller tiles that do not spill.
+HOPPER_SPILLS = {(compile_backward, 64, 64): 16, (compile_backward, 192, 128): 40}
 
 
 def _resources(compile_pass, variant, case, capability, is_training=False):
@@ -98,7 +98,7 @@ def test_each_row_of_settings_fits_its_card(without_interpreter, compile_pass, v
     resources = without_interpreter(_resources, compile_pass, variant, case, capability)
     assert 0 < resources.shared_bytes <= SHARED_MEMORY[capability]
     if variant == "hopper":
-        assert resources.spill_bytes <= HOPPER_SPILLS.get((compile_pass, case.dim), 0)
+        assert resources.spill_bytes <= HOPPER_SPILLS.get((compile_pass, case.dim, case.dim_v), 0)
 
 
 @pytest.mark.cross_product

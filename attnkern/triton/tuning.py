@@ -50,12 +50,13 @@ class HopperBackwardSettings(NamedTuple):
     rows: int  # queries in a block
     keys: int  # keys in a tile
     d_out_stages: int = 2
+    in_series: bool = False  # one product's result in registers at a time, to leave room for dK and dV
 
 
 HOPPER_BACKWARD: Mapping[HeadDims, HopperBackwardSettings] = {
     (64, 64): HopperBackwardSettings(64, 64, rows=128, keys=128),
     (128, 128): HopperBackwardSettings(128, 128, rows=64, keys=128),
-    (192, 128): HopperBackwardSettings(192, 128, rows=64, keys=64),
+    (192, 128): HopperBackwardSettings(192, 128, rows=64, keys=128, in_series=True),
     (192, 192): HopperBackwardSettings(192, 192, rows=64, keys=64),
     (256, 256): HopperBackwardSettings(256, 256, rows=64, keys=64, d_out_stages=1),
 }

@@ -47,7 +47,7 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
             stream = stream_of(work.dropout, tile.sequence.number, head)
             for block in range(tile.end - 1, tile.first - 1, -1):
                 weights, d_scores = _differentiate(work, tile, block * work.rows, slope, stream, ticket, INDEX)
-                dk, dv = _accumulate(work, dk, dv, weights, d_scores, ticket, ticket != first_ticket, INDEX)
+                dk, dv = _accumulate(work, dk, dv, weights, d_scores, step, ticket, ticket != first_ticket, INDEX)
                 ticket += 1
         release(work.v, step)
 
@@ -56,7 +56,7 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
             for _ in gl.static_range(2):
                 take_turn(INDEX)
                 give_turn(1 - INDEX)
-            _hand_over_pieces(work, ticket, INDEX, INDEX)
+            _hand_over_pieces(work, step, ticket, INDEX, INDEX)
         release(work.k, step)
         store_share(work, tile, work.dk, dk, work.scale, INDEX, FIRST_PANEL=INDEX)
         store_share(work, tile, work.dv, dv, gain_of(work.dropout), INDEX, FIRST_PANEL=1 - INDEX)
@@ -78,8 +78,8 @@ def _differentiate(
     wait(work.q, ticket)
     take_turn(INDEX)
     products = start_scores(own_keys(work, tile_of(work.k, ticket), INDEX), tile_of(work.q, ticket))
-    wait(work.d_out, ticket)
-    d_weights = start_scores(own_keys(work, tile_of(work.v, ticket), INDEX), tile_of(work.d_out, ticket))
+    if not work.in_series:
+        d_weights = _start_weight_gradient(work, ticket, INDEX)
     give_turn(1 - INDEX)
 
     by_query: gl.constexpr = gl.SliceLayout(0, product_layout(work.rows))
@@ -88,20 +88,29 @@ def _differentiate(
     # The shift adds 0. It keeps what follows from the key inside the loop, where it takes no registers for long.
     key = own_key(work, tile, INDEX) + (ticket >> 31)
     terms = work.terms.index(slot_of(work.terms, ticket))
-    products = warpgroup_mma_wait(len(work.v.buffers), deps=[products])
+    products = warpgroup_mma_wait(0 if work.in_series else len(work.v.buffers), deps=[products])
     offset = terms.slice(0, work.rows).load(by_query)[None, :]
     weights, sensitivity = weigh_again(products, offset, work.scoring, slope, tile.band, key, row, down, across)
     if work.dropout is not None:
         is_kept = kept(work.dropout, stream, (row + across)[None, :], (key + down)[:, None])
         weights, sensitivity = drop(weights, sensitivity, is_kept)
-    if work.rows > WARPGROUP_ROWS:
+    if work.in_series:
+        weights, sensitivity = narrow(weights, work.k.descriptors[0]), narrow(sensitivity, work.k.descriptors[0])
+        d_weights = _start_weight_gradient(work, ticket, INDEX)
+    elif work.rows > WARPGROUP_ROWS:
         # Already satisfied. It ends the basic block, which keeps these many exponentials above the wait below.
         wait(work.d_out, ticket)
 
     d_weights = warpgroup_mma_wait(0, deps=[d_weights])
     delta = terms.slice(work.rows, work.rows).load(by_query)[None, :]
     d_scores = narrow(score_gradient(sensitivity, d_weights, delta, work.dropout), work.k.descriptors[0])
-    return narrow(weights, work.k.descriptors[0]), d_scores
+    return weights if work.in_series else narrow(weights, work.k.descriptors[0]), d_scores
+
+
+@gluon.jit
+def _start_weight_gradient(work: Work, ticket: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    wait(work.d_out, ticket)
+    return start_scores(own_keys(work, tile_of(work.v, ticket), INDEX), tile_of(work.d_out, ticket))
 
 
 @gluon.jit
@@ -111,12 +120,14 @@ def _accumulate(
     dv: gl.tuple,
     weights: gl.tensor,
     d_scores: gl.tensor,
+    step: gl.tensor,
     ticket: gl.tensor,
     follows_a_block: gl.tensor,
     INDEX: gl.constexpr,
 ) -> tuple[gl.tuple, gl.tuple]:
     """The second turn: dV, the dQ of the block before, and dK."""
-    HAS_PIECE: gl.constexpr = 1 if work.pieces > INDEX else 0
+    # Whether a piece of dQ is computed within the turn. The rest follow it, one at a time.
+    HAS_PIECE: gl.constexpr = 1 if work.pieces > INDEX and not work.in_series else 0
     take_turn(INDEX)
     started_dv = start_values(weights, own_columns(work, tile_of(work.d_out, ticket), 1 - INDEX), dv)
     if HAS_PIECE:
@@ -137,11 +148,13 @@ def _accumulate(
     # For the store above. Any earlier, with a product under way, it can crash ptxas 12.8.
     fence_async_shared()
     if follows_a_block:
-        _hand_over_pieces(work, ticket, INDEX + CONSUMERS, INDEX)
+        _hand_over_pieces(work, step, ticket, INDEX + HAS_PIECE * CONSUMERS, INDEX)
     return dk, dv
 
 
 @gluon.jit
-def _hand_over_pieces(work: Work, ticket: gl.tensor, FIRST: gl.constexpr, INDEX: gl.constexpr) -> None:
+def _hand_over_pieces(work: Work, step: gl.tensor, ticket: gl.tensor, FIRST: gl.constexpr, INDEX: gl.constexpr) -> None:
     for piece in gl.static_range(FIRST, work.pieces, CONSUMERS):
+        # Already satisfied. It ends the basic block, or ptxas would hold two pieces at once.
+        wait(work.k, step)
         hand_over(work, warpgroup_mma_wait(0, deps=[start_late_piece(work, ticket, piece, INDEX)]), INDEX)

@@ -60,6 +60,7 @@ def hopper_backward(
     KEYS: gl.constexpr,
     PIECES: gl.constexpr,
     D_OUT_STAGES: gl.constexpr,
+    IN_SERIES: gl.constexpr,
 ) -> None:
     # Not assigned to a name first: Triton would turn its constants into run-time values.
     _run_roles(
@@ -86,6 +87,7 @@ def hopper_backward(
             rows=ROWS,
             keys=KEYS,
             pieces=PIECES,
+            in_series=IN_SERIES,
         )
     )
 

@@ -80,6 +80,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "KEYS": keys,
         "PIECES": pieces,
         "D_OUT_STAGES": settings.d_out_stages,
+        "IN_SERIES": settings.in_series,
         "num_warps": 4,
         "maxnreg": register_limit(4 * (CONSUMERS.value + 1)),  # the three single warps count as a whole warpgroup
     }

@@ -1,7 +1,7 @@
 """Which rows and columns of a tile belong to which consumer. A tile is a tuple of parts, as in a ring.
 
-In a tile of 128 keys each consumer has 64. Above head dim 128 their dK and dV would not fit the registers: a tile
-then has 64 keys, both consumers compute its weights, and each sums every second panel of 64 columns.
+In a tile of 128 keys each consumer has 64. At the widest head dims their dK and dV would not fit the registers: a
+tile then has 64 keys, both consumers compute its weights, and each sums every second panel of 64 columns.
 """
 
 from triton.experimental import gluon

@@ -51,6 +51,7 @@ class Work(NamedTuple):
     rows: gl.constexpr
     keys: gl.constexpr
     pieces: gl.constexpr
+    in_series: gl.constexpr
 
 
 class KeyTile(NamedTuple):
