@@ -8,7 +8,7 @@ import torch
 from benchmarks.harness import gradient_oracle
 from tests.support.cases import assert_identical, each_variant
 from tests.support.grading import check, check_step, train_and_check
-from tests.support.training import EVERY_TERM, MAIN, MAIN_AND_FLEX, UNCOMPILED, Step, each_of, train
+from tests.support.training import EVERY_TERM, MAIN, MAIN_AND_FLEX, UNCOMPILED, Step, each_of, forward, train
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -72,6 +72,16 @@ def test_one_key_with_a_huge_logit_takes_all_of_d_out(variant, case):
 def test_huge_logits_give_finite_gradients(variant, case, q, k):
     # The oracle requires that, and as much precision as an lse of this size leaves.
     train_and_check(variant, _fill(case.call(), q, k))
+
+
+@each_variant([Step(70, 30, causal=True, softcap=2.0, d_lse=True)], MAIN)
+def test_a_row_that_sees_no_key_ignores_the_gradient_of_its_lse(variant, case):
+    call = case.call()
+    is_empty = forward(variant, call).lse == -math.inf
+    assert is_empty.any()
+    # What autograd sends for torch.where(lse.isfinite(), lse**2, 0).
+    result = train(variant, call._replace(d_lse=call.d_lse.masked_fill(is_empty, math.nan)))
+    check(result, call._replace(d_lse=call.d_lse.masked_fill(is_empty, 0)))
 
 
 @each_variant([Step(3, 300, heads=1)], MAIN)

@@ -65,7 +65,7 @@ def portable_query_gradient(
         queries, d_outputs = load_tile(q, sequence.queries, head, row), load_tile(d_out, sequence.queries, head, row)
         index, inside = first_statistic(sequence.queries, head, heads, seq_q) + row + down, down < band.seq_q - row
         offset = load_offset(lse, index, inside)
-        row_delta = delta_of(load_tile(out, sequence.queries, head, row), d_outputs, d_lse, index, inside, tile)
+        row_delta = delta_of(load_tile(out, sequence.queries, head, row), d_outputs, lse, d_lse, index, inside, tile)
         tl.store(delta + index, row_delta, inside)
         kv_head = head // group
         acc = tl.zeros(queries.shape, tl.float32)

@@ -25,13 +25,21 @@ def load_offset(lse: tl.tensor, index: tl.tensor, inside: tl.tensor) -> tl.tenso
 
 @triton.jit
 def delta_of(
-    out: tl.tensor, d_out: tl.tensor, d_lse: "tl.tensor | None", index: tl.tensor, inside: tl.tensor, tile: Tile
+    out: tl.tensor,
+    d_out: tl.tensor,
+    lse: tl.tensor,
+    d_lse: "tl.tensor | None",
+    index: tl.tensor,
+    inside: tl.tensor,
+    tile: Tile,
 ) -> tl.tensor:
     delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
     # Tokens outside the packed sequences may hold anything.
     delta = tl.where(tile.sequence.keys.length > 0, delta, 0.0)
     if d_lse is not None:
-        delta -= tl.where(tile.sequence.poison == 1, tl.load(d_lse + index, inside, other=0.0), 0.0)
+        # A loss that masks an lse of -inf still sends it NaN. A broken sequence's lse is NaN, and is left out too.
+        has_weights = tl.load(lse + index, inside, other=float("-inf")) > float("-inf")
+        delta -= tl.load(d_lse + index, has_weights, other=0.0)
     return delta
 
 

@@ -83,12 +83,9 @@ def prepare_workspace(
         queries, down = sequence.queries, tl.arange(0, ROWS)
         index, inside = first_statistic(queries, head, heads, seq_q) + row + down, down < queries.length - row
         outputs, d_outputs = load_tile(out, queries, head, row), load_tile(d_out, queries, head, row)
-        row_offset, row_delta = (
-            load_offset(lse, index, inside),
-            delta_of(outputs, d_outputs, d_lse, index, inside, tile),
-        )
+        row_delta = delta_of(outputs, d_outputs, lse, d_lse, index, inside, tile)
         block = (first_block(schedule, sequence, head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)
-        tl.store(terms + block * (2 * ROWS) + down, row_offset)
+        tl.store(terms + block * (2 * ROWS) + down, load_offset(lse, index, inside))
         tl.store(terms + block * (2 * ROWS) + ROWS + down, row_delta)
         for piece in tl.static_range(PIECES):
             tl.store(dq_sum + (block * PIECES + piece) * PIECE + tl.arange(0, PIECE), 0.0)
