@@ -11,8 +11,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from attnkern.triton.device.masking import seen_blocks, transposed
 from attnkern.triton.device.schedule import tile_count
 from attnkern.triton.hopper.backward.queue import receive
-from attnkern.triton.hopper.backward.work import CONSUMERS, KeyTile, Work, block_at, locate
-from attnkern.triton.hopper.backward.workspace import PIECE_ROWS, scrambled
+from attnkern.triton.hopper.backward.work import KeyTile, Work, block_at, locate
+from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE_ROWS, scrambled
 from attnkern.triton.hopper.barriers import DQ_FREE, DQ_FULL, WARP, WARPGROUP, arrive, sync
 from attnkern.triton.hopper.versions import tma_add
 
@@ -70,5 +70,6 @@ def _wait_for_turn(counter: gl.tensor, turn: gl.tensor) -> None:
 @gluon.jit
 def _pass_turn(counter: gl.tensor, turn: gl.tensor) -> None:
     # store_wait waits only until TMA has read its source. This waits, in the lane that asked, until it has added.
-    CODE: gl.constexpr = "cp.async.bulk.wait_group 0; bar.warp.sync -1; st.release.gpu.b32 [$1], $2;"
-    gl.inline_asm_elementwise(CODE, "=r,l,r", [counter, turn], gl.int32, is_pure=False, pack=1)
+    WAIT: gl.constexpr = "cp.async.bulk.wait_group 0; bar.warp.sync -1;"
+    STORE_ONCE: gl.constexpr = "{ .reg .pred one; elect.sync _|one, -1; @one st.release.gpu.b32 [$1], $2; }"
+    gl.inline_asm_elementwise(WAIT + STORE_ONCE, "=r,l,r", [counter, turn], gl.int32, is_pure=False, pack=1)

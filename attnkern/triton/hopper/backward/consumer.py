@@ -16,7 +16,8 @@ from attnkern.triton.device.scoring import load_slope
 from attnkern.triton.hopper.backward.adder import hand_over
 from attnkern.triton.hopper.backward.queue import receive
 from attnkern.triton.hopper.backward.shares import own_columns, own_key, own_keys, start_late_piece, store_share
-from attnkern.triton.hopper.backward.work import CONSUMERS, KeyTile, Work, locate
+from attnkern.triton.hopper.backward.work import KeyTile, Work, locate
+from attnkern.triton.hopper.backward.workspace import CONSUMERS
 from attnkern.triton.hopper.barriers import give_turn, take_turn
 from attnkern.triton.hopper.products import (
     WARPGROUP_ROWS,

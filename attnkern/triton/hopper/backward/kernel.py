@@ -12,8 +12,8 @@ from attnkern.triton.hopper.backward.adder import add_pieces
 from attnkern.triton.hopper.backward.consumer import consume
 from attnkern.triton.hopper.backward.producer import produce
 from attnkern.triton.hopper.backward.queue import allocate_queue
-from attnkern.triton.hopper.backward.work import CONSUMERS, Work, Workspace
-from attnkern.triton.hopper.backward.workspace import SIDE
+from attnkern.triton.hopper.backward.work import Work, Workspace
+from attnkern.triton.hopper.backward.workspace import CONSUMERS, SIDE
 from attnkern.triton.hopper.barriers import D_OUT_FREE, Q_FREE, TILE_K_FREE, TILE_V_FREE
 from attnkern.triton.hopper.descriptors import parts
 from attnkern.triton.hopper.ring import allocate_buffer, allocate_ring

@@ -13,8 +13,7 @@ from attnkern.triton.card import Card
 from attnkern.triton.dealing import SCHEDULE_PARAMETERS, deal_key_tiles, deal_tiles
 from attnkern.triton.hopper.backward import workspace
 from attnkern.triton.hopper.backward.kernel import hopper_backward
-from attnkern.triton.hopper.backward.work import CONSUMERS
-from attnkern.triton.hopper.backward.workspace import PIECE, PIECE_COLUMNS, PIECE_ROWS
+from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS, PIECE_ROWS
 from attnkern.triton.hopper.descriptors import descriptors
 from attnkern.triton.launch import Launch, Plan, block_width, dropout_of, register_limit, scoring_of
 from attnkern.triton.sources import pointers_to

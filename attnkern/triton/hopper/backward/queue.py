@@ -6,10 +6,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from attnkern.triton.hopper.backward.workspace import CONSUMERS
 from attnkern.triton.hopper.barriers import NUMBER_FREE, WARP, WARPGROUP, arrive, sync
 
-# Two consumers, their two adders and the producer.
-_THREADS = gl.constexpr(2 * WARPGROUP + 3 * WARP)
+# Each consumer with its adder, and the producer.
+_THREADS = gl.constexpr(CONSUMERS * (WARPGROUP + WARP) + WARP)
 
 
 class Queue(NamedTuple):

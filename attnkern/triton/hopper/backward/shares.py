@@ -8,8 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from attnkern.triton.hopper.backward.work import CONSUMERS, KeyTile, Work
-from attnkern.triton.hopper.backward.workspace import SIDE
+from attnkern.triton.hopper.backward.work import KeyTile, Work
+from attnkern.triton.hopper.backward.workspace import CONSUMERS, SIDE
 from attnkern.triton.hopper.products import zeros
 from attnkern.triton.hopper.ring import slot_of, tile_of
 from attnkern.triton.hopper.stores import Target, store_part

@@ -18,8 +18,6 @@ from attnkern.triton.hopper.backward.workspace import first_block
 from attnkern.triton.hopper.ring import Ring
 from attnkern.triton.hopper.stores import Target
 
-CONSUMERS = gl.constexpr(2)
-
 
 class Workspace(NamedTuple):
     terms: gl.tensor  # descriptor

@@ -1,7 +1,7 @@
 """The float32 memory in which dQ is summed, with the kernels that run before and after the main one.
 
 It is laid out in blocks of one head's ROWS queries, so that TMA moves a block without bounds. A block has its terms
-(the offsets of its weights, then delta), two counters for the deterministic order, and its dQ in pieces of 64 x 64.
+(the offsets of its weights, then delta), a deterministic turn for each consumer, and its dQ in pieces of 64 x 64.
 The numbers of a piece lie in the order in which a warpgroup holds them, which spares shared memory bank conflicts.
 """
 
@@ -17,6 +17,7 @@ from attnkern.triton.device.schedule import Schedule, step_count, tile_in_sectio
 from attnkern.triton.device.sequences import Sequence, first_statistic
 from attnkern.triton.device.tiles import Pointers, load_tile, store_tile
 
+CONSUMERS = tl.constexpr(2)
 SIDE = tl.constexpr(64)
 PIECE = tl.constexpr(64 * 64)
 # A piece as TMA sees it, whose rows are at most 256 long.
@@ -90,7 +91,7 @@ def prepare_workspace(
         for piece in tl.static_range(PIECES):
             tl.store(dq_sum + (block * PIECES + piece) * PIECE + tl.arange(0, PIECE), 0.0)
         if turns is not None:
-            tl.store(turns + block * 2 + tl.arange(0, 2), 0)
+            tl.store(turns + block * CONSUMERS + tl.arange(0, CONSUMERS), 0)
         if delta is not None:
             tl.store(delta + index, row_delta, inside)
     if tl.program_id(0) == 0:
