@@ -13,7 +13,7 @@ SIZE_PARAMETERS = (*SCHEDULE_PARAMETERS, "group", "left", "right")
 # Tiles that each program takes from the sorted heads. More would end more evenly, but share less of the L2 cache.
 _SORTED_LAPS = 2
 
-# With "pairs" the programs are persistent. Otherwise each has one tile.
+# "pairs" is for persistent programs whose tiles are fixed in advance. The others count a program for each tile.
 Order = Literal["pairs", "singles", "sections"]
 
 

@@ -1,8 +1,8 @@
 """The small kernel that turns the offsets of packed sequences into a directory of tiles, the costliest first.
 
 The host never reads the offsets, so they may be anything. Each is clamped to its tensor and raised to the largest
-before it; a sequence that this changes is broken. The tokens before the first sequence and after the last are listed
-as two more entries, which see nothing, so that the attention kernels write every row of their results.
+before it; a sequence that this changes is broken, as in `attnkern/spans.py`. The tokens before the first sequence
+and after the last are listed as two more entries, which see nothing, so that the kernels write every row of a result.
 """
 
 from typing import NamedTuple

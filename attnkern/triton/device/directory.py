@@ -24,18 +24,19 @@ class Share(NamedTuple):
 
 @triton.jit
 def write_record(record: tl.tensor, sequence: Sequence, share: Share) -> None:
-    poison = sequence.poison.to(tl.int32, bitcast=True)
-    queries, keys = sequence.queries, sequence.keys
-    fields = (sequence.number, queries.start, queries.length, keys.start, keys.length, poison)
+    number, queries, keys, poison = sequence
+    fields = (number, queries.start, queries.length, keys.start, keys.length, poison.to(tl.int32, bitcast=True))
     for field in tl.static_range(RECORD_SIZE):
         tl.store(record + field, fields[field] if field < len(fields) else share[field - len(fields)])
 
 
 @triton.jit
-def look_up(directory: tl.tensor, number: tl.tensor) -> tuple[Sequence, Share]:
-    record = directory + tl.load(directory + FIRST_TILE + number)
-    batch = tl.cast(0, tl.int32)
-    queries = Span(batch, tl.load(record + 1), tl.load(record + 2))
-    keys = Span(batch, tl.load(record + 3), tl.load(record + 4))
-    sequence = Sequence(tl.load(record), queries, keys, tl.load(record + 5).to(tl.float32, bitcast=True))
-    return sequence, Share(tl.load(record + 6), tl.load(record + 7), tl.load(record + 8))
+def look_up(directory: tl.tensor, tile: tl.tensor) -> tuple[Sequence, Share]:
+    record = directory + tl.load(directory + FIRST_TILE + tile)
+    fields: tl.tuple = ()
+    for field in tl.static_range(RECORD_SIZE):
+        fields += (tl.load(record + field),)
+    number, q_start, seq_q, k_start, seq_k, poison, first_tile, tiles_per_head, sorted_heads = fields
+    batch, poison = tl.cast(0, tl.int32), poison.to(tl.float32, bitcast=True)
+    sequence = Sequence(number, Span(batch, q_start, seq_q), Span(batch, k_start, seq_k), poison)
+    return sequence, Share(first_tile, tiles_per_head, sorted_heads)
