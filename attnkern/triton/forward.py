@@ -11,7 +11,7 @@ from attnkern.triton import tuning
 from attnkern.triton.card import Card
 from attnkern.triton.dealing import SIZE_PARAMETERS, deal_tiles
 from attnkern.triton.device.dropout import Dropout, gain_of, kept, stream_of
-from attnkern.triton.device.masking import Band, key_blocks, mask, position
+from attnkern.triton.device.masking import Band, mask, position, seen_blocks
 from attnkern.triton.device.schedule import Schedule, step_count, tile_at
 from attnkern.triton.device.scoring import Scoring, adjust, load_slope
 from attnkern.triton.device.sequences import first_statistic
@@ -58,7 +58,7 @@ def portable_forward(
         top = tl.full([ROWS], float("-inf"), tl.float32)
         total = tl.zeros([ROWS], tl.float32)
         acc = tl.zeros([ROWS, DIM_V], tl.float32)
-        first, end = key_blocks(band, row, ROWS, KEYS)
+        first, end = seen_blocks(band, row, ROWS, KEYS, AT_LEAST=1)
         for key in range(first * KEYS, end * KEYS, KEYS):
             # "ieee" matters only to float32 inputs, which Triton would otherwise round to TF32.
             scores = tl.dot(queries, load_tile(k, sequence.keys, kv_head, key).T, input_precision="ieee")

@@ -27,18 +27,14 @@ def transposed(band: Band) -> Band:
 
 
 @triton.jit
-def seen_blocks(band: Band, row: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The half-open range of key blocks that ROWS queries from `row` on can see."""
+def seen_blocks(
+    band: Band, row: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr, AT_LEAST: tl.constexpr = 0
+) -> tuple[tl.tensor, tl.tensor]:
+    """The half-open range of key blocks that ROWS queries from `row` on can see. AT_LEAST 1 may add a masked block."""
     end_key = tl.minimum(position(band, row) + ROWS + band.right, band.seq_k)
+    end = tl.cdiv(tl.maximum(end_key, AT_LEAST), KEYS)
     first = 0 if band.left is None else tl.maximum(position(band, row) - band.left, 0) // KEYS
-    return first, tl.cdiv(tl.maximum(end_key, 0), KEYS)
-
-
-@triton.jit
-def key_blocks(band: Band, row: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The same range, but never empty: it may be one block that is all masked."""
-    first, end = seen_blocks(band, row, ROWS, KEYS)
-    return first, tl.maximum(end, 1)
+    return first, end
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.dropout import Dropout
-from attnkern.triton.device.masking import Band, key_blocks
+from attnkern.triton.device.masking import Band, seen_blocks
 from attnkern.triton.device.schedule import Schedule, Tile, tile_at
 from attnkern.triton.device.scoring import Scoring
 from attnkern.triton.hopper.products import WARPGROUP_ROWS
@@ -41,5 +41,5 @@ def locate(work: Work, step: gl.tensor) -> tuple[Tile, gl.tensor, gl.tensor]:
     needed = gl.cdiv(not_hoisted(sequence.queries.length).to(gl.uint32), WARPGROUP_ROWS)
     row -= ((work.consumers - 1) * needed % work.consumers).to(gl.int32) * WARPGROUP_ROWS
     band = Band(sequence.queries.length, sequence.keys.length, work.left, work.right)
-    first, end = key_blocks(band, row, ROWS, work.keys)
+    first, end = seen_blocks(band, row, ROWS, work.keys, AT_LEAST=1)
     return Tile(sequence, head, row), first, end
