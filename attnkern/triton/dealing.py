@@ -25,18 +25,23 @@ class Deal(NamedTuple):
 
 def deal_tiles(problem: Problem, rows: int, resident: int, order: Order) -> Deal:
     """Tiles of `rows` queries, for a card that runs `resident` programs at a time."""
-    return _deal(problem, problem.heads, problem.group, rows, resident, order, of_keys=False)
+    return _deal(problem, problem.heads, problem.group, rows, resident, order, _SORTED_LAPS, of_keys=False)
 
 
-def deal_key_tiles(problem: Problem, keys: int, splits: int, resident: int, order: Order) -> Deal:
+def deal_key_tiles(
+    problem: Problem, keys: int, splits: int, resident: int, order: Order, laps: float = _SORTED_LAPS
+) -> Deal:
     """Tiles of keys. The kernel sees each split of a KV head as a head, with a `group` of query heads of its own."""
-    deal = _deal(problem, problem.kv_heads * splits, problem.group // splits, keys, resident, order, of_keys=True)
+    heads, group = problem.kv_heads * splits, problem.group // splits
+    deal = _deal(problem, heads, group, keys, resident, order, laps, of_keys=True)
     return deal._replace(arguments={**deal.arguments, "splits": splits})
 
 
-def _deal(problem: Problem, heads: int, group: int, rows: int, resident: int, order: Order, *, of_keys: bool) -> Deal:
+def _deal(
+    problem: Problem, heads: int, group: int, rows: int, resident: int, order: Order, laps: float, *, of_keys: bool
+) -> Deal:
     all_heads, tiles_per_head = problem.batch * heads, math.ceil((problem.seq_k if of_keys else problem.seq_q) / rows)
-    tiles, sorted_tiles = all_heads * tiles_per_head, _SORTED_LAPS * resident
+    tiles, sorted_tiles = all_heads * tiles_per_head, math.ceil(laps * resident)
     pairs = sorted_heads = 0
     listing, preparation = None, []
     if problem.is_packed:

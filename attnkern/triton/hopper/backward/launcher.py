@@ -20,6 +20,9 @@ from attnkern.triton.sources import pointers_to
 
 # Programs of the two small kernels that fit on a multiprocessor.
 _SMALL_RESIDENT = 8
+# Tiles in a section, for each multiprocessor. Few heads at a time keep their Q, dO and dQ in the L2 cache. More heads
+# start the tiles of one head further apart, so that each finds its deterministic turn already there.
+_SECTION, _DETERMINISTIC_SECTION = 0.5, 3.0
 
 
 def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
@@ -27,7 +30,8 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     rows, keys, is_packed = settings.rows, settings.keys, problem.is_packed
     splits = gradients.group_splits(problem, keys, card.multiprocessors)
     query_deal = deal_tiles(problem, rows, _SMALL_RESIDENT * card.multiprocessors, "sections")
-    key_deal = deal_key_tiles(problem, keys, splits, card.multiprocessors, "sections")
+    laps = _DETERMINISTIC_SECTION if problem.deterministic else _SECTION
+    key_deal = deal_key_tiles(problem, keys, splits, card.multiprocessors, "sections", laps)
 
     blocks_per_head = workspace.blocks_per_head(problem, rows)
     blocks, pieces = problem.heads * blocks_per_head, rows * settings.columns // PIECE.value
