@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnkern.flex.blocks import Ranges
 from attnkern.problem import Problem
-from attnkern.spans import Spans, spans_of
+from attnkern.spans import Spans, locate, spans_of
 
 
 class Documents(NamedTuple):
@@ -22,7 +22,7 @@ class Documents(NamedTuple):
         spans = spans_of(problem)
         queries = torch.arange(problem.seq_q, device=problem.q.device)
         end_q, end_k = spans.start_q + spans.length_q, spans.start_k + spans.length_k
-        sequence, inside = _locate(queries, spans.start_q, end_q)
+        sequence, inside = locate(queries, spans.start_q, end_q)
         first_key, end_key, shift = spans.start_k[sequence], end_k[sequence], (end_k - end_q)[sequence]
         position = queries + shift
         start = first_key if problem.left is None else (position - problem.left).clamp(first_key, end_key)
@@ -37,15 +37,3 @@ class Documents(NamedTuple):
         start, stop, _ = self.ranges
         queries = torch.arange(start.shape[0], dtype=torch.int32, device=start.device)
         return start - queries, stop - queries - 1
-
-    def broken_keys(self) -> Tensor:
-        spans = self.spans
-        keys = torch.arange(self.ranges.seq_k, device=self.shift.device)
-        sequence, inside = _locate(keys, spans.start_k, spans.start_k + spans.length_k)
-        return inside & spans.broken[sequence]
-
-
-def _locate(tokens: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's sequence, or the nearest, and whether it lies inside it."""
-    sequence = torch.searchsorted(ends, tokens, right=True).clamp_(max=ends.shape[0] - 1)
-    return sequence, (tokens >= starts[0]) & (tokens < ends[-1])

@@ -40,7 +40,7 @@ def attend(problem: Problem) -> tuple[Tensor, Tensor]:
         dense_out, dense_lse = forward.attend(dense, padding)
         queries.scatter(dense_out, out)
         queries.scatter(dense_lse.mT, lse)
-    broken = _broken_tokens(spans.start_q, spans.length_q, spans.broken, problem.seq_q)
+    broken = spans.broken_queries(problem.seq_q)[None]
     out, lse = (_fill(tensor[:, :-1], broken, math.nan) for tensor in (out, lse))
     return problem.new_out().copy_(out), problem.new_lse().copy_(lse.mT)
 
@@ -55,8 +55,7 @@ def differentiate(problem: Problem, d_out: Tensor, d_lse: Tensor | None) -> Toke
         for slots, padded, packed in zip((queries, keys, keys, queries), dense_gradients, gradients, strict=True):
             slots.scatter(padded, packed)
     d_q, d_k, d_v, d_sinks = (gradient[:, :-1] for gradient in gradients)
-    broken_q = _broken_tokens(spans.start_q, spans.length_q, spans.broken, problem.seq_q)
-    broken_k = _broken_tokens(spans.start_k, spans.length_k, spans.broken, problem.seq_k)
+    broken_q, broken_k = spans.broken_queries(problem.seq_q)[None], spans.broken_keys(problem.seq_k)[None]
     d_q, d_k, d_v = (
         _fill(gradient.new_empty(gradient.shape).copy_(gradient), broken, math.nan)
         for gradient, broken in ((d_q, broken_q), (d_k, broken_k), (d_v, broken_k))
@@ -85,13 +84,6 @@ def _padded(problem: Problem, spans: Spans, batch: batching.Batch) -> tuple[Prob
 def _slots(start: Tensor, padding: Tensor, seq: int) -> _Slots:
     index = torch.arange(seq, device=start.device) - padding[:, None]
     return _Slots((start[:, None] + index).masked_fill_(index < 0, -1), index < 0)
-
-
-def _broken_tokens(start: Tensor, length: Tensor, broken: Tensor, tokens: int) -> Tensor:
-    """`[1, tokens]`: whether each belongs to a broken sequence."""
-    token, end = torch.arange(tokens, device=start.device)[None], start + length
-    owner = torch.searchsorted(end, token, right=True).clamp_(max=len(end) - 1)
-    return broken[owner] & (start[owner] <= token) & (token < end[owner])
 
 
 def _with_spare_row(tensor: Tensor) -> Tensor:
