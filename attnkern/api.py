@@ -44,7 +44,7 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,  # 0.0 would make torch.compile(dynamic=True) trace the call twice
     deterministic: bool = False,
     return_lse: bool = False,
     variant: str | None = None,
@@ -65,7 +65,7 @@ def attention(
         alibi_slopes: `[heads]` or `[batch, heads]`. Adds `-slope * abs(p - j)` to the score of key `j`.
         sinks: `[heads]`. One more logit per head in the softmax, with no value.
         dropout_p: The chance that a weight is dropped after the softmax. Follows `torch.manual_seed`.
-        deterministic: Gradients are bit-equal from run to run.
+        deterministic: Gradients are bit-equal from run to run. `torch.use_deterministic_algorithms` also sets it.
         return_lse: Also return each row's natural log-sum-exp, float32 `[batch, heads, seq_q]`.
         variant: One of `variants()`, or None for the fastest that fits.
 

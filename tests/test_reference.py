@@ -5,8 +5,10 @@ import math
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 
 import attnkern
 from attnkern import dropout
@@ -298,3 +300,28 @@ def test_without_keys_only_the_sinks_have_a_gradient(batch, seq_q, seq_k):
     _, lse, *d_qkv, d_sinks = _both_passes(_dense, q, k, v, **options)
     assert_identical(d_qkv, [torch.zeros_like(x) for x in (q, k, v)])
     torch.testing.assert_close(d_sinks, _randn(*lse.shape, dtype=q.dtype).sum((0, 2)))
+
+
+def test_one_graph_serves_every_scale_without_gradients():
+    def attend(q, scale):
+        return attnkern.attention(q, q, q, scale=scale)
+
+    q = torch.randn(1, 9, 2, 16)
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend=counter)
+    for scale in (0.1, 0.2, 0.3):
+        torch.testing.assert_close(compiled(q, scale), attend(q, scale))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("seq_k", [9, 0])
+def test_tracers_see_plain_pytorch_without_gradients(seq_k):
+    class Model(torch.nn.Module):
+        def forward(self, q, k):
+            return attnkern.attention(q, k, k)
+
+    q, k = torch.randn(1, 9, 2, 16), torch.randn(1, seq_k, 2, 16)
+    assert "attnkern" not in torch.export.export(Model(), (q, k)).graph_module.code
+    with FlopCounterMode(display=False) as counter:
+        Model()(q, k)
+    assert counter.get_total_flops() == 4 * q.numel() * seq_k

@@ -21,5 +21,19 @@ def _backward(problem: Problem, outcome: Outcome) -> Gradients:
         return differentiate(problem, outcome.d_out, outcome.d_lse).summed(problem)
 
 
-TORCH = Variant("torch", as_op("torch", _forward, _backward))
-without_keys = as_op("without_keys", empty.attend, empty.differentiate)
+_op = as_op("torch", _forward, _backward)
+_op_without_keys = as_op("without_keys", empty.attend, empty.differentiate)
+
+
+def _call(problem: Problem) -> tuple[Tensor, Tensor]:
+    """Goes round the op where it can: an op hides its work from tracers, and is compiled anew for each scale."""
+    # Packing branches on the offsets, and dropout needs int32 to wrap, which compiled C++ does not promise.
+    needs_op = problem.needs_gradient or problem.is_packed or problem.dropout_p > 0
+    return _op(problem) if needs_op else _forward(problem)
+
+
+def without_keys(problem: Problem) -> tuple[Tensor, Tensor]:
+    return _op_without_keys(problem) if problem.needs_gradient else empty.attend(problem)
+
+
+TORCH = Variant("torch", _call)
