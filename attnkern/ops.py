@@ -34,7 +34,7 @@ def as_op(variant: str, forward: Forward, backward: Backward) -> Forward:
     )
     backward_op = _register(
         f"{variant}_backward({_OUTCOME}, {_PROBLEM}) -> (Tensor, Tensor, Tensor, Tensor)",
-        lambda out, lse, d_out, d_lse, *fields: tuple(backward(Problem(*fields), Outcome(out, lse, d_out, d_lse))),
+        lambda out, lse, d_out, d_lse, *fields: tuple(backward(_for_backward(fields), Outcome(out, lse, d_out, d_lse))),
         lambda out, lse, d_out, d_lse, *fields: tuple(Problem(*fields).new_gradients()),
     )
     torch.library.register_autograd(op, _derivative(backward_op), setup_context=_save, lib=_library)
@@ -47,6 +47,12 @@ def _register(schema: str, run: Callable[..., Any], describe: Callable[..., Any]
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnkern::{name}", describe, lib=_library)
     return getattr(torch.ops.attnkern, name).default
+
+
+def _for_backward(fields: tuple[Any, ...]) -> Problem:
+    """PyTorch's switch is read as the pass runs, as its own kernels read it, so no traced graph holds its value."""
+    problem = Problem(*fields)
+    return problem._replace(deterministic=True) if torch.are_deterministic_algorithms_enabled() else problem
 
 
 def _describe(problem: Problem) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from attnkern.reference import backward as reference_backward
 from attnkern.validation import validate_either
 from tests.support.cases import each_variant
 from tests.support.grading import check
@@ -68,6 +69,25 @@ def test_inductor_trains_packed_sequences_with_dropout():
     check(result, call, keep=keep)
     visible = forward("torch", call.with_options(dropout_p=0.0)).out.transpose(0, 1) != 0
     assert keep[visible].float().mean().item() == pytest.approx(0.75, abs=0.03)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_deterministic_switch_of_pytorch_reaches_the_backward_pass(is_compiled, monkeypatch):
+    seen, differentiate = [], reference_backward.differentiate
+
+    def watched(problem, *rest):
+        seen.append(problem.deterministic)
+        return differentiate(problem, *rest)
+
+    monkeypatch.setattr(reference_backward, "differentiate", watched)
+    function = torch.compile(attend, fullgraph=True, backend="aot_eager") if is_compiled else attend
+    try:
+        for is_on in (True, False):
+            torch.use_deterministic_algorithms(is_on)
+            _train_compiled(function, "torch", Step(5, 9).call("cpu"))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert seen == [True, False]
 
 
 def _problem(variant, call):
