@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+from attnkern.validation import check_tensor
 
 
 def merge_attention(outs: Tensor | Sequence[Tensor], lses: Tensor | Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -55,7 +55,7 @@ def _parts(name: str, value: Tensor | Sequence[Tensor]) -> list[Tensor]:
     if not isinstance(value, Tensor | Sequence):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a sequence of tensors, or a stacked tensor")
     if isinstance(value, Tensor):
-        _check_tensor(name, value)
+        check_tensor(name, value)
         if value.ndim == 0:
             raise ValueError(f"{name} has shape (); expected a first axis for the parts")
     parts = list(value.unbind() if isinstance(value, Tensor) else value)
@@ -63,7 +63,7 @@ def _parts(name: str, value: Tensor | Sequence[Tensor]) -> list[Tensor]:
         raise ValueError(f"{name} has no parts; expected at least 1")
     for index, part in enumerate(parts):
         label, first = f"{name}[{index}]", parts[0]
-        _check_tensor(label, part)
+        check_tensor(label, part)
         if part.dtype != first.dtype:
             raise TypeError(f"{label} has dtype {part.dtype}; expected {first.dtype}, the dtype of {name}[0]")
         if part.device != first.device:
@@ -71,15 +71,6 @@ def _parts(name: str, value: Tensor | Sequence[Tensor]) -> list[Tensor]:
         if part.shape != first.shape:
             raise ValueError(f"{label} has shape {tuple(part.shape)}; expected {tuple(first.shape)}, as {name}[0] has")
     return parts
-
-
-def _check_tensor(name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor")
-    if value.is_nested or value.layout != torch.strided:
-        raise TypeError(f"{name} is a {'nested' if value.is_nested else value.layout} tensor; expected a dense one")
-    if value.dtype not in _DTYPES:
-        raise TypeError(f"{name} has dtype {value.dtype}; expected one of {', '.join(map(str, _DTYPES))}")
 
 
 def _check_pairs(outs: list[Tensor], lses: list[Tensor]) -> None:

@@ -11,6 +11,7 @@ from attnkern.problem import Problem
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _FLOAT32 = torch.finfo(torch.float32)
+_PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 
 Window = tuple[int | None, int | None]
 
@@ -31,8 +32,8 @@ def validate_packed(
     **options: Any,
 ) -> Problem:
     q, k, v = _checked_qkv(q, k, v, ("tokens", "heads", "dim"))
-    packing.check_offsets("cu_seqlens_q", cu_seqlens_q, q)
-    packing.check_offsets("cu_seqlens_k", cu_seqlens_k, q)
+    _check_offsets("cu_seqlens_q", cu_seqlens_q, q)
+    _check_offsets("cu_seqlens_k", cu_seqlens_k, q)
     if cu_seqlens_k.shape != cu_seqlens_q.shape:
         raise ValueError(
             f"cu_seqlens_k has {cu_seqlens_k.shape[0]} offsets; expected {cu_seqlens_q.shape[0]}, as in cu_seqlens_q"
@@ -49,7 +50,17 @@ def validate_packed(
 
 
 def validate_either(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Problem:
-    return validate_packed(q, k, v, **arguments) if "cu_seqlens_q" in arguments else validate(q, k, v, **arguments)
+    """For keywords that no public signature has checked. The call is dense if all of the packing is None."""
+    parts = {name: arguments.pop(name, None) for name in _PACKING}
+    for name in arguments:
+        if name not in _OPTIONS:
+            raise TypeError(f"{name} is an unknown keyword; expected one of {', '.join(_OPTIONS + _PACKING)}")
+    missing = [name for name, part in parts.items() if part is None]
+    if len(missing) == len(_PACKING):
+        return validate(q, k, v, **arguments)
+    if missing:
+        raise TypeError(f"{missing[0]} is None or left out; expected all of {', '.join(_PACKING)}, or none of them")
+    return validate_packed(q, k, v, **parts, **arguments)
 
 
 def _with_options(
@@ -93,21 +104,25 @@ def _with_options(
     return Problem(q, k, v, alibi_slopes, sinks, left, right, scale, softcap, return_lse, deterministic, dropout_p)
 
 
-def _check_tensor(name: str, value: object, q: Tensor) -> None:
+_OPTIONS = tuple(_with_options.__kwdefaults__ or ())
+
+
+def check_tensor(name: str, value: object, q: Tensor | None = None, dtypes: tuple[torch.dtype, ...] = _DTYPES) -> None:
+    """That it is dense, has one of `dtypes`, and is on the device of `q` if that is given."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor")
     if value.is_nested or value.layout != torch.strided:
         raise TypeError(f"{name} is a {'nested' if value.is_nested else value.layout} tensor; expected a dense one")
-    if value.dtype not in _DTYPES:
-        raise TypeError(f"{name} has dtype {value.dtype}; expected one of {', '.join(map(str, _DTYPES))}")
-    if value.device != q.device:
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}; expected one of {', '.join(map(str, dtypes))}")
+    if q is not None and value.device != q.device:
         raise ValueError(f"{name} is on device {value.device}; expected {q.device}, the device of q")
 
 
 def _checked_qkv(q: Tensor, k: Tensor, v: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, Tensor, Tensor]:
     layout = f"[{', '.join(axes)}]"
     for name, tensor in (("q", q), ("k", k), ("v", v)):
-        _check_tensor(name, tensor, q)
+        check_tensor(name, tensor, q)
         if tensor.ndim != len(axes):
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {len(axes)} dimensions, {layout}")
         if tensor.shape[-1] == 0:
@@ -138,10 +153,16 @@ def _in_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tens
 
 
 def _check_per_head(name: str, tensor: Tensor, q: Tensor, shapes: dict[str, tuple[int, ...]]) -> None:
-    _check_tensor(name, tensor, q)
+    check_tensor(name, tensor, q)
     if tensor.shape not in shapes.values():
         expected = " or ".join(f"{label} = {shape}" for label, shape in shapes.items())
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {expected}")
+
+
+def _check_offsets(name: str, offsets: Tensor, q: Tensor) -> None:
+    check_tensor(name, offsets, q, (torch.int32, torch.int64))
+    if offsets.ndim != 1 or offsets.shape[0] == 0:
+        raise ValueError(f"{name} has shape {tuple(offsets.shape)}; expected [sequences + 1]")
 
 
 def _check_flag(name: str, value: object) -> None:

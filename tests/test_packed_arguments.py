@@ -6,7 +6,7 @@ import torch
 
 import attnkern
 from tests.support.cases import assert_identical
-from tests.support.training import Packed
+from tests.support.training import PACKING, Packed
 
 Q, K, V = torch.zeros(5, 4, 8), torch.zeros(7, 2, 8), torch.zeros(7, 2, 16)
 OFFSETS = torch.tensor([0, 2, 5], dtype=torch.int32)
@@ -30,6 +30,8 @@ MALFORMED = [
     ("v", V[:6], ValueError, "(6, 2, 16)"),
     ("cu_seqlens_q", [0, 2, 5], TypeError, "list"),
     ("cu_seqlens_q", OFFSETS.float(), TypeError, "float32"),
+    ("cu_seqlens_q", OFFSETS.to_sparse(), TypeError, "sparse"),
+    ("cu_seqlens_q", torch.nested.nested_tensor([OFFSETS, OFFSETS[:2]], layout=torch.jagged), TypeError, "nested"),
     ("cu_seqlens_q", OFFSETS[None], ValueError, "(1, 3)"),
     ("cu_seqlens_q", OFFSETS[:0], ValueError, "(0,)"),
     ("cu_seqlens_q", OFFSETS[0], ValueError, "()"),
@@ -66,10 +68,20 @@ def test_options_are_keyword_only():
         attnkern.varlen_attention(*WELL_FORMED.values(), 0.1)
 
 
-@pytest.mark.parametrize("name", ["cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"])
+@pytest.mark.parametrize("name", PACKING)
 def test_explain_names_a_missing_part_of_the_packing(name):
-    with pytest.raises(TypeError, match=name):
+    with pytest.raises(TypeError, match=rf"^{name} .*; expected "):
         attnkern.explain(**{key: value for key, value in WELL_FORMED.items() if key != name})
+
+
+def test_explain_takes_a_packing_of_none_as_dense():
+    dense = Q[None], K[None], V[None]
+    assert attnkern.explain(*dense, cu_seqlens_q=None) == attnkern.explain(*dense)
+
+
+def test_explain_lists_the_keywords_that_it_knows():
+    with pytest.raises(TypeError, match=r"^is_causal .*; expected one of causal, "):
+        attnkern.explain(**WELL_FORMED, is_causal=True)
 
 
 @pytest.mark.gpu
