@@ -1,4 +1,4 @@
-"""The offsets of packed sequences: their form, and their values where those can be read without waiting."""
+"""The longest lengths of packed sequences, and their offsets where those can be read without waiting."""
 
 import numbers
 import os
@@ -11,36 +11,41 @@ from attnkern.problem import Problem
 CHECK_VARIABLE = "ATTNKERN_CHECK"
 
 
-def check_offsets(name: str, offsets: object, q: Tensor) -> None:
-    if not isinstance(offsets, Tensor):
-        raise TypeError(f"{name} is a {type(offsets).__name__}; expected a torch.Tensor")
-    if offsets.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} has dtype {offsets.dtype}; expected torch.int32 or torch.int64")
-    if offsets.device != q.device:
-        raise ValueError(f"{name} is on device {offsets.device}; expected {q.device}, the device of q")
-    if offsets.ndim != 1 or offsets.shape[0] == 0:
-        raise ValueError(f"{name} has shape {tuple(offsets.shape)}; expected [sequences + 1]")
-
-
 def longest(name: str, value: int, tokens: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
         raise TypeError(f"{name} is {value!r}; expected an integer")
-    if value < 0:
+    is_symbolic = isinstance(value, torch.SymInt)
+    value = value if is_symbolic else int(value)
+    if _is_negative_when_traced(value) if is_symbolic or torch.compiler.is_compiling() else value < 0:
         raise ValueError(f"{name} is {value}; expected at least 0")
-    return min(value if isinstance(value, torch.SymInt) else int(value), tokens)
+    return min(value, tokens)
+
+
+def _is_negative_when_traced(value: int) -> bool:
+    """A length that was read from a tensor has no value yet, so the graph checks it as it runs."""
+    # This import and `torch._check` load sympy, which an eager call must not wait for.
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    if guard_or_false(value < 0):
+        return True
+    torch._check(value >= 0)
+    return False
 
 
 def check_values(problem: Problem) -> None:
-    """Does nothing where it would have to wait for a GPU unasked, or where the tensors have no values yet."""
+    """Does nothing where it would have to wait for a GPU unasked, or where a tracer or vmap hides the values."""
     if problem.cu_seqlens_q is None or problem.cu_seqlens_k is None or torch.compiler.is_compiling():
         return
-    if not (problem.q.is_cpu or os.environ.get(CHECK_VARIABLE) == "1") or _has_no_values(problem.cu_seqlens_q):
+    if not (problem.q.is_cpu or os.environ.get(CHECK_VARIABLE) == "1") or _is_unreadable(problem.cu_seqlens_q):
         return
     _check_side("q", problem.cu_seqlens_q.cpu(), problem.seq_q, problem.max_seqlen_q)
     _check_side("k", problem.cu_seqlens_k.cpu(), problem.seq_k, problem.max_seqlen_k)
 
 
-def _has_no_values(tensor: Tensor) -> bool:
+def _is_unreadable(tensor: Tensor) -> bool:
+    under_make_fx = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    if under_make_fx or torch._C._are_functorch_transforms_active():
+        return True
     capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
     return capturing or tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor)
 

@@ -2,10 +2,14 @@
 
 import itertools
 import math
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import attnkern
 from attnkern import packing
@@ -120,3 +124,39 @@ def test_offsets_are_read_anew_in_each_call(variant, case):
     call.options["cu_seqlens_q"].data[1:3] += 7
     call.options["cu_seqlens_k"].data[-1] -= 5
     train_and_check(variant, call)
+
+
+def _self_attention(q, offsets, longest=5):
+    return attnkern.varlen_attention(q, q, q, offsets, offsets, longest, longest)
+
+
+def test_longest_length_may_be_read_from_the_offsets_inside_a_graph():
+    def attend(q, offsets):
+        return _self_attention(q, offsets, offsets.diff().max().item())
+
+    q = torch.randn(9, 2, 16, requires_grad=True)
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        for offsets in torch.tensor([[0, 4, 9], [0, 8, 9]]):
+            found, expected = (function(q, offsets.clone()) for function in (compiled, attend))
+            torch.testing.assert_close(found, expected)
+            torch.testing.assert_close(*(torch.autograd.grad(out.sum(), q) for out in (found, expected)))
+
+
+def test_an_eager_call_loads_no_sympy():
+    script = (
+        "import sys, torch, attnkern; q, offsets = torch.ones(1, 1, 16), torch.arange(2);"
+        "attnkern.varlen_attention(q, q, q, offsets, offsets, 1, 1); assert 'sympy' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[1])
+
+
+def test_vmap_over_the_offsets_is_refused():
+    with pytest.raises(attnkern.Unsupported, match="vmap"):
+        torch.vmap(_self_attention)(torch.randn(1, 9, 2, 16), torch.tensor([[0, 4, 9]]))
+
+
+def test_make_fx_keeps_the_offsets_as_an_input():
+    q, other = torch.randn(9, 2, 16), torch.tensor([0, 5, 9])
+    graph = make_fx(lambda q, offsets: _self_attention(q, offsets))(q, torch.tensor([0, 4, 9]))
+    torch.testing.assert_close(graph(q, other), _self_attention(q, other))
