@@ -23,7 +23,9 @@ _VMAP_KEYS = (
 def forward(operands: Operands) -> Result:
     with _vmap_switched_on(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
-        return attend(operands)
+        out, lse = attend(operands)
+    # Autograd forbids a change in place to a view that an op returns.
+    return out.detach(), None if lse is None else lse.detach()
 
 
 def backward(operands: Operands, backward: BackwardOperands) -> Gradients:
