@@ -197,3 +197,19 @@ def test_eager_counts_the_memory_of_its_backward_pass():
 def test_dropout_is_refused(variant):
     with pytest.raises(attnkern.Unsupported, match="FlexAttention has no dropout"):
         attnkern.attention(*inputs(), dropout_p=0.1, variant=variant)
+
+
+def test_eager_results_may_be_changed_in_place():
+    out, lse = attnkern.attention(*leaves(), return_lse=True, variant=EAGER)
+    expected = [2 * out, 2 * lse]
+    assert all(map(torch.equal, (out.mul_(2), lse.mul_(2)), expected))
+
+
+def test_an_infinite_sink_takes_the_gradient_of_the_lse():
+    q, k, v = leaves()
+    sinks = torch.full((6,), torch.inf, device=DEVICE, requires_grad=True)
+    out, lse = attnkern.attention(q, k, v, sinks=sinks, return_lse=True, variant=EAGER)
+    d_lse = torch.randn_like(lse)
+    *d_qkv, d_sinks = torch.autograd.grad((out, lse), (q, k, v, sinks), (torch.randn_like(out), d_lse))
+    assert not any(gradient.any() for gradient in d_qkv)
+    torch.testing.assert_close(d_sinks, d_lse.sum((0, 2)))

@@ -180,6 +180,18 @@ def test_a_broken_sequence_gives_nan_in_its_own_rows(variant, monkeypatch):
     assert all(found[own].isnan().all() for found, own in zip(results, (rows, rows, rows, keys, keys), strict=True))
 
 
+def test_an_infinite_sink_takes_the_gradient_of_each_sound_lse(monkeypatch):
+    monkeypatch.setattr(packing, "check_values", lambda problem: None)
+    *_, d_lse = given = tensors()
+    rows, keys = slice(330, 337), slice(420, 440)
+    d_lse[:, rows] = math.nan
+    sinks = torch.full((6,), math.inf, device=DEVICE, requires_grad=True)
+    offsets = on_device((OFFSETS[0], [*OFFSETS[1][:-1], 2**31 - 1]))
+    _, _, d_q, d_k, d_v, d_sinks = train("flex_eager", offsets, *given, sinks=sinks)
+    assert not any(sound.any() for sound in (d_q[: rows.start], d_k[: keys.start], d_v[: keys.start]))
+    torch.testing.assert_close(d_sinks, d_lse.nan_to_num(0).sum(1))
+
+
 @pytest.mark.gpu
 def test_never_waits_for_the_gpu():
     offsets, given = on_device(OFFSETS), tensors()

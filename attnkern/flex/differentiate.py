@@ -17,6 +17,7 @@ from attnkern.flex.blocks import BlockLists
 from attnkern.flex.operands import BackwardOperands, Operands
 from attnkern.flex.scoring import Scoring, derivative, kernel_scale, score_mod
 from attnkern.problem import Gradients
+from attnkern.sinks import sink_terms
 
 _LN2 = math.log(2)
 # `flex_attention` fills these in, and the kernel's template has no defaults.
@@ -48,17 +49,17 @@ def differentiate(operands: Operands, backward: BackwardOperands, kernel_options
         kernel_scale(operands.scoring, operands.dim),
         kernel_options,
     )
-    return d_q, d_k, d_v, None if operands.sinks is None else _sink_terms(operands.sinks, backward)
+    return d_q, d_k, d_v, None if operands.sinks is None else sink_terms(operands.sinks, backward.lse, _delta(backward))
 
 
 def finished(raw: RawGradients, operands: Operands) -> Gradients:
     """Never compiled: the order of a compiled sum is tuned by timing, and so may differ from run to run."""
-    d_q, d_k, d_v, sink_terms = raw
+    d_q, d_k, d_v, terms = raw
     return Gradients(
         q=d_q[..., : operands.dim].transpose(1, 2).contiguous(),
         k=d_k[..., : operands.dim].transpose(1, 2).contiguous(),
         v=d_v[..., : operands.dim_v].transpose(1, 2).contiguous(),
-        sinks=d_q.new_empty(0) if sink_terms is None else sink_terms.sum((0, 2)),
+        sinks=d_q.new_empty(0) if terms is None else terms.sum((0, 2)),
     )
 
 
@@ -96,9 +97,7 @@ def _call_operator(
     return flex_attention_backward(*arguments)[:3]
 
 
-def _sink_terms(sinks: Tensor, backward: BackwardOperands) -> Tensor:
-    """A sink is a score whose value is 0."""
-    d_weight = -(backward.out.float() * backward.d_out.float()).sum(-1)
-    if backward.d_lse is not None:
-        d_weight = d_weight + backward.d_lse
-    return torch.where(backward.lse.abs() == math.inf, 0.0, torch.exp(sinks[:, None] - backward.lse) * d_weight)
+def _delta(backward: BackwardOperands) -> Tensor:
+    # Where the lse is infinite no key has any weight, whatever the output and its gradient hold.
+    delta = torch.where(backward.lse.abs() == math.inf, 0.0, (backward.out.float() * backward.d_out.float()).sum(-1))
+    return delta if backward.d_lse is None else delta - backward.d_lse

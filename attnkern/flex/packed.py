@@ -31,6 +31,11 @@ def backward(differentiate: Differentiate, problem: Problem, outcome: Outcome) -
     ranges, seen_by = documents.ranges, documents.ranges.transposed()
     # An lse of infinity gives its row no weights.
     has_lse = outcome.lse < math.inf
+    if problem.sinks is not None:
+        # An infinite sink is a sound lse, and takes the gradient of the rows that have one.
+        has_lse |= outcome.lse == problem.sinks.float()[:, None]
+        if outcome.d_lse is not None:
+            outcome = outcome._replace(d_lse=torch.where(has_lse, outcome.d_lse, 0.0))
     gradients = differentiate(
         Operands.of(problem._replace(q=_finite(problem.q), k=_finite(problem.k)), documents),
         BackwardOperands.of(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnkern.problem import Gradients, Problem
+from attnkern.sinks import sink_terms
 from attnkern.triton import tma
 from attnkern.triton.sources import new_target
 
@@ -42,7 +43,7 @@ class Targets(NamedTuple):
                 # PyTorch sums in float32.
                 torch.sum(target.unflatten(2, (result.shape[2], -1)), 3, out=result)
         if sinks is not None and delta is not None:
-            self.results.sinks.copy_(_sink_gradient(sinks, lse, delta))
+            self.results.sinks.copy_(sink_terms(sinks, lse, delta).sum((0, 2)))
         return self.results
 
 
@@ -51,11 +52,3 @@ def _target(result: Tensor, splits: int, use_tma: bool) -> Tensor:
         return result
     batch, seq, heads, dim = result.shape
     return new_target(result, (batch, seq, heads * splits, dim), use_tma=use_tma)
-
-
-def _sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
-    """A sink is a score whose value is 0, so its dP is 0."""
-    logits = sinks.float()[:, None]
-    weights = torch.where(logits.isinf(), logits > 0, (logits - lse).exp())
-    # A broken sequence has NaN for its lse, and 0 for its delta.
-    return (weights * delta).masked_fill_(delta == 0, 0).sum((0, 2)).neg_()
