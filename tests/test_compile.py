@@ -101,6 +101,12 @@ def test_each_row_of_settings_fits_its_card(without_interpreter, compile_pass, v
         assert resources.spill_bytes <= HOPPER_SPILLS.get((compile_pass, case.dim, case.dim_v), 0)
 
 
+def test_packing_takes_no_more_shared_memory(without_interpreter):
+    build = (compile_attention, "triton_tma", Case(dim=256, dtype=torch.bfloat16), SM90)
+    dense, packed = (without_interpreter(_resources, *build, is_training) for is_training in (False, True))
+    assert packed.shared_bytes == dense.shared_bytes
+
+
 @pytest.mark.cross_product
 @pytest.mark.parametrize(BUILD, list(_cross_product([torch.bfloat16, torch.float16], SWITCHES)))
 def test_every_combination_fits_its_card(without_interpreter, compile_pass, variant, case, capability):

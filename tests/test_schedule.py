@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from attnkern.triton.dealing import deal_tiles
-from attnkern.triton.device.schedule import Schedule, step_count, tile_at, tile_count, tile_in_sections
+from attnkern.triton.device.schedule import Schedule, is_spare, step_count, tile_at, tile_count, tile_in_sections
 from attnkern.validation import validate, validate_packed
 from tests.support.cases import require
 from tests.support.machine import DEVICE, HALF
@@ -22,7 +22,9 @@ def _list_tiles(
     table, heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory, ORDER: tl.constexpr
 ):
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
-    for step in range(step_count(schedule, ORDER == "pairs")):
+    if is_spare(schedule):
+        return
+    for step in range(step_count(schedule) if ORDER == "pairs" else 1):
         if ORDER == "sections":
             tile = tile_in_sections(schedule, tl.program_id(0), 1)
         else:

@@ -17,7 +17,7 @@ from attnkern.triton.dealing import SIZE_PARAMETERS, Order, deal_key_tiles, deal
 from attnkern.triton.device.dropout import Dropout, gain_of, kept, stream_of
 from attnkern.triton.device.gradient import delta_of, drop, load_offset, score_gradient, weigh_again
 from attnkern.triton.device.masking import Band, seen_blocks, transposed
-from attnkern.triton.device.schedule import Schedule, first_key, step_count, tile_at
+from attnkern.triton.device.schedule import Schedule, first_key, is_spare, step_count, tile_at
 from attnkern.triton.device.scoring import Scoring, load_slope
 from attnkern.triton.device.sequences import first_statistic
 from attnkern.triton.device.tiles import Source, load_tile, store_tile
@@ -56,8 +56,10 @@ def portable_query_gradient(
 ) -> None:
     """Also writes delta, for the other kernel."""
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    if is_spare(schedule):
+        return
     down, across = tl.arange(0, ROWS), tl.arange(0, KEYS)
-    for step in range(step_count(schedule, PERSISTENT)):
+    for step in range(step_count(schedule) if PERSISTENT else 1):
         tile = tile_at(schedule, step, ROWS, PERSISTENT)
         sequence, head, row = tile
         band = Band(sequence.queries.length, sequence.keys.length, left, right)
@@ -114,8 +116,10 @@ def portable_key_gradients(
 ) -> None:
     """Keys run down and queries across, so the weights and their gradient feed the next products as they are."""
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    if is_spare(schedule):
+        return
     down, across = tl.arange(0, KEYS), tl.arange(0, ROWS)
-    for step in range(step_count(schedule, PERSISTENT)):
+    for step in range(step_count(schedule) if PERSISTENT else 1):
         tile = tile_at(schedule, step, KEYS, PERSISTENT)
         sequence, key = tile.sequence, first_key(tile, KEYS)
         band = transposed(Band(sequence.queries.length, sequence.keys.length, left, right))

@@ -12,7 +12,7 @@ from attnkern.triton.card import Card
 from attnkern.triton.dealing import SIZE_PARAMETERS, deal_tiles
 from attnkern.triton.device.dropout import Dropout, gain_of, kept, stream_of
 from attnkern.triton.device.masking import Band, mask, position, seen_blocks
-from attnkern.triton.device.schedule import Schedule, step_count, tile_at
+from attnkern.triton.device.schedule import Schedule, is_spare, step_count, tile_at
 from attnkern.triton.device.scoring import Scoring, adjust, load_slope
 from attnkern.triton.device.sequences import first_statistic
 from attnkern.triton.device.softmax import finish, raise_top, weigh
@@ -47,8 +47,10 @@ def portable_forward(
     PERSISTENT: tl.constexpr,
 ) -> None:
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    if is_spare(schedule):
+        return
     down, across = tl.arange(0, ROWS), tl.arange(0, KEYS)
-    for step in range(step_count(schedule, PERSISTENT)):
+    for step in range(step_count(schedule) if PERSISTENT else 1):
         tile = tile_at(schedule, step, ROWS, PERSISTENT)
         sequence, head, row = tile
         band = Band(sequence.queries.length, sequence.keys.length, left, right)

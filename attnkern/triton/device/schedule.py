@@ -40,16 +40,16 @@ def tile_count(schedule: Schedule) -> tl.tensor:
 
 
 @triton.jit
-def step_count(schedule: Schedule, PERSISTENT: tl.constexpr) -> tl.tensor:
-    if PERSISTENT:
-        tiles, pairs = _counts(schedule)
-        steps = _own_deals(tiles - pairs) + _own_deals(pairs)
-    elif schedule.directory is None:
-        steps = 1
-    else:
-        # The host does not know the lengths, and launches a program for as many tiles as there could be.
-        steps = (tl.program_id(0) < tile_count(schedule)).to(tl.int32)
-    return steps
+def is_spare(schedule: Schedule) -> tl.tensor:
+    """The host does not know packed lengths, and launches programs for as many tiles as there could be."""
+    return False if schedule.directory is None else tl.program_id(0) >= tile_count(schedule)
+
+
+@triton.jit
+def step_count(schedule: Schedule) -> tl.tensor:
+    """Of a persistent program."""
+    tiles, pairs = _counts(schedule)
+    return _own_deals(tiles - pairs) + _own_deals(pairs)
 
 
 @triton.jit

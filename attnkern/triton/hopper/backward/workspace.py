@@ -13,7 +13,7 @@ import triton.language as tl
 from attnkern.problem import Problem
 from attnkern.triton.dealing import SCHEDULE_PARAMETERS
 from attnkern.triton.device.gradient import delta_of, load_offset
-from attnkern.triton.device.schedule import Schedule, step_count, tile_in_sections
+from attnkern.triton.device.schedule import Schedule, is_spare, tile_in_sections
 from attnkern.triton.device.sequences import Sequence, first_statistic
 from attnkern.triton.device.tiles import Pointers, load_tile, store_tile
 
@@ -78,7 +78,7 @@ def prepare_workspace(
     PIECES: tl.constexpr,
 ) -> None:
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
-    if step_count(schedule, PERSISTENT=False) > 0:
+    if not is_spare(schedule):
         tile = tile_in_sections(schedule, tl.program_id(0), ROWS)
         sequence, head, row = tile
         queries, down = sequence.queries, tl.arange(0, ROWS)
@@ -116,7 +116,7 @@ def finish_query_gradient(
     PIECES: tl.constexpr,
 ) -> None:
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
-    if step_count(schedule, PERSISTENT=False) > 0:
+    if not is_spare(schedule):
         sequence, head, row = tile_in_sections(schedule, tl.program_id(0), ROWS)
         block = (first_block(schedule, sequence, head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)
         index = tl.arange(0, ROWS * dq.block_dim)

@@ -49,7 +49,7 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
     ticket = 0
     if NEXT == 0:
         give_turn(NEXT)
-    for step in range(step_count(work.schedule, PERSISTENT=True)):
+    for step in range(step_count(work.schedule)):
         finished, finished_top, top = tile, top, no_top
         whole, first, end = locate(work, step)
         tile = Tile(whole.sequence, whole.head, whole.row + INDEX * WARPGROUP_ROWS)

@@ -16,7 +16,7 @@ def produce(work: Work) -> None:
     # V runs one block behind K. Its first block lies past the last key, so TMA fills it with zeros.
     zero = gl.to_tensor(0)
     behind = (Span(zero, zero, zero), zero, work.schedule.seq_k)
-    for step in range(step_count(work.schedule, PERSISTENT=True)):
+    for step in range(step_count(work.schedule)):
         tile, first, end = locate(work, step)
         kv_head = tile.head // work.group
         for block in range(end - 1, first - 1, -1):
