@@ -6,7 +6,9 @@ import torch
 
 
 def is_on(device_type: str) -> bool:
-    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    # The usual devices are named, because torch 2.11 cannot trace the question.
+    exists = device_type in ("cuda", "cpu") or torch.amp.is_autocast_available(device_type)
+    return exists and torch.is_autocast_enabled(device_type)
 
 
 def off(device_type: str) -> contextlib.AbstractContextManager[object]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import attnkern
 from attnkern.reference import backward as reference_backward
 from attnkern.validation import validate_either
 from tests.support.cases import each_variant
@@ -116,3 +117,15 @@ def test_backward_op_passes_opcheck(variant, case):
     arguments = (out, lse, call.d_out.view_as(out), call.d_lse.view_as(lse), *problem)
     op = getattr(torch.ops.attnkern, f"{variant}_backward")
     assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+def test_mixed_dtypes_under_autocast_trace_as_one_graph():
+    q = torch.randn(1, 9, 2, 16, requires_grad=True)
+
+    def attend(q):
+        with torch.autocast("cpu", torch.bfloat16):
+            return attnkern.attention(q, q, q.bfloat16())
+
+    out = torch.compile(attend, fullgraph=True, backend="aot_eager")(q)
+    assert out.dtype == torch.bfloat16
+    assert torch.equal(out, attend(q))
