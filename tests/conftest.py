@@ -1,3 +1,4 @@
+import fcntl
 import operator
 import os
 import zlib
@@ -52,6 +53,14 @@ def _return_gpu_memory():
     yield
     if ON_GPU and torch.cuda.memory_reserved() > 1 << 29:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def much_gpu_memory(tmp_path_factory):
+    """Tests that take 10 GiB and more run one at a time, whichever workers they are on."""
+    with open(tmp_path_factory.getbasetemp().parent / "much_gpu_memory.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 @pytest.fixture(scope="session")

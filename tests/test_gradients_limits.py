@@ -39,6 +39,7 @@ def test_gradients_at_offsets_past_32_bits(in_child, variant, case, axis):
 
 def _check_step(variant, case):
     check_step(variant, case)
+    torch.cuda.empty_cache()
 
 
 GRIDS = [
@@ -80,6 +81,7 @@ def _write_far(variant):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("much_gpu_memory")
 def test_gradient_of_more_than_2_to_the_31_elements(in_child):
     if torch.cuda.get_device_properties().total_memory < 64 << 30:
         pytest.skip("needs 64 GiB of GPU memory")

@@ -66,5 +66,6 @@ def _write_far(variant):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", KERNELS)
+@pytest.mark.usefixtures("much_gpu_memory")
 def test_output_of_more_than_2_to_the_31_elements(in_child, variant):
     in_child(_write_far, variant)

@@ -12,8 +12,10 @@ from torch import Tensor
 
 Window = tuple[int | None, int | None]
 
-# The batch is cut so that a float64 temporary holds about this many elements.
+# The batch and the rows are cut so that a float64 temporary holds about this many elements.
 _BUDGET = 1 << 25
+# K and V are widened again for each part of the rows.
+_FEWEST_ROWS = 256
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -128,6 +130,20 @@ def _dense(
     v: Tensor,
     dtype: torch.dtype,
     rows: Tensor | None,
+    **options: Any,
+) -> _Dense:
+    rows = torch.arange(q.shape[1], device=q.device) if rows is None else rows.to(q.device)
+    step = max(_FEWEST_ROWS, _BUDGET // max(1, q.shape[2] * k.shape[1]))
+    outs, lses, sizes = zip(*(_dense_rows(q, k, v, dtype, some, **options) for some in rows.split(step)), strict=True)
+    return _Dense(torch.cat(outs, 1), torch.cat(lses, 2), torch.cat(sizes, 1))
+
+
+def _dense_rows(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dtype: torch.dtype,
+    rows: Tensor,
     *,
     causal: bool = False,
     window: Window | None = None,
@@ -141,7 +157,6 @@ def _dense(
     require(keep is not None or not dropout_p, "dropout_p is given without keep")
     batch, seq_q, heads, dim = q.shape
     _, seq_k, kv_heads, dim_v = v.shape
-    rows = torch.arange(seq_q, device=q.device) if rows is None else rows.to(q.device)
     ahead = torch.arange(seq_k, device=q.device) - (rows[:, None] + seq_k - seq_q)
     hidden = hidden_keys(ahead, causal, window)
 
