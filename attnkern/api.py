@@ -6,7 +6,8 @@ from torch import Tensor
 
 from attnkern import dropout, reference, registry
 from attnkern.problem import Problem
-from attnkern.validation import Window, validate, validate_either, validate_packed
+from attnkern.validation import validate, validate_either, validate_packed
+from attnkern.validation.options import Window
 
 
 class _Options(TypedDict, total=False):

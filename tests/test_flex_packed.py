@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnkern
-from attnkern import packing
+from attnkern import validation
 from attnkern.flex.blocks import BLOCK, block_lists_of_ranges
 from attnkern.flex.documents import Documents
 from attnkern.validation import validate_packed
@@ -172,7 +172,7 @@ def test_garbage_outside_every_sequence_changes_nothing(variant):
 
 @pytest.mark.parametrize("variant", BOTH)
 def test_a_broken_sequence_gives_nan_in_its_own_rows(variant, monkeypatch):
-    monkeypatch.setattr(packing, "check_values", lambda problem: None)
+    monkeypatch.setattr(validation, "check_values", lambda problem: None)
     expected = train(variant, on_device(OFFSETS), *tensors())
     results = train(variant, on_device((OFFSETS[0], [*OFFSETS[1][:-1], 2**31 - 1])), *tensors())
     rows, keys = slice(330, 337), slice(420, 440)
@@ -181,7 +181,7 @@ def test_a_broken_sequence_gives_nan_in_its_own_rows(variant, monkeypatch):
 
 
 def test_an_infinite_sink_takes_the_gradient_of_each_sound_lse(monkeypatch):
-    monkeypatch.setattr(packing, "check_values", lambda problem: None)
+    monkeypatch.setattr(validation, "check_values", lambda problem: None)
     *_, d_lse = given = tensors()
     rows, keys = slice(330, 337), slice(420, 440)
     d_lse[:, rows] = math.nan

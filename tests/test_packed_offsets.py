@@ -12,7 +12,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import attnkern
-from attnkern import packing
+from attnkern import validation
 from tests.support.cases import each_variant
 from tests.support.grading import check, cut, spans, train_and_check
 from tests.support.layouts import every_second, guarded_results
@@ -79,7 +79,7 @@ def _train_unchecked(variant, call):
         margin = tensor.new_full((256, *tensor.shape[1:]), math.nan)
         return torch.cat([margin, tensor, margin])[256:-256]
 
-    with mock.patch.object(packing, "check_values"), guarded_results(UNWRITTEN):
+    with mock.patch.object(validation, "check_values"), guarded_results(UNWRITTEN):
         return train(variant, call.with_each(between_nans))
 
 

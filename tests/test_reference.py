@@ -37,7 +37,7 @@ def small_tiles(monkeypatch):
 @pytest.fixture(params=["lengths read", "lengths unread"])
 def either_batching(request, monkeypatch):
     monkeypatch.setattr(batching, "can_read", lambda tensor: request.param == "lengths read")
-    monkeypatch.setattr("attnkern.packing.check_values", lambda problem: None)
+    monkeypatch.setattr("attnkern.validation.check_values", lambda problem: None)
 
 
 def _inputs(seq_q, seq_k, **fields):

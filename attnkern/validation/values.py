@@ -1,6 +1,5 @@
-"""The longest lengths of packed sequences, and their offsets where those can be read without waiting."""
+"""Checks of what tensors hold, where that can be read without waiting for a GPU."""
 
-import numbers
 import os
 
 import torch
@@ -9,27 +8,6 @@ from torch import Tensor
 from attnkern.problem import Problem
 
 CHECK_VARIABLE = "ATTNKERN_CHECK"
-
-
-def longest(name: str, value: int, tokens: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
-        raise TypeError(f"{name} is {value!r}; expected an integer")
-    is_symbolic = isinstance(value, torch.SymInt)
-    value = value if is_symbolic else int(value)
-    if _is_negative_when_traced(value) if is_symbolic or torch.compiler.is_compiling() else value < 0:
-        raise ValueError(f"{name} is {value}; expected at least 0")
-    return min(value, tokens)
-
-
-def _is_negative_when_traced(value: int) -> bool:
-    """A length that was read from a tensor has no value yet, so the graph checks it as it runs."""
-    # This import and `torch._check` load sympy, which an eager call must not wait for.
-    from torch.fx.experimental.symbolic_shapes import guard_or_false
-
-    if guard_or_false(value < 0):
-        return True
-    torch._check(value >= 0)
-    return False
 
 
 def check_values(problem: Problem) -> None:

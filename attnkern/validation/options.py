@@ -1,0 +1,118 @@
+"""Checks of the keyword options, and of the other arguments that are plain numbers."""
+
+import numbers
+
+import torch
+from torch import Tensor
+
+from attnkern.problem import Problem
+from attnkern.validation.tensors import check_per_head
+
+_FLOAT32 = torch.finfo(torch.float32)
+
+Window = tuple[int | None, int | None]
+
+
+def with_options(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: int,
+    /,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
+    return_lse: bool = False,
+) -> Problem:
+    _check_flag("causal", causal)
+    _check_flag("deterministic", deterministic)
+    _check_flag("return_lse", return_lse)
+    _, seq_q, heads, dim = q.shape
+    left, right = _window_sides(window, seq_q, k.shape[1])
+    scale = dim**-0.5 if scale is None else _finite("scale", scale)
+    if softcap is not None:
+        softcap = _finite("softcap", softcap)
+        if softcap <= 0:
+            raise ValueError(f"softcap is {softcap}; expected a positive number, or None for no cap")
+        if softcap < (least := max(1, abs(scale)) * _FLOAT32.tiny):
+            raise ValueError(
+                f"softcap is {softcap}; expected at least {least:.3g}, or dividing by it overflows float32"
+            )
+    if alibi_slopes is not None:
+        check_per_head("alibi_slopes", alibi_slopes, q, {"[heads]": (heads,), "[batch, heads]": (batch, heads)})
+        alibi_slopes = alibi_slopes.expand(batch, heads)
+    if sinks is not None:
+        check_per_head("sinks", sinks, q, {"[heads]": (heads,)})
+    right = 0 if causal else right
+    dropout_p = _probability("dropout_p", dropout_p)
+    return Problem(q, k, v, alibi_slopes, sinks, left, right, scale, softcap, return_lse, deterministic, dropout_p)
+
+
+OPTIONS = tuple(with_options.__kwdefaults__ or ())
+
+
+def longest(name: str, value: int, tokens: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
+        raise TypeError(f"{name} is {value!r}; expected an integer")
+    is_symbolic = isinstance(value, torch.SymInt)
+    value = value if is_symbolic else int(value)
+    if _is_negative_when_traced(value) if is_symbolic or torch.compiler.is_compiling() else value < 0:
+        raise ValueError(f"{name} is {value}; expected at least 0")
+    return min(value, tokens)
+
+
+def _is_negative_when_traced(value: int) -> bool:
+    """A length that was read from a tensor has no value yet, so the graph checks it as it runs."""
+    # This import and `torch._check` load sympy, which an eager call must not wait for.
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    if guard_or_false(value < 0):
+        return True
+    torch._check(value >= 0)
+    return False
+
+
+def _check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; expected True or False")
+
+
+def _finite(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}; expected a number or None")
+    if not abs(value) <= _FLOAT32.max:
+        raise ValueError(f"{name} is {value}; expected a number that is finite in float32")
+    return float(value)
+
+
+def _probability(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}; expected a number")
+    if not 0 <= value < 1:
+        raise ValueError(f"{name} is {value}; expected at least 0 and less than 1")
+    return float(value)
+
+
+def _window_sides(window: Window | None, seq_q: int, seq_k: int) -> Window:
+    if window is None:
+        return None, None
+    if not isinstance(window, tuple | list):
+        raise TypeError(f"window is {window!r}; expected a pair (left, right), or None")
+    if len(window) != 2:
+        raise ValueError(f"window is {window!r}; expected a pair (left, right)")
+    for side in window:
+        if side is None:
+            continue
+        if isinstance(side, bool) or not isinstance(side, numbers.Integral):
+            raise TypeError(f"window is {window!r}; expected each side to be an integer or None")
+        if side < 0:
+            raise ValueError(f"window is {window!r}; expected each side to be at least 0, or None to leave it open")
+    left, right = window
+    # A wider side hides nothing more, and would overflow the kernels' 32-bit positions.
+    return None if left is None else min(int(left), seq_k), None if right is None else min(int(right), seq_q)

@@ -1,0 +1,66 @@
+"""Checks of the types, shapes and devices of tensors."""
+
+import torch
+from torch import Tensor
+
+from attnkern import autocast
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def check_tensor(name: str, value: object, q: Tensor | None = None, dtypes: tuple[torch.dtype, ...] = _DTYPES) -> None:
+    """That it is dense, has one of `dtypes`, and is on the device of `q` if that is given."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor")
+    if value.is_nested or value.layout != torch.strided:
+        raise TypeError(f"{name} is a {'nested' if value.is_nested else value.layout} tensor; expected a dense one")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}; expected one of {', '.join(map(str, dtypes))}")
+    if q is not None and value.device != q.device:
+        raise ValueError(f"{name} is on device {value.device}; expected {q.device}, the device of q")
+
+
+def checked_qkv(q: Tensor, k: Tensor, v: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    layout = f"[{', '.join(axes)}]"
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        check_tensor(name, tensor, q)
+        if tensor.ndim != len(axes):
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {len(axes)} dimensions, {layout}")
+        if tensor.shape[-1] == 0:
+            raise ValueError(f"{name} has head dim 0; expected at least 1")
+    if not q.dtype == k.dtype == v.dtype:
+        q, k, v = _in_one_dtype(q, k, v)
+    (heads, dim), (kv_heads, k_dim) = q.shape[-2:], k.shape[-2:]
+    if k.shape[:-3] != q.shape[:-3]:
+        raise ValueError(f"k has batch size {k.shape[0]}; expected {q.shape[0]}, the batch size of q")
+    if k_dim != dim:
+        raise ValueError(f"k has head dim {k_dim}; expected {dim}, the head dim of q")
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"k has {kv_heads} heads; expected a divisor of the {heads} heads of q (tensors are {layout})")
+    if v.shape[:-1] != k.shape[:-1]:
+        expected = ", ".join(map(str, k.shape[:-1]))
+        raise ValueError(f"v has shape {tuple(v.shape)}; expected ({expected}, dim): that of k, but for the head dim")
+    return q, k, v
+
+
+def _in_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Under autocast a norm or a rotary embedding leaves q and k in float32, while v has 16 bits."""
+    device = q.device.type
+    if torch.float64 not in (q.dtype, k.dtype, v.dtype) and autocast.is_on(device):
+        dtype = torch.get_autocast_dtype(device)
+        return q.to(dtype), k.to(dtype), v.to(dtype)
+    name, odd = ("k", k) if k.dtype != q.dtype else ("v", v)
+    raise TypeError(f"{name} has dtype {odd.dtype}; expected {q.dtype}, the dtype of q")
+
+
+def check_per_head(name: str, tensor: Tensor, q: Tensor, shapes: dict[str, tuple[int, ...]]) -> None:
+    check_tensor(name, tensor, q)
+    if tensor.shape not in shapes.values():
+        expected = " or ".join(f"{label} = {shape}" for label, shape in shapes.items())
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {expected}")
+
+
+def check_offsets(name: str, offsets: Tensor, q: Tensor) -> None:
+    check_tensor(name, offsets, q, (torch.int32, torch.int64))
+    if offsets.ndim != 1 or offsets.shape[0] == 0:
+        raise ValueError(f"{name} has shape {tuple(offsets.shape)}; expected [sequences + 1]")
