@@ -1,38 +1,26 @@
-"""The public functions."""
+"""The public functions for batches and for packed sequences, and those that describe the variants."""
 
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
+import torch
 from torch import Tensor
 
-from attnkern import dropout, reference, registry
-from attnkern.problem import Problem
+from attnkern import dispatch, registry
 from attnkern.validation import validate, validate_either, validate_packed
-from attnkern.validation.options import Window
-
-
-class _Options(TypedDict, total=False):
-    causal: bool
-    window: Window | None
-    scale: float | None
-    softcap: float | None
-    alibi_slopes: Tensor | None
-    sinks: Tensor | None
-    dropout_p: float
-    deterministic: bool
-    variant: str | None
+from attnkern.validation.options import Descale, Options, Window
 
 
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **options: Unpack[_Options]
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **options: Unpack[Options]
 ) -> Tensor: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Unpack[_Options]
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Unpack[Options]
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[_Options]
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[Options]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def attention(
     q: Tensor,
@@ -46,6 +34,10 @@ def attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0,  # 0.0 would make torch.compile(dynamic=True) trace the call twice
+    q_descale: Descale | None = None,
+    k_descale: Descale | None = None,
+    v_descale: Descale | None = None,
+    out_dtype: torch.dtype | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     variant: str | None = None,
@@ -66,12 +58,15 @@ def attention(
         alibi_slopes: `[heads]` or `[batch, heads]`. Adds `-slope * abs(p - j)` to the score of key `j`.
         sinks: `[heads]`. One more logit per head in the softmax, with no value.
         dropout_p: The chance that a weight is dropped after the softmax. Follows `torch.manual_seed`.
+        q_descale, k_descale, v_descale: What an fp8 tensor is multiplied by: a number, or float32 with one element or
+            `[batch, kv_heads]`. `k` and `v` may be fp8 beside a wider `q`.
+        out_dtype: float32, float16, bfloat16 or fp8, which saturates. By default that of `q`, or bfloat16 for fp8.
         deterministic: Gradients are bit-equal from run to run. `torch.use_deterministic_algorithms` also sets it.
         return_lse: Also return each row's natural log-sum-exp, float32 `[batch, heads, seq_q]`.
         variant: One of `variants()`, or None for the fastest that fits.
 
     Returns:
-        The output, `[batch, seq_q, heads, dim_v]` in the dtype of `q`; with `return_lse`, `(output, lse)`.
+        The output, `[batch, seq_q, heads, dim_v]`; with `return_lse`, `(output, lse)`.
 
     Raises:
         TypeError, ValueError: An argument is malformed.
@@ -88,10 +83,14 @@ def attention(
         alibi_slopes=alibi_slopes,
         sinks=sinks,
         dropout_p=dropout_p,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        out_dtype=out_dtype,
         deterministic=deterministic,
         return_lse=return_lse,
     )
-    return _run(problem, variant)
+    return dispatch.run(problem, variant)
 
 
 @overload
@@ -105,7 +104,7 @@ def varlen_attention(
     max_seqlen_k: int,
     *,
     return_lse: Literal[False] = False,
-    **options: Unpack[_Options],
+    **options: Unpack[Options],
 ) -> Tensor: ...
 @overload
 def varlen_attention(
@@ -118,7 +117,7 @@ def varlen_attention(
     max_seqlen_k: int,
     *,
     return_lse: Literal[True],
-    **options: Unpack[_Options],
+    **options: Unpack[Options],
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def varlen_attention(
@@ -131,7 +130,7 @@ def varlen_attention(
     max_seqlen_k: int,
     *,
     return_lse: bool,
-    **options: Unpack[_Options],
+    **options: Unpack[Options],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def varlen_attention(
     q: Tensor,
@@ -149,6 +148,10 @@ def varlen_attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
+    q_descale: Descale | None = None,
+    k_descale: Descale | None = None,
+    v_descale: Descale | None = None,
+    out_dtype: torch.dtype | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     variant: str | None = None,
@@ -192,23 +195,14 @@ def varlen_attention(
         alibi_slopes=alibi_slopes,
         sinks=sinks,
         dropout_p=dropout_p,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        out_dtype=out_dtype,
         deterministic=deterministic,
         return_lse=return_lse,
     )
-    result = _run(problem, variant)
-    # Unlike indexing, squeeze has a backward pass that copies nothing.
-    return (result[0].squeeze(0), result[1].squeeze(0)) if isinstance(result, tuple) else result.squeeze(0)
-
-
-def _run(problem: Problem, variant: str | None) -> Tensor | tuple[Tensor, Tensor]:
-    chosen = registry.select(problem, variant)
-    if problem.dropout_p:
-        problem = problem._replace(dropout_seed=dropout.draw_seed(problem.q.device))
-    out, lse = reference.without_keys(problem) if problem.is_empty else chosen.forward(problem)
-    if not problem.return_lse:
-        return out
-    assert lse is not None
-    return out, lse
+    return dispatch.run(problem, variant)
 
 
 def variants() -> tuple[str, ...]:
@@ -219,7 +213,7 @@ def variants() -> tuple[str, ...]:
 def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, tuple[str, ...]]:
     """For each variant, the reasons why it cannot run `attention(q, k, v, **options)`. No reasons means it can.
 
-    To ask about `varlen_attention`, give its offsets and longest lengths as keywords.
+    To ask about `varlen_attention` or `kvcache_attention`, give its further arguments as keywords.
     """
     if (name := options.pop("variant", None)) is not None:
         registry.named(name)

@@ -6,18 +6,21 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from attnkern.problem import Gradients, Outcome, Problem
+from attnkern.problem import Gradients, NewTokens, Outcome, Problem
 from attnkern.variant import Unsupported
 
 Forward = Callable[[Problem], tuple[Tensor, Tensor]]
 Backward = Callable[[Problem, Outcome], Gradients]
+Append = Callable[[Problem, NewTokens], None]
 
 # The fields of a Problem and of an Outcome, in their order.
 _PROBLEM = (
     "Tensor q, Tensor k, Tensor v, Tensor? alibi_slopes, Tensor? sinks,"
     " SymInt? left, SymInt? right, float scale, float? softcap, bool return_lse,"
     " bool deterministic=False, float dropout_p=0.0, Tensor? dropout_seed=None,"
-    " Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, SymInt max_seqlen_q=0, SymInt max_seqlen_k=0"
+    " Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, SymInt max_seqlen_q=0, SymInt max_seqlen_k=0,"
+    " Tensor? q_descale=None, Tensor? k_descale=None, Tensor? v_descale=None, ScalarType? out_dtype=None,"
+    " Tensor? cache_seqlens=None, Tensor? page_table=None, SymInt seq_new=0, int? num_splits=None"
 )
 _OUTCOME = "Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse"
 _TENSOR_FIELDS = ("q", "k", "v", "alibi_slopes", "sinks", "dropout_seed", "cu_seqlens_q", "cu_seqlens_k")
@@ -40,6 +43,17 @@ def as_op(variant: str, forward: Forward, backward: Backward) -> Forward:
     torch.library.register_autograd(op, _derivative(backward_op), setup_context=_save, lib=_library)
     torch.library.register_autograd(backward_op, _refuse_second_derivative, lib=_library)
     return lambda problem: op(*problem)
+
+
+def as_append_op(name: str, append: Append) -> Append:
+    """Registers `torch.ops.attnkern.<name>_append`, which tells tracers that it writes to the cache."""
+    written = _PROBLEM.replace("Tensor k, Tensor v", "Tensor(a!) k, Tensor(b!) v")
+    op = _register(
+        f"{name}_append(Tensor k_new, Tensor v_new, {written}) -> ()",
+        lambda k_new, v_new, *fields: append(Problem(*fields), NewTokens(k_new, v_new)),
+        lambda *fields: None,
+    )
+    return lambda problem, new: op(*new, *problem)
 
 
 def _register(schema: str, run: Callable[..., Any], describe: Callable[..., Any]) -> Any:
@@ -71,6 +85,9 @@ def _derivative(backward_op: Any) -> Callable[..., tuple[Tensor | None, ...]]:
     def derivative(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         out, lse, *tensors = ctx.saved_tensors
         problem = Problem(**dict(zip(_TENSOR_FIELDS, tensors, strict=True)), **ctx.numbers)
+        if problem.out_dtype is not None:
+            out, d_out = out.to(problem.q.dtype), None if d_out is None else d_out.to(problem.q.dtype)
+            problem = problem._replace(out_dtype=None)
         d_out = out.new_zeros(()).expand_as(out) if d_out is None else d_out
         d_lse = None if d_lse is None else d_lse.contiguous()
         # A hook on saved tensors, such as offloading, may return them in another layout.

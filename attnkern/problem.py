@@ -10,7 +10,8 @@ class Problem(NamedTuple):
     """One attention call. Code that is handed a Problem never validates it again.
 
     Query `i` of a sequence sits at position `p = i + seq_k - seq_q` and sees the keys from `p - left` to `p + right`.
-    Packed sequences are a batch of one, whose rows are cut at the `cu_seqlens`.
+    Packed sequences are a batch of one, whose rows are cut at the `cu_seqlens`. With `cache_seqlens`, `k` and `v` are
+    a cache with a row or a list of pages for each sequence, and only the queries can be packed.
     """
 
     q: Tensor  # [batch, seq_q, heads, dim]
@@ -30,6 +31,14 @@ class Problem(NamedTuple):
     cu_seqlens_k: Tensor | None = None
     max_seqlen_q: int = 0  # the caller's word, at most seq_q; 0 unless packed
     max_seqlen_k: int = 0
+    q_descale: Tensor | None = None  # float32 [sequences, kv_heads], any strides; None is 1
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+    out_dtype: torch.dtype | None = None  # None is `default_out_dtype`
+    cache_seqlens: Tensor | None = None  # [sequences], like the offsets. It does not count the new tokens
+    page_table: Tensor | None = None  # [sequences, max_pages], like the offsets. k and v are then [pages, page_size]
+    seq_new: int = 0  # rows of the NewTokens, which are in the cache by now. Packed, they are cut like the queries
+    num_splits: int | None = None
 
     @property
     def batch(self) -> int:
@@ -38,6 +47,10 @@ class Problem(NamedTuple):
     @property
     def is_packed(self) -> bool:
         return self.cu_seqlens_q is not None
+
+    @property
+    def is_cached(self) -> bool:
+        return self.cache_seqlens is not None
 
     @property
     def sequences(self) -> int:
@@ -49,7 +62,12 @@ class Problem(NamedTuple):
 
     @property
     def seq_k(self) -> int:
-        return self.k.shape[1]
+        """Of a cache, the most keys that a sequence can have."""
+        return capacity(self.k, self.page_table)
+
+    @property
+    def longest_q(self) -> int:
+        return self.max_seqlen_q if self.is_packed else self.seq_q
 
     @property
     def heads(self) -> int:
@@ -75,7 +93,8 @@ class Problem(NamedTuple):
     @property
     def keys_seen_at_ends(self) -> tuple[int, int]:
         """How many keys the first query sees, and the last, in a sequence of the mean lengths."""
-        seq_q, seq_k = (length * self.batch // self.sequences for length in (self.seq_q, self.seq_k))
+        seq_q = self.seq_q * self.batch // self.sequences
+        seq_k = self.seq_k if self.is_cached else self.seq_k * self.batch // self.sequences
         return self._keys_seen(seq_k - seq_q, seq_k), self._keys_seen(seq_k - 1, seq_k)
 
     def _keys_seen(self, position: int, seq_k: int) -> int:
@@ -86,19 +105,24 @@ class Problem(NamedTuple):
     @property
     def is_empty(self) -> bool:
         """Whether the shapes alone say that there is no query-key pair."""
-        return self.q.numel() == 0 or self.seq_k == 0 or self.sequences == 0
+        return self.q.numel() == 0 or self.k.numel() == 0 or self.seq_k == 0 or self.sequences == 0
 
     @property
     def tensors(self) -> list[Tensor]:
         """Those that hold real numbers."""
-        return [t for t in (self.q, self.k, self.v, self.alibi_slopes, self.sinks) if t is not None]
+        optional = (self.alibi_slopes, self.sinks, self.q_descale, self.k_descale, self.v_descale)
+        return [self.q, self.k, self.v, *(tensor for tensor in optional if tensor is not None)]
 
     @property
     def needs_gradient(self) -> bool:
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)
 
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return default_out_dtype(self.q) if self.out_dtype is None else self.out_dtype
+
     def new_out(self) -> Tensor:
-        return self.q.new_empty((self.batch, self.seq_q, self.heads, self.dim_v))
+        return self.q.new_empty((self.batch, self.seq_q, self.heads, self.dim_v), dtype=self.result_dtype)
 
     def new_lse(self) -> Tensor:
         return self.q.new_empty((self.batch, self.heads, self.seq_q), dtype=torch.float32)
@@ -109,10 +133,17 @@ class Problem(NamedTuple):
         return Gradients(q, k, v, sinks)
 
 
+class NewTokens(NamedTuple):
+    """What is written to a cache before its Problem is run. Each has the dtype of its cache, or is wider than fp8."""
+
+    k: Tensor  # [batch, seq_new, kv_heads, dim]
+    v: Tensor  # [batch, seq_new, kv_heads, dim_v]
+
+
 class Outcome(NamedTuple):
     """What a backward pass starts from: the results of the forward pass, and the loss's gradients for them."""
 
-    out: Tensor  # contiguous
+    out: Tensor  # contiguous, and like d_out in the dtype of q
     lse: Tensor  # contiguous
     d_out: Tensor  # any strides, as autograd delivers them
     d_lse: Tensor | None  # contiguous
@@ -125,3 +156,11 @@ class Gradients(NamedTuple):
     k: Tensor
     v: Tensor
     sinks: Tensor  # has no elements where there are no sinks: an op cannot return None
+
+
+def default_out_dtype(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.itemsize == 1 else q.dtype
+
+
+def capacity(k: Tensor, page_table: Tensor | None) -> int:
+    return k.shape[1] if page_table is None else k.shape[1] * page_table.shape[1]

@@ -32,12 +32,13 @@ def select(problem: Problem, name: str | None) -> Variant:
     if name is None:
         device_type = problem.q.device.type
         candidates = [variant for variant in VARIANTS if variant.default_on in (None, device_type)]
+        candidates = [variant for variant in candidates if variant.leads(problem)] + candidates
     else:
         candidates = [named(name)]
-    refusals = []
+    refusals = {}
     for variant in candidates:
         reasons = variant.reasons(problem)
         if not reasons:
             return variant
-        refusals.append(f"variant {variant.name!r} cannot run this problem: {'; '.join(reasons)}")
-    raise Unsupported("\n".join(refusals))
+        refusals[variant.name] = f"variant {variant.name!r} cannot run this problem: {'; '.join(reasons)}"
+    raise Unsupported("\n".join(refusals.values()))

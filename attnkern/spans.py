@@ -34,8 +34,8 @@ class Spans(NamedTuple):
 
 def spans_of(problem: Problem) -> Spans:
     assert problem.cu_seqlens_q is not None and problem.cu_seqlens_k is not None
-    start_q, length_q, broken_q = _repaired(problem.cu_seqlens_q, problem.seq_q)
-    start_k, length_k, broken_k = _repaired(problem.cu_seqlens_k, problem.seq_k)
+    start_q, length_q, broken_q = repaired(problem.cu_seqlens_q, problem.seq_q)
+    start_k, length_k, broken_k = repaired(problem.cu_seqlens_k, problem.seq_k)
     return Spans(start_q, length_q, start_k, length_k, broken_q | broken_k)
 
 
@@ -45,7 +45,8 @@ def locate(tokens: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor
     return sequence, (tokens >= starts[0]) & (tokens < ends[-1])
 
 
-def _repaired(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+def repaired(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each sequence's start and length, and whether either of its offsets had to be moved."""
     rising = torch.cummax(offsets.long().clamp(0, tokens), 0).values
     moved = rising != offsets
     return rising[:-1], rising.diff(), moved[:-1] | moved[1:]

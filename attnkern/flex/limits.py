@@ -62,6 +62,8 @@ def _shared_objections(problem: Problem) -> Iterator[str]:
         yield "it takes float16, bfloat16 and float32, not float64"
     if problem.dropout_p:
         yield "FlexAttention has no dropout"
+    if problem.is_cached or problem.k.itemsize == 1 or problem.out_dtype is not None:
+        yield "it has no caches, fp8 or out_dtype"
 
 
 def _gpu_kernel_objections(problem: Problem) -> Iterator[str]:

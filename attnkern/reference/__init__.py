@@ -1,5 +1,7 @@
 """The `torch` variant: plain PyTorch on any device, a bounded tile of scores at a time."""
 
+from collections.abc import Iterator
+
 from torch import Tensor
 
 from attnkern import autocast
@@ -36,4 +38,9 @@ def without_keys(problem: Problem) -> tuple[Tensor, Tensor]:
     return _op_without_keys(problem) if problem.needs_gradient else empty.attend(problem)
 
 
-TORCH = Variant("torch", _call)
+def _objections(problem: Problem) -> Iterator[str]:
+    if problem.is_cached or problem.k.itemsize == 1 or problem.out_dtype is not None:
+        yield "it has no caches, fp8 or out_dtype"
+
+
+TORCH = Variant("torch", _call, _objections)

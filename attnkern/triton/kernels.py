@@ -58,6 +58,8 @@ class Kernel(NamedTuple):
             yield f"needs {_sm(self.oldest)} or later, and this GPU is {_sm(card.capability)}"
 
     def input_objections(self, problem: Problem) -> Iterator[str]:
+        if problem.is_cached or problem.k.itemsize == 1 or problem.out_dtype is not None:
+            yield "it has no caches, fp8 or out_dtype"
         if problem.q.dtype not in self.dtypes:
             yield f"takes {', '.join(map(str, self.dtypes))}, not {problem.q.dtype}"
         if (dim := max(problem.dim, problem.dim_v)) > MAX_HEAD_DIM:

@@ -4,17 +4,21 @@ from typing import Any
 
 from torch import Tensor
 
-from attnkern.problem import Problem
+from attnkern.problem import NewTokens, Problem, capacity
+from attnkern.validation import cache
 from attnkern.validation.options import OPTIONS, longest, with_options
 from attnkern.validation.tensors import check_offsets, checked_qkv
 from attnkern.validation.values import check_values
 
 _PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+_CACHING = ("cache_seqlens", "page_table", "k_new", "v_new", "num_splits")
 
 
 def validate(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Problem:
     q, k, v = checked_qkv(q, k, v, ("batch", "seq", "heads", "dim"))
-    return with_options(q, k, v, q.shape[0], **options)
+    problem = with_options(q, k, v, q.shape[0], k.shape[1], **options)
+    check_values(problem)
+    return problem
 
 
 def validate_packed(
@@ -34,7 +38,7 @@ def validate_packed(
         raise ValueError(
             f"cu_seqlens_k has {cu_seqlens_k.shape[0]} offsets; expected {cu_seqlens_q.shape[0]}, as in cu_seqlens_q"
         )
-    dense = with_options(q[None], k[None], v[None], cu_seqlens_q.shape[0] - 1, **options)
+    dense = with_options(q[None], k[None], v[None], cu_seqlens_q.shape[0] - 1, k.shape[0], **options)
     problem = dense._replace(
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
@@ -45,12 +49,56 @@ def validate_packed(
     return problem
 
 
+def validate_cached(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor,
+    *,
+    page_table: Tensor | None = None,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    num_splits: int | None = None,
+    **options: Any,
+) -> tuple[Problem, NewTokens | None]:
+    q = cache.checked_queries(q, k_cache, v_cache, is_packed=cu_seqlens_q is not None, is_paged=page_table is not None)
+    if cu_seqlens_q is None:
+        if max_seqlen_q is not None:
+            raise ValueError(f"max_seqlen_q is {max_seqlen_q!r}; expected None, since there is no cu_seqlens_q")
+        requests, max_seqlen_q = q.shape[0], 0
+    else:
+        check_offsets("cu_seqlens_q", cu_seqlens_q, q)
+        max_seqlen_q = q.shape[0] if max_seqlen_q is None else longest("max_seqlen_q", max_seqlen_q, q.shape[0])
+        requests, q = cu_seqlens_q.shape[0] - 1, q[None]
+    cache.check_requests(k_cache, cache_seqlens, page_table, requests)
+    problem = with_options(q, k_cache, v_cache, requests, capacity(k_cache, page_table), **options)._replace(
+        cu_seqlens_q=cu_seqlens_q,
+        max_seqlen_q=max_seqlen_q,
+        cache_seqlens=cache_seqlens,
+        page_table=page_table,
+        num_splits=cache.checked_splits(num_splits),
+    )
+    if problem.dropout_p:
+        raise ValueError(f"dropout_p is {problem.dropout_p}; expected 0, since a cache has no dropout")
+    if (new := cache.checked_new_tokens(problem, k_new, v_new)) is not None:
+        problem = problem._replace(seq_new=new.k.shape[1])
+    check_values(problem)
+    return problem, new if problem.seq_new else None
+
+
 def validate_either(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Problem:
-    """For keywords that no public signature has checked. The call is dense if all of the packing is None."""
-    parts = {name: arguments.pop(name, None) for name in _PACKING}
+    """For keywords that no public signature has checked. Those that are not None tell which function is meant."""
+    parts, caching = ({name: arguments.pop(name, None) for name in names} for names in (_PACKING, _CACHING))
     for name in arguments:
         if name not in OPTIONS:
-            raise TypeError(f"{name} is an unknown keyword; expected one of {', '.join(OPTIONS + _PACKING)}")
+            raise TypeError(f"{name} is an unknown keyword; expected one of {', '.join(OPTIONS + _PACKING + _CACHING)}")
+    if any(part is not None for part in caching.values()):
+        for name in ("cu_seqlens_k", "max_seqlen_k"):
+            if parts.pop(name) is not None:
+                raise TypeError(f"{name} is given; expected None, since cache_seqlens holds the lengths of a cache")
+        return validate_cached(q, k, v, **caching, **parts, **arguments)[0]
     missing = [name for name, part in parts.items() if part is None]
     if len(missing) == len(_PACKING):
         return validate(q, k, v, **arguments)

@@ -1,16 +1,38 @@
 """Checks of the keyword options, and of the other arguments that are plain numbers."""
 
 import numbers
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 
-from attnkern.problem import Problem
-from attnkern.validation.tensors import check_per_head
+from attnkern import fp8
+from attnkern.problem import Problem, default_out_dtype
+from attnkern.validation.tensors import check_per_head, check_tensor
 
 _FLOAT32 = torch.finfo(torch.float32)
+_OUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, *fp8.DTYPES)
 
 Window = tuple[int | None, int | None]
+Descale = Tensor | float
+
+
+class Options(TypedDict, total=False):
+    """The keywords of every public function, but for `return_lse`, on which their overloads differ."""
+
+    causal: bool
+    window: Window | None
+    scale: float | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    dropout_p: float
+    q_descale: Descale | None
+    k_descale: Descale | None
+    v_descale: Descale | None
+    out_dtype: torch.dtype | None
+    deterministic: bool
+    variant: str | None
 
 
 def with_options(
@@ -18,6 +40,7 @@ def with_options(
     k: Tensor,
     v: Tensor,
     batch: int,
+    seq_k: int,
     /,
     *,
     causal: bool = False,
@@ -27,6 +50,10 @@ def with_options(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
+    q_descale: Descale | None = None,
+    k_descale: Descale | None = None,
+    v_descale: Descale | None = None,
+    out_dtype: torch.dtype | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Problem:
@@ -34,7 +61,7 @@ def with_options(
     _check_flag("deterministic", deterministic)
     _check_flag("return_lse", return_lse)
     _, seq_q, heads, dim = q.shape
-    left, right = _window_sides(window, seq_q, k.shape[1])
+    left, right = _window_sides(window, seq_q, seq_k)
     scale = dim**-0.5 if scale is None else _finite("scale", scale)
     if softcap is not None:
         softcap = _finite("softcap", softcap)
@@ -51,7 +78,13 @@ def with_options(
         check_per_head("sinks", sinks, q, {"[heads]": (heads,)})
     right = 0 if causal else right
     dropout_p = _probability("dropout_p", dropout_p)
-    return Problem(q, k, v, alibi_slopes, sinks, left, right, scale, softcap, return_lse, deterministic, dropout_p)
+    return Problem(
+        *(q, k, v, alibi_slopes, sinks, left, right, scale, softcap, return_lse, deterministic, dropout_p),
+        q_descale=None if q_descale is None else _descale("q", q_descale, q, (batch, k.shape[2])),
+        k_descale=None if k_descale is None else _descale("k", k_descale, k, (batch, k.shape[2])),
+        v_descale=None if v_descale is None else _descale("v", v_descale, v, (batch, k.shape[2])),
+        out_dtype=None if out_dtype is None else _out_dtype(out_dtype, q),
+    )
 
 
 OPTIONS = tuple(with_options.__kwdefaults__ or ())
@@ -76,6 +109,30 @@ def _is_negative_when_traced(value: int) -> bool:
         return True
     torch._check(value >= 0)
     return False
+
+
+def _descale(side: str, descale: Descale, tensor: Tensor, shape: tuple[int, int]) -> Tensor:
+    name = f"{side}_descale"
+    if tensor.dtype not in fp8.DTYPES:
+        raise ValueError(f"{name} is given for {tensor.dtype} values; expected None, since only fp8 has descales")
+    if not isinstance(descale, Tensor):
+        if _finite(name, descale) < 0:
+            raise ValueError(f"{name} is {descale}; expected at least 0")
+        return tensor.new_full((), float(descale), dtype=torch.float32).expand(shape)
+    check_tensor(name, descale, tensor, (torch.float32,))
+    if descale.shape not in ((), (1,), shape):
+        raise ValueError(f"{name} has shape {tuple(descale.shape)}; expected a scalar or [batch, kv_heads] = {shape}")
+    return descale.expand(shape)
+
+
+def _out_dtype(dtype: torch.dtype, q: Tensor) -> torch.dtype | None:
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"out_dtype is {dtype!r}; expected a torch.dtype or None")
+    if dtype == default_out_dtype(q):
+        return None
+    if dtype not in _OUT_DTYPES:
+        raise ValueError(f"out_dtype is {dtype}; expected that of q, or one of {', '.join(map(str, _OUT_DTYPES))}")
+    return dtype
 
 
 def _check_flag(name: str, value: object) -> None:

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from attnkern import autocast
+from attnkern import autocast, fp8
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INPUT_DTYPES = (*_DTYPES, *fp8.DTYPES)
+INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def check_tensor(name: str, value: object, q: Tensor | None = None, dtypes: tuple[torch.dtype, ...] = _DTYPES) -> None:
@@ -21,36 +23,57 @@ def check_tensor(name: str, value: object, q: Tensor | None = None, dtypes: tupl
 
 
 def checked_qkv(q: Tensor, k: Tensor, v: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, Tensor, Tensor]:
-    layout = f"[{', '.join(axes)}]"
     for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_tensor(name, tensor, q)
-        if tensor.ndim != len(axes):
-            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {len(axes)} dimensions, {layout}")
-        if tensor.shape[-1] == 0:
-            raise ValueError(f"{name} has head dim 0; expected at least 1")
-    if not q.dtype == k.dtype == v.dtype:
+        check_axes(name, tensor, q, axes)
+    if not (fits_queries(k, q) and v.dtype == k.dtype):
         q, k, v = _in_one_dtype(q, k, v)
-    (heads, dim), (kv_heads, k_dim) = q.shape[-2:], k.shape[-2:]
     if k.shape[:-3] != q.shape[:-3]:
         raise ValueError(f"k has batch size {k.shape[0]}; expected {q.shape[0]}, the batch size of q")
+    check_heads(q, k, v, ("k", "v"), axes)
+    return q, k, v
+
+
+def check_axes(name: str, tensor: Tensor, q: Tensor, axes: tuple[str, ...]) -> None:
+    check_tensor(name, tensor, q, INPUT_DTYPES)
+    if tensor.ndim != len(axes):
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {len(axes)} dimensions, {_layout(axes)}")
+    if tensor.shape[-1] == 0:
+        raise ValueError(f"{name} has head dim 0; expected at least 1")
+
+
+def check_heads(q: Tensor, k: Tensor, v: Tensor, names: tuple[str, str], axes: tuple[str, ...]) -> None:
+    (heads, dim), (kv_heads, k_dim), (k_name, v_name) = q.shape[-2:], k.shape[-2:], names
     if k_dim != dim:
-        raise ValueError(f"k has head dim {k_dim}; expected {dim}, the head dim of q")
+        raise ValueError(f"{k_name} has head dim {k_dim}; expected {dim}, the head dim of q")
     if kv_heads == 0 or heads % kv_heads:
-        raise ValueError(f"k has {kv_heads} heads; expected a divisor of the {heads} heads of q (tensors are {layout})")
+        raise ValueError(
+            f"{k_name} has {kv_heads} heads; expected a divisor of the {heads} heads of q (it is {_layout(axes)})"
+        )
     if v.shape[:-1] != k.shape[:-1]:
         expected = ", ".join(map(str, k.shape[:-1]))
-        raise ValueError(f"v has shape {tuple(v.shape)}; expected ({expected}, dim): that of k, but for the head dim")
-    return q, k, v
+        raise ValueError(
+            f"{v_name} has shape {tuple(v.shape)}; expected ({expected}, dim): that of {k_name}, but for the head dim"
+        )
+
+
+def fits_queries(k: Tensor, q: Tensor) -> bool:
+    """Keys have the dtype of the queries, or are fp8 beside wider ones."""
+    return k.dtype == q.dtype or (k.dtype in fp8.DTYPES and q.dtype not in fp8.DTYPES)
+
+
+def _layout(axes: tuple[str, ...]) -> str:
+    return f"[{', '.join(axes)}]"
 
 
 def _in_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Under autocast a norm or a rotary embedding leaves q and k in float32, while v has 16 bits."""
     device = q.device.type
-    if torch.float64 not in (q.dtype, k.dtype, v.dtype) and autocast.is_on(device):
+    if all(tensor.itemsize in (2, 4) for tensor in (q, k, v)) and autocast.is_on(device):
         dtype = torch.get_autocast_dtype(device)
         return q.to(dtype), k.to(dtype), v.to(dtype)
-    name, odd = ("k", k) if k.dtype != q.dtype else ("v", v)
-    raise TypeError(f"{name} has dtype {odd.dtype}; expected {q.dtype}, the dtype of q")
+    if not fits_queries(k, q):
+        raise TypeError(f"k has dtype {k.dtype}; expected {q.dtype}, the dtype of q")
+    raise TypeError(f"v has dtype {v.dtype}; expected {k.dtype}, the dtype of k")
 
 
 def check_per_head(name: str, tensor: Tensor, q: Tensor, shapes: dict[str, tuple[int, ...]]) -> None:
@@ -61,6 +84,6 @@ def check_per_head(name: str, tensor: Tensor, q: Tensor, shapes: dict[str, tuple
 
 
 def check_offsets(name: str, offsets: Tensor, q: Tensor) -> None:
-    check_tensor(name, offsets, q, (torch.int32, torch.int64))
+    check_tensor(name, offsets, q, INDEX_DTYPES)
     if offsets.ndim != 1 or offsets.shape[0] == 0:
         raise ValueError(f"{name} has shape {tuple(offsets.shape)}; expected [sequences + 1]")

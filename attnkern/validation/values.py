@@ -6,18 +6,28 @@ import torch
 from torch import Tensor
 
 from attnkern.problem import Problem
+from attnkern.requests import requests_of
 
 CHECK_VARIABLE = "ATTNKERN_CHECK"
 
 
 def check_values(problem: Problem) -> None:
     """Does nothing where it would have to wait for a GPU unasked, or where a tracer or vmap hides the values."""
-    if problem.cu_seqlens_q is None or problem.cu_seqlens_k is None or torch.compiler.is_compiling():
+    descales = {"q_descale": problem.q_descale, "k_descale": problem.k_descale, "v_descale": problem.v_descale}
+    given = [t for t in (problem.cu_seqlens_q, problem.cache_seqlens, *descales.values()) if t is not None]
+    if not given or torch.compiler.is_compiling():
         return
-    if not (problem.q.is_cpu or os.environ.get(CHECK_VARIABLE) == "1") or _is_unreadable(problem.cu_seqlens_q):
+    if not (problem.q.is_cpu or os.environ.get(CHECK_VARIABLE) == "1") or _is_unreadable(given[0]):
         return
-    _check_side("q", problem.cu_seqlens_q.cpu(), problem.seq_q, problem.max_seqlen_q)
-    _check_side("k", problem.cu_seqlens_k.cpu(), problem.seq_k, problem.max_seqlen_k)
+    for name, descale in descales.items():
+        if descale is not None and (bad := descale[~(descale.isfinite() & (descale >= 0))]).numel():
+            raise ValueError(f"{name} holds {bad[0]}; expected finite numbers that are at least 0")
+    if problem.cu_seqlens_q is not None:
+        _check_side("q", problem.cu_seqlens_q.cpu(), problem.seq_q, problem.max_seqlen_q)
+    if problem.cu_seqlens_k is not None:
+        _check_side("k", problem.cu_seqlens_k.cpu(), problem.seq_k, problem.max_seqlen_k)
+    if problem.cache_seqlens is not None:
+        _check_cache(problem, problem.cache_seqlens)
 
 
 def _is_unreadable(tensor: Tensor) -> bool:
@@ -36,6 +46,22 @@ def _check_side(side: str, offsets: Tensor, tokens: int, most: int) -> None:
         raise ValueError(f"{name} falls from {offsets[at]} to {offsets[at + 1]} at index {at + 1}; expected it to rise")
     if (at := _first(lengths > most)) is not None:
         raise ValueError(f"max_seqlen_{side} is {most}; expected at least {lengths[at]}, the length of sequence {at}")
+
+
+def _check_cache(problem: Problem, cached: Tensor) -> None:
+    requests = requests_of(problem)
+    if (at := _first(~requests.fits)) is not None:
+        raise ValueError(
+            f"cache_seqlens has {cached[at]} at index {at}; expected 0 to {problem.seq_k - requests.new[at]}: the "
+            f"{'cache' if problem.page_table is None else 'page_table'} holds {problem.seq_k} tokens a request, "
+            f"and {requests.new[at]} are new"
+        )
+    if problem.page_table is not None and (bad := requests.bad_pages(problem).nonzero()).numel():
+        request, page = bad[0].tolist()
+        raise ValueError(
+            f"page_table has {problem.page_table[request, page]} at index ({request}, {page}); "
+            f"expected 0 to {problem.k.shape[0] - 1}, the pages of the cache"
+        )
 
 
 def _first(flags: Tensor) -> int | None:
