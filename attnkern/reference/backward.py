@@ -56,7 +56,7 @@ def _differentiate(tile: QueryTile, d_out: Tensor, d_lse: Tensor, d_k: Tensor, d
     tile.q, d_out = tile.q.masked_fill(blind, 0), d_out.masked_fill(blind, 0).contiguous()
 
     def d_weights(keys: slice) -> Tensor:
-        return grouped_matmul(d_out, tile.load(problem.v, keys).mT)
+        return grouped_matmul(d_out, tile.values(keys).mT)
 
     # This equals d_out · out. Summed from the very terms that it is taken from, it cancels a lone key's exactly.
     mean, softmax = weighted_mean(tile, lambda weights, keys: weights.mul_(d_weights(keys)).sum(3, keepdim=True), 1)
@@ -73,7 +73,7 @@ def _differentiate(tile: QueryTile, d_out: Tensor, d_lse: Tensor, d_k: Tensor, d
         if (factors := tile.dropout_factors(keys)) is not None:
             d_scores, kept_weights = d_scores.mul_(factors), weights * factors
         d_scores.sub_(mean).add_(d_lse).mul_(weights).mul_(slope)
-        d_q += grouped_matmul(d_scores, tile.load(problem.k, keys))
+        d_q += grouped_matmul(d_scores, tile.keys(keys))
         d_k[:, :, keys] += _sum_over_queries(d_scores, tile.q, problem.kv_heads)
         d_v[:, :, keys] += _sum_over_queries(kept_weights, d_out, problem.kv_heads)
     return d_q.masked_fill_(blind, 0).transpose(1, 2), d_sinks.squeeze(3).mT

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnkern.problem import Problem
 from attnkern.reference.parts import cut
-from attnkern.spans import Spans, spans_of
+from attnkern.spans import Spans
 
 # Where lengths can be read, a sequence is padded by fewer tokens than this.
 _LENGTH_STEP = 32
@@ -26,11 +26,10 @@ def can_read(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def plan(problem: Problem) -> tuple[Spans, list[Batch]]:
-    """The spans, and batches that cover every sequence with work to do."""
-    spans = spans_of(problem)
+def plan(problem: Problem, spans: Spans) -> tuple[Spans, list[Batch]]:
+    """The spans with any more that are found broken, and batches that cover every sequence with work to do."""
     if can_read(spans.broken):
-        alike = list(_of_similar_lengths(spans))
+        alike = list(_of_similar_lengths(spans, 1 if _runs_alone(problem) else _LENGTH_STEP))
     else:
         too_long = (spans.length_q > problem.max_seqlen_q) | (spans.length_k > problem.max_seqlen_k)
         spans = spans._replace(broken=spans.broken | too_long)
@@ -43,11 +42,16 @@ def has_work(spans: Spans) -> Tensor:
     return (spans.length_q > 0) & (spans.length_k > 0) & ~spans.broken
 
 
-def _of_similar_lengths(spans: Spans) -> Iterator[Batch]:
+def _runs_alone(problem: Problem) -> bool:
+    """How a product is summed depends on its shape, so that must not depend on the other requests."""
+    return problem.is_cached and problem.deterministic
+
+
+def _of_similar_lengths(spans: Spans, step: int) -> Iterator[Batch]:
     lengths_q, lengths_k = spans.length_q.tolist(), spans.length_k.tolist()
     buckets = defaultdict(list)
     for index in has_work(spans).nonzero().flatten().tolist():
-        buckets[lengths_q[index] // _LENGTH_STEP, lengths_k[index] // _LENGTH_STEP].append(index)
+        buckets[lengths_q[index] // step, lengths_k[index] // step].append(index)
     for members in buckets.values():
         sequences = spans.length_q.new_tensor(members)
         yield Batch(sequences, int(spans.length_q[sequences].max()), int(spans.length_k[sequences].max()))
@@ -55,5 +59,8 @@ def _of_similar_lengths(spans: Spans) -> Iterator[Batch]:
 
 def _bounded(batch: Batch, problem: Problem) -> Iterator[Batch]:
     """Pieces whose padded copies have no more tokens than the inputs, which keeps memory linear."""
-    fitting = max(1, min(problem.seq_q // batch.seq_q, problem.seq_k // batch.seq_k))
+    fitting = problem.seq_q // batch.seq_q
+    if not problem.is_cached:  # a cache is not copied
+        fitting = min(fitting, problem.seq_k // batch.seq_k)
+    fitting = 1 if _runs_alone(problem) else max(1, fitting)
     return (batch._replace(sequences=batch.sequences[some]) for some in cut(0, len(batch.sequences), fitting))

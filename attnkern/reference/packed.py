@@ -4,6 +4,7 @@ No product then mixes two sequences, so a NaN stays in its own.
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -12,8 +13,9 @@ from torch import Tensor
 from attnkern.problem import Problem
 from attnkern.reference import backward, batching, empty, forward
 from attnkern.reference.backward import TokenGradients
-from attnkern.reference.parts import Padding
-from attnkern.spans import Spans
+from attnkern.reference.parts import Padding, indexed
+from attnkern.reference.pool import movable
+from attnkern.spans import Spans, spans_of
 
 
 class _Slots(NamedTuple):
@@ -24,20 +26,27 @@ class _Slots(NamedTuple):
 
     def gather(self, packed: Tensor) -> Tensor:
         """From `[1, tokens, ...]` to `[batch, seq, ...]`, with zeros in the padding."""
-        return _fill(packed[0, self.token], self.is_padding, 0)
+        return _fill(movable(packed)[0, self.token], self.is_padding, 0).view(packed.dtype)
 
     def scatter(self, padded: Tensor, packed: Tensor) -> None:
         """Each token is written once. The padding lands in the spare row that `packed` must have at its end."""
         packed[0, self.token] = padded
 
 
+# The slots of a batch's queries, and its padded output and lse.
+BatchResult = tuple[_Slots, Tensor, Tensor]
+
+
 def attend(problem: Problem) -> tuple[Tensor, Tensor]:
-    spans, batches = batching.plan(problem)
+    spans, batches = batching.plan(problem, spans_of(problem))
+    return assemble(problem, spans, (_attend(problem, spans, batch) for batch in batches))
+
+
+def assemble(problem: Problem, spans: Spans, results: Iterable[BatchResult]) -> tuple[Tensor, Tensor]:
+    """A query that is in none of the results sees no key, or is broken."""
     out, lse = empty.attend(problem)
     out, lse = _with_spare_row(out), _with_spare_row(lse.mT)
-    for batch in batches:
-        dense, padding, queries, _ = _padded(problem, spans, batch)
-        dense_out, dense_lse = forward.attend(dense, padding)
+    for queries, dense_out, dense_lse in results:
         queries.scatter(dense_out, out)
         queries.scatter(dense_lse.mT, lse)
     broken = spans.broken_queries(problem.seq_q)[None]
@@ -46,7 +55,7 @@ def attend(problem: Problem) -> tuple[Tensor, Tensor]:
 
 
 def differentiate(problem: Problem, d_out: Tensor, d_lse: Tensor | None) -> TokenGradients:
-    spans, batches = batching.plan(problem)
+    spans, batches = batching.plan(problem, spans_of(problem))
     gradients = [_with_spare_row(gradient) for gradient in empty.token_gradients(problem, d_lse)]
     for batch in batches:
         dense, padding, queries, keys = _padded(problem, spans, batch)
@@ -64,21 +73,26 @@ def differentiate(problem: Problem, d_out: Tensor, d_lse: Tensor | None) -> Toke
     return TokenGradients(d_q, d_k, d_v, _fill(d_sinks, broken_q, 0))
 
 
-def _padded(problem: Problem, spans: Spans, batch: batching.Batch) -> tuple[Problem, Padding, _Slots, _Slots]:
-    """The batch as a dense Problem, and the slots of its queries and keys. A sequence without work is all padding."""
+def padded_queries(problem: Problem, spans: Spans, batch: batching.Batch) -> tuple[Problem, Padding, _Slots]:
+    """The batch as a dense Problem, but for `k` and `v`, and its slots. A sequence without work is all padding."""
     its = Spans(*(field[batch.sequences] for field in spans))
     has_work = batching.has_work(its)
     padding = Padding(batch.sequences, batch.seq_q - its.length_q * has_work, batch.seq_k - its.length_k * has_work)
-    queries, keys = _slots(its.start_q, padding.queries, batch.seq_q), _slots(its.start_k, padding.keys, batch.seq_k)
-    dense = problem._replace(
-        q=queries.gather(problem.q),
-        k=keys.gather(problem.k),
-        v=keys.gather(problem.v),
-        alibi_slopes=None if problem.alibi_slopes is None else problem.alibi_slopes[batch.sequences],
-        cu_seqlens_q=None,
-        cu_seqlens_k=None,
-    )
-    return dense, padding, queries, keys
+    queries = _slots(its.start_q, padding.queries, batch.seq_q)
+    dense = indexed(problem, batch.sequences, slice(None), slice(None))
+    return dense._replace(q=queries.gather(problem.q), cu_seqlens_q=None, cu_seqlens_k=None), padding, queries
+
+
+def _padded(problem: Problem, spans: Spans, batch: batching.Batch) -> tuple[Problem, Padding, _Slots, _Slots]:
+    """The batch as a dense Problem, and the slots of its queries and keys."""
+    dense, padding, queries = padded_queries(problem, spans, batch)
+    keys = _slots(spans.start_k[batch.sequences], padding.keys, batch.seq_k)
+    return dense._replace(k=keys.gather(problem.k), v=keys.gather(problem.v)), padding, queries, keys
+
+
+def _attend(problem: Problem, spans: Spans, batch: batching.Batch) -> BatchResult:
+    dense, padding, queries, _ = _padded(problem, spans, batch)
+    return queries, *forward.attend(dense, padding)
 
 
 def _slots(start: Tensor, padding: Tensor, seq: int) -> _Slots:

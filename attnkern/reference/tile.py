@@ -1,6 +1,8 @@
 """A tile of queries, and their scores for a tile of keys. Tiles are `[batch, heads, rows, ...]`."""
 
+import functools
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from attnkern.reference.parts import TILE_KEYS, Part, cut
 
 
 def working_dtype(problem: Problem) -> torch.dtype:
-    return torch.promote_types(problem.q.dtype, torch.float32)
+    return torch.float64 if problem.q.dtype == torch.float64 else torch.float32
 
 
 def grouped_matmul(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
@@ -32,6 +34,20 @@ class QueryTile:
         """May be a view of the caller's tensor, so it must not be written."""
         return tensor[:, tokens].transpose(1, 2).to(self.dtype)
 
+    def keys(self, keys: slice) -> Tensor:
+        return self._load_either("k", keys)
+
+    def values(self, keys: slice) -> Tensor:
+        return self._load_either("v", keys)
+
+    def descaled(self, tile: Tensor, *descales: Tensor | None) -> Tensor:
+        """In place. Applied to a product rather than to its fp8 factors, which then stay exact."""
+        given = [descale.to(self.dtype) for descale in descales if descale is not None]
+        if given:
+            factor = functools.reduce(torch.mul, given)
+            tile.unflatten(1, (self.problem.kv_heads, -1)).mul_(factor[:, :, None, None, None])
+        return tile
+
     def key_tiles(self) -> list[slice]:
         """Together they cover every key that one of these queries sees."""
         left, right, seq_k = self.problem.left, self.problem.right, self.problem.seq_k
@@ -47,7 +63,8 @@ class QueryTile:
         return self._indices(self.positions)[:, None] + self.problem.right < first_key
 
     def scores(self, keys: slice) -> Tensor:
-        return grouped_matmul(self.q, self.load(self.problem.k, keys).mT).mul_(self.problem.scale)
+        scores = grouped_matmul(self.q, self.keys(keys).mT)
+        return self.descaled(scores, self.problem.q_descale, self.problem.k_descale).mul_(self.problem.scale)
 
     def to_logits(self, scores: Tensor, keys: slice) -> Tensor:
         """Cap, ALiBi and mask, in place."""
@@ -79,6 +96,13 @@ class QueryTile:
             query, key = query - padding.queries[:, None, None, None], key - padding.keys[:, None, None, None]
         place = (sequence[:, None, None, None], head[:, None, None], query, key)
         return dropout.kept(seed, p, *(index.int() for index in place)).to(self.dtype).div_(1 - p)
+
+    def _load_either(self, side: Literal["k", "v"], keys: slice) -> Tensor:
+        pool, padding = self.part.pool, self.part.padding
+        if pool is None:
+            return self.load(getattr(self.problem, side), keys)
+        assert padding is not None
+        return self.load(pool.gather(getattr(pool, side), keys, padding.keys), slice(None))
 
     def _ahead(self, keys: slice) -> Tensor:
         """How far each key lies after each query."""
