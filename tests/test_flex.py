@@ -183,6 +183,37 @@ def test_float64_is_refused(variant):
         attnkern.attention(*inputs(dtype=torch.float64), variant=variant)
 
 
+@pytest.mark.parametrize("variant", ["flex_eager", "flex_inductor"])
+def test_a_cache_is_refused_for_that_reason_alone(variant):
+    q, cache = unallocated(2, 1, 16, 64), unallocated(2, 2**24, 16, 64)
+    (reason,) = attnkern.explain(q, cache, cache, cache_seqlens=torch.tensor([3, 4], device=DEVICE))[variant]
+    assert "no cache" in reason
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_fp8_inputs_are_descaled_and_run_in_float32(packed):
+    q, k, v = (x.to(torch.float8_e4m3fn) for x in inputs(seq_q=20, seq_k=30))
+    descales = torch.rand(3, 2, 2, device=DEVICE)
+    options = dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True))
+    options |= {"out_dtype": torch.float32, "variant": "flex_eager"}
+    if packed:
+        offsets = torch.arange(3, device=DEVICE)
+        tokens = (x.flatten(0, 1) for x in (q, k, v))
+        out = attnkern.varlen_attention(*tokens, offsets * 20, offsets * 30, 20, 30, **options).view(q.shape)
+    else:
+        out = attnkern.attention(q, k, v, **options)
+    by_head = (descales[0].repeat_interleave(3, 1), descales[1], descales[2])
+    oracle.check(
+        out, None, *(x.float() * descale[:, None, :, None] for x, descale in zip((q, k, v), by_head, strict=True))
+    )
+
+
+def test_float32_output_of_16_bit_inputs_was_never_rounded():
+    q, k, v = inputs(seq_q=20, seq_k=30)
+    out = attnkern.attention(q, k, v, out_dtype=torch.float32, variant="flex_eager")
+    oracle.check(out, None, q.float(), k.float(), v.float())
+
+
 @pytest.mark.parametrize("options", [{"return_lse": True}, {"sinks": torch.zeros(2)}])
 def test_the_cpu_kernel_refuses_what_needs_an_lse(options):
     q = unallocated(1, 8, 2, 64, device="cpu")

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import torch
 
+from attnkern.flex import widening
 from attnkern.flex.blocks import BLOCK
 from attnkern.flex.operands import padded_dim
 from attnkern.problem import Problem
 
+_NO_CACHE = "it takes no cache: it runs attention and varlen_attention, not kvcache_attention"
 _MAX_GPU_DIM = 256
 _MAX_GRID = 65535
 _MAX_ELEMENTS = 2**31 - 1
@@ -21,6 +23,9 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def eager_objections(problem: Problem) -> Iterator[str]:
+    if problem.is_cached:
+        yield _NO_CACHE
+        return
     yield from _shared_objections(problem)
     if problem.q.is_cuda or problem.q.is_cpu:
         needed, budget = eager_bytes(problem), _memory_budget(problem.q.device)
@@ -32,6 +37,9 @@ def eager_objections(problem: Problem) -> Iterator[str]:
 
 
 def inductor_objections(problem: Problem) -> Iterator[str]:
+    if problem.is_cached:
+        yield _NO_CACHE
+        return
     yield from _shared_objections(problem)
     if (problem.seq_q // BLOCK + 1) * (problem.seq_k // BLOCK + 1) > _MAX_BLOCKS:
         yield f"its block lists for {problem.seq_q} x {problem.seq_k} tokens would take over {_MAX_BLOCKS >> 27} GiB"
@@ -48,6 +56,7 @@ def inductor_objections(problem: Problem) -> Iterator[str]:
 def eager_bytes(problem: Problem) -> int:
     """The peak of an eager call: float32 copies of the scores, int64 distances, and K and V for every head."""
     scores, operands = (9, 4) if problem.needs_gradient else (5, 2)
+    operands += 1 if widening.is_needed(problem) else 0
     pairs, heads = problem.seq_q * problem.seq_k, problem.batch * problem.heads
     rows = heads * (problem.seq_q + problem.seq_k)
     return pairs * (scores * 4 * heads + 2 * 8) + rows * operands * 4 * (
@@ -59,11 +68,9 @@ def _shared_objections(problem: Problem) -> Iterator[str]:
     if not (problem.q.is_cuda or problem.q.is_cpu):
         yield f"it needs a CUDA or CPU device, not {problem.q.device.type}"
     if problem.q.dtype == torch.float64:
-        yield "it takes float16, bfloat16 and float32, not float64"
+        yield "it takes fp8, float16, bfloat16 and float32, not float64"
     if problem.dropout_p:
         yield "FlexAttention has no dropout"
-    if problem.is_cached or problem.k.itemsize == 1 or problem.out_dtype is not None:
-        yield "it has no caches, fp8 or out_dtype"
 
 
 def _gpu_kernel_objections(problem: Problem) -> Iterator[str]:

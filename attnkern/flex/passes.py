@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from attnkern.flex import packed
+from attnkern import fp8
+from attnkern.flex import packed, widening
 from attnkern.flex.attend import isolated
 from attnkern.flex.operands import Attend, BackwardOperands, Differentiate, Operands
 from attnkern.problem import Gradients, Outcome, Problem
@@ -10,6 +11,9 @@ from attnkern.problem import Gradients, Outcome, Problem
 
 def forward(attend: Attend, problem: Problem) -> tuple[Tensor, Tensor]:
     """An op always returns both tensors. The lse is left unwritten if nobody asked for it."""
+    if widening.is_needed(problem):
+        wide_out, wide_lse = forward(attend, widening.in_float32(problem))
+        return fp8.cast(wide_out, problem.result_dtype), wide_lse
     with isolated(problem.q.device):
         out, lse = packed.forward(attend, problem) if problem.is_packed else attend(Operands.of(problem))
     return out, problem.new_lse() if lse is None else lse
