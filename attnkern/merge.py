@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from attnkern import fp8
 from attnkern.validation.tensors import check_tensor
 
 
@@ -13,7 +14,8 @@ def merge_attention(outs: Tensor | Sequence[Tensor], lses: Tensor | Sequence[Ten
     """The output and lse of attention over all the keys, from those over each part of them.
 
     Gradients flow to `outs` and `lses`. A part whose lse is `-inf` adds nothing, whatever its output holds.
-    Each lse counts its call's sinks, so give the sinks to one part only.
+    Each lse counts its call's sinks, so give the sinks to one part only. Parts made with
+    `out_dtype=torch.float32` give a float32 result with no 16-bit rounding in it. fp8 parts are refused.
 
     Args:
         outs: One output for each part, `[batch, seq, heads, dim]` or packed `[tokens, heads, dim]`: a list, a
@@ -55,7 +57,7 @@ def _parts(name: str, value: Tensor | Sequence[Tensor]) -> list[Tensor]:
     if not isinstance(value, Tensor | Sequence):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a sequence of tensors, or a stacked tensor")
     if isinstance(value, Tensor):
-        check_tensor(name, value)
+        _check_part(name, value)
         if value.ndim == 0:
             raise ValueError(f"{name} has shape (); expected a first axis for the parts")
     parts = list(value.unbind() if isinstance(value, Tensor) else value)
@@ -63,7 +65,7 @@ def _parts(name: str, value: Tensor | Sequence[Tensor]) -> list[Tensor]:
         raise ValueError(f"{name} has no parts; expected at least 1")
     for index, part in enumerate(parts):
         label, first = f"{name}[{index}]", parts[0]
-        check_tensor(label, part)
+        _check_part(label, part)
         if part.dtype != first.dtype:
             raise TypeError(f"{label} has dtype {part.dtype}; expected {first.dtype}, the dtype of {name}[0]")
         if part.device != first.device:
@@ -71,6 +73,15 @@ def _parts(name: str, value: Tensor | Sequence[Tensor]) -> list[Tensor]:
         if part.shape != first.shape:
             raise ValueError(f"{label} has shape {tuple(part.shape)}; expected {tuple(first.shape)}, as {name}[0] has")
     return parts
+
+
+def _check_part(name: str, part: object) -> None:
+    if isinstance(part, Tensor) and part.dtype in fp8.DTYPES:
+        raise TypeError(
+            f"{name} has dtype {part.dtype}; expected 16 bits or more, since a part that saturated cannot be "
+            "weighted: make the parts with out_dtype=torch.float32, and cast the merged output"
+        )
+    check_tensor(name, part)
 
 
 def _check_pairs(outs: list[Tensor], lses: list[Tensor]) -> None:

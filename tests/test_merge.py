@@ -49,6 +49,14 @@ def test_merged_parts_equal_one_call(dtype, sinks, packed):
     gradient_oracle.check(torch.autograd.grad((out, lse), leaves, d_results), q, k, v, *d_results, **options)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+def test_float32_parts_of_narrow_inputs_merge_as_accurately_as_float32(dtype):
+    q, k, v = (x.to(dtype) for x in Case(9, 30, batch=2).inputs()[:3])
+    options = {"out_dtype": torch.float32, "return_lse": True, "variant": "torch"}
+    parts = [attnkern.attention(q, k[:, keys], v[:, keys], **options) for keys in (slice(0, 11), slice(11, 30))]
+    oracle.check(*merge_attention(*zip(*parts, strict=True)), q.float(), k.float(), v.float())
+
+
 def test_float64_is_exact():
     q, k, v, _ = Case(9, 30, batch=2, dtype=torch.float64).inputs()
     parts = [oracle.attention(q, k[:, keys], v[:, keys]) for keys in (slice(0, 11), slice(11, 30))]
@@ -134,6 +142,8 @@ OUT, LSE = torch.zeros(2, 5, 4, 8), torch.zeros(2, 4, 5)
         ([OUT], [1.0], TypeError, r"lses\[0\] is a float"),
         ([OUT.to_sparse()], [LSE], TypeError, "expected a dense one"),
         ([OUT.int()], [LSE], TypeError, r"outs\[0\] has dtype torch.int32"),
+        ([OUT.to(torch.float8_e4m3fn)], [LSE], TypeError, r"outs\[0\] has dtype .*e4m3fn; .*out_dtype=torch.float32"),
+        (OUT[None].to(torch.float8_e5m2), [LSE], TypeError, "outs has dtype .*e5m2; .*out_dtype=torch.float32"),
         ([OUT, OUT.half()], [LSE, LSE], TypeError, r"outs\[1\] has dtype torch.float16"),
         ([], [], ValueError, "outs has no parts"),
         (torch.zeros(()), [LSE], ValueError, "first axis"),
