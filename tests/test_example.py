@@ -1,4 +1,4 @@
-"""The example trains, and its comparison with SDPA would notice a wrong gradient."""
+"""The examples train and generate, and their comparisons with SDPA would notice a wrong gradient or a wrong cache."""
 
 import os
 import subprocess
@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from examples import generate
 from examples import train_transformer as example
 
 
@@ -36,3 +37,29 @@ def test_a_gradient_that_is_a_tenth_too_small_parts_the_losses(sdpa_losses, wron
 def test_losses_that_agree_but_do_not_fall_are_refused():
     flat = torch.full((example.STEPS,), 2.7)
     assert "falls" in example.complaint(flat, flat, example.CPU.largest_gap)
+
+
+def test_generation_follows_full_recomputation(capsys):
+    # In this process, which saves a GPU the seconds that a new one takes to start.
+    with pytest.raises(SystemExit) as stopped:
+        generate.main()
+    assert stopped.value.code is None
+    assert f"of {len(generate.PROMPT_LENGTHS) * (generate.STEPS + 1)} places" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fault", ["a lost key", "two pages of values swapped"])
+def test_a_fault_in_the_longest_request_parts_the_logits(monkeypatch, fault):
+    prefill = generate.prefill
+
+    def spoilt(model, cache, prompts):
+        logits = prefill(model, cache, prompts)
+        first, second = cache.page_table[-1, :2].tolist()
+        if fault == "a lost key":
+            cache.pool[:, 0, first, 0] = 0
+        else:
+            cache.pool[:, 1, [first, second]] = cache.pool[:, 1, [second, first]]
+        return logits
+
+    monkeypatch.setattr(generate, "prefill", spoilt)
+    # The widest gap that the example allows on any device.
+    assert "part" in generate.complaint(*generate.both_logits(generate.CPU), generate.GPU.largest_gap)
