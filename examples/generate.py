@@ -5,6 +5,7 @@ Run `python examples/generate.py`. It exits with an error if they part. The mode
 
 import functools
 import itertools
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,7 +41,8 @@ CPU = Setup("cpu", torch.float32, largest_gap=0.0001)
 def rotate(x: Tensor, positions: Tensor) -> Tensor:
     """The rotary position embedding of `[..., heads, dim]`, where `positions` is `[...]`."""
     pairs = x.shape[-1] // 2
-    angles = positions[..., None, None] * ROTARY_BASE ** (-torch.arange(pairs, device=x.device) / pairs)
+    frequencies = (torch.arange(pairs, device=x.device) * (-math.log(ROTARY_BASE) / pairs)).exp()
+    angles = positions[..., None, None] * frequencies
     (first, second), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
     return torch.cat([first * cos - second * sin, first * sin + second * cos], -1).to(x.dtype)
 
