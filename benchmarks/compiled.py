@@ -37,3 +37,15 @@ class BackwardSm90(Sm90):
     version = "1"
     params = sets.COMPILED_BACKWARD_SM90.axes
     _pass = Pass.BACKWARD
+
+
+class DecodeSm90(Sm90):
+    version = "1"
+    params = sets.COMPILED_DECODE_SM90.axes
+
+
+class PrefillSm90(Sm90):
+    """The forward kernels on a cache, and on other dtypes."""
+
+    version = "1"
+    params = sets.COMPILED_PREFILL_SM90.axes

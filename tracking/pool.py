@@ -18,8 +18,8 @@ from tracking.interpreter import Interpreter, SetupError
 from tracking.messages import Missing, Point, Readings, Step, all_missing, has_failed
 
 WORKERS_VARIABLE = "ATTNKERN_BENCH_WORKERS"
-# A CUDA context and a case of the usual size. Larger ones wait their turn.
-_GPU_BYTES_PER_WORKER = 5 << 30
+# A CUDA context and a case of the usual size. Larger ones wait their turn. A card of 80 GB has room for 16.
+_GPU_BYTES_PER_WORKER = 4864 << 20
 _GPU_BYTES_PER_CONTEXT = 1 << 30
 # Importing torch from a cold network disk. It does not count against a point's timeout.
 _START_SECONDS = 600.0

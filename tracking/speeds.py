@@ -1,4 +1,4 @@
-"""Prints stored figures: `python -m tracking.speeds RESULT_FILE [--suites REGEX] [--cases REGEX] [--all]`."""
+"""Prints stored figures: `python -m tracking.speeds RESULT_FILE`. `--help` says how to choose among them."""
 
 import argparse
 import ast
@@ -7,12 +7,13 @@ import json
 import math
 import re
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate  # type: ignore[import-untyped]
 
+from benchmarks.harness.cache_cases import CacheCase
 from benchmarks.harness.cases import CASES
 from benchmarks.harness.sets import GRIDS, Point
 
@@ -22,6 +23,9 @@ _SPEED_TITLES = {
     "track_ratio": "speed against the reference",
     "track_ratio_to_default": "speed against the default backward pass",
     "track_ratio_to_dense": "FLOP rate against a dense batch of the mean length",
+    "track_ratio_to_contiguous": "speed against a contiguous cache",
+    "track_ratio_to_bf16": "speed against bf16",
+    "track_ratio_to_copy": "share of a copy's bandwidth",
 }
 
 
@@ -43,7 +47,30 @@ def table(ratios: Figures) -> str:
     return _table(speeds, ".3f", {"geometric mean": statistics.geometric_mean, "worst": min})
 
 
-def tables(result_file: Path, suite: str, cases: re.Pattern[str], *, everything: bool) -> Iterator[tuple[str, str]]:
+def against_the_best(ratios: Figures, peers: Sequence[str]) -> tuple[str, str]:
+    """A title, and the other variants' speeds against the fastest of the reference and `peers` on each case.
+
+    Every time was taken beside the reference's, so a quotient of two ratios is as free of drift as they are.
+    """
+    ours = {point: ratio for point, ratio in ratios.items() if point[1] not in peers}
+    rivals = {case: {"reference": 1.0} for case, _ in ours}
+    for (case, variant), ratio in ratios.items():
+        if case in rivals and variant in peers and ratio is not None:
+            rivals[case][variant] = ratio
+    best = {case: min(found, key=found.__getitem__) for case, found in rivals.items()}
+    # A peer that was not measured would flatter, so the title counts.
+    counts = (f"{peer} (on {sum(peer in found for found in rivals.values())} of {len(rivals)} cases)" for peer in peers)
+    return f"speed against the best of the reference, {', '.join(counts)}", table(
+        {
+            (f"{case} ({best[case]})", variant): ratio and ratio / rivals[case][best[case]]
+            for (case, variant), ratio in ours.items()
+        }
+    )
+
+
+def tables(
+    result_file: Path, suite: str, cases: re.Pattern[str], *, everything: bool, best_of: Sequence[str] = ()
+) -> Iterator[tuple[str, str]]:
     """A title and a table for each figure that the file holds of that suite and those cases."""
 
     def stored(method: str) -> Figures:
@@ -56,20 +83,26 @@ def tables(result_file: Path, suite: str, cases: re.Pattern[str], *, everything:
     for method, title in _SPEED_TITLES.items():
         if ratios := stored(method):
             yield title, table(ratios)
-    if seconds := stored("track_seconds"):
-        per_forward_flop = GRIDS[suite].pass_.value
-        # A file from newer suites may hold cases that these lack.
-        rates = {
-            (case, variant): time and per_forward_flop * CASES[case].flops / time
-            for (case, variant), time in seconds.items()
-            if case in CASES
-        }
-        unit, size = ("TFLOP/s", 1e12) if GRIDS[suite].device == "cuda" else ("GFLOP/s", 1e9)
-        yield unit, _table(_in_units_of(size, rates), ".1f", {"best": max})
+    if best_of and (ratios := stored("track_ratio")):
+        yield against_the_best(ratios, best_of)
+    yield from _rates(stored("track_seconds"), suite)
     if everything and (peaks := stored("track_peak_memory")):
         yield "peak memory in MiB", _table(_in_units_of(2**20, peaks), ".1f", {})
     if everything and (errors := stored("track_error")):
         yield "relative error", _table(errors, ".2e", {"worst": max})
+
+
+def _rates(seconds: Figures, suite: str) -> Iterator[tuple[str, str]]:
+    """Bytes a second where memory is the limit, and otherwise FLOP/s."""
+    flop_unit, flops_each = ("TFLOP/s", 1e12) if GRIDS[suite].device == "cuda" else ("GFLOP/s", 1e9)
+    rates: dict[str, Figures] = {flop_unit: {}, "GB/s": {}}
+    for point, time in seconds.items():
+        case = CASES.get(point[0])  # A file from newer suites may hold cases that these lack.
+        if isinstance(case, CacheCase) and case.is_limited_by_memory:
+            rates["GB/s"][point] = time and case.bytes_moved / time / 1e9
+        elif case is not None:
+            rates[flop_unit][point] = time and GRIDS[suite].pass_.value * case.flops / time / flops_each
+    return ((unit, _table(figures, ".1f", {"best": max})) for unit, figures in rates.items() if figures)
 
 
 def _in_units_of(size: float, figures: Figures) -> Figures:
@@ -101,20 +134,31 @@ def _pattern(text: str) -> re.Pattern[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Print the stored speeds of each timed suite: higher is faster.")
     parser.add_argument("result_file", type=Path, help="results/MACHINE/COMMIT-ENVIRONMENT.json")
-    for name in ("suites", "cases"):
+    for name in ("suites", "cases", "tables"):
         parser.add_argument(f"--{name}", type=_pattern, default="", metavar="REGEX", help=f"keep the {name} it matches")
     parser.add_argument("--all", action="store_true", help="also print peak memory and error")
+    parser.add_argument(
+        "--best-of",
+        nargs="+",
+        default=(),
+        choices=sorted({variant for grid in GRIDS.values() for variant in grid.variants}),
+        metavar="PEER",
+        help="also print speeds against the fastest of these and the reference",
+    )
     arguments = parser.parse_args()
     try:
         sections = [
             f"{suite}: {title}\n\n{text}"
             for suite in filter(arguments.suites.search, GRIDS)
-            for title, text in tables(arguments.result_file, suite, arguments.cases, everything=arguments.all)
+            for title, text in tables(
+                arguments.result_file, suite, arguments.cases, everything=arguments.all, best_of=arguments.best_of
+            )
+            if arguments.tables.search(title)
         ]
     except (OSError, ValueError, KeyError, TypeError) as error:
         parser.error(f"{arguments.result_file} is not an asv result file: {error!r}")
     if not sections:
-        parser.error(f"{arguments.result_file} holds no time for those suites and cases")
+        parser.error(f"{arguments.result_file} holds no time for those suites, cases and tables")
     print("\n\n".join(sections))
 
 

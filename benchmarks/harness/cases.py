@@ -3,6 +3,7 @@
 import enum
 from dataclasses import dataclass, replace
 
+from benchmarks.harness.cache_cases import CACHE_CASES, E4M3, E5M2, CacheCase
 from benchmarks.harness.documents import document_lengths
 
 
@@ -25,6 +26,7 @@ class Case:
     dim: int
     dim_v: int
     dtype: str = "bfloat16"
+    out_dtype: str | None = None
     causal: bool = True
     # How many keys to the left of its own a query sees.
     left: int | None = None
@@ -48,8 +50,14 @@ class Case:
 
     @property
     def twin(self) -> "Case | None":
-        """The case that shows what packing or determinism costs: the same without them."""
-        return replace(self, variation=None, deterministic=False) if self.is_packed or self.deterministic else None
+        """The case that shows what packing, determinism or another dtype costs: the same without them."""
+        plain = replace(self, variation=None, deterministic=False, dtype="bfloat16", out_dtype=None)
+        return None if plain == self else plain
+
+    @property
+    def for_reference(self) -> "Case":
+        """In a dtype that the reference takes."""
+        return replace(self, dtype="bfloat16", out_dtype=None) if self.dtype in (E4M3, E5M2) else self
 
     @property
     def flops(self) -> int:
@@ -65,6 +73,9 @@ class Case:
         ahead = _triangle(length - 1) if self.causal else 0
         behind = 0 if self.left is None else _triangle(length - 1 - self.left)
         return length**2 - ahead - behind
+
+
+AnyCase = Case | CacheCase
 
 
 def _triangle(side: int) -> int:
@@ -106,6 +117,16 @@ DETERMINISTIC = {
     )
 }
 PACKED = {f"packed-cv{cv:g}": replace(shape(256, 8, 1129, 64), variation=cv) for cv in (0.5, 1.0, 2.0, 5.0)}
+FP8 = {f"fp8-{name}": replace(case, dtype=E4M3) for name, case in (HEADLINE | FLASH).items()}
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "e4m3": E4M3, "e5m2": E5M2}
+DTYPE_PAIRS = {
+    f"{source}-to-{target}-dim{dim}": replace(
+        shape(batch, heads, seq, dim), dtype=_DTYPES[source], out_dtype=_DTYPES[target]
+    )
+    for batch, seq, heads, dim in ((4, 1024, 48, 64), (8, 1024, 32, 96), (16, 2048, 8, 128))
+    for source in ("bf16", "fp16", "e4m3", "e5m2")
+    for target in (source, "fp32")
+}
 
 SMALL = {
     "small-causal-256": shape(2, 4, 256, 64),
@@ -115,6 +136,10 @@ SMALL = {
     "small-window-1024": replace(shape(1, 2, 1024, 128), left=128),
 }
 SMALL_PACKED = {f"small-packed-cv{cv:g}": replace(shape(16, 2, 64, 64), variation=cv) for cv in (0.5, 2.0)}
+SMALL_DTYPES = {
+    "small-fp8-256": replace(SMALL["small-causal-256"], dtype=E4M3),
+    "small-bf16-to-fp32-256": replace(SMALL["small-causal-256"], out_dtype="float32"),
+}
 
 # One case for each way in which a kernel is specialised. Lengths and causality are not among them.
 _KERNEL = shape(2, 16, 1024, 128)
@@ -131,9 +156,18 @@ TRAINING_KERNELS = {
     "bf16-dim128-deterministic": replace(_KERNEL, deterministic=True),
     "bf16-dim128-dropout": replace(_KERNEL, dropout_p=0.125),
 }
+DTYPE_KERNELS = {
+    "e4m3-dim64": replace(_KERNEL, dtype=E4M3, dim=64, dim_v=64),
+    "e4m3-dim128": replace(_KERNEL, dtype=E4M3),
+    "e5m2-dim128": replace(_KERNEL, dtype=E5M2),
+    "e4m3-dim128-to-e4m3": replace(_KERNEL, dtype=E4M3, out_dtype=E4M3),
+    "bf16-dim128-to-fp32": replace(_KERNEL, out_dtype="float32"),
+}
 
-CASES = (
+_WITHOUT_A_CACHE = (
     (HEADLINE | FLASH | GROUPED | HEAD_DIMS | OPTIONS | DROPOUT | LONG | DETERMINISTIC | PACKED)
-    | (SMALL | SMALL_PACKED)
-    | (KERNELS | TRAINING_KERNELS)
+    | (FP8 | DTYPE_PAIRS)
+    | (SMALL | SMALL_PACKED | SMALL_DTYPES)
+    | (KERNELS | TRAINING_KERNELS | DTYPE_KERNELS)
 )
+CASES: dict[str, AnyCase] = {**_WITHOUT_A_CACHE, **CACHE_CASES}

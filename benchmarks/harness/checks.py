@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.harness import gradient_oracle, oracle
+from benchmarks.harness import cache_oracle, gradient_oracle, oracle
+from benchmarks.harness.cache_cases import CacheCase
 from benchmarks.harness.cases import Case, Pass
 from benchmarks.harness.inputs import PACKING, Inputs, make_output_gradient
 from benchmarks.harness.passes import make_call
@@ -48,6 +49,14 @@ def output_error(case: Case, variant: str, inputs: Inputs) -> float:
         rows = checked_rows(found.shape[1])
         errors.append(oracle.check(found, None, *tensors, rows=rows, **_oracle_options(inputs, piece)))
     return errors[0]
+
+
+def cached_error(case: CacheCase, variant: str, inputs: Inputs) -> float:
+    """The same on a cache, over the first and last requests and those with the most and fewest keys and queries."""
+    out = _finished(make_call(variant, inputs, Pass.FORWARD), inputs)
+    extremes = {counts.index(extreme(counts)) for counts in (case.keys, case.queries) for extreme in (min, max)}
+    q, k, v, options = inputs
+    return cache_oracle.check(out, None, q, k, v, requests={0, case.batch - 1, *extremes}, **options)
 
 
 def gradient_error(case: Case, variant: str, inputs: Inputs) -> float:

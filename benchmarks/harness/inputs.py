@@ -1,20 +1,24 @@
 """The tensors and keywords of a case."""
 
 import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from benchmarks.harness.cases import Case
+from benchmarks.harness.cache_cases import ITEMSIZE, CacheCase
+from benchmarks.harness.cases import AnyCase, Case
 
 # A packed case has these among its options.
 PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+# Normal values then fill most of the range of e4m3. Dividing by a power of two rounds nothing.
+_DESCALE = 1 / 32
 
 
 class Inputs(NamedTuple):
     q: Tensor  # [batch, seq, heads, dim], or packed [tokens, heads, dim]
-    k: Tensor
+    k: Tensor  # or the cache
     v: Tensor
     # Only the keywords that the case needs, so that a commit from before the others can run it.
     options: dict[str, Any]
@@ -23,13 +27,38 @@ class Inputs(NamedTuple):
     def is_packed(self) -> bool:
         return self.q.ndim == 3
 
+    @property
+    def is_cached(self) -> bool:
+        return "cache_seqlens" in self.options
 
-def make_inputs(case: Case, device: str) -> Inputs:
+
+def make_inputs(case: AnyCase, device: str) -> Inputs:
     """Seeded normal values. Constant data draws less power, and would run faster than real data does."""
     generator = torch.Generator(device).manual_seed(0)
+    inputs = _cached(case, generator) if isinstance(case, CacheCase) else _uncached(case, generator)
+    # Tensors, since a number would be written to the device in every call.
+    for side, tensor in zip("qkv", (inputs.q, inputs.k, inputs.v), strict=True):
+        if tensor.itemsize == 1:
+            inputs.options[f"{side}_descale"] = torch.tensor(_DESCALE, dtype=torch.float32, device=device)
+    return inputs
+
+
+def offsets_of(lengths: Iterable[int], device: torch.device) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+def _normal(size: tuple[int, ...], dtype: str, generator: torch.Generator) -> Tensor:
+    """Drawn on the device, where a gigabyte takes milliseconds."""
+    if ITEMSIZE[dtype] == 1:
+        return _normal(size, "bfloat16", generator).div_(_DESCALE).to(getattr(torch, dtype))
+    return torch.randn(size, generator=generator, device=generator.device, dtype=getattr(torch, dtype))
+
+
+def _uncached(case: Case, generator: torch.Generator) -> Inputs:
+    device = generator.device
 
     def normal(*size: int, dtype: str = case.dtype) -> Tensor:
-        return torch.randn(size, generator=generator, device=device, dtype=getattr(torch, dtype))
+        return _normal(size, dtype, generator)
 
     tokens = (case.batch * case.seq,) if case.is_packed else (case.batch, case.seq)
     q = normal(*tokens, case.heads, case.dim)
@@ -48,10 +77,45 @@ def make_inputs(case: Case, device: str) -> Inputs:
         options["dropout_p"] = case.dropout_p
     if case.deterministic:
         options["deterministic"] = True
+    if case.out_dtype is not None:
+        options["out_dtype"] = getattr(torch, case.out_dtype)
     if case.is_packed:
-        offsets = torch.tensor([0, *itertools.accumulate(case.lengths)], dtype=torch.int32, device=device)
+        offsets = offsets_of(case.lengths, device)
         options |= zip(PACKING, (offsets, offsets, max(case.lengths), max(case.lengths)), strict=True)
     return Inputs(q, k, v, options)
+
+
+def _cached(case: CacheCase, generator: torch.Generator) -> Inputs:
+    device = generator.device
+
+    def keys_and_values(*tokens: int) -> tuple[Tensor, Tensor]:
+        k = _normal((*tokens, case.kv_heads, case.dim), case.cache_dtype, generator)
+        if case.latent:
+            return k, k[..., : case.dim_v]
+        return k, _normal((*tokens, case.kv_heads, case.dim_v), case.cache_dtype, generator)
+
+    tokens = (sum(case.queries),) if case.is_packed else (case.batch, case.queries[0])
+    q = _normal((*tokens, case.heads, case.dim), case.dtype, generator)
+    cached = [keys - queries * case.writes for queries, keys in zip(case.queries, case.keys, strict=True)]
+    options: dict[str, Any] = {"cache_seqlens": torch.tensor(cached, dtype=torch.int32, device=device)}
+    if case.causal:
+        options["causal"] = True
+    if case.is_packed:
+        options |= {"cu_seqlens_q": offsets_of(case.queries, device), "max_seqlen_q": max(case.queries)}
+    if case.writes:
+        options["k_new"], options["v_new"] = keys_and_values(*tokens)
+    if case.page_size is None:
+        return Inputs(q, *keys_and_values(case.batch, max(case.keys)), options)
+    options["page_table"] = _shuffled_pages(case.pages).to(device)
+    return Inputs(q, *keys_and_values(sum(case.pages), case.page_size), options)
+
+
+def _shuffled_pages(counts: tuple[int, ...]) -> Tensor:
+    """Each page belongs to one request. Entries past a request's end are 0, since a peer may read them."""
+    table = torch.zeros(len(counts), max(counts), dtype=torch.int32)
+    in_use = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
+    table[in_use] = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+    return table
 
 
 def make_output_gradient(inputs: Inputs) -> Tensor:

@@ -2,17 +2,19 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from benchmarks.harness import checks, timer
-from benchmarks.harness.cases import Case, Pass
+from benchmarks.harness import cache_peers, checks, timer
+from benchmarks.harness.cache_cases import CacheCase
+from benchmarks.harness.cases import AnyCase, Case, Pass
 from benchmarks.harness.inputs import PACKING, Inputs, make_inputs
 from benchmarks.harness.passes import make_call
 from benchmarks.harness.suite import Skip
 
-_REFERENCE_OPTIONS = ("causal", "dropout_p", *PACKING)
+_REFERENCE_OPTIONS = ("causal", "dropout_p", "cache_seqlens", *PACKING)
 
 
 class Trial(NamedTuple):
@@ -25,6 +27,7 @@ class Timing(NamedTuple):
     reference_seconds: list[float] | None  # of the same rounds; None where the reference cannot run
     # What the case's FLOPs would take at the rate of its twin, in the same rounds; None where it has no twin.
     twin_seconds: list[float] | None
+    copy_seconds: list[float] | None  # of a copy that moves as many bytes, where the case asks for one
 
     def ratios(self) -> list[float]:
         if self.reference_seconds is None:
@@ -35,11 +38,15 @@ class Timing(NamedTuple):
         assert self.twin_seconds is not None
         return self._over(self.twin_seconds)
 
+    def copy_ratios(self) -> list[float]:
+        assert self.copy_seconds is not None
+        return self._over(self.copy_seconds)
+
     def _over(self, others: list[float]) -> list[float]:
         return [ours / theirs for ours, theirs in zip(self.seconds, others, strict=True)]
 
 
-def prepare(case: Case, variant: str, device: str, pass_: Pass) -> None:
+def prepare(case: AnyCase, variant: str, device: str, pass_: Pass) -> None:
     """Compiles and checks, which other processes may be doing at the same time. `timing` needs the machine alone."""
     if device == "cuda" and _fills_the_card(case, variant):
         return
@@ -49,51 +56,71 @@ def prepare(case: Case, variant: str, device: str, pass_: Pass) -> None:
 
 
 @functools.cache
-def trial(case: Case, variant: str, device: str, pass_: Pass) -> Trial:
+def trial(case: AnyCase, variant: str, device: str, pass_: Pass) -> Trial:
     """Runs the call and checks its result. Raises AssertionError if that is wrong."""
     has_gradients = pass_ is not Pass.FORWARD
     error = _error(case, variant, device, has_gradients)
     # After the case itself: by now another worker may have left the twin's kernels in the compiler's cache.
     if case.twin:
         _error(case.twin, variant, device, has_gradients)
-    inputs = _inputs(case, device)
+    inputs_of = _shared_inputs(device)
     # The reference builds its plan for this shape now, rather than while the machine is kept idle for it.
-    _reference(inputs, pass_)
-    return Trial(error, _peak_bytes(make_call(variant, inputs, pass_)) if device == "cuda" else None)
+    _reference(inputs_of(case.for_reference), pass_)
+    return Trial(error, _peak_bytes(make_call(variant, inputs_of(case), pass_)) if device == "cuda" else None)
 
 
 @functools.cache
-def timing(case: Case, variant: str, device: str, pass_: Pass) -> Timing:
+def timing(case: AnyCase, variant: str, device: str, pass_: Pass) -> Timing:
     trial(case, variant, device, pass_)  # A wrong result is never a time.
-    inputs = _inputs(case, device)
-    calls = {"measured": make_call(variant, inputs, pass_)}
-    if reference := _reference(inputs, pass_):
+    inputs_of = _shared_inputs(device)
+    calls = {"measured": make_call(variant, inputs_of(case), pass_)}
+    if reference := _reference(inputs_of(case.for_reference), pass_):
         calls["reference"] = reference
     if twin := case.twin:
-        calls["twin"] = make_call(variant, _inputs(twin, device), pass_)
+        calls["twin"] = make_call(variant, inputs_of(twin), pass_)
+    if isinstance(case, CacheCase) and case.beside_copy:
+        calls["copy"] = _copy(case.bytes_moved, device)
     head_start = timer.FOR_PLAIN_CALLS if pass_ is Pass.FORWARD else timer.FOR_AUTOGRAD
-    samples = timer.side_by_side(calls, device=device, head_start=head_start)
+    samples = timer.side_by_side(calls, device=device, head_start=head_start, clean_l2=isinstance(case, CacheCase))
     twin_seconds = [seconds * case.flops / twin.flops for seconds in samples["twin"]] if twin else None
-    return Timing(samples["measured"], samples.get("reference"), twin_seconds)
+    return Timing(samples["measured"], samples.get("reference"), twin_seconds, samples.get("copy"))
 
 
 @functools.cache
-def _error(case: Case, variant: str, device: str, has_gradients: bool) -> float:
+def _error(case: AnyCase, variant: str, device: str, has_gradients: bool) -> float:
+    if isinstance(case, CacheCase):
+        return checks.cached_error(case, variant, _inputs(case, device))
     check = checks.gradient_error if has_gradients else checks.output_error
     return check(case, variant, _inputs(case, device))
 
 
-def _inputs(case: Case, device: str) -> Inputs:
+def _inputs(case: AnyCase, device: str) -> Inputs:
     if device == "cpu":
         # One thread gives the same figure whatever the number of cores, and suffers least from other load.
         torch.set_num_threads(1)
     return make_inputs(case, device)
 
 
+def _shared_inputs(device: str) -> Callable[[AnyCase], Inputs]:
+    """A case, its twin and what the reference runs are often one, and may take gigabytes."""
+    return functools.cache(lambda case: _inputs(case, device))
+
+
+def _copy(bytes_moved: int, device: str) -> timer.Call:
+    """Reads half of them and writes the other half."""
+    source = torch.randn(bytes_moved // 8, dtype=torch.float32, device=device)
+    return functools.partial(torch.empty_like(source).copy_, source)
+
+
 def _reference(inputs: Inputs, pass_: Pass) -> timer.Call | None:
     """The fixed reference on the same tensors. It leaves out the options that it lacks."""
-    # PyTorch's own call for packed sequences is FlashAttention-2, and never cuDNN.
-    peer = "sdpa" if inputs.q.is_cpu else "fa2" if inputs.is_packed else "cudnn"
+    if inputs.q.is_cpu:
+        peer = "sdpa"
+    elif inputs.is_cached:
+        peer = cache_peers.gpu_reference(inputs)
+    else:
+        # PyTorch's own call for packed sequences is FlashAttention-2, and never cuDNN.
+        peer = "fa2" if inputs.is_packed else "cudnn"
     options = {name: value for name, value in inputs.options.items() if name in _REFERENCE_OPTIONS}
     try:
         call = make_call(peer, inputs._replace(options=options), pass_)
@@ -111,7 +138,9 @@ def _peak_bytes(call: timer.Call) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def _fills_the_card(case: Case, variant: str) -> bool:
+def _fills_the_card(case: AnyCase, variant: str) -> bool:
     """Eager FlexAttention holds several float32 copies of the scores. It refuses a case that cannot fit at all."""
+    if variant != "flex_eager" or not isinstance(case, Case):
+        return False
     scores_bytes = 4 * case.batch * case.heads * case.seq**2
-    return variant == "flex_eager" and scores_bytes > torch.cuda.get_device_properties(0).total_memory / 64
+    return scores_bytes > torch.cuda.get_device_properties(0).total_memory / 64

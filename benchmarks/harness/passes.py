@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.harness import peers, subject
+from benchmarks.harness import cache_peers, peers, subject
 from benchmarks.harness.cases import Pass
 from benchmarks.harness.inputs import Inputs, make_output_gradient
 
@@ -29,4 +29,5 @@ def make_call(variant: str, inputs: Inputs, pass_: Pass) -> Callable[[], Any]:
 
 
 def _forward(variant: str, inputs: Inputs) -> peers.Call:
-    return peers.PEERS[variant](inputs) if variant in peers.PEERS else subject.attention(variant, inputs)
+    others = cache_peers.PEERS if inputs.is_cached else peers.PEERS
+    return others[variant](inputs) if variant in others else subject.attention(variant, inputs)

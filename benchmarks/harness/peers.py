@@ -1,6 +1,8 @@
 """Other libraries' attention. Each function turns inputs into a call, or raises Skip with the reason."""
 
 import contextlib
+import importlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,7 +33,7 @@ def fa2(inputs: Inputs) -> Call:
 
 def sdpa(inputs: Inputs) -> Call:
     """PyTorch's fused CPU kernel."""
-    _require_options("SDPA", inputs, "causal", *PACKING)
+    require_options("SDPA", inputs, "causal", *PACKING)
     if inputs.is_packed:
         return _sdpa_on_each_document(inputs)
     fits = inputs.q.is_cpu and inputs.q.shape[3] == inputs.v.shape[3]
@@ -39,17 +41,21 @@ def sdpa(inputs: Inputs) -> Call:
 
 
 def fa4(inputs: Inputs) -> Call:
-    _require_options("FlashAttention-4", inputs, "causal", "window", "softcap", "deterministic", *PACKING)
-    try:
-        from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
-    except ImportError as error:
-        raise Skip(f"FlashAttention-4 is not installed: {error}") from None
+    require_options("FlashAttention-4", inputs, "causal", "window", "softcap", "deterministic", *PACKING)
+    module = fa4_module()
     keywords = {"window_size" if name == "window" else name: value for name, value in inputs.options.items()}
-    function = flash_attn_varlen_func if inputs.is_packed else flash_attn_func
+    function = module.flash_attn_varlen_func if inputs.is_packed else module.flash_attn_func
     return lambda: function(inputs.q, inputs.k, inputs.v, **keywords)[0]
 
 
 PEERS: dict[str, Callable[[Inputs], Call]] = {"cudnn": cudnn, "fa2": fa2, "fa4": fa4, "sdpa": sdpa}
+
+
+def fa4_module() -> Any:
+    try:
+        return importlib.import_module("flash_attn.cute")
+    except ImportError as error:
+        raise Skip(f"FlashAttention-4 is not installed: {error}") from None
 
 
 @contextlib.contextmanager
@@ -64,18 +70,21 @@ def cudnn_refusals_as_skips() -> Iterator[None]:
 
 
 def _sdpa(name: str, inputs: Inputs, backend: SDPBackend, can_use: Callable[[Any], bool]) -> Call:
-    _require_options(name, inputs, "causal", "dropout_p")
+    require_options(name, inputs, "causal", "dropout_p")
     q, k, v = (tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v))
-    # SDPA aligns a causal mask top-left. With equal lengths that is the same mask.
     causal, grouped = inputs.options.get("causal", False), q.shape[1] != k.shape[1]
     dropout_p = inputs.options.get("dropout_p", 0.0)
+    mask, seq_q, seq_k = None, q.shape[2], k.shape[2]
+    # SDPA aligns a causal mask top-left. Only with equal lengths is that the same mask.
+    if causal and seq_q != seq_k:
+        mask, causal = q.new_full((seq_q, seq_k), -math.inf).triu(seq_k - seq_q + 1), False
     with sdpa_kernel(backend):
-        if not can_use(SDPAParams(q, k, v, None, dropout_p, causal, grouped)):
+        if not can_use(SDPAParams(q, k, v, mask, dropout_p, causal, grouped)):
             raise Skip(f"{name} does not take these tensors on this device")
 
     def call() -> Tensor:
         with cudnn_refusals_as_skips(), sdpa_kernel(backend):
-            out = scaled_dot_product_attention(q, k, v, dropout_p=dropout_p, is_causal=causal, enable_gqa=grouped)
+            out = scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal=causal, enable_gqa=grouped)
         return out.transpose(1, 2)
 
     return call
@@ -103,7 +112,7 @@ def _packed_cudnn(inputs: Inputs) -> Call:
 
 
 def _packed_arguments(name: str, inputs: Inputs) -> tuple[list[Any], bool]:
-    _require_options(name, inputs, "causal", *PACKING)
+    require_options(name, inputs, "causal", *PACKING)
     if inputs.q.is_cpu:
         raise Skip(f"{name} does not take these tensors on this device")
     return [inputs.options[keyword] for keyword in PACKING], inputs.options.get("causal", False)
@@ -116,6 +125,6 @@ def _sdpa_on_each_document(inputs: Inputs) -> Call:
     return lambda: torch.cat([call() for call in calls], dim=1).squeeze(0)
 
 
-def _require_options(name: str, inputs: Inputs, *known: str) -> None:
+def require_options(name: str, inputs: Inputs, *known: str) -> None:
     if others := [option for option in inputs.options if option not in known]:
         raise Skip(f"{name} is not called with {', '.join(others)}")

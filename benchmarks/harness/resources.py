@@ -8,7 +8,7 @@ import tempfile
 from typing import Any, NamedTuple
 
 from benchmarks.harness import subject
-from benchmarks.harness.cases import Case, Pass
+from benchmarks.harness.cases import AnyCase, Pass
 from benchmarks.harness.inputs import make_inputs
 from benchmarks.harness.suite import Skip
 
@@ -21,7 +21,7 @@ class Resources(NamedTuple):
 
 
 @functools.cache
-def resources(case: Case, variant: str, pass_: Pass) -> Resources:
+def resources(case: AnyCase, variant: str, pass_: Pass) -> Resources:
     """Over the kernels of one pass: the most that any of them holds, and the instructions of them all."""
     if importlib.util.find_spec("triton") is None:
         raise Skip("Triton is not installed")

@@ -8,11 +8,13 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from benchmarks.harness import cases
+from benchmarks.harness import cache_cases, cases
 from benchmarks.harness.cases import Pass
 
 SET_VARIABLE = "ATTNKERN_BENCH_SET"
 SET_NAMES = ("default", "large")
+# On the axis of variants, this stands for `variant=None`.
+DEFAULT = "default"
 
 Point = tuple[str, str]  # case, variant
 
@@ -22,7 +24,7 @@ class Grid:
     device: str  # "cuda" runs where there is a GPU, and "cpu" where there is none
     cases: tuple[str, ...]
     variants: tuple[str, ...]
-    default: frozenset[Point]
+    default: frozenset[Point] = frozenset()
     never: frozenset[Point] = frozenset()
     pass_: Pass = Pass.FORWARD
 
@@ -47,6 +49,11 @@ def _cross(case_names: Iterable[str], variants: Iterable[str]) -> frozenset[Poin
     return frozenset(itertools.product(case_names, variants))
 
 
+def _is_long(name: str) -> bool:
+    case = cases.CASES[name]
+    return isinstance(case, cases.Case) and case.seq > 2048
+
+
 _KERNELS = ("hopper", "triton", "triton_tma", "triton_persistent", "triton_persistent_tma")
 _GPU_CASES = (*cases.HEADLINE, *cases.FLASH, *cases.GROUPED, *cases.HEAD_DIMS, *cases.OPTIONS)
 
@@ -64,7 +71,7 @@ FORWARD_GPU = Grid(
         | _cross(("flash-causal-1024", "flash-causal-4096", "gqa-4096"), ("hopper", "cudnn"))
     ),
     # Nobody picks the plain variant for speed, and at these lengths it would take most of the run.
-    never=_cross((name for name in _GPU_CASES if cases.CASES[name].seq > 2048), ["torch"]),
+    never=_cross((name for name in _GPU_CASES if _is_long(name)), ["torch"]),
 )
 
 FORWARD_CPU = Grid(
@@ -92,7 +99,7 @@ BACKWARD_GPU = Grid(
         _cross(("headline-1024", "headline-4096", "flash-causal-4096"), ["hopper"])
         | _cross(["headline-4096"], ["triton_tma"])
     ),
-    never=_cross((name for name in _GRADIENT_CASES if cases.CASES[name].seq > 2048), ("torch", "flex_eager")),
+    never=_cross((name for name in _GRADIENT_CASES if _is_long(name)), ("torch", "flex_eager")),
 )
 
 BACKWARD_CPU = replace(FORWARD_CPU, pass_=Pass.BACKWARD, default=_cross(["small-causal-256"], ("torch", "sdpa")))
@@ -133,6 +140,72 @@ COMPILED_BACKWARD_SM90 = Grid(
     default=_cross(["bf16-dim128"], ["hopper"]),
 )
 
+# A result file has a slot for every case and variant of every figure, so these axes of variants are short.
+_CACHE_PEERS = ("cudnn", "fa2", "fa4", "flex")
+
+DECODE_GPU = Grid(
+    device="cuda",
+    cases=tuple(cache_cases.DECODE),
+    variants=(DEFAULT, "split_kv", "hopper", *_CACHE_PEERS),
+    default=_cross(("decode-32on8-b1-32768", "decode-32on8-b16-4096"), [DEFAULT]),
+)
+
+DECODE_FP8_GPU = Grid(
+    device="cuda",
+    cases=tuple(cache_cases.FP8_CACHE),
+    variants=(DEFAULT,),
+    default=_cross(["fp8kv-decode-32on8-b16-4096"], [DEFAULT]),
+)
+
+DECODE_BANDWIDTH_GPU = Grid(device="cuda", cases=tuple(cache_cases.BANDWIDTH), variants=(DEFAULT,))
+
+APPEND_GPU = Grid(
+    device="cuda",
+    cases=tuple(cache_cases.APPEND),
+    variants=(DEFAULT, "split_kv", "hopper", "triton", *_CACHE_PEERS),
+)
+
+PAGED_GPU = Grid(
+    device="cuda",
+    cases=tuple(cache_cases.PAGED),
+    variants=(DEFAULT, "triton", "fa4", "flex"),
+    default=_cross(["page16-decode-32on8-b16-4096"], [DEFAULT]),
+)
+
+FP8_GPU = Grid(
+    device="cuda",
+    cases=tuple(cases.FP8),
+    variants=_KERNELS,
+    default=_cross(["fp8-headline-4096"], ["hopper"]),
+)
+
+DTYPE_PAIRS_GPU = Grid(device="cuda", cases=tuple(cases.DTYPE_PAIRS), variants=("hopper", "triton_tma"))
+
+DECODE_CPU = Grid(device="cpu", cases=tuple(cache_cases.SMALL_DECODE), variants=(DEFAULT, "sdpa", "flex"))
+DECODE_FP8_CPU = Grid(device="cpu", cases=tuple(cache_cases.SMALL_FP8_CACHE), variants=(DEFAULT,))
+APPEND_CPU = replace(DECODE_CPU, cases=tuple(cache_cases.SMALL_APPEND))
+DTYPES_CPU = Grid(device="cpu", cases=tuple(cases.SMALL_DTYPES), variants=("torch",))
+
+PAGED_CPU = Grid(
+    device="cpu",
+    cases=tuple(cache_cases.SMALL_PAGED),
+    variants=(DEFAULT, "flex"),
+    default=_cross(["small-page16-decode"], [DEFAULT]),
+)
+
+COMPILED_DECODE_SM90 = Grid(
+    device="cpu",
+    cases=tuple(cache_cases.DECODE_KERNELS),
+    variants=("split_kv",),
+    default=_cross(["bf16-decode-page16"], ["split_kv"]),
+)
+
+COMPILED_PREFILL_SM90 = Grid(
+    device="cpu",
+    cases=(*cache_cases.PREFILL_KERNELS, *cases.DTYPE_KERNELS),
+    variants=("hopper", "triton", "triton_tma"),
+)
+
 # By the name that asv gives the suite's class.
 GRIDS = {
     "forward.Gpu": FORWARD_GPU,
@@ -146,6 +219,20 @@ GRIDS = {
     "packed.ForwardCpu": PACKED_FORWARD_CPU,
     "packed.BackwardGpu": PACKED_BACKWARD_GPU,
     "packed.BackwardCpu": PACKED_BACKWARD_CPU,
+    "decode.Gpu": DECODE_GPU,
+    "decode.Cpu": DECODE_CPU,
+    "decode.Fp8Gpu": DECODE_FP8_GPU,
+    "decode.Fp8Cpu": DECODE_FP8_CPU,
+    "decode.BandwidthGpu": DECODE_BANDWIDTH_GPU,
+    "append.Gpu": APPEND_GPU,
+    "append.Cpu": APPEND_CPU,
+    "paged.Gpu": PAGED_GPU,
+    "paged.Cpu": PAGED_CPU,
+    "dtypes.Fp8Gpu": FP8_GPU,
+    "dtypes.PairsGpu": DTYPE_PAIRS_GPU,
+    "dtypes.Cpu": DTYPES_CPU,
     "compiled.Sm90": COMPILED_SM90,
     "compiled.BackwardSm90": COMPILED_BACKWARD_SM90,
+    "compiled.DecodeSm90": COMPILED_DECODE_SM90,
+    "compiled.PrefillSm90": COMPILED_PREFILL_SM90,
 }

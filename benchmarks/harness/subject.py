@@ -5,11 +5,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from benchmarks.harness.cases import Pass
+from benchmarks.harness.compiling import allow_retained_graphs, forbid_eager_fallback
 from benchmarks.harness.inputs import Inputs
+from benchmarks.harness.sets import DEFAULT
 from benchmarks.harness.suite import Skip
 
 
@@ -17,14 +18,15 @@ def attention(variant: str, inputs: Inputs) -> Callable[[], Tensor]:
     """A call of that variant, which raises Skip if the variant refuses the inputs."""
     _require_support(variant, inputs)
     function, unsupported = _entry_point(inputs), _find("attnkern", "Unsupported")
+    name = None if variant == DEFAULT else variant
     if variant.startswith("flex"):
-        _forbid_eager_fallback()
+        forbid_eager_fallback()
         if inputs.q.requires_grad:
-            _allow_retained_graphs()
+            allow_retained_graphs()
 
     def call() -> Tensor:
         try:
-            return function(inputs.q, inputs.k, inputs.v, variant=variant, **inputs.options)
+            return function(inputs.q, inputs.k, inputs.v, variant=name, **inputs.options)
         except unsupported as refusal:
             raise Skip(str(refusal)) from None
 
@@ -43,11 +45,13 @@ def compiled_kernels(variant: str, inputs: Inputs, pass_: Pass) -> tuple[Any, ..
 
 
 def _entry_point(inputs: Inputs) -> Any:
+    if inputs.is_cached:
+        return _find("attnkern", "kvcache_attention")
     return _find("attnkern", "varlen_attention" if inputs.is_packed else "attention")
 
 
 def _require_support(variant: str, inputs: Inputs) -> None:
-    if variant not in _find("attnkern", "variants")():
+    if variant not in (DEFAULT, *_find("attnkern", "variants")()):
         raise Skip(f"this commit has no variant {variant!r}")
     keywords = inspect.signature(_entry_point(inputs)).parameters
     for option in inputs.options:
@@ -66,14 +70,3 @@ def _find(module_name: str, name: str) -> Any:
     if not hasattr(module, name):
         raise Skip(f"this commit has no {module_name}.{name}")
     return getattr(module, name)
-
-
-def _forbid_eager_fallback() -> None:
-    """Past its limit of recompilations Dynamo runs eagerly, and that would be timed under the compiled name."""
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
-    torch._dynamo.config.fail_on_recompile_limit_hit = True
-
-
-def _allow_retained_graphs() -> None:
-    """A compiled backward pass may otherwise overwrite what the forward pass saved, and then runs only once."""
-    importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]

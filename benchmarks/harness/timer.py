@@ -39,10 +39,19 @@ class _Burst(NamedTuple):
 
 
 def side_by_side(
-    calls: Mapping[str, Call], *, device: str = "cuda", rounds: int = 10, head_start: HeadStart = FOR_PLAIN_CALLS
+    calls: Mapping[str, Call],
+    *,
+    device: str = "cuda",
+    rounds: int = 10,
+    head_start: HeadStart = FOR_PLAIN_CALLS,
+    clean_l2: bool = False,
 ) -> dict[str, list[float]]:
-    """Seconds per call, one sample a round. Each round runs every call, and starts one further along."""
-    run_burst = _GpuBursts() if device == "cuda" else _cpu_burst
+    """Seconds per call, one sample a round. Each round runs every call, and starts one further along.
+
+    L2 is flushed by a write, or with `clean_l2` by a read. A write leaves it dirty, and the call then pays for storing
+    up to 50 MB: little beside a prefill, and as much as the whole of a short decode.
+    """
+    run_burst = _GpuBursts(clean_l2) if device == "cuda" else _cpu_burst
     counts, launch_seconds = {}, {}
     for name, call in calls.items():
         run_burst(call, 1, 0.0)  # The first call may compile, load or allocate.
@@ -62,8 +71,10 @@ def side_by_side(
 class _GpuBursts:
     """Device time between two events, with a cold L2 and without the cost of launching."""
 
-    def __init__(self) -> None:
-        self._flush = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device="cuda")
+    def __init__(self, clean_l2: bool) -> None:
+        buffer = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device="cuda")
+        # A sum of int8 would first write a wider copy.
+        self._flush: Call = buffer.view(torch.float32).sum if clean_l2 else buffer.zero_
 
     def __call__(self, call: Call, count: int, head_start: float) -> _Burst:
         events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(count)]
@@ -71,7 +82,7 @@ class _GpuBursts:
         torch.cuda._sleep(int(head_start * _CYCLES_PER_SECOND))
         began = time.perf_counter()
         for start, end in events:
-            self._flush.zero_()
+            self._flush()
             start.record()
             call()
             end.record()

@@ -47,6 +47,9 @@ def test_a_range_is_measured_and_published_beside_another_machine(scratch):
     assert why(scratch, first, ("small-packed-cv2", "torch"), "packed.BackwardCpu") == (
         "skipped: this commit has no attnkern.varlen_attention"
     )
+    assert why(scratch, first, ("small-page16-decode", "default"), "paged.Cpu") == (
+        "skipped: this commit has no attnkern.kvcache_attention"
+    )
     assert {"torch", "triton", "cpu"} <= scratch.notes(first)["setups"][0].keys()
     assert not scratch.git("diff", "--stat"), "run `asv run --bench just-discover` and commit results/benchmarks.json"
 

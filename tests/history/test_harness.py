@@ -60,7 +60,8 @@ def test_a_gpu_peer_never_falls_back(peer):
         peers.PEERS[peer](make_inputs(shape(1, 2, 8, 64), "cpu"))
 
 
-def test_the_gpu_timer_rotates_and_keeps_the_flush_and_the_wait_out_of_its_samples(monkeypatch):
+@pytest.mark.parametrize(("clean_l2", "flush"), [(False, "write"), (True, "read")])
+def test_the_gpu_timer_rotates_and_keeps_the_flush_and_the_wait_out_of_its_samples(monkeypatch, clean_l2, flush):
     stream = []  # what was queued, with its milliseconds on a make-believe device
 
     class Event:
@@ -79,12 +80,13 @@ def test_the_gpu_timer_rotates_and_keeps_the_flush_and_the_wait_out_of_its_sampl
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "_sleep", work("wait", 100))
     monkeypatch.setattr(torch.cuda, "synchronize", work("synchronize", 0))
-    monkeypatch.setattr(torch, "empty", lambda *_, **__: types.SimpleNamespace(zero_=work("flush", 10)))
+    buffer = types.SimpleNamespace(zero_=work("write", 10), view=lambda _: types.SimpleNamespace(sum=work("read", 10)))
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: buffer)
 
-    samples = timer.side_by_side({"slow": work("slow", 3), "fast": work("fast", 1)}, rounds=2)
+    samples = timer.side_by_side({"slow": work("slow", 3), "fast": work("fast", 1)}, rounds=2, clean_l2=clean_l2)
 
     assert samples == {"slow": [0.003, 0.003], "fast": [0.001, 0.001]}
-    slow, fast = ["wait", "flush", "slow", "synchronize"], ["wait", "flush", "fast", "flush", "fast", "synchronize"]
+    slow, fast = ["wait", flush, "slow", "synchronize"], ["wait", flush, "fast", flush, "fast", "synchronize"]
     assert [name for name, _ in stream[-20:]] == slow + fast + fast + slow
 
 

@@ -1,0 +1,186 @@
+"""The shapes of serving, by name. As in `cases.py`: add names, never change one."""
+
+from dataclasses import dataclass, replace
+
+E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
+ITEMSIZE = {E4M3: 1, E5M2: 1, "bfloat16": 2, "float16": 2, "float32": 4}
+
+# An H100's peak FLOP/s over its peak bytes a second.
+_FLOPS_A_BYTE = 300
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheCase:
+    """Requests whose queries are their last tokens. The output is bf16."""
+
+    queries: tuple[int, ...]  # of each request
+    keys: tuple[int, ...]  # of each request, those of its queries included
+    heads: int
+    kv_heads: int
+    dim: int = 128
+    dim_v: int = 128
+    dtype: str = "bfloat16"
+    cache_dtype: str = "bfloat16"
+    causal: bool = True
+    page_size: int | None = None
+    # MLA: V is a view of the first `dim_v` columns of K.
+    latent: bool = False
+    # The call writes the keys and values of its queries to the cache.
+    writes: bool = False
+    # A copy that moves as many bytes is timed in the same rounds.
+    beside_copy: bool = False
+
+    @property
+    def batch(self) -> int:
+        return len(self.keys)
+
+    @property
+    def is_packed(self) -> bool:
+        return len(set(self.queries)) > 1
+
+    @property
+    def twin(self) -> "CacheCase | None":
+        """The case that shows what pages cost or, on a contiguous cache, what fp8 gains."""
+        if self.page_size is not None:
+            return replace(self, page_size=None)
+        return None if self.cache_dtype == "bfloat16" else replace(self, dtype="bfloat16", cache_dtype="bfloat16")
+
+    @property
+    def for_reference(self) -> "CacheCase":
+        """Without what the reference lacks."""
+        if self.twin is None and not self.writes:
+            return self
+        return replace(self, page_size=None, dtype="bfloat16", cache_dtype="bfloat16", writes=False)
+
+    @property
+    def flops(self) -> int:
+        """The two matrix products, over visible pairs only."""
+        pairs = sum(queries * keys for queries, keys in zip(self.queries, self.keys, strict=True))
+        hidden = sum(queries * (queries - 1) // 2 for queries in self.queries) if self.causal else 0
+        return 2 * self.heads * (pairs - hidden) * (self.dim + self.dim_v)
+
+    @property
+    def bytes_moved(self) -> int:
+        """q and the keys in use are read once, and the output and new keys written once. Indices are left out."""
+        return self._bytes_with(sum(self.keys) + (sum(self.queries) if self.writes else 0))
+
+    @property
+    def bytes_held(self) -> int:
+        """With the slots that no request uses."""
+        if self.page_size is None:
+            return self._bytes_with(self.batch * max(self.keys))
+        return self._bytes_with(sum(self.pages) * self.page_size)
+
+    @property
+    def is_limited_by_memory(self) -> bool:
+        return self.flops < _FLOPS_A_BYTE * self.bytes_moved
+
+    @property
+    def pages(self) -> tuple[int, ...]:
+        assert self.page_size is not None
+        return tuple(-(-keys // self.page_size) for keys in self.keys)
+
+    def _bytes_with(self, slots: int) -> int:
+        query = self.heads * (self.dim * ITEMSIZE[self.dtype] + self.dim_v * ITEMSIZE["bfloat16"])
+        slot = self.kv_heads * (self.dim + (0 if self.latent else self.dim_v)) * ITEMSIZE[self.cache_dtype]
+        return sum(self.queries) * query + slots * slot
+
+
+def _model(heads: int, kv_heads: int, dim: int = 128) -> CacheCase:
+    return CacheCase(queries=(), keys=(), heads=heads, kv_heads=kv_heads, dim=dim, dim_v=dim)
+
+
+_MODELS = {
+    **{
+        f"{heads}on{kv_heads}": _model(heads, kv_heads)
+        for heads, kv_heads in ((5, 1), (8, 2), (16, 2), (16, 16), (24, 8), (28, 4), (32, 8), (40, 8), (64, 8))
+    },
+    "32on32d96": _model(32, 32, 96),
+    **{f"mla{heads}": replace(_model(heads, 1, 576), dim_v=512, latent=True) for heads in (16, 128)},
+}
+
+
+def even(model: str, batch: int, queries: int, keys: int) -> CacheCase:
+    return replace(_MODELS[model], queries=(queries,) * batch, keys=(keys,) * batch)
+
+
+def _decodes(model: str, *sizes: tuple[int, int]) -> dict[str, CacheCase]:
+    return {f"decode-{model}-b{batch}-{keys}": even(model, batch, 1, keys) for batch, keys in sizes}
+
+
+_FIVE_MODELS = ("32on32d96", "32on8", "24on8", "40on8", "mla128")
+_ONE_KV_HEAD = [(batch, keys) for batch in (16, 32, 64, 128) for keys in (1024, 2048, 4096, 8190, 32760)]
+_LONG = _decodes("32on8", (1, 32768), (16, 4096), (64, 8192))
+_TRITONBENCH = _decodes("5on1", *_ONE_KV_HEAD) | {
+    # No mask: PyTorch gives cuDNN a causal one only top-left, and it would hide just six pairs of a head's thousands.
+    f"decode4-5on1-b{batch}-{keys}": replace(even("5on1", batch, 4, keys), causal=False)
+    for batch, keys in _ONE_KV_HEAD
+}
+_MODEL_DECODES = {
+    f"decode-{model}-b{batch}-{keys}": even(model, batch, 1, keys)
+    for models, keys in ((_FIVE_MODELS, 1088), (("16on16", "16on2"), 1024))
+    for model in models
+    for batch in (1, 16, 64)
+}
+
+DECODE = _LONG | _MODEL_DECODES | _TRITONBENCH
+FP8_CACHE = {f"fp8kv-{name}": replace(case, cache_dtype=E4M3) for name, case in (_LONG | _TRITONBENCH).items()}
+BANDWIDTH = {
+    f"bandwidth-{model}-b64-8192": replace(even(model, 64, 1, 8192), beside_copy=True) for model in ("mla16", "32on8")
+}
+APPEND = {
+    **{f"append-{model}-b{batch}": even(model, batch, 512, 1664) for model in _FIVE_MODELS for batch in (1, 16)},
+    "write-append-32on8-b16": replace(even("32on8", 16, 512, 1664), writes=True),
+    "write-decode-32on8-b16-4096": replace(even("32on8", 16, 1, 4096), writes=True),
+}
+
+_UNEVEN = (1513, 4100, 530, 123, 4803, 434, 3015, 34)
+# Queries and keys of each request. In `mixed`, every 31 decodes are followed by a prefill.
+_BATCHES = {
+    "uneven": [(1, keys) for keys in _UNEVEN],
+    "prefill": [(4096, 4096)],
+    "mixed": [(256, 256) if index % 32 == 31 else (1, _UNEVEN[(index - index // 32) % 8]) for index in range(256)],
+}
+_SERVING = {
+    f"{name}-{model}": replace(_MODELS[model], queries=tuple(q for q, _ in batch), keys=tuple(k for _, k in batch))
+    for name, batch in _BATCHES.items()
+    for model in ("32on8", "64on8", "28on4")
+}
+_FP8_SERVING = {f"fp8-{name}": replace(case, dtype=E4M3, cache_dtype=E4M3) for name, case in _SERVING.items()}
+PAGED = {
+    f"page{size}-{name}": replace(case, page_size=size)
+    for size in (16, 64)
+    for name, case in (_LONG | _SERVING | _FP8_SERVING).items()
+}
+
+SMALL_DECODE = {"small-decode": even("8on2", 4, 1, 1024), "small-decode-mla": even("mla16", 2, 1, 512)}
+SMALL_FP8_CACHE = {"small-fp8kv-decode": replace(SMALL_DECODE["small-decode"], cache_dtype=E4M3)}
+SMALL_APPEND = {
+    "small-append": even("8on2", 2, 64, 320),
+    "small-write-append": replace(even("8on2", 2, 64, 320), writes=True),
+}
+SMALL_PAGED = {
+    "small-page16-decode": replace(SMALL_DECODE["small-decode"], page_size=16),
+    "small-page16-mixed": replace(_MODELS["8on2"], queries=(1, 64, 1, 1), keys=(530, 64, 123, 34), page_size=16),
+}
+
+# One case for each way in which a kernel is specialised.
+_DECODE_KERNEL, _PREFILL_KERNEL = even("32on8", 2, 1, 1024), even("32on8", 2, 256, 1024)
+DECODE_KERNELS = {
+    "bf16-decode": _DECODE_KERNEL,
+    "bf16-decode-page16": replace(_DECODE_KERNEL, page_size=16),
+    "bf16-decode-mla": even("mla16", 2, 1, 1024),
+    "fp8kv-decode": replace(_DECODE_KERNEL, cache_dtype=E4M3),
+}
+PREFILL_KERNELS = {
+    "bf16-prefill": _PREFILL_KERNEL,
+    "bf16-prefill-page16": replace(_PREFILL_KERNEL, page_size=16),
+    "fp8kv-prefill": replace(_PREFILL_KERNEL, cache_dtype=E4M3),
+    "e4m3-prefill-page16": replace(_PREFILL_KERNEL, dtype=E4M3, cache_dtype=E4M3, page_size=16),
+}
+
+CACHE_CASES = (
+    (DECODE | FP8_CACHE | BANDWIDTH | APPEND | PAGED)
+    | (SMALL_DECODE | SMALL_FP8_CACHE | SMALL_APPEND | SMALL_PAGED)
+    | (DECODE_KERNELS | PREFILL_KERNELS)
+)
