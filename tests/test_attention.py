@@ -7,7 +7,16 @@ import torch
 
 import attnkern
 from benchmarks.harness import oracle
-from tests.support.cases import EVERY_OPTION, KERNELS, Case, assert_identical, attend, check_case, each_variant, require
+from tests.support.cases import (
+    EVERY_OPTION,
+    FORWARD_KERNELS,
+    Case,
+    assert_identical,
+    attend,
+    check_case,
+    each_variant,
+    require,
+)
 from tests.support.machine import DEVICE, ON_GPU, OTHER_HALF
 
 GROUPED = {"batch": 2, "heads": 4, "kv_heads": 2}
@@ -91,7 +100,7 @@ def test_matches_float64(variant, case):
 
 
 # FlexAttention traces each new shape, and shares no tile size with the kernels.
-@each_variant(LENGTHS + WHOLE_TILES, (*KERNELS, "torch"))
+@each_variant(LENGTHS + WHOLE_TILES, (*FORWARD_KERNELS, "torch"))
 def test_lengths_around_the_tile_sizes(variant, case):
     check_case(variant, case)
 

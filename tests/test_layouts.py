@@ -6,7 +6,15 @@ import pytest
 import torch
 
 from benchmarks.harness import oracle
-from tests.support.cases import EVERY_OPTION, KERNELS, Case, assert_identical, attend, attend_and_check, each_variant
+from tests.support.cases import (
+    EVERY_OPTION,
+    FORWARD_KERNELS,
+    Case,
+    assert_identical,
+    attend,
+    attend_and_check,
+    each_variant,
+)
 from tests.support.layouts import LAYOUTS, every_second, guarded_results, stored_as, surrounded
 from tests.support.machine import HALF
 
@@ -49,7 +57,9 @@ def test_memory_around_the_inputs_has_no_effect(variant, case):
         assert_identical(attend(variant, *(surrounded(tensor, garbage) for tensor in tensors), **options), expected)
 
 
-@each_variant([PLAIN, Case(70, 97, dim=59, causal=True), Case(1, 140, dim=72), Case(130, 1, causal=True)], KERNELS)
+@each_variant(
+    [PLAIN, Case(70, 97, dim=59, causal=True), Case(1, 140, dim=72), Case(130, 1, causal=True)], FORWARD_KERNELS
+)
 def test_kernel_writes_all_of_its_results_and_nothing_around_them(variant, case):
     q, k, v, options = case.inputs()
     with guarded_results() as guarded:

@@ -3,9 +3,18 @@
 import pytest
 import torch
 
-from tests.support.cases import KERNELS, Case, assert_identical, attend, attend_and_check, check_case, each_variant
+from tests.support.cases import (
+    FORWARD_KERNELS,
+    KERNELS,
+    Case,
+    assert_identical,
+    attend,
+    attend_and_check,
+    check_case,
+    each_variant,
+)
 
-OWN_VARIANTS = (*KERNELS, "torch")
+OWN_VARIANTS = (*FORWARD_KERNELS, "torch")
 
 
 def _attend_far_apart(variant, case, axis):

@@ -7,10 +7,10 @@ import torch
 from hypothesis import given, settings
 
 from benchmarks.harness import oracle
-from tests.support.cases import KERNELS, assert_identical, attend, check_case
+from tests.support.cases import FORWARD_KERNELS, assert_identical, attend, check_case
 from tests.support.draws import QUICK, cases
 
-pytestmark = pytest.mark.parametrize("variant", [*KERNELS, "torch"])
+pytestmark = pytest.mark.parametrize("variant", [*FORWARD_KERNELS, "torch"])
 
 
 @settings(QUICK, max_examples=3 * QUICK.max_examples)

@@ -12,6 +12,7 @@ import attnkern
 from benchmarks.harness import oracle
 from tests.support.cases import (
     EVERY_OPTION,
+    FORWARD_KERNELS,
     KERNELS,
     VARIANTS,
     Case,
@@ -112,7 +113,7 @@ def test_runs_on_the_device_of_its_inputs(variant, case):
 
 
 @pytest.mark.gpu
-@each_variant([MANY_TILES, Case(1000, 1100, batch=4, heads=32, window=(200, 0))], KERNELS)
+@each_variant([MANY_TILES, Case(1000, 1100, batch=4, heads=32, window=(200, 0))], FORWARD_KERNELS)
 def test_repeated_calls_are_bit_equal(variant, case):
     # A missing barrier shows as a rare difference.
     q, k, v, options = case.inputs()
@@ -137,7 +138,7 @@ def test_a_call_keeps_nothing_of_the_last_one(variant, case):
 
 # The interpreter is not thread-safe.
 @pytest.mark.gpu
-@each_variant([Case(causal=True, sinks=True)], (*KERNELS, "torch"))
+@each_variant([Case(causal=True, sinks=True)], (*FORWARD_KERNELS, "torch"))
 def test_two_threads_make_the_first_call_together(variant, case):
     q, k, v, options = case.inputs()
     # No other test has a kernel with float16 sinks alone, so both threads find the cache cold.
@@ -186,7 +187,7 @@ def test_all_lengths_share_one_compilation(variant, case, monkeypatch):
     assert len(compiled) == 1
 
 
-@each_variant([Case(40, 70, batch=2, heads=4, kv_heads=2, **EVERY_OPTION)], KERNELS)
+@each_variant([Case(40, 70, batch=2, heads=4, kv_heads=2, **EVERY_OPTION)], FORWARD_KERNELS)
 def test_traces_as_one_graph(variant, case):
     q, k, v, options = case.inputs()
     expected = attend(variant, q, k, v, **options)
@@ -197,7 +198,7 @@ def test_traces_as_one_graph(variant, case):
     assert_identical(torch.compile(model, fullgraph=True, backend="aot_eager")(q, k, v), expected)
 
 
-@pytest.mark.parametrize("variant", KERNELS)
+@pytest.mark.parametrize("variant", FORWARD_KERNELS)
 def test_registered_op_describes_its_results(variant):
     q, k, v, _ = Case(20, 30, dim_v=128).inputs()
     attend(variant, q, k, v)
