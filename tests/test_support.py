@@ -15,15 +15,19 @@ from torch.autograd import forward_ad
 
 import attnkern
 from attnkern import registry
+from attnkern.validation import validate_either
 from tests.support.cases import EVERY_OPTION, QUICK_VARIANTS, Case, attend_and_check
+from tests.support.formats import E4M3, E5M2
 from tests.support.machine import DEVICE, INTERPRETED, ON_GPU
+from tests.support.serving import Cached, attend, for_explain
 from tests.support.training import PACKING
 
 HOPPER = {"hopper"}
 TRITON = {"triton", "triton_tma", "triton_persistent", "triton_persistent_tma"}
+SPLIT_KV = set()
 FLEX = {"flex_eager", "flex_inductor"}
 TORCH = {"torch"}
-EVERY_VARIANT = HOPPER | TRITON | FLEX | TORCH
+EVERY_VARIANT = HOPPER | TRITON | SPLIT_KV | FLEX | TORCH
 
 # What runs on sm_90. No option and no layout may narrow it.
 ON_SM90 = {
@@ -40,8 +44,11 @@ ON_SM90 = {
     Case(dim=192, dim_v=128): EVERY_VARIANT,
     Case(dim=256, **EVERY_OPTION): EVERY_VARIANT,
     Case(dim=256, dtype=torch.float32): EVERY_VARIANT - HOPPER,
-    Case(dim=257): TORCH | {"flex_eager"},
-    Case(dim_v=512): TORCH | {"flex_eager"},
+    Case(dim=257): SPLIT_KV | TORCH | {"flex_eager"},
+    Case(dim_v=512): SPLIT_KV | TORCH | {"flex_eager"},
+    Case(dim=576, dim_v=512): SPLIT_KV | TORCH | {"flex_eager"},
+    Case(dim=577, dim_v=64): TORCH | {"flex_eager"},
+    Case(dim_v=513): TORCH | {"flex_eager"},
 }
 EACH_CASE = pytest.mark.parametrize("case", ON_SM90, ids=str)
 INTERPRETER_WORKS = Version(version("triton")) >= Version("3.7") or Version(version("numpy")) < Version("2.4")
@@ -59,7 +66,7 @@ def _able(case, device):
 
 
 def _expected_on_a_cpu(case, interpreted):
-    expected = ON_SM90[case] - HOPPER - {"flex_inductor"} - (set() if interpreted else TRITON)
+    expected = ON_SM90[case] - HOPPER - {"flex_inductor"} - (set() if interpreted else TRITON | SPLIT_KV)
     # Inductor's CPU kernel takes any head dim, but has no lse to merge the sinks with.
     if INDUCTOR_BUILDS_FOR_THIS_CPU and "flex_eager" in expected and not case.sinks:
         expected.add("flex_inductor")
@@ -133,14 +140,49 @@ def test_named_variant_runs_or_says_why_not(variant, case, launches):
     assert launches == []
 
 
-@pytest.mark.parametrize("case", [Case(9, 9), Case(9, 9, dtype=torch.float32), Case(9, 9, dim=512)], ids=str)
+def _default(able, leads):
+    """On a GPU the first kernel that fits, unless `split_kv` fits and leads. On a CPU, `torch`."""
+    kernels = [name for name in attnkern.variants() if name in able - FLEX]
+    return "torch" if not ON_GPU else "split_kv" if leads and "split_kv" in kernels else kernels[0]
+
+
+# Whether `split_kv` leads: it does while a KV head has at most 64 rows of queries in a request.
+LEADS = {
+    Case(64, 9): True,
+    Case(65, 9): False,
+    Case(17, 9, heads=4, kv_heads=1): False,
+    Case(65, 9, dtype=torch.float32): False,
+    Case(65, 9, dim=512): False,
+    Case(9, 9, dtype=torch.float64): True,
+}
+LEADS_ON_A_CACHE = {
+    Cached(1, (9, 20)): True,
+    Cached(33, (40,)): False,
+    Cached((32, 1, 32), (40, 1, 32)): True,
+    Cached((33, 1), (40, 1)): False,
+}
+
+
+@pytest.mark.parametrize("case", LEADS, ids=str)
 @pytest.mark.parametrize("needs_gradient", [False, True])
-def test_default_is_the_first_kernel_that_fits_on_a_gpu_and_torch_on_a_cpu(case, needs_gradient, launches):
+def test_default_variant(case, needs_gradient, launches):
     q, k, v, _ = case.inputs()
     attnkern.attention(q.requires_grad_(needs_gradient), k, v)
-    kernels = [name for name in attnkern.variants() if name in _able(case, DEVICE) - FLEX]
-    expected = "hopper" if "hopper" in kernels else kernels[0]
-    assert launches == [expected if ON_GPU else "torch"]
+    assert launches == [_default(_able(case, DEVICE) - (SPLIT_KV if needs_gradient else set()), LEADS[case])]
+    assert _leaders(validate_either(q, k, v)) == (SPLIT_KV if LEADS[case] else set())
+
+
+@pytest.mark.parametrize("case", LEADS_ON_A_CACHE, ids=str)
+def test_default_variant_on_a_cache(case, launches):
+    call = case.call()
+    attend(None, call)
+    *tensors, options = for_explain(call)
+    assert launches == [_default(_without_reasons(attnkern.explain(*tensors, **options)), LEADS_ON_A_CACHE[case])]
+    assert _leaders(validate_either(*tensors, **options)) == (SPLIT_KV if LEADS_ON_A_CACHE[case] else set())
+
+
+def _leaders(problem):
+    return {variant.name for variant in registry.VARIANTS if variant.leads(problem)}
 
 
 def test_explain_answers_for_every_variant_in_order():
@@ -170,26 +212,68 @@ def _with_gradients(q, k, v, options):
     return *(tensor.detach().requires_grad_() for tensor in (q, k, v)), options
 
 
+def _with(**changes):
+    return lambda q, k, v, options: (q, k, v, options | changes)
+
+
+def _cached(q, k, v, options):
+    return q, k, v, options | {"cache_seqlens": torch.zeros(len(q), dtype=torch.int32, device=q.device)}
+
+
+def _paged(q, k, v, options):
+    """Each token as a page."""
+    table = torch.arange(k.shape[0] * k.shape[1], device=q.device).view(k.shape[:2])
+    return q, k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None], options | {"page_table": table}
+
+
+def _with_packed_queries(q, k, v, options):
+    return q.flatten(0, 1), k, v, options | {"cu_seqlens_q": torch.arange(len(q) + 1, device=q.device) * q.shape[1]}
+
+
+def _with_fp8_keys(dtype):
+    return lambda q, k, v, options: (q, k.to(dtype), v.to(dtype), options | {"k_descale": 0.5, "v_descale": 2.0})
+
+
+def _with_fp8_queries(q, k, v, options):
+    """Only 16 bits give way, since other dtypes narrow support of their own."""
+    return (q.to(k.dtype), k, v, options | {"q_descale": 0.5}) if q.itemsize == 2 else (q, k, v, options)
+
+
+_NO_FP8 = HOPPER | TRITON | SPLIT_KV
 # How each feature changes a call, and the variants that lack it.
-TRAINING = {
-    "packed": (_packed, set()),
-    "gradients": (_with_gradients, set() if ON_GPU else {"flex_inductor"}),
-    "dropout": (lambda q, k, v, options: (q, k, v, options | {"dropout_p": 0.1}), FLEX),
-    "deterministic": (lambda q, k, v, options: (q, k, v, options | {"deterministic": True}), set()),
+FEATURES = {
+    "packed": (_packed, SPLIT_KV),
+    "gradients": (_with_gradients, SPLIT_KV | (set() if ON_GPU else {"flex_inductor"})),
+    "dropout": (_with(dropout_p=0.1), SPLIT_KV | FLEX),
+    "deterministic": (_with(deterministic=True), set()),
+    "cached": (_cached, FLEX | HOPPER | TRITON),
+    "paged": (_paged, set()),
+    "packed_queries": (_with_packed_queries, set()),
+    "e4m3_keys": (_with_fp8_keys(E4M3), _NO_FP8),
+    "e5m2_keys": (_with_fp8_keys(E5M2), _NO_FP8),
+    "fp8_queries": (_with_fp8_queries, set()),
+    "fp32_out": (_with(out_dtype=torch.float32), HOPPER | TRITON),
+    "fp8_out": (_with(out_dtype=E4M3), _NO_FP8),
 }
+COMBINATIONS = [
+    *("packed", "gradients", "dropout", "deterministic", "cached", "e4m3_keys", "fp8_out"),
+    "packed gradients deterministic",
+    "packed gradients deterministic dropout",
+    "e5m2_keys fp8_queries fp32_out",
+    "packed e4m3_keys fp8_queries",
+    "cached paged deterministic",
+    "cached paged packed_queries e4m3_keys fp8_queries fp8_out",
+]
 
 
-@pytest.mark.parametrize("variant", attnkern.variants())
-@pytest.mark.parametrize(
-    "features", [*TRAINING, "packed gradients deterministic", "packed gradients deterministic dropout"]
-)
-def test_training_narrows_support_only_where_pinned(variant, features):
+@pytest.mark.parametrize("features", COMBINATIONS)
+def test_features_narrow_support_only_where_pinned(features):
     for case in ON_SM90:
         arguments, expected = case.inputs(), _able(case, DEVICE)
-        for change, lacking in map(TRAINING.get, features.split()):
+        for change, lacking in map(FEATURES.get, features.split()):
             arguments, expected = change(*arguments), expected - lacking
-        reasons = attnkern.explain(*arguments[:3], **arguments[3])[variant]
-        assert (not reasons) == (variant in expected), (case, reasons)
+        explanation = attnkern.explain(*arguments[:3], **arguments[3])
+        assert _without_reasons(explanation) == expected, (case, explanation)
 
 
 @pytest.mark.parametrize("variant", [None, *attnkern.variants()])
