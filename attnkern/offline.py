@@ -47,7 +47,7 @@ def _checked(problem: Problem, variant: str, capability: tuple[int, int]) -> tup
         raise Unsupported(f"variant {variant!r} has no kernel of its own to compile")
     # The number of multiprocessors sizes the grid, and never changes the code.
     kernel, card = KERNELS[variant], Card(capability, multiprocessors=1)
-    reasons = [*kernel.card_objections(card), *kernel.input_objections(problem)]
+    reasons = [*kernel.card_objections(problem, card), *kernel.input_objections(problem)]
     if INTERPRETED:
         reasons.append("TRITON_INTERPRET is set")
     if reasons:

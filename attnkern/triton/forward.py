@@ -11,13 +11,14 @@ from attnkern.triton import tuning
 from attnkern.triton.card import Card
 from attnkern.triton.dealing import SIZE_PARAMETERS, deal_tiles
 from attnkern.triton.device.dropout import Dropout, gain_of, kept, stream_of
+from attnkern.triton.device.floats import score_product, value_product
 from attnkern.triton.device.masking import Band, mask, position, seen_blocks
 from attnkern.triton.device.schedule import Schedule, is_spare, step_count, tile_at
-from attnkern.triton.device.scoring import Scoring, adjust, load_slope
+from attnkern.triton.device.scoring import Scoring, adjust, load_descale, load_slope, unit_of
 from attnkern.triton.device.sequences import first_statistic
 from attnkern.triton.device.softmax import finish, raise_top, weigh
 from attnkern.triton.device.tiles import Source, load_tile, store_tile
-from attnkern.triton.launch import Launch, Plan, block_width, dropout_of, scoring_of, settings_arguments
+from attnkern.triton.launch import Launch, Plan, block_width, dropout_of, least_width, scoring_of, settings_arguments
 from attnkern.triton.sources import new_target, source_of
 
 
@@ -56,26 +57,26 @@ def portable_forward(
         band = Band(sequence.queries.length, sequence.keys.length, left, right)
         kv_head = head // group
         slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
+        descale = load_descale(scoring, sequence, kv_head)
         queries = load_tile(q, sequence.queries, head, row)
         top = tl.full([ROWS], float("-inf"), tl.float32)
         total = tl.zeros([ROWS], tl.float32)
         acc = tl.zeros([ROWS, DIM_V], tl.float32)
         first, end = seen_blocks(band, row, ROWS, KEYS, AT_LEAST=1)
         for key in range(first * KEYS, end * KEYS, KEYS):
-            # "ieee" matters only to float32 inputs, which Triton would otherwise round to TF32.
-            scores = tl.dot(queries, load_tile(k, sequence.keys, kv_head, key).T, input_precision="ieee")
-            scores = adjust(scores, scoring, slope, position(band, row) - key, down, across)
+            scores = score_product(queries, load_tile(k, sequence.keys, kv_head, key))
+            scores = adjust(scores, scoring, descale, slope, position(band, row) - key, down, across)
             scores = mask(scores, band, row, key, down, across)
-            top, exponent, decay = raise_top(scores, top, scoring.unit)
+            top, exponent, decay = raise_top(scores, top, unit_of(scoring, descale), scoring.boost)
             weights = weigh(scores, exponent)
             total = total * decay + tl.sum(weights, 1)
             if dropout is not None:
                 weights = tl.where(kept(dropout, stream, (row + down)[:, None], (key + across)[None, :]), weights, 0.0)
             values = load_tile(v, sequence.keys, kv_head, key)
-            acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
-        factor, row_lse = finish(top, total, scoring, tile)
+            acc = value_product(weights, values, acc, decay, queries.dtype)
+        factor, row_lse = finish(top, total, scoring, tile, kv_head)
         factor *= gain_of(dropout)
-        store_tile(out, sequence.queries, head, row, (acc * factor[:, None]).to(queries.dtype))
+        store_tile(out, sequence.queries, head, row, acc * factor[:, None])
         own_lse = lse + first_statistic(sequence.queries, head, heads, seq_q) + row
         tl.store(own_lse + down, row_lse, down < band.seq_q - row)
 
@@ -84,19 +85,26 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
     settings = tuning.portable_settings(problem, card, persistent=persistent)
     resident = card.multiprocessors * settings.resident
     deal = deal_tiles(problem, settings.rows, resident, "pairs" if persistent else "singles")
-    out = new_target(problem.q, (*problem.q.shape[:3], problem.dim_v), use_tma=use_tma)
+    # TMA stores from shared memory, and the settings leave room only for a tile like that of Q.
+    stores_by_tma = use_tma and problem.result_dtype == problem.q.dtype
+    out = (
+        new_target(problem.q, (*problem.q.shape[:3], problem.dim_v), use_tma=True)
+        if stores_by_tma
+        else problem.new_out()
+    )
     lse = problem.new_lse()
-    source = partial(source_of, use_tma=use_tma, is_packed=problem.is_packed)
+    least = least_width(problem)
+    source = partial(source_of, use_tma=use_tma, is_packed=problem.is_packed, least=least)
     arguments = {
         "q": source(problem.q, settings.rows),
         "k": source(problem.k, settings.keys),
         "v": source(problem.v, settings.keys),
-        "out": source(out, settings.rows),
+        "out": source(out, settings.rows, use_tma=stores_by_tma),
         "lse": lse,
-        "scoring": scoring_of(problem),
+        "scoring": scoring_of(problem, fp8_weights=problem.q.itemsize == 1),
         "dropout": dropout_of(problem),
         **deal.arguments,
-        "DIM_V": block_width(problem.dim_v),
+        "DIM_V": block_width(problem.dim_v, least),
         **settings_arguments(settings, persistent=persistent),
     }
     launch = Launch(portable_forward, deal.programs, arguments)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnkern import fp8
 from attnkern.problem import Gradients, Outcome, Problem
-from attnkern.triton import backward, forward
-from attnkern.triton.card import INTERPRETED, Card, card_of
+from attnkern.triton import backward, forward, interpreter
+from attnkern.triton.card import Card, card_of
 from attnkern.triton.launch import Plan, Results
 from attnkern.triton.tuning import MAX_HEAD_DIM
 
@@ -26,40 +27,39 @@ _MAX_LENGTH = 1 << 29
 _MAX_ROWS = 1 << 30
 # Sorting packed sequences compares each with every other.
 _MAX_SEQUENCES = 1 << 20
+_OLDEST_FOR_FP8 = (8, 9)
 
 
 class Kernel(NamedTuple):
     plan_forward: Callable[[Problem, Card], Plan[tuple[Tensor, Tensor]]]
     plan_backward: Callable[[Problem, Outcome, Card], Plan[Gradients]]
     oldest: tuple[int, int]  # compute capability
-    dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32)
+    dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32, *fp8.DTYPES)
     sm90_gluon: bool = False  # later cards dropped its instructions, and the interpreter never runs Gluon
 
     def run_forward(self, problem: Problem) -> tuple[Tensor, Tensor]:
-        if _needs_widening(problem):
-            out, lse = self.run_forward(_widened(problem))
-            return out.bfloat16(), lse
+        if interpreter.lacks_a_dtype(problem):
+            return interpreter.forward(self.run_forward, problem)
         return _carry_out(self.plan_forward(problem, card_of(problem.q.device)), problem)
 
     def run_backward(self, problem: Problem, outcome: Outcome) -> Gradients:
-        if _needs_widening(problem):
-            outcome = outcome._replace(out=outcome.out.float(), d_out=outcome.d_out.float())
-            dq, dk, dv, d_sinks = self.run_backward(_widened(problem), outcome)
-            d_sinks = d_sinks.bfloat16() if problem.sinks is None else d_sinks
-            return Gradients(dq.bfloat16(), dk.bfloat16(), dv.bfloat16(), d_sinks)
+        if interpreter.lacks_a_dtype(problem):
+            return interpreter.backward(self.run_backward, problem, outcome)
         return _carry_out(self.plan_backward(problem, outcome, card_of(problem.q.device)), problem)
 
-    def card_objections(self, card: Card) -> Iterator[str]:
+    def card_objections(self, problem: Problem, card: Card) -> Iterator[str]:
         if self.sm90_gluon and _GLUON_ERROR:
             yield f"the Gluon of this Triton release lacks something that it uses: {_GLUON_ERROR}"
         if self.sm90_gluon and card.capability != (9, 0):
             yield f"needs sm_90, and this GPU is {_sm(card.capability)}"
         elif card.capability < self.oldest:
             yield f"needs {_sm(self.oldest)} or later, and this GPU is {_sm(card.capability)}"
+        elif card.capability < _OLDEST_FOR_FP8 and 1 in (problem.k.itemsize, problem.result_dtype.itemsize):
+            yield f"needs {_sm(_OLDEST_FOR_FP8)} or later for fp8, and this GPU is {_sm(card.capability)}"
 
     def input_objections(self, problem: Problem) -> Iterator[str]:
-        if problem.is_cached or problem.k.itemsize == 1 or problem.out_dtype is not None:
-            yield "it has no caches, fp8 or out_dtype"
+        if problem.is_cached or (self.sm90_gluon and problem.k.itemsize == 1):
+            yield "it has no caches or fp8"
         if problem.q.dtype not in self.dtypes:
             yield f"takes {', '.join(map(str, self.dtypes))}, not {problem.q.dtype}"
         if (dim := max(problem.dim, problem.dim_v)) > MAX_HEAD_DIM:
@@ -72,15 +72,6 @@ class Kernel(NamedTuple):
             yield f"takes up to {_MAX_ROWS} query rows over the batch and heads, not {rows}"
         if (rows := problem.batch * problem.heads * problem.seq_k) > _MAX_ROWS and problem.needs_gradient:
             yield f"takes gradients of up to {_MAX_ROWS} keys over the batch and query heads, not {rows}"
-
-
-def _needs_widening(problem: Problem) -> bool:
-    """The interpreter has no bfloat16 arithmetic, and returns garbage without a word."""
-    return INTERPRETED and problem.q.dtype == torch.bfloat16
-
-
-def _widened(problem: Problem) -> Problem:
-    return problem._replace(q=problem.q.float(), k=problem.k.float(), v=problem.v.float())
 
 
 def _carry_out(plan: Plan[Results], problem: Problem) -> Results:

@@ -6,17 +6,19 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from attnkern import dropout
 from attnkern.problem import Problem
 from attnkern.triton.card import INTERPRETED
 from attnkern.triton.device.dropout import Dropout
-from attnkern.triton.device.scoring import Scoring
+from attnkern.triton.device.scoring import LEAST_UNIT, PerHead, Scoring
 from attnkern.triton.tuning import PortableSettings
 
 _REGISTERS = 1 << 16  # of a multiprocessor, handed to each thread in eights
-# Outside this range, scale * log2(e) could leave the normal numbers of float32.
-_FOLDABLE_SCALES = (1e-30, 1e30)
+_FOLDABLE_SCALES = (LEAST_UNIT.value, 1 / LEAST_UNIT.value)
+# The largest weight is then 256, and e4m3 reaches 448.
+_FP8_BOOST = 8
 
 Results = TypeVar("Results")
 
@@ -40,9 +42,14 @@ class Plan(NamedTuple, Generic[Results]):
     collect: Callable[[], Results]  # called after them
 
 
-def block_width(dim: int) -> int:
+def block_width(dim: int, least: int = 16) -> int:
     """The narrowest power of two that holds a head dim and that the tensor cores take."""
-    return max(16, 1 << (dim - 1).bit_length())
+    return max(least, 1 << (dim - 1).bit_length())
+
+
+def least_width(problem: Problem) -> int:
+    """A step of the tensor cores takes 32 bytes of a row."""
+    return 32 if problem.k.itemsize == 1 else 16
 
 
 def register_limit(warps: int) -> int:
@@ -61,20 +68,26 @@ def settings_arguments(settings: PortableSettings, *, persistent: bool) -> dict[
     }
 
 
-def scoring_of(problem: Problem) -> Scoring:
+def scoring_of(problem: Problem, *, fp8_weights: bool = False) -> Scoring:
     slopes, sinks = problem.alibi_slopes, problem.sinks
     plain = problem.softcap is None and slopes is None and _FOLDABLE_SCALES[0] < problem.scale < _FOLDABLE_SCALES[1]
     return Scoring(
         unit=problem.scale if plain else 1.0,
         scale=None if plain else problem.scale,
         softcap=problem.softcap,
-        slopes=slopes,
-        slope_batch_stride=None if slopes is None else slopes.stride(0),
-        slope_head_stride=None if slopes is None else slopes.stride(1),
+        slopes=per_head(slopes),
         sinks=sinks,
         sink_stride=None if sinks is None else sinks.stride(0),
+        q_descale=per_head(problem.q_descale),
+        k_descale=per_head(problem.k_descale),
+        v_descale=per_head(problem.v_descale),
         fast_tanh=tl.constexpr(problem.q.dtype != torch.float32 and not INTERPRETED),
+        boost=tl.constexpr(_FP8_BOOST if fp8_weights else 0),
     )
+
+
+def per_head(tensor: Tensor | None) -> PerHead | None:
+    return None if tensor is None else PerHead(tensor, *tensor.stride())
 
 
 def dropout_of(problem: Problem) -> Dropout | None:

@@ -9,8 +9,8 @@ from attnkern.triton.device.tiles import Pointers, Source
 from attnkern.triton.launch import block_width
 
 
-def source_of(tensor: Tensor, rows: int, *, use_tma: bool, is_packed: bool) -> Source:
-    width = block_width(tensor.shape[3])
+def source_of(tensor: Tensor, rows: int, *, use_tma: bool, is_packed: bool, least: int = 16) -> Source:
+    width = block_width(tensor.shape[3], least)
     if use_tma:
         tensor = tma.readable(tensor)
         shape, strides = tma.shape_and_strides(tensor, is_packed)

@@ -88,6 +88,11 @@ PERSISTENT_SM90: Mapping[HeadDims, PortableSettings] = {
     (128, 128): PortableSettings(rows=128, keys=64, warps=8, stages=3, resident=1),
     (256, 256): PortableSettings(rows=128, keys=32, warps=8, stages=3, resident=1),
 }
+# fp8 queries on sm_90, persistent or not. Each block's product takes a second accumulator.
+FP8_SM90: Mapping[HeadDims, PortableSettings] = {
+    (128, 128): PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
+    (256, 256): PortableSettings(rows=64, keys=64, warps=8, stages=2, resident=1),
+}
 # 16-bit inputs on any other card. Not tuned: sized for the 99 KiB of shared memory that sm_86 gives a program.
 PORTABLE_OTHER: Mapping[HeadDims, PortableSettings] = {
     (64, 64): PortableSettings(rows=128, keys=64, warps=4, stages=3, resident=2),
@@ -106,6 +111,8 @@ def portable_settings(problem: Problem, card: Card, *, persistent: bool) -> Port
         return _look_up(problem, PORTABLE_FLOAT32)
     if card.capability != (9, 0):
         return _look_up(problem, PORTABLE_OTHER)
+    if problem.q.element_size() == 1:
+        return _look_up(problem, FP8_SM90)
     return _look_up(problem, PERSISTENT_SM90 if persistent else PORTABLE_SM90)
 
 

@@ -32,7 +32,7 @@ def _objections(name: str, problem: Problem) -> Iterator[str]:
     elif INTERPRETED and _NUMPY_BREAKS_INTERPRETER:
         yield f"the interpreter of Triton 3.6 needs NumPy below 2.4, not {numpy.__version__}"
     if device.type == "cuda" and torch.version.hip is None:
-        yield from kernel.card_objections(card_of(device))
+        yield from kernel.card_objections(problem, card_of(device))
     elif kernel.sm90_gluon:
         yield f"needs an NVIDIA sm_90 GPU, and the tensors are on {device}"
     elif not (INTERPRETED and device.type == "cpu"):

@@ -1,4 +1,4 @@
-"""From dot products to logits: scale, soft cap and ALiBi."""
+"""From dot products to logits: scale, soft cap, ALiBi and the descales of fp8."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,17 @@ import triton.language as tl
 
 from attnkern.triton.device.masking import relative
 from attnkern.triton.device.sequences import Sequence
+
+# Below this, `unit * log2(e)` could leave the normal numbers of float32.
+LEAST_UNIT = tl.constexpr(1e-30)
+
+
+class PerHead(NamedTuple):
+    """A `[sequences, heads]` tensor with any strides."""
+
+    base: tl.tensor
+    sequence_stride: tl.tensor
+    head_stride: tl.tensor
 
 
 class Scoring(NamedTuple):
@@ -18,38 +29,67 @@ class Scoring(NamedTuple):
     unit: tl.tensor
     scale: tl.tensor | None
     softcap: tl.tensor | None
-    slopes: tl.tensor | None  # pointer
-    slope_batch_stride: tl.tensor | None
-    slope_head_stride: tl.tensor | None
+    slopes: PerHead | None
     sinks: tl.tensor | None  # pointer
     sink_stride: tl.tensor | None
+    q_descale: PerHead | None
+    k_descale: PerHead | None
+    v_descale: PerHead | None
     fast_tanh: tl.constexpr
+    boost: tl.constexpr  # Weights are `2 ** boost` times too large, so that fewer of them underflow in fp8
 
 
 @triton.jit
 def load_slope(scoring: Scoring, sequence: Sequence, head: tl.tensor) -> tl.tensor:
-    slope = 0.0
-    if scoring.slopes is not None:
-        row = scoring.slopes + sequence.number.to(tl.int64) * scoring.slope_batch_stride
-        # Tokens outside the packed sequences have no row of slopes.
+    return load_per_head(scoring.slopes, sequence, head, 0.0)
+
+
+@triton.jit
+def load_descale(scoring: Scoring, sequence: Sequence, kv_head: tl.tensor) -> tl.tensor:
+    """Of the dot products."""
+    q_descale = load_per_head(scoring.q_descale, sequence, kv_head, 1.0)
+    return q_descale * load_per_head(scoring.k_descale, sequence, kv_head, 1.0)
+
+
+@triton.jit
+def load_per_head(table: "PerHead | None", sequence: Sequence, head: tl.tensor, DEFAULT: tl.constexpr) -> tl.tensor:
+    value = DEFAULT
+    if table is not None:
+        row = table.base + sequence.number.to(tl.int64) * table.sequence_stride
+        # Tokens outside the packed sequences have no row.
         has_pairs = (sequence.queries.length > 0) & (sequence.keys.length > 0)
-        slope = tl.load(row + tl.cast(head, tl.int64) * scoring.slope_head_stride, has_pairs, other=0.0).to(tl.float32)
-    return slope
+        value = tl.load(row + tl.cast(head, tl.int64) * table.head_stride, has_pairs, other=DEFAULT).to(tl.float32)
+    return value
+
+
+@triton.jit
+def unit_of(scoring: Scoring, descale: tl.tensor) -> tl.tensor:
+    """The descale goes wherever the scale does. A unit of 0 would turn masked scores into NaN."""
+    unit = scoring.unit
+    if scoring.scale is None and (scoring.q_descale is not None or scoring.k_descale is not None):
+        unit = tl.maximum(unit * descale, LEAST_UNIT)
+    return unit
 
 
 @triton.jit
 def adjust(
-    scores: tl.tensor, scoring: Scoring, slope: tl.tensor, diagonal: tl.tensor, down: tl.tensor, across: tl.tensor
+    scores: tl.tensor,
+    scoring: Scoring,
+    descale: tl.tensor,
+    slope: tl.tensor,
+    diagonal: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
 ) -> tl.tensor:
-    return add_alibi(scale_and_cap(scores, scoring), scoring, slope, diagonal, down, across)
+    return add_alibi(scale_and_cap(scores, scoring, descale), scoring, slope, diagonal, down, across)
 
 
 @triton.jit
-def scale_and_cap(scores: tl.tensor, scoring: Scoring) -> tl.tensor:
+def scale_and_cap(scores: tl.tensor, scoring: Scoring, descale: tl.tensor = 1.0) -> tl.tensor:
     if scoring.softcap is not None:
-        scores = scoring.softcap * _tanh(scores * (scoring.scale / scoring.softcap), scoring.fast_tanh)
+        scores = scoring.softcap * _tanh(scores * (scoring.scale * descale / scoring.softcap), scoring.fast_tanh)
     elif scoring.scale is not None:
-        scores *= scoring.scale
+        scores *= scoring.scale * descale
     return scores
 
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from attnkern.triton.device.schedule import Tile
-from attnkern.triton.device.scoring import Scoring
+from attnkern.triton.device.scoring import Scoring, load_descale, load_per_head, unit_of
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -19,15 +19,22 @@ class Exponent(NamedTuple):
 
 
 @triton.jit
-def raise_top(scores: tl.tensor, top: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, Exponent, tl.tensor]:
+def raise_top(
+    scores: tl.tensor, top: tl.tensor, unit: tl.tensor, BOOST: tl.constexpr
+) -> tuple[tl.tensor, Exponent, tl.tensor]:
     """The `top` after one more block, how to weigh that block, and the factor by which earlier weights decay."""
     new_top = tl.maximum(top, tl.max(scores, 1))
     anchor = tl.where(new_top == float("-inf"), 0.0, new_top)
     # One fma per score leaves the rounding error of `anchor * rate` in the exponent, and huge logits would overflow.
     # A power of two multiplies exactly. From 2**23 up a logit has no fraction left, so the swap loses nothing.
     rate = unit * LOG2_E
-    rate = tl.where(tl.abs(anchor * rate) < 2.0**23, rate, _nearest_power_of_two(rate))
-    return new_top, Exponent(rate, anchor * -rate), tl.exp2((top - anchor) * rate)
+    has_fraction = tl.abs(anchor * rate) < 2.0**23
+    rate = tl.where(has_fraction, rate, _nearest_power_of_two(rate))
+    offset = anchor * -rate
+    if BOOST:
+        # Beside a huge logit it could round up, and overflow fp8. Leaving it out is within the rounding of that lse.
+        offset += tl.where(has_fraction, BOOST, 0.0)
+    return new_top, Exponent(rate, offset), tl.exp2((top - anchor) * rate)
 
 
 @triton.jit
@@ -36,9 +43,13 @@ def weigh(scores: tl.tensor, exponent: Exponent) -> tl.tensor:
 
 
 @triton.jit
-def finish(top: tl.tensor, total: tl.tensor, scoring: Scoring, tile: Tile) -> tuple[tl.tensor, tl.tensor]:
+def finish(
+    top: tl.tensor, total: tl.tensor, scoring: Scoring, tile: Tile, kv_head: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """The factor that turns the weighted sum of values into the output, and the natural log-sum-exp."""
-    top *= scoring.unit
+    descale = load_descale(scoring, tile.sequence, kv_head)
+    top *= unit_of(scoring, descale)
+    total *= 2.0**-scoring.boost
     kept = 1.0
     if scoring.sinks is not None:
         sink = tl.load(scoring.sinks + tile.head.to(tl.int64) * scoring.sink_stride).to(tl.float32)
@@ -48,7 +59,9 @@ def finish(top: tl.tensor, total: tl.tensor, scoring: Scoring, tile: Tile) -> tu
         top = tl.maximum(top, sink)
     # A row that saw no key has summed no value, and its top is still -inf.
     total = tl.where(total == 0, 1.0, total) * tile.sequence.poison
-    return kept / total, top + tl.log(total)
+    total *= tl.where(descale >= 0, 1.0, float("nan"))  # `unit_of` cannot carry a sign
+    gain = load_per_head(scoring.v_descale, tile.sequence, kv_head, 1.0) * 2.0**-scoring.boost
+    return kept / total * gain, top + tl.log(total)
 
 
 @triton.jit

@@ -41,6 +41,8 @@ def load_tile(source: "Source", span: Span, head: tl.tensor, row: tl.tensor) -> 
 
 @triton.jit
 def store_tile(target: "Source", span: Span, head: tl.tensor, row: tl.tensor, tile: tl.tensor) -> None:
+    """A cast to fp8 saturates."""
+    tile = tile.to(target.dtype if isinstance(target, tl.tensor_descriptor) else target.base.dtype.element_ty)
     if isinstance(target, tl.tensor_descriptor):
         target.store(tma_corner(span, head, row, 0, len(target.block_shape)), tile.reshape(target.block_shape))
     else:

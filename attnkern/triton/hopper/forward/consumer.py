@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from attnkern.triton.device.dropout import kept, stream_of
 from attnkern.triton.device.masking import Band, mask, position
 from attnkern.triton.device.schedule import Tile, step_count
-from attnkern.triton.device.scoring import adjust, load_slope
+from attnkern.triton.device.scoring import adjust, load_descale, load_slope, unit_of
 from attnkern.triton.device.sequences import dense_sequence
 from attnkern.triton.device.softmax import raise_top, weigh
 from attnkern.triton.hopper.barriers import give_turn, take_turn
@@ -55,6 +55,7 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
         tile = Tile(whole.sequence, whole.head, whole.row + INDEX * WARPGROUP_ROWS)
         band = Band(tile.sequence.queries.length, tile.sequence.keys.length, work.left, work.right)
         slope = load_slope(work.scoring, tile.sequence, tile.head)
+        descale = load_descale(work.scoring, tile.sequence, tile.head // work.group)
         stream = stream_of(work.dropout, tile.sequence.number, tile.head)
         q_ticket = step * work.consumers + INDEX
         wait(work.q, q_ticket)
@@ -75,9 +76,9 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
             if block == (end - 1 if work.queries_in_registers else first):
                 release(work.q, q_ticket)
             key = block * work.keys
-            scores = adjust(scores, work.scoring, slope, position(band, tile.row) - key, down, across)
+            scores = adjust(scores, work.scoring, descale, slope, position(band, tile.row) - key, down, across)
             scores = mask(scores, band, tile.row, key, down, across)
-            top, exponent, decay = raise_top(scores, top, work.scoring.unit)
+            top, exponent, decay = raise_top(scores, top, unit_of(work.scoring, descale), work.scoring.boost)
             # Already satisfied. It ends the basic block, so ptxas cannot lift the wait below above the maximum.
             wait(work.v, ticket)
 

@@ -16,7 +16,7 @@ from attnkern.triton.hopper.stores import rows_from, store_part
 def write_tile(work: Work, tile: Tile, acc: gl.tuple, top: gl.tensor, lane_totals: gl.tensor) -> None:
     by_row: gl.constexpr = top.type.layout
     total = gl.convert_layout(gl.sum(lane_totals, 1), by_row, assert_trivial=True)
-    factor, lse = finish(top, total, work.scoring, tile)
+    factor, lse = finish(top, total, work.scoring, tile, tile.head // work.group)
     factor *= gain_of(work.dropout)
     queries = tile.sequence.queries
     rows, inside = rows_from(queries, tile.row, by_row)

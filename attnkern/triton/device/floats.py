@@ -1,0 +1,35 @@
+"""Products and conversions whose form depends on the formats of Q, K and V."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def widen(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Exact. A GPU converts fp8 to float16 only, and from there to bfloat16 far faster by way of float32."""
+    if x.dtype != DTYPE:
+        x = x.to(tl.float16)
+        if not DTYPE.is_fp16():
+            x = x.to(tl.float32).to(DTYPE)
+    return x
+
+
+@triton.jit
+def score_product(queries: tl.tensor, keys: tl.tensor, acc: "tl.tensor | None" = None) -> tl.tensor:
+    # "ieee" matters only to float32 inputs, which Triton would otherwise round to TF32.
+    return tl.dot(queries, widen(keys, queries.dtype).T, acc, input_precision="ieee")
+
+
+@triton.jit
+def value_product(
+    weights: tl.tensor, values: tl.tensor, acc: tl.tensor, decay: tl.tensor, QUERIES: tl.constexpr
+) -> tl.tensor:
+    """`acc * decay + weights @ values`, with operands as wide as the dtype of the QUERIES."""
+    if QUERIES.is_fp8():
+        # An fp8 product keeps about 13 bits of its running sum, so each block is summed alone and then added.
+        acc = tl.dot(weights.to(tl.float8e4nv), values, acc * decay[:, None], max_num_imprecise_acc=values.shape[0])
+    else:
+        if values.dtype.is_fp8():
+            values = widen(values, tl.float32 if QUERIES.is_fp32() else tl.float16)
+        acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
+    return acc
