@@ -36,6 +36,8 @@ def compile_backward(
 ) -> tuple[CompiledKernel, ...]:
     """The kernels of that call's backward pass, for a dense gradient of the output and, with `return_lse`, the lse."""
     problem, kernel, card = _checked(validate_either(q, k, v, **options), variant, capability)
+    if kernel.plan_backward is None:
+        raise Unsupported(f"variant {variant!r} has no backward pass")
     out, lse = problem.new_out(), problem.new_lse()
     outcome = Outcome(out, lse, d_out=out, d_lse=lse if problem.return_lse else None)
     return () if problem.is_empty else _compiled(kernel.plan_backward(problem, outcome, card), card)

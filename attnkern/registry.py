@@ -12,6 +12,7 @@ VARIANTS: tuple[Variant, ...] = (
     triton.TRITON,
     triton.TRITON_PERSISTENT_TMA,
     triton.TRITON_PERSISTENT,
+    triton.SPLIT_KV,
     reference.TORCH,
     flex.FLEX_INDUCTOR,
     flex.FLEX_EAGER,

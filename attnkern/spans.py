@@ -1,6 +1,6 @@
 """Where each packed sequence lies, whatever its offsets hold. Nothing here waits for the device.
 
-The kernels make the same repair of bad offsets, in `triton/directory.py`. The two must agree.
+The kernels make the same repair of bad offsets, in `triton/device/offsets.py`. The two must agree.
 """
 
 from typing import NamedTuple

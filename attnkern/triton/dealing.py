@@ -44,7 +44,7 @@ def _deal(
     tiles, sorted_tiles = all_heads * tiles_per_head, math.ceil(laps * resident)
     pairs = sorted_heads = 0
     listing, preparation = None, []
-    if problem.is_packed:
+    if problem.is_packed or problem.is_cached:
         launch, listing, tiles = directory.plan(problem, heads, rows, sorted_tiles, of_keys=of_keys, order=order)
         preparation.append(launch)
     elif order == "sections" or (tiles_per_head > 1 and _is_uneven(problem)):

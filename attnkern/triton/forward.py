@@ -10,16 +10,19 @@ from attnkern.problem import Problem
 from attnkern.triton import tuning
 from attnkern.triton.card import Card
 from attnkern.triton.dealing import SIZE_PARAMETERS, deal_tiles
+from attnkern.triton.device.cache import PageTable
 from attnkern.triton.device.dropout import Dropout, gain_of, kept, stream_of
 from attnkern.triton.device.floats import score_product, value_product
 from attnkern.triton.device.masking import Band, mask, position, seen_blocks
-from attnkern.triton.device.schedule import Schedule, is_spare, step_count, tile_at
+from attnkern.triton.device.schedule import Schedule, in_cache, is_spare, step_count, tile_at
 from attnkern.triton.device.scoring import Scoring, adjust, load_descale, load_slope, unit_of
 from attnkern.triton.device.sequences import first_statistic
 from attnkern.triton.device.softmax import finish, raise_top, weigh
 from attnkern.triton.device.tiles import Source, load_tile, store_tile
 from attnkern.triton.launch import Launch, Plan, block_width, dropout_of, least_width, scoring_of, settings_arguments
+from attnkern.triton.requests import page_table_of
 from attnkern.triton.sources import new_target, source_of
+from attnkern.triton.split.launcher import short_launches
 
 
 @triton.jit(do_not_specialize=SIZE_PARAMETERS)
@@ -27,6 +30,7 @@ def portable_forward(
     q: "Source",
     k: "Source",
     v: "Source",
+    table: "PageTable | None",
     out: "Source",
     lse: tl.tensor,
     scoring: Scoring,
@@ -46,6 +50,8 @@ def portable_forward(
     KEYS: tl.constexpr,
     DIM_V: tl.constexpr,
     PERSISTENT: tl.constexpr,
+    CACHED: tl.constexpr,
+    PACKED: tl.constexpr,
 ) -> None:
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
     if is_spare(schedule):
@@ -53,6 +59,8 @@ def portable_forward(
     down, across = tl.arange(0, ROWS), tl.arange(0, KEYS)
     for step in range(step_count(schedule) if PERSISTENT else 1):
         tile = tile_at(schedule, step, ROWS, PERSISTENT)
+        if CACHED:
+            tile = in_cache(tile, PACKED)
         sequence, head, row = tile
         band = Band(sequence.queries.length, sequence.keys.length, left, right)
         kv_head = head // group
@@ -64,7 +72,7 @@ def portable_forward(
         acc = tl.zeros([ROWS, DIM_V], tl.float32)
         first, end = seen_blocks(band, row, ROWS, KEYS, AT_LEAST=1)
         for key in range(first * KEYS, end * KEYS, KEYS):
-            scores = score_product(queries, load_tile(k, sequence.keys, kv_head, key))
+            scores = score_product(queries, load_tile(k, sequence.keys, kv_head, key, table))
             scores = adjust(scores, scoring, descale, slope, position(band, row) - key, down, across)
             scores = mask(scores, band, row, key, down, across)
             top, exponent, decay = raise_top(scores, top, unit_of(scoring, descale), scoring.boost)
@@ -72,7 +80,7 @@ def portable_forward(
             total = total * decay + tl.sum(weights, 1)
             if dropout is not None:
                 weights = tl.where(kept(dropout, stream, (row + down)[:, None], (key + across)[None, :]), weights, 0.0)
-            values = load_tile(v, sequence.keys, kv_head, key)
+            values = load_tile(v, sequence.keys, kv_head, key, table)
             acc = value_product(weights, values, acc, decay, queries.dtype)
         factor, row_lse = finish(top, total, scoring, tile, kv_head)
         factor *= gain_of(dropout)
@@ -95,17 +103,22 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
     lse = problem.new_lse()
     least = least_width(problem)
     source = partial(source_of, use_tma=use_tma, is_packed=problem.is_packed, least=least)
+    # TMA can follow neither small pages nor the length of each request.
+    keys = partial(source, rows=settings.keys, use_tma=use_tma and not problem.is_cached)
     arguments = {
         "q": source(problem.q, settings.rows),
-        "k": source(problem.k, settings.keys),
-        "v": source(problem.v, settings.keys),
+        "k": keys(problem.k),
+        "v": keys(problem.v),
+        "table": page_table_of(problem),
         "out": source(out, settings.rows, use_tma=stores_by_tma),
         "lse": lse,
         "scoring": scoring_of(problem, fp8_weights=problem.q.itemsize == 1),
         "dropout": dropout_of(problem),
         **deal.arguments,
         "DIM_V": block_width(problem.dim_v, least),
+        "CACHED": problem.is_cached,
+        "PACKED": problem.is_packed,
         **settings_arguments(settings, persistent=persistent),
     }
     launch = Launch(portable_forward, deal.programs, arguments)
-    return Plan((*deal.preparation, launch), lambda: (out.contiguous(), lse))
+    return Plan((*deal.preparation, launch, *short_launches(problem, card, out, lse)), lambda: (out.contiguous(), lse))

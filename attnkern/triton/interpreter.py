@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnkern import fp8
-from attnkern.problem import Gradients, Outcome, Problem
+from attnkern.problem import Gradients, NewTokens, Outcome, Problem
 from attnkern.triton.card import INTERPRETED
 
 _LACKING = (torch.bfloat16, *fp8.DTYPES)
@@ -14,6 +14,22 @@ _LACKING = (torch.bfloat16, *fp8.DTYPES)
 
 def lacks_a_dtype(problem: Problem) -> bool:
     return INTERPRETED and any(dtype in _LACKING for dtype in (problem.q.dtype, problem.k.dtype, problem.result_dtype))
+
+
+def cannot_quantise(problem: Problem, new: NewTokens) -> bool:
+    return INTERPRETED and problem.k.dtype in fp8.DTYPES and not new.k.dtype == new.v.dtype == problem.k.dtype
+
+
+def append(run: Callable[[Problem, NewTokens], None], problem: Problem, new: NewTokens) -> None:
+    wide = _widened(problem)._replace(
+        k_descale=None if new.k.itemsize == 1 else problem.k_descale,
+        v_descale=None if new.v.itemsize == 1 else problem.v_descale,
+    )
+    run(wide, NewTokens(new.k.float(), new.v.float()))
+    for cache, after in ((problem.k, wide.k), (problem.v, wide.v)):
+        # The other slots keep their bits, which a cast of infinity or NaN would not.
+        written = after.view(torch.int32) != cache.float().view(torch.int32)
+        cache.view(torch.uint8)[written] = fp8.cast(after[written], cache.dtype).view(torch.uint8)
 
 
 def forward(run: Callable[[Problem], tuple[Tensor, Tensor]], problem: Problem) -> tuple[Tensor, Tensor]:

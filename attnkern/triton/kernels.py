@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from attnkern import fp8
-from attnkern.problem import Gradients, Outcome, Problem
-from attnkern.triton import backward, forward, interpreter
+from attnkern.problem import Gradients, NewTokens, Outcome, Problem
+from attnkern.triton import append, backward, forward, interpreter
 from attnkern.triton.card import Card, card_of
 from attnkern.triton.launch import Plan, Results
-from attnkern.triton.tuning import MAX_HEAD_DIM
+from attnkern.triton.split import launcher as split
+from attnkern.triton.split import tuning as split_tuning
+from attnkern.triton.tuning import MAX_HEAD_DIMS, HeadDims
 
 # Gluon is experimental. A release that renames part of it must not take the other variants down.
 _GLUON_ERROR: str | None = None
@@ -32,9 +34,10 @@ _OLDEST_FOR_FP8 = (8, 9)
 
 class Kernel(NamedTuple):
     plan_forward: Callable[[Problem, Card], Plan[tuple[Tensor, Tensor]]]
-    plan_backward: Callable[[Problem, Outcome, Card], Plan[Gradients]]
+    plan_backward: Callable[[Problem, Outcome, Card], Plan[Gradients]] | None  # None is a kernel for serving alone
     oldest: tuple[int, int]  # compute capability
     dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32, *fp8.DTYPES)
+    head_dims: HeadDims = MAX_HEAD_DIMS
     sm90_gluon: bool = False  # later cards dropped its instructions, and the interpreter never runs Gluon
 
     def run_forward(self, problem: Problem) -> tuple[Tensor, Tensor]:
@@ -45,6 +48,7 @@ class Kernel(NamedTuple):
     def run_backward(self, problem: Problem, outcome: Outcome) -> Gradients:
         if interpreter.lacks_a_dtype(problem):
             return interpreter.backward(self.run_backward, problem, outcome)
+        assert self.plan_backward is not None
         return _carry_out(self.plan_backward(problem, outcome, card_of(problem.q.device)), problem)
 
     def card_objections(self, problem: Problem, card: Card) -> Iterator[str]:
@@ -58,20 +62,40 @@ class Kernel(NamedTuple):
             yield f"needs {_sm(_OLDEST_FOR_FP8)} or later for fp8, and this GPU is {_sm(card.capability)}"
 
     def input_objections(self, problem: Problem) -> Iterator[str]:
-        if problem.is_cached or (self.sm90_gluon and problem.k.itemsize == 1):
+        if self.plan_backward is None:
+            yield from _training_objections(problem)
+        if self.sm90_gluon and (problem.is_cached or problem.k.itemsize == 1):
             yield "it has no caches or fp8"
         if problem.q.dtype not in self.dtypes:
             yield f"takes {', '.join(map(str, self.dtypes))}, not {problem.q.dtype}"
-        if (dim := max(problem.dim, problem.dim_v)) > MAX_HEAD_DIM:
-            yield f"takes head dims up to {MAX_HEAD_DIM}, not {dim}"
+        for names, dim, most in zip(("q and k", "v"), (problem.dim, problem.dim_v), self.head_dims, strict=True):
+            if dim > most:
+                yield f"takes {names} with head dims up to {most}, not {dim}"
         if (length := max(problem.seq_q, problem.seq_k)) > _MAX_LENGTH:
             yield f"takes lengths up to {_MAX_LENGTH}, not {length}"
-        if problem.sequences > _MAX_SEQUENCES and problem.is_packed:
-            yield f"takes up to {_MAX_SEQUENCES} packed sequences, not {problem.sequences}"
+        if problem.sequences > _MAX_SEQUENCES and (problem.is_packed or problem.is_cached):
+            yield f"takes up to {_MAX_SEQUENCES} requests or packed sequences, not {problem.sequences}"
         if (rows := problem.batch * problem.heads * problem.seq_q) > _MAX_ROWS:
             yield f"takes up to {_MAX_ROWS} query rows over the batch and heads, not {rows}"
         if (rows := problem.batch * problem.heads * problem.seq_k) > _MAX_ROWS and problem.needs_gradient:
             yield f"takes gradients of up to {_MAX_ROWS} keys over the batch and query heads, not {rows}"
+
+
+def run_append(problem: Problem, new: NewTokens) -> None:
+    if not (problem.k.numel() and problem.seq_k and problem.sequences):
+        return
+    if interpreter.cannot_quantise(problem, new):
+        return interpreter.append(run_append, problem, new)
+    _carry_out(append.plan(problem, new), problem)
+
+
+def _training_objections(problem: Problem) -> Iterator[str]:
+    if problem.needs_gradient:
+        yield "has no backward pass, and an input requires grad"
+    if problem.dropout_p:
+        yield "has no dropout"
+    if problem.cu_seqlens_k is not None:
+        yield "takes no packed keys"
 
 
 def _carry_out(plan: Plan[Results], problem: Problem) -> Results:
@@ -106,4 +130,5 @@ KERNELS = {
     "triton": _portable(use_tma=False, persistent=False),
     "triton_persistent_tma": _portable(use_tma=True, persistent=True),
     "triton_persistent": _portable(use_tma=False, persistent=True),
+    "split_kv": Kernel(split.plan, None, oldest=(8, 0), head_dims=split_tuning.MAX_HEAD_DIMS),
 }

@@ -1,5 +1,6 @@
 """Kernels with their arguments, and the arguments that every attention kernel takes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -45,6 +46,14 @@ class Plan(NamedTuple, Generic[Results]):
 def block_width(dim: int, least: int = 16) -> int:
     """The narrowest power of two that holds a head dim and that the tensor cores take."""
     return max(least, 1 << (dim - 1).bit_length())
+
+
+@functools.cache
+def column_parts(columns: int, least: int = 16) -> tuple[int, ...]:
+    """The one or two powers of two that cover the columns with the least padding."""
+    main = block_width(columns, least) // 2
+    tail = block_width(columns - main, least)
+    return (main, tail) if main >= 64 and tail < main else (2 * main,)
 
 
 def least_width(problem: Problem) -> int:

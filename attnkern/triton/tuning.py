@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from attnkern.problem import Problem
 from attnkern.triton.card import Card
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIMS = (256, 256)
 
 HeadDims = tuple[int, int]  # of Q and K, and of V
 Settings = TypeVar("Settings")
@@ -40,8 +40,8 @@ def hopper_settings(problem: Problem) -> HopperSettings:
     is_long = sum(problem.keys_seen_at_ends) >= 2 * LONG_ROW_KEYS
     # ALiBi makes three consumers slower than two, and dropout makes them spill.
     if is_long and problem.alibi_slopes is None and not problem.dropout_p:
-        return _look_up(problem, HOPPER_LONG, HOPPER)
-    return _look_up(problem, HOPPER)
+        return look_up(problem, HOPPER_LONG, HOPPER)
+    return look_up(problem, HOPPER)
 
 
 class HopperBackwardSettings(NamedTuple):
@@ -63,7 +63,7 @@ HOPPER_BACKWARD: Mapping[HeadDims, HopperBackwardSettings] = {
 
 
 def hopper_backward_settings(problem: Problem) -> HopperBackwardSettings:
-    settings = _look_up(problem, HOPPER_BACKWARD)
+    settings = look_up(problem, HOPPER_BACKWARD)
     # These keep a second number for each weight, and 128 queries would spill.
     return settings._replace(rows=64) if problem.softcap is not None or problem.dropout_p else settings
 
@@ -108,12 +108,12 @@ PORTABLE_FLOAT32: Mapping[HeadDims, PortableSettings] = {
 
 def portable_settings(problem: Problem, card: Card, *, persistent: bool) -> PortableSettings:
     if problem.q.element_size() == 4:
-        return _look_up(problem, PORTABLE_FLOAT32)
+        return look_up(problem, PORTABLE_FLOAT32)
     if card.capability != (9, 0):
-        return _look_up(problem, PORTABLE_OTHER)
+        return look_up(problem, PORTABLE_OTHER)
     if problem.q.element_size() == 1:
-        return _look_up(problem, FP8_SM90)
-    return _look_up(problem, PERSISTENT_SM90 if persistent else PORTABLE_SM90)
+        return look_up(problem, FP8_SM90)
+    return look_up(problem, PERSISTENT_SM90 if persistent else PORTABLE_SM90)
 
 
 class BackwardSettings(NamedTuple):
@@ -159,10 +159,10 @@ BACKWARD_FLOAT32: Mapping[HeadDims, BackwardSettings] = {
 
 def portable_backward_settings(problem: Problem, card: Card) -> BackwardSettings:
     if problem.q.element_size() == 4:
-        return _look_up(problem, BACKWARD_FLOAT32)
-    return _look_up(problem, BACKWARD_SM90 if card.capability == (9, 0) else BACKWARD_OTHER)
+        return look_up(problem, BACKWARD_FLOAT32)
+    return look_up(problem, BACKWARD_SM90 if card.capability == (9, 0) else BACKWARD_OTHER)
 
 
-def _look_up(problem: Problem, *tables: Mapping[HeadDims, Settings]) -> Settings:
+def look_up(problem: Problem, *tables: Mapping[HeadDims, Settings]) -> Settings:
     rows = itertools.chain.from_iterable(table.items() for table in tables)
     return next(row for (dim, dim_v), row in rows if problem.dim <= dim and problem.dim_v <= dim_v)

@@ -2,13 +2,14 @@
 
 import importlib.util
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy
 import torch
 from numpy.lib import NumpyVersion
 
-from attnkern.ops import as_op
+from attnkern.ops import as_append_op, as_op
 from attnkern.problem import Problem
 from attnkern.variant import Variant
 
@@ -17,7 +18,8 @@ if _INSTALLED:
     import triton
 
     from attnkern.triton.card import INTERPRETED, card_of
-    from attnkern.triton.kernels import KERNELS
+    from attnkern.triton.kernels import KERNELS, run_append
+    from attnkern.triton.requests import short_queries
 
     _NUMPY_BREAKS_INTERPRETER = triton.__version__.startswith("3.6.") and NumpyVersion(numpy.__version__) >= "2.4.0"
 
@@ -40,13 +42,20 @@ def _objections(name: str, problem: Problem) -> Iterator[str]:
     yield from kernel.input_objections(problem)
 
 
+def _has_few_queries(problem: Problem) -> bool:
+    return _INSTALLED and problem.longest_q <= short_queries(problem)
+
+
+_append = as_append_op("triton", lambda problem, new: run_append(problem, new))
+
+
 def _variant(name: str) -> Variant:
     forward = as_op(
         name,
         lambda problem: KERNELS[name].run_forward(problem),
         lambda problem, outcome: KERNELS[name].run_backward(problem, outcome),
     )
-    return Variant(name, forward, partial(_objections, name), default_on="cuda")
+    return Variant(name, forward, partial(_objections, name), default_on="cuda", append=_append)
 
 
 HOPPER = _variant("hopper")
@@ -54,3 +63,4 @@ TRITON = _variant("triton")
 TRITON_TMA = _variant("triton_tma")
 TRITON_PERSISTENT = _variant("triton_persistent")
 TRITON_PERSISTENT_TMA = _variant("triton_persistent_tma")
+SPLIT_KV = replace(_variant("split_kv"), leads=_has_few_queries)

@@ -1,4 +1,4 @@
-"""The directory of a packed call: one int32 array that tells a kernel which sequence each of its tiles belongs to.
+"""The directory of a packed or cached call: one int32 array that tells which sequence each tile belongs to.
 
 It holds the counts of tiles and of pairs, then for each tile the index of its sequence's record, then the records.
 """

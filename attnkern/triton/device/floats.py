@@ -15,6 +15,13 @@ def widen(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def float16_magnitude(x: tl.tensor) -> tl.tensor:
+    """For each row, a power of two by which it can be divided to fit float16, its small numbers too."""
+    largest = tl.maximum(tl.max(tl.abs(x.to(tl.float32)), 1), 2.0**-100)
+    return (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * 2.0**-14
+
+
+@triton.jit
 def score_product(queries: tl.tensor, keys: tl.tensor, acc: "tl.tensor | None" = None) -> tl.tensor:
     # "ieee" matters only to float32 inputs, which Triton would otherwise round to TF32.
     return tl.dot(queries, widen(keys, queries.dtype).T, acc, input_precision="ieee")
@@ -30,6 +37,20 @@ def value_product(
         acc = tl.dot(weights.to(tl.float8e4nv), values, acc * decay[:, None], max_num_imprecise_acc=values.shape[0])
     else:
         if values.dtype.is_fp8():
-            values = widen(values, tl.float32 if QUERIES.is_fp32() else tl.float16)
+            values = widen(values, tl.float32) if QUERIES.is_fp32() else _widen_where_loaded(values)
         acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
     return acc
+
+
+@triton.jit
+def _widen_where_loaded(x: tl.tensor) -> tl.tensor:
+    """To float16. Triton would move a plain cast behind the transposition of V, which then goes a byte at a time."""
+    PAIR: tl.constexpr = "e4m3x2" if x.dtype.is_fp8e4nv() else "e5m2x2"
+    return tl.inline_asm_elementwise(
+        f"{{ .reg .b16 a, b; mov.b32 {{a, b}}, $2; cvt.rn.f16x2.{PAIR} $0, a; cvt.rn.f16x2.{PAIR} $1, b; }}",
+        "=r,=r,r",
+        [x.to(tl.int8, bitcast=True)],
+        tl.float16,
+        is_pure=False,
+        pack=4,
+    )

@@ -38,6 +38,23 @@ def seen_blocks(
 
 
 @triton.jit
+def seen_keys(band: Band, first_query: tl.tensor, last_query: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The half-open range of keys that a run of queries can see."""
+    first = 0 if band.left is None else tl.maximum(position(band, first_query) - band.left, 0)
+    return first, tl.minimum(position(band, last_query) + band.right + 1, band.seq_k)
+
+
+@triton.jit
+def sees(band: Band, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """The mask of a tile whose rows are any queries."""
+    first, end = seen_keys(band, queries[:, None], queries[:, None])
+    seen = keys[None, :] < end
+    if band.left is not None:
+        seen &= keys[None, :] >= first
+    return seen
+
+
+@triton.jit
 def mask(
     scores: tl.tensor, band: Band, row: tl.tensor, key: tl.tensor, down: tl.tensor, across: tl.tensor
 ) -> tl.tensor:

@@ -5,7 +5,8 @@ causal mask tiles differ in length, and two things let all programs end together
 pairs, a long one with a short one, so that all deals cost the same. The tiles of the last heads are dealt singly,
 sorted from long to short, to the programs in order and then in reverse.
 
-Packed sequences come one after the other, the longest first, as their directory lists them.
+Packed sequences come one after the other, the longest first, as their directory lists them. So do the requests of a
+cache.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,7 @@ import triton
 import triton.language as tl
 
 from attnkern.triton.device.directory import PAIRS, TILES, look_up
-from attnkern.triton.device.sequences import Sequence, dense_sequence
+from attnkern.triton.device.sequences import Sequence, Span, dense_sequence
 
 
 class Schedule(NamedTuple):
@@ -69,6 +70,14 @@ def tile_at(schedule: Schedule, step: tl.tensor, ROWS: tl.constexpr, PERSISTENT:
 def tile_in_sections(schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr) -> Tile:
     """For tiles that go to whichever program is free: all heads are sorted, in sections of `sorted_heads`."""
     return _numbered_tile(schedule, number, ROWS, _place_in_sections)
+
+
+@triton.jit
+def in_cache(tile: Tile, IS_PACKED: tl.constexpr) -> Tile:
+    """A directory puts every sequence in a batch of one. In a cache it has its own entry, as do dense queries."""
+    number, queries, keys, poison = tile.sequence
+    queries = Span(queries.batch if IS_PACKED else number, queries.start, queries.length)
+    return Tile(Sequence(number, queries, Span(number, keys.start, keys.length), poison), tile.head, tile.row)
 
 
 @triton.jit

@@ -35,6 +35,7 @@ class Scoring(NamedTuple):
     q_descale: PerHead | None
     k_descale: PerHead | None
     v_descale: PerHead | None
+    # These come last. Triton 3.6 forgets a stride of 1 in a tuple inside a tuple, unless a constant follows it.
     fast_tanh: tl.constexpr
     boost: tl.constexpr  # Weights are `2 ** boost` times too large, so that fewer of them underflow in fp8
 

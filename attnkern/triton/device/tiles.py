@@ -1,10 +1,11 @@
-"""Loads and stores a tile of rows of one head, through pointers or through a TMA descriptor."""
+"""Loads and stores a tile of rows of one head, through pointers, a page table or a TMA descriptor."""
 
 from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
 
+from attnkern.triton.device.cache import PageTable, find_pages
 from attnkern.triton.device.sequences import Span, tma_corner
 
 
@@ -28,30 +29,65 @@ Source: TypeAlias = Pointers | tl.tensor_descriptor
 
 
 @triton.jit
-def load_tile(source: "Source", span: Span, head: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """Zeros stand in for what lies past the last row or the head dim."""
+def load_tile(
+    source: "Source", span: Span, head: tl.tensor, row: tl.tensor, table: "PageTable | None" = None
+) -> tl.tensor:
+    """Zeros stand in for what lies past the last row or the head dim. With a table, the batch is a pool of pages."""
     if isinstance(source, tl.tensor_descriptor):
         tile = source.load(tma_corner(span, head, row, 0, len(source.block_shape)))
         tile = tile.reshape(tile.shape[-2], tile.shape[-1])
     else:
-        addresses, inside = _locate(source, span, head, row)
+        addresses, inside = _locate(source, span, head, row, table)
         tile = tl.load(addresses, inside, other=0.0)
     return tile
 
 
 @triton.jit
-def store_tile(target: "Source", span: Span, head: tl.tensor, row: tl.tensor, tile: tl.tensor) -> None:
+def store_tile(
+    target: "Source", span: Span, head: tl.tensor, row: tl.tensor, tile: tl.tensor, table: "PageTable | None" = None
+) -> None:
     """A cast to fp8 saturates."""
-    tile = tile.to(target.dtype if isinstance(target, tl.tensor_descriptor) else target.base.dtype.element_ty)
     if isinstance(target, tl.tensor_descriptor):
-        target.store(tma_corner(span, head, row, 0, len(target.block_shape)), tile.reshape(target.block_shape))
+        target.store(
+            tma_corner(span, head, row, 0, len(target.block_shape)), tile.to(target.dtype).reshape(target.block_shape)
+        )
     else:
-        addresses, inside = _locate(target, span, head, row)
-        tl.store(addresses, tile, inside)
+        addresses, inside = _locate(target, span, head, row, table)
+        tl.store(addresses, tile.to(addresses.dtype.element_ty), inside)
 
 
 @triton.jit
-def _locate(tensor: Pointers, span: Span, head: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def locate_rows(
+    tensor: Pointers, batch: tl.tensor, row: tl.tensor, head: tl.tensor, inside: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The addresses of a tile whose rows lie anywhere, and which of them exist."""
+    across = tl.arange(0, tensor.block_dim)[None, :]
+    starts = row_starts(tensor, batch, row, head)[:, None]
+    return starts + _offset(across, tensor.dim_stride, 1), inside[:, None] & (across < tensor.dim)
+
+
+@triton.jit
+def row_starts(tensor: Pointers, batch: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
+    start = tensor.base + _offset(head, tensor.head_stride, tensor.multiple)
+    start += _offset(batch, tensor.batch_stride, tensor.multiple)
+    return start + _offset(row, tensor.row_stride, tensor.multiple)
+
+
+@triton.jit
+def _locate(
+    source: Pointers, span: Span, head: tl.tensor, row: tl.tensor, table: "PageTable | None"
+) -> tuple[tl.tensor, tl.tensor]:
+    if table is not None:
+        down = tl.arange(0, source.block_rows)
+        page, slot, inside = find_pages(table, span.batch, span.start + row + down, down < span.length - row)
+        located = locate_rows(source, page, slot, head, inside)
+    else:
+        located = _locate_in_line(source, span, head, row)
+    return located
+
+
+@triton.jit
+def _locate_in_line(tensor: Pointers, span: Span, head: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     down = tl.arange(0, tensor.block_rows)[:, None]
     across = tl.arange(0, tensor.block_dim)[None, :]
     start = tensor.base + _offset(span.batch, tensor.batch_stride, tensor.multiple)

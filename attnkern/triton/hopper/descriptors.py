@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from attnkern.triton import tma
-from attnkern.triton.launch import block_width
+from attnkern.triton.launch import column_parts
 
 
 def descriptors(
@@ -19,7 +19,7 @@ def descriptors(
     shape, strides = tma.shape_and_strides(tensor, is_packed)
     main, *tail = (
         TensorDescriptor(tensor, shape, strides, tma.box(shape, rows, width), _layout(width, len(shape)))
-        for width in _widths(columns)
+        for width in column_parts(columns)
     )
     return {name: main, f"{name}_tail": tail[0] if tail else None}
 
@@ -27,14 +27,6 @@ def descriptors(
 @gluon.jit
 def parts(main: gl.tensor, tail: "gl.tensor | None") -> gl.tuple:
     return (main,) if tail is None else (main, tail)
-
-
-@functools.cache
-def _widths(columns: int) -> tuple[int, ...]:
-    """The one or two powers of two that cover the columns with the least padding."""
-    main = block_width(columns) // 2
-    tail = block_width(columns - main)
-    return (main, tail) if main >= 64 and tail < main else (2 * main,)
 
 
 @functools.cache

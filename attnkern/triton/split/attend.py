@@ -1,0 +1,115 @@
+"""The kernel that attends one tile of rows to one part of a request's keys."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
+
+from attnkern.triton.device.cache import Cache, PageTable, page_poison
+from attnkern.triton.device.floats import float16_magnitude, score_product, value_product, widen
+from attnkern.triton.device.masking import Band, position, seen_keys, sees
+from attnkern.triton.device.offsets import Offsets
+from attnkern.triton.device.scoring import Scoring, load_descale, load_slope, scale_and_cap, unit_of
+from attnkern.triton.device.sequences import Sequence, Span
+from attnkern.triton.device.softmax import raise_top, weigh
+from attnkern.triton.device.tiles import Pointers, load_tile, locate_rows
+from attnkern.triton.requests import REQUEST_PARAMETERS
+from attnkern.triton.split.output import write_rows
+from attnkern.triton.split.work import Cutting, Rows, cut_keys, rows_at, sequence_at, slot_at
+
+SHARED_PARAMETERS = (*REQUEST_PARAMETERS, "kv_heads", "group", "left", *Cutting._fields)
+
+
+@triton.jit(do_not_specialize=(*SHARED_PARAMETERS, "right", "lanes", "longest"))
+def attend_to_part(
+    q: Pointers,
+    q_tail: "Pointers | None",  # the columns past a power of two
+    k: Pointers,
+    k_tail: "Pointers | None",
+    v: "Pointers | None",  # None if it is `k`
+    out: Pointers,
+    lse: tl.tensor,
+    part_sums: tl.tensor,
+    part_statistics: tl.tensor,
+    scoring: Scoring,
+    cache: "Cache | None",
+    table: "PageTable | None",
+    cu_seqlens_q: "tl.tensor | None",
+    stride_q: tl.tensor,
+    seq_q: tl.tensor,
+    seq_k: tl.tensor,
+    sequences: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    left: "tl.tensor | None",
+    most_parts: tl.tensor,
+    least_blocks: tl.tensor,
+    most_queries: tl.tensor,
+    right: tl.tensor,
+    lanes: tl.tensor,  # programs that share a request's tiles of rows
+    longest: tl.tensor,  # A request with more queries is left to another kernel
+    KEYS: tl.constexpr,
+    EARLY_MERGE: tl.constexpr,
+) -> None:
+    if EARLY_MERGE:
+        gdc_launch_dependents()
+    # Neighbouring programs read the same keys, and then the other heads of the same tokens.
+    lane, rest = tl.program_id(0) % lanes, tl.program_id(0) // lanes
+    kv_head, part, entry = rest % kv_heads, rest // kv_heads % most_parts, rest // kv_heads // most_parts
+    sequence = sequence_at(cache, Offsets(cu_seqlens_q, stride_q, seq_q, sequences), entry, seq_k, left)
+    cutting = Cutting(most_parts, least_blocks, most_queries)
+    parts, part_keys = cut_keys(cutting, sequence, KEYS)
+    if (part >= parts) | (sequence.queries.length > longest):
+        return
+    band = Band(sequence.queries.length, sequence.keys.length, left, right)
+    start, stop = part * part_keys, tl.minimum((part + 1) * part_keys, band.seq_k)
+    descale = load_descale(scoring, sequence, kv_head)
+    down, across = tl.arange(0, q.block_rows), tl.arange(0, KEYS)
+    for row in range(lane * q.block_rows, band.seq_q * group, lanes * q.block_rows):
+        rows = rows_at(sequence, kv_head, group, row + down)
+        queries = _load_queries(q, sequence, rows)
+        query_tails = queries if q_tail is None else _load_queries(q_tail, sequence, rows)
+        if queries.dtype.is_bf16() and k.base.dtype.element_ty.is_fp8():
+            # Narrowing the queries once costs less than widening every key beyond float16.
+            magnitude = tl.maximum(float16_magnitude(queries), float16_magnitude(query_tails))[:, None]
+            queries, query_tails = (queries / magnitude).to(tl.float16), (query_tails / magnitude).to(tl.float16)
+        else:
+            magnitude = 1.0
+        slopes = load_slope(scoring, sequence, rows.head)
+        top = tl.full([q.block_rows], float("-inf"), tl.float32)
+        total = tl.zeros([q.block_rows], tl.float32)
+        acc = tl.zeros([q.block_rows, out.block_dim], tl.float32)
+        first, end = seen_keys(band, row // group, (row + q.block_rows - 1) // group)
+        for key in range(tl.maximum(first // KEYS * KEYS, start), tl.minimum(end, stop), KEYS):
+            keys = load_tile(k, sequence.keys, kv_head, key, table)
+            scores = score_product(queries, keys)
+            if q_tail is not None:
+                scores = score_product(query_tails, load_tile(k_tail, sequence.keys, kv_head, key, table), scores)
+            scores = scale_and_cap(scores * magnitude, scoring, descale)
+            if scoring.slopes is not None:
+                distances = tl.abs(position(band, rows.query)[:, None] - (key + across)[None, :])
+                scores -= slopes[:, None] * distances.to(tl.float32)
+            scores = tl.where(sees(band, rows.query, key + across), scores, float("-inf"))
+            top, exponent, decay = raise_top(scores, top, unit_of(scoring, descale), scoring.boost)
+            weights = weigh(scores, exponent)
+            total = total * decay + tl.sum(weights, 1)
+            values = keys if v is None else load_tile(v, sequence.keys, kv_head, key, table)
+            acc = value_product(weights, values, acc, decay, queries.dtype)
+        if table is not None:
+            total *= page_poison(table, Span(sequence.number, sequence.keys.start + start, stop - start))
+        if parts == 1:
+            write_rows(out, lse, scoring, sequence, rows, kv_head, kv_heads * group, seq_q, (top, total, acc))
+        else:
+            slots = slot_at(cutting, entry * kv_heads + kv_head, group, row + down, part)
+            tl.store(part_statistics + 2 * slots, top, rows.inside)
+            tl.store(part_statistics + 2 * slots + 1, total, rows.inside)
+            sums = part_sums + slots[:, None] * out.block_dim + tl.arange(0, out.block_dim)[None, :]
+            tl.store(sums, acc, rows.inside[:, None])
+
+
+@triton.jit
+def _load_queries(q: Pointers, sequence: Sequence, rows: Rows) -> tl.tensor:
+    """Memory is the limit, so fp8 tensor cores would gain nothing for their rounding."""
+    span = sequence.queries
+    addresses, inside = locate_rows(q, span.batch, span.start + rows.query, rows.head, rows.inside)
+    queries = tl.load(addresses, inside, other=0.0)
+    return widen(queries, tl.float16 if queries.dtype.is_fp8() else queries.dtype)

@@ -1,0 +1,85 @@
+"""Chooses how to cut a problem for the card, and launches the two kernels."""
+
+import math
+
+from torch import Tensor
+
+from attnkern.problem import Problem
+from attnkern.triton.card import INTERPRETED, Card
+from attnkern.triton.device.tiles import Pointers
+from attnkern.triton.launch import Launch, Plan, block_width, column_parts, least_width, register_limit, scoring_of
+from attnkern.triton.requests import leaves_short_requests, page_table_of, request_arguments, short_queries
+from attnkern.triton.sources import pointers_to
+from attnkern.triton.split import tuning
+from attnkern.triton.split.attend import attend_to_part
+from attnkern.triton.split.merge import merge_parts
+
+
+def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
+    out, lse = problem.new_out(), problem.new_lse()
+    return Plan(_launches(problem, card, out, lse, problem.seq_q), lambda: (out, lse))
+
+
+def short_launches(problem: Problem, card: Card, out: Tensor, lse: Tensor) -> tuple[Launch, ...]:
+    """Those for the short requests of a batch whose others go to a prefill kernel."""
+    return _launches(problem, card, out, lse, short_queries(problem)) if leaves_short_requests(problem) else ()
+
+
+def _launches(problem: Problem, card: Card, out: Tensor, lse: Tensor, longest: int) -> tuple[Launch, ...]:
+    queries = max(1, min(longest, problem.longest_q))
+    settings = tuning.settings_for(problem, card, queries)
+    lanes = math.ceil(queries * problem.group / settings.rows)
+    cutting = tuning.cutting_for(problem, card, settings, queries, lanes)
+    entry_heads = (problem.sequences + 2 * problem.is_packed) * problem.kv_heads
+    rows = entry_heads * cutting.most_queries * problem.group if cutting.most_parts > 1 else 0
+    least = least_width(problem)
+    widths, width_v = column_parts(problem.dim, least), block_width(problem.dim_v, least)
+    early_merge = card.capability >= (9, 0) and not INTERPRETED
+    shared = {
+        "out": pointers_to(out, 1, width_v),
+        "lse": lse,
+        "part_sums": lse.new_empty((rows, cutting.most_parts, width_v)),
+        "part_statistics": lse.new_empty((rows, cutting.most_parts, 2)),
+        "scoring": scoring_of(problem),
+        **request_arguments(problem),
+        "kv_heads": problem.kv_heads,
+        "group": problem.group,
+        "left": problem.left,
+        **cutting._asdict(),
+        "KEYS": settings.keys,
+        "EARLY_MERGE": early_merge,
+    }
+    shares_keys = _starts_with(problem.k, problem.v) and width_v == widths[0]
+    attending = {
+        **shared,
+        **_by_columns("q", problem.q, settings.rows, widths),
+        **_by_columns("k", problem.k, settings.keys, widths),
+        "v": None if shares_keys else pointers_to(problem.v, settings.keys, width_v),
+        "table": page_table_of(problem),
+        "right": problem.seq_q if problem.right is None else problem.right,
+        "lanes": lanes,
+        "longest": longest,
+        "num_warps": settings.warps,
+        "maxnreg": register_limit(settings.resident * settings.warps),
+        # Triton shares the stages out between the loads of page ids and the loads that depend on them.
+        "num_stages": settings.stages if problem.page_table is None else 2 * settings.stages - 1,
+    }
+    attend = Launch(attend_to_part, entry_heads * cutting.most_parts * lanes, attending)
+    if not rows:
+        return (attend,)
+    return attend, Launch(merge_parts, rows, {**shared, "launch_pdl": early_merge, "num_stages": 1})
+
+
+def _by_columns(name: str, tensor: Tensor, rows: int, widths: tuple[int, ...]) -> dict[str, Pointers | None]:
+    main, *tail = widths
+    if not tail:
+        return {name: pointers_to(tensor, rows, main), f"{name}_tail": None}
+    return {
+        name: pointers_to(tensor[..., :main], rows, main),
+        f"{name}_tail": pointers_to(tensor[..., main:], rows, *tail),
+    }
+
+
+def _starts_with(k: Tensor, v: Tensor) -> bool:
+    """Whether V is a view of the first columns of K, as in MLA."""
+    return v.data_ptr() == k.data_ptr() and v.stride() == k.stride() and v.shape[3] <= k.shape[3]

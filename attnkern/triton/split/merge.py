@@ -1,0 +1,67 @@
+"""The kernel that joins the parts of one row, always in the same order."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
+
+from attnkern.triton.device.cache import Cache
+from attnkern.triton.device.offsets import Offsets
+from attnkern.triton.device.scoring import Scoring, load_descale, unit_of
+from attnkern.triton.device.softmax import raise_top, weigh
+from attnkern.triton.device.tiles import Pointers
+from attnkern.triton.split.attend import SHARED_PARAMETERS
+from attnkern.triton.split.output import write_rows
+from attnkern.triton.split.work import Cutting, cut_keys, rows_at, sequence_at, slot_at
+
+_PARTS = tl.constexpr(32)  # read at a time
+
+
+@triton.jit(do_not_specialize=SHARED_PARAMETERS)
+def merge_parts(
+    out: Pointers,
+    lse: tl.tensor,
+    part_sums: tl.tensor,
+    part_statistics: tl.tensor,
+    scoring: Scoring,
+    cache: "Cache | None",
+    cu_seqlens_q: "tl.tensor | None",
+    stride_q: tl.tensor,
+    seq_q: tl.tensor,
+    seq_k: tl.tensor,
+    sequences: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    left: "tl.tensor | None",
+    most_parts: tl.tensor,
+    least_blocks: tl.tensor,
+    most_queries: tl.tensor,
+    KEYS: tl.constexpr,
+    EARLY_MERGE: tl.constexpr,
+) -> None:
+    row, entry_head = tl.program_id(0) % (most_queries * group), tl.program_id(0) // (most_queries * group)
+    kv_head, entry = entry_head % kv_heads, entry_head // kv_heads
+    sequence = sequence_at(cache, Offsets(cu_seqlens_q, stride_q, seq_q, sequences), entry, seq_k, left)
+    cutting = Cutting(most_parts, least_blocks, most_queries)
+    parts, _ = cut_keys(cutting, sequence, KEYS)
+    unit = unit_of(scoring, load_descale(scoring, sequence, kv_head))
+    if EARLY_MERGE:
+        # Even a program with nothing to do waits, or later work could overtake the first kernel.
+        gdc_wait()
+    if (parts == 1) | (row >= sequence.queries.length * group):
+        return
+    top, total = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32)
+    acc = tl.zeros([1, out.block_dim], tl.float32)
+    for first in range(0, parts, _PARTS):
+        part = first + tl.arange(0, _PARTS)
+        slots, exists = slot_at(cutting, entry_head, group, row, part), part < parts
+        tops = tl.load(part_statistics + 2 * slots, exists, other=float("-inf"))[None, :]
+        totals = tl.load(part_statistics + 2 * slots + 1, exists, other=0.0)[None, :]
+        addresses = part_sums + slots[:, None] * out.block_dim + tl.arange(0, out.block_dim)[None, :]
+        sums = tl.load(addresses, exists[:, None], other=0.0)
+        # A part weighs as much as its largest score would.
+        top, exponent, decay = raise_top(tops, top, unit, scoring.boost)
+        weights = weigh(tops, exponent)
+        total = total * decay + tl.sum(weights * totals, 1)
+        acc = acc * decay[:, None] + tl.sum(weights.T * sums, 0)[None, :]
+    rows = rows_at(sequence, kv_head, group, row + tl.arange(0, 1))
+    write_rows(out, lse, scoring, sequence, rows, kv_head, kv_heads * group, seq_q, (top, total, acc))

@@ -1,0 +1,31 @@
+"""Writes finished rows of the output and the lse."""
+
+import triton
+import triton.language as tl
+
+from attnkern.triton.device.schedule import Tile
+from attnkern.triton.device.scoring import Scoring
+from attnkern.triton.device.sequences import Sequence, first_statistic
+from attnkern.triton.device.softmax import finish
+from attnkern.triton.device.tiles import Pointers, locate_rows
+from attnkern.triton.split.work import Rows
+
+
+@triton.jit
+def write_rows(
+    out: Pointers,
+    lse: tl.tensor,
+    scoring: Scoring,
+    sequence: Sequence,
+    rows: Rows,
+    kv_head: tl.tensor,
+    heads: tl.tensor,
+    seq_q: tl.tensor,
+    state: tl.tuple,
+) -> None:
+    top, total, acc = state
+    factor, row_lse = finish(top, total, scoring, Tile(sequence, rows.head, rows.query), kv_head)
+    queries = sequence.queries
+    addresses, inside = locate_rows(out, queries.batch, queries.start + rows.query, rows.head, rows.inside)
+    tl.store(addresses, (acc * factor[:, None]).to(out.base.dtype.element_ty), inside)
+    tl.store(lse + first_statistic(queries, rows.head, heads, seq_q) + rows.query, row_lse, rows.inside)

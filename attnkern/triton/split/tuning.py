@@ -1,0 +1,89 @@
+"""Launch settings of `split_kv`, and into how many parts it cuts the keys."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from attnkern.problem import Problem
+from attnkern.triton.card import Card
+from attnkern.triton.launch import block_width
+from attnkern.triton.requests import short_queries
+from attnkern.triton.split.work import Cutting
+from attnkern.triton.tuning import HeadDims, look_up
+
+MAX_HEAD_DIMS = (576, 512)
+
+_MOST_PARTS = 128
+# With `deterministic=True` nothing but a request's own length may decide.
+_FIXED_PARTS, _FIXED_LEAST_KEYS = 32, 512
+# A batch that fills the card is cut only so that one long request does not run on alone.
+_LONG_PARTS, _LONG_LEAST_KEYS = 8, 8192
+
+
+class SplitSettings(NamedTuple):
+    rows: int  # the most in a tile
+    keys: int  # keys in a block
+    warps: int
+    stages: int
+    resident: int  # programs whose registers must fit a multiprocessor
+
+
+# 16-bit caches on cards with 227 KiB of shared memory for a program.
+LARGE: Mapping[HeadDims, SplitSettings] = {
+    (128, 128): SplitSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
+    (256, 256): SplitSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
+    (576, 512): SplitSettings(rows=32, keys=32, warps=8, stages=3, resident=1),
+}
+LARGE_FP8: Mapping[HeadDims, SplitSettings] = {
+    (128, 128): SplitSettings(rows=64, keys=128, warps=4, stages=3, resident=2),
+    (256, 256): SplitSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
+    (576, 512): SplitSettings(rows=32, keys=32, warps=8, stages=3, resident=1),
+}
+# Other cards. Not tuned: sized for the 99 KiB that sm_86 gives a program.
+SMALL: Mapping[HeadDims, SplitSettings] = {
+    (128, 128): SplitSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
+    (256, 256): SplitSettings(rows=32, keys=32, warps=4, stages=2, resident=2),
+    (576, 512): SplitSettings(rows=16, keys=16, warps=4, stages=2, resident=2),
+}
+FLOAT32: Mapping[HeadDims, SplitSettings] = {
+    (256, 256): SplitSettings(rows=16, keys=16, warps=8, stages=2, resident=1),
+    (576, 512): SplitSettings(rows=16, keys=16, warps=8, stages=1, resident=1),
+}
+
+
+def settings_for(problem: Problem, card: Card, queries: int) -> SplitSettings:
+    """For requests of up to that many queries."""
+    if problem.q.itemsize == 4:
+        table = FLOAT32
+    elif card.capability in ((9, 0), (10, 0)):
+        table = LARGE_FP8 if problem.k.itemsize == 1 else LARGE
+    else:
+        table = SMALL
+    settings = look_up(problem, table)
+    # Tiles of another height use other instructions, which sum in another order.
+    needed = problem.group if problem.deterministic else queries * problem.group
+    return settings._replace(rows=min(settings.rows, block_width(needed)))
+
+
+def cutting_for(problem: Problem, card: Card, settings: SplitSettings, queries: int, lanes: int) -> Cutting:
+    if problem.num_splits is not None:
+        parts, least_keys = problem.num_splits, 1
+    elif problem.deterministic:
+        parts, least_keys = _FIXED_PARTS, _FIXED_LEAST_KEYS
+    else:
+        parts, least_keys = _parts_that_fill(card, problem.sequences * problem.kv_heads * lanes), 1
+        if parts == 1 and queries <= short_queries(problem):
+            parts, least_keys = _LONG_PARTS, _LONG_LEAST_KEYS
+    keys = problem.seq_k if problem.left is None else min(problem.seq_k, problem.left + problem.seq_q)
+    least_blocks = math.ceil(least_keys / settings.keys)
+    parts = min(parts, _MOST_PARTS, math.ceil(keys / (least_blocks * settings.keys)))
+    return Cutting(parts, least_blocks, min(queries, short_queries(problem)) if problem.deterministic else queries)
+
+
+def _parts_that_fill(card: Card, programs: int) -> int:
+    """The fewest that keep four fifths of the multiprocessors busy, with one program on each or else with two."""
+    busy = 0.8 * card.multiprocessors
+    if programs >= busy:
+        return 1
+    parts = card.multiprocessors // programs
+    return parts if parts * programs >= busy else 2 * card.multiprocessors // programs
