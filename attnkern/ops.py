@@ -51,9 +51,17 @@ def as_append_op(name: str, append: Append) -> Append:
     op = _register(
         f"{name}_append(Tensor k_new, Tensor v_new, {written}) -> ()",
         lambda k_new, v_new, *fields: append(Problem(*fields), NewTokens(k_new, v_new)),
-        lambda *fields: None,
+        lambda k_new, v_new, q, k, v, *rest: _pin_offsets(k, v),
     )
     return lambda problem, new: op(*new, *problem)
+
+
+def _pin_offsets(*caches: Tensor) -> None:
+    """Inductor takes the symbolic storage offset of a written view for 0. Reading a size makes it a constant."""
+    for cache in caches:
+        if isinstance(offset := cache.storage_offset(), torch.SymInt):
+            for number in (*cache.shape, *cache.stride(), offset):
+                int(number)
 
 
 def _register(schema: str, run: Callable[..., Any], describe: Callable[..., Any]) -> Any:
