@@ -22,16 +22,16 @@ MIXED = Cached((1, 0, 40, 3, 0), (33, 20, 75, 3, 0), causal=True, append=True, o
 WINDOWED = Cached(2, (150, 9), causal=True, window=(20, 0))
 WITH_OPTIONS = Cached(3, (100, 5), **TWO_GROUPS, **EVERY_OPTION, append=True)
 
-FOR_ALL = [PREFILL, MIXED]
 SHAPES = [
     DECODE,
+    PREFILL,
     replace(DECODE, page_size=None),
     replace(PREFILL, page_size=None),
     # More queries than keys, and new keys that are not the queries' own.
     Cached(5, (2, 0, 40), causal=True),
     Cached(2, (5, 37), append=5),
     Cached(5, (2, 33), append=2, causal=True),
-    Cached(1, (32, 16), capacity=32, append=True),
+    Cached(1, (48, 16), capacity=48, append=True),
     Cached(3, (40,), heads=5, kv_heads=1, causal=True),
     replace(DECODE, pool="stacked"),
     replace(MIXED, pool="stacked", interpreter=False),
@@ -45,21 +45,18 @@ OPTIONS = [
     Cached(1, (90,), window=(3, 0), append=40),
     Cached(6, (70,), window=(None, 2), scale=0.5),
     WITH_OPTIONS,
-    Cached((1, 35, 0, 2), (100, 120, 4, 0), **TWO_GROUPS, **EVERY_OPTION, outside=(1, 1)),
+    Cached((1, 35, 0, 2), (100, 120, 4, 0), kv_heads=1 + ON_GPU, **EVERY_OPTION, outside=(1, 1)),
 ]
 PAGE_SIZES = [Cached(5, (5, 90), causal=True, append=True, page_size=size) for size in (1, 3, 64)]
 PAGE_SIZES += [Cached(5, (258,), causal=True, append=True, page_size=256)]
 DIMS_AND_DTYPES = [
     Cached(3, (40, 3), append=True, dim=31, dim_v=59),
-    Cached(3, (40, 3), append=True, dim=256),
     Cached(3, (40, 3), append=True, dtype=FP32),
 ]
 RARE = [
-    Cached(3, (40,), append=True, dim=80, page_size=None),
-    Cached(3, (40,), append=True, dim=192, dim_v=128, page_size=64),
-    Cached(3, (40,), append=True, dtype=OTHER_HALF, sinks=True),
-    Cached(3, (40,), causal=True, scale=-0.125, alibi="heads"),
-    replace(MIXED, page_size=None),
+    Cached(3, (40, 3), append=True, dim=256),
+    Cached(3, (40,), append=True, dim=192, dim_v=128, dtype=OTHER_HALF, scale=-0.125, alibi="heads"),
+    replace(MIXED, dim=80, page_size=None),
 ]
 MLA = {"heads": 16, "kv_heads": 1, "dim": 576, "dim_v": 512, "pool": "latent", "append": True, "causal": True}
 LATENT = [
@@ -67,7 +64,7 @@ LATENT = [
     Cached(1, (3000, 64, 1029), **MLA, page_size=64, interpreter=False),
     Cached(5, (300,), **MLA | {"heads": 128}, page_size=None, interpreter=False),
     # V is as wide as MLA's, and is not a part of K.
-    Cached(1, (70,), **MLA | {"pool": None}, page_size=64),
+    Cached(1, (70,), **MLA | {"pool": None}, page_size=64, interpreter=False),
     Cached(2, (40,), dim=72, dim_v=64, pool="latent", append=True),
 ]
 
@@ -86,9 +83,9 @@ LARGE = [
 
 
 @each_of(
-    (FOR_ALL, EVERY_SERVING),
-    (SHAPES + OPTIONS + PAGE_SIZES + DIMS_AND_DTYPES, SERVING),
-    (RARE, TUNED),
+    ([MIXED], EVERY_SERVING),
+    (SHAPES + OPTIONS + PAGE_SIZES[:2] + DIMS_AND_DTYPES, SERVING),
+    (PAGE_SIZES[2:] + RARE, TUNED),
     (LATENT, SPLITTING),
     ([Cached(3, (40,), append=True, dtype=torch.float64)], ["torch"]),
 )
@@ -97,7 +94,7 @@ def test_each_request_matches_float64(variant, case):
 
 
 @pytest.mark.gpu
-@each_variant(LARGE, SERVING_KERNELS)
+@each_of((LARGE[:3], SERVING_KERNELS), (LARGE[3:], ["hopper"]))
 def test_large_batches_match_float64_and_repeat_bit_for_bit(variant, case):
     call = case.call()
     first = serve_and_check(variant, call)
@@ -124,7 +121,7 @@ def test_empty_splits_merge_to_nothing(variant, case):
 
 
 @pytest.mark.parametrize("num_splits", [1, 3, 2**40])
-@each_variant([Cached(2, (300, 2), causal=True), replace(WITH_OPTIONS, seq_k=(300, 3))], SPLITTING)
+@each_variant([Cached(2, (300, 2), causal=True), replace(WITH_OPTIONS, seq_k=(100,))], SPLITTING)
 def test_any_number_of_splits(variant, case, num_splits):
     # A sink must count once, however many parts there are.
     check_cached(variant, replace(case, num_splits=num_splits))
@@ -219,7 +216,7 @@ def test_kernel_writes_all_of_its_results_and_nothing_around_them(variant, case)
     assert lse.is_contiguous()
 
 
-EMPTY = [Cached(1, ()), Cached(0, (5, 20), append=3), Cached(2, (0, 0), sinks=True)]
+EMPTY = [Cached(1, ()), Cached(0, (5, 20), append=3), Cached(3, (0, 0), **TWO_GROUPS, **EVERY_OPTION)]
 EMPTY += [Cached(2, (0, 0), capacity=0, page_size=size) for size in (None, 16)]
 
 

@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.harness import cache_oracle, oracle
 from tests.support.cases import Case, assert_identical, each_variant
-from tests.support.formats import SERVING
+from tests.support.formats import TUNED
 from tests.support.serving import CACHES, Cached, serve, serve_and_check
 
 
@@ -40,7 +40,7 @@ def _serve_far_away(variant, case):
         Cached(1, (16,), heads=8, kv_heads=8, dim=128, capacity=16, append=True),
         Cached(1, (5, 9, 16), append=True, page_size=None),
     ],
-    SERVING,
+    TUNED,
 )
 @pytest.mark.usefixtures("much_gpu_memory")
 def test_offsets_past_32_bits(in_child, variant, case):
@@ -66,6 +66,6 @@ GRIDS = [
 ]
 
 
-@each_variant(GRIDS, SERVING)
+@each_variant(GRIDS, TUNED)
 def test_decode_of_more_than_65535_requests_or_heads(in_child, variant, case):
     in_child(_decode_many, variant, case)

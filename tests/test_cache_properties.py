@@ -11,10 +11,10 @@ from tests.support.serving import Cached, check_cached
 
 
 @st.composite
-def _cases(draw):
+def _cases(draw, is_fast):
     """Only what shares a compilation varies freely: dense queries may have a left window, and packed ones none."""
-    requests = draw(st.integers(1, 6 if ON_GPU else 3))
-    counts = st.integers(0, 4) | st.integers(0, LONGEST // 3)
+    requests = draw(st.integers(1, 6 if is_fast else 2))
+    counts = st.integers(0, 4) | st.integers(0, 200 if is_fast else 9)
     seq_q = draw(counts | st.tuples(*[counts] * requests))
     is_packed, append = isinstance(seq_q, tuple), draw(st.booleans())
     queries = seq_q if is_packed else [seq_q] * requests
@@ -26,15 +26,17 @@ def _cases(draw):
         window=(None if is_packed else draw(sides), draw(sides)),
         append=append,
         outside=draw(st.tuples(*[st.integers(0, 3 * is_packed)] * 2)),
-        num_splits=draw(st.none() | st.integers(1, 9)),
+        num_splits=draw(st.none() | st.integers(1, 9 if is_fast else 3)),
         seed=draw(st.integers(0, 1 << 30)),
     )
 
 
 @pytest.mark.parametrize("variant", SERVING)
 def test_matches_float64_and_writes_only_the_new_tokens(variant):
-    @settings(QUICK, max_examples=QUICK.max_examples * (10 if variant == "torch" and not ON_GPU else 2))
-    @given(case=_cases())
+    is_fast = ON_GPU or variant == "torch"
+
+    @settings(QUICK, max_examples=40 if is_fast else 6)
+    @given(case=_cases(is_fast))
     def check(case):
         check_cached(variant, case)
 

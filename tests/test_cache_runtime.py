@@ -15,11 +15,11 @@ from tests.support.machine import HALF, ON_GPU, with_peak_bytes
 from tests.support.serving import Cached, attend, only_appending, overwrite, require_call, serve, serve_and_check
 from tests.support.training import each_of
 
-DECODE = Cached(1, (16, 16, 16), append=True, capacity=4096 if ON_GPU else 80)
+DECODE = Cached(1, (16, 16, 16), append=True, capacity=4112 if ON_GPU else 80)
 # A server pads its tokens to the size of a graph.
 MIXED = replace(DECODE, seq_q=(1, 1, 1), causal=True, outside=(0, 297 if ON_GPU else 37))
 FP8 = replace(DECODE, **TWO_GROUPS, kv_dtype=E4M3, new_dtype=HALF)
-GRAPHED = [DECODE, replace(DECODE, page_size=None), replace(DECODE, window=(50, 0)), MIXED, FP8]
+TUNED_KERNELS = ("hopper", "split_kv")
 
 
 def _first_step(case):
@@ -28,7 +28,7 @@ def _first_step(case):
 
 def _later_steps(case):
     """Calls of the same shapes with other lengths, offsets, pages and values."""
-    longest = case.capacity - 96 if ON_GPU else 70
+    longest = 4000 if ON_GPU else 70
     for seed, seq_k in enumerate([(longest, 1, 33), (2, longest // 2, longest)], 1):
         later = replace(case, seq_k=seq_k, seed=seed)
         if case.is_packed:
@@ -39,7 +39,10 @@ def _later_steps(case):
 
 
 @pytest.mark.gpu
-@each_variant(GRAPHED, [*SERVING, None])
+@each_of(
+    ([DECODE, MIXED], [*SERVING, None]),
+    ([replace(DECODE, page_size=None), replace(DECODE, window=(50, 0)), FP8], TUNED),
+)
 def test_cuda_graph_follows_lengths_and_pages_changed_in_place(variant, case):
     call = _first_step(case)
     side = torch.cuda.Stream()
@@ -66,7 +69,7 @@ def test_lengths_and_pages_are_read_anew_in_each_call(variant, case):
 
 
 @pytest.mark.gpu
-@each_variant([DECODE, MIXED, FP8], SERVING)
+@each_of(([DECODE, MIXED], SERVING), ([FP8], SPLITTING))
 def test_never_waits_for_the_gpu(variant, case):
     call = case.call()
     if case.kv_dtype is not None:
@@ -100,7 +103,7 @@ def test_runs_on_the_current_stream(variant, case):
 
 
 @pytest.mark.gpu
-@each_variant([Cached(1, (8000,) * 8, append=True, pool="stacked"), replace(FP8, seq_k=(4000,) * 32)], SERVING_KERNELS)
+@each_variant([Cached(1, (8000,) * 8, append=True, pool="stacked"), replace(FP8, seq_k=(4000,) * 31)], TUNED_KERNELS)
 def test_cache_is_neither_gathered_nor_widened(variant, case):
     call = case.call()
     serve(variant, call)
@@ -121,12 +124,13 @@ def _alone(call, index):
     return call | own | {"q": call["q"][rows]}, rows
 
 
-_CROWD = (8192, 700, *(1 + index * 397 % 3000 for index in range(62))) if ON_GPU else (600, 70, 9)
+_CROWD = (8192, 700, *(1 + index * 397 % 3000 for index in range(61))) if ON_GPU else (600, 70)
 _CROWDED = Cached(1, _CROWD, causal=True, deterministic=True)
+_AMONG_PREFILLS = ((1, 40, *[130] * 61), _CROWD) if ON_GPU else ((1, 33), (70, 40))
 
 
 @each_variant(
-    [_CROWDED, replace(_CROWDED, seq_q=(1, 40, *[130 if ON_GPU else 5] * (len(_CROWD) - 2)))],
+    [_CROWDED, Cached(*_AMONG_PREFILLS, causal=True, deterministic=True)],
     [*SERVING_KERNELS, *[None] * ON_GPU],
 )
 def test_deterministic_result_does_not_depend_on_the_batch(variant, case):
@@ -137,7 +141,7 @@ def test_deterministic_result_does_not_depend_on_the_batch(variant, case):
         assert_identical(serve(variant, own), (out[rows], lse[:, rows] if case.is_packed else lse[rows]))
 
 
-@each_variant([Cached(2, (20, 33), append=True, sinks=True)], TUNED)
+@each_variant([Cached(2, (20, 33), append=True, sinks=True)], SPLITTING)
 def test_first_call_on_a_cold_compiler_appends_once(variant, case):
     call = case.call()
     # No other test has a kernel for a cache with float16 sinks.
@@ -148,7 +152,7 @@ def test_first_call_on_a_cold_compiler_appends_once(variant, case):
 
 
 @pytest.mark.gpu
-@each_variant([Cached(1, (300,) * 16, append=True, sinks=True)], SERVING_KERNELS)
+@each_variant([Cached(1, (300,) * 16, append=True, sinks=True)], TUNED_KERNELS)
 def test_lengths_batches_and_tables_share_a_few_compilations(variant, case, monkeypatch):
     call, compiled = case.call(filler=0), Counter()
     # No other test has a kernel for a cache with float64 sinks, so the first compilation is counted too.
@@ -178,16 +182,19 @@ def _check_compiled(compiled, variant, call):
     cache_oracle.check(*result, **call)
 
 
-# No two sizes that change are equal, or Dynamo would take them for one.
+# No two sizes that change are equal, or Dynamo would take them for one. The pool has 105 pages throughout.
 @pytest.mark.usefixtures("_forget_compiled_functions")
 @each_of(
-    ([Cached((1, 7, 0, 2, 1), (20, 33, 5, 9, 3), causal=True, append=True, capacity=208)], TUNED),
-    ([replace(FP8, seq_k=(20, 33, 5, 9, 3), capacity=96, interpreter=False)], SPLITTING),
+    (
+        [Cached((1, 7, 0, 2, 1), (20, 33, 5, 9, 3), causal=True, append=True, capacity=336)],
+        TUNED if ON_GPU else SPLITTING,
+    ),
+    ([replace(FP8, seq_k=(20, 33, 5, 9, 3), capacity=336, interpreter=False)], SPLITTING),
 )
 def test_one_graph_serves_any_batch(variant, case):
     compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
     seq_q = (2, 1, 8, 0, 1, 1, 0) if case.is_packed else case.seq_q
-    longer = replace(case, seq_q=seq_q, seq_k=(130, 2, 9, 0 if case.is_packed else 1, 1, 4, 17), capacity=144)
+    longer = replace(case, seq_q=seq_q, seq_k=(130, 2, 9, 0 if case.is_packed else 1, 1, 4, 17), capacity=240)
     for call, stance in ((case.call(), "default"), (longer.call(), "fail_on_recompile")):
         with torch.compiler.set_stance(stance):
             _check_compiled(compiled, variant, call)
@@ -219,7 +226,7 @@ class _OpsOfThePackage(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-@each_variant([Cached((1, 3), (5, 9), append=True)], SERVING)
+@each_variant([Cached((1, 3), (5, 9), append=True)], SERVING if ON_GPU else SPLITTING)
 def test_append_and_forward_ops_pass_opcheck(variant, case):
     call = case.call(filler=0)
     require_call(variant, call)

@@ -10,7 +10,7 @@ import attnkern
 from attnkern import validation
 from benchmarks.harness import cache_oracle
 from tests.support.cases import each_variant
-from tests.support.formats import SERVING, TUNED
+from tests.support.formats import SERVING, SPLITTING, TUNED
 from tests.support.layouts import guarded_results
 from tests.support.serving import Cached, for_explain, only_appending, serve, serve_and_check
 from tests.support.training import each_of
@@ -121,7 +121,7 @@ def _check_overrun(variant, case):
 FULL = Cached(1, (256, 9, 256), append=True, capacity=256, page_size=None)
 
 
-@each_variant([FULL, replace(FULL, page_size=16)], SERVING)
+@each_of(([FULL], SERVING), ([replace(FULL, page_size=16)], SPLITTING))
 def test_unchecked_append_to_a_full_cache_writes_nothing(in_child, variant, case):
     in_child(_check_overrun, variant, case)
 

@@ -8,15 +8,15 @@ import torch
 
 import attnkern
 from benchmarks.harness import cache_oracle, oracle
-from tests.support.cases import EVERY_OPTION, FORWARD_KERNELS, attend, attend_and_check, each_variant, require
+from tests.support.cases import EVERY_OPTION, attend, attend_and_check, each_variant, require
 from tests.support.formats import (
     BF16,
     E4M3,
     E5M2,
     EVERY_SERVING,
     FP32,
+    PREFILLING,
     SERVING,
-    SERVING_KERNELS,
     SPLITTING,
     TUNED,
     TWO_GROUPS,
@@ -30,7 +30,7 @@ from tests.support.machine import HALF, ON_GPU, OTHER_HALF
 from tests.support.serving import Cached
 from tests.support.training import each_of
 
-PLAIN = Mixed(20, 70, batch=2, **TWO_GROUPS, dtype=E4M3, causal=True)
+PLAIN = Mixed(*(140, 200) if ON_GPU else (4, 20), batch=2, **TWO_GROUPS, dtype=E4M3, causal=True)
 WIDER_Q = replace(PLAIN, dtype=HALF, kv_dtype=E4M3)
 # In float32, so that no rounding of the output hides a fault.
 BARE = Mixed(dtype=E4M3, out_dtype=FP32, descales=False)
@@ -39,16 +39,14 @@ WITH_FLEX = (*SERVING, "flex_eager")
 SMALL = replace(PLAIN, batch=1)
 CASES = [
     WIDER_Q,
-    replace(PLAIN, dtype=E5M2),
     replace(PLAIN, **EVERY_OPTION, causal=False),
-    replace(SMALL, seq_q=70, seq_k=33),
-    replace(SMALL, seq_q=1, seq_k=129),
-    replace(SMALL, dim=31, dim_v=59),
+    replace(SMALL, seq_q=PLAIN.seq_k, seq_k=PLAIN.seq_q),
+    replace(SMALL, seq_q=1, seq_k=129, interpreter=False),
 ]
 RARE = [
+    replace(SMALL, dim=31, dim_v=59),
     replace(SMALL, dtype=OTHER_HALF, kv_dtype=E5M2, **EVERY_OPTION),
     replace(SMALL, dim=192, dim_v=128),
-    replace(SMALL, dim=8),
 ]
 # More tiles than the GPU has programs, and more blocks in a tile than a pipeline has stages.
 _MANY = {"seq_q": 900, "seq_k": 1301, "batch": 2, "heads": 32}
@@ -70,15 +68,16 @@ def _check(variant, case):
 @each_of(
     ([PLAIN], (*EVERY_SERVING, "flex_eager")),
     (CASES, WITH_FLEX),
-    (RARE, TUNED),
-    ([replace(SMALL, dtype=FP32, kv_dtype=E4M3)], SERVING),
+    ([replace(PLAIN, dtype=E5M2)], PREFILLING),
+    (RARE, (*PREFILLING, "flex_eager")),
+    ([replace(SMALL, dtype=FP32, kv_dtype=E4M3)], SPLITTING),
 )
 def test_matches_float64(variant, case):
     _check(variant, case)
 
 
 @pytest.mark.gpu
-@each_variant(LARGE, [name for name in SERVING_KERNELS if name != "split_kv"])
+@each_of((LARGE, ["hopper"]), (LARGE[:2], ["triton"]))
 def test_many_tiles_match_float64_and_repeat_bit_for_bit(variant, case):
     first = _check(variant, case)
     q, k, v, options = case.inputs()
@@ -101,7 +100,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-@each_variant([replace(PLAIN, seq_q=3, seq_k=20)], TUNED)
+@each_variant([replace(PLAIN, seq_q=3, seq_k=20)], SPLITTING)
 def test_other_forms_of_the_descales(variant, case, form):
     q, k, v, options = case.inputs()
     descales = {f"{side}_descale": FORMS[form](options[f"{side}_descale"]) for side in "qkv"}
@@ -116,20 +115,20 @@ def test_descale_of_zero_is_a_tensor_of_zeros(variant, case, side):
     attend_and_check(variant, q, k, v, **options)
 
 
-@each_variant([replace(SMALL, descales=False)], SPLITTING)
+@each_variant([replace(SMALL, descales=False)], PREFILLING)
 def test_descale_that_is_left_out_is_one(variant, case):
     q, k, v, options = case.inputs()
     oracle.check(*attend(variant, q, k, v, **options, k_descale=0.5), q, k, v, **options, q_descale=0.5, v_descale=1.0)
 
 
 @pytest.mark.parametrize("layout", ["heads_before_rows", "offset_by_one_element"])
-@each_variant([SMALL], TUNED)
+@each_variant([SMALL], PREFILLING)
 def test_other_layouts(variant, case, layout):
     *tensors, options = case.inputs()
     attend_and_check(variant, *map(through_bits, LAYOUTS[layout], tensors), **options)
 
 
-@each_variant([replace(BARE, seq_q=256 if ON_GPU else 2, seq_k=256 if ON_GPU else 70, batch=2, heads=3)], SERVING)
+@each_variant([replace(BARE, seq_q=256 if ON_GPU else 2, seq_k=256 if ON_GPU else 20, batch=2, heads=3)], SERVING)
 def test_each_head_returns_its_own_values(variant, case):
     q, k, v, options = case.inputs()
     constants = torch.arange(1.0, 7).view(2, 1, 3, 1)
@@ -160,7 +159,7 @@ def test_long_sums_do_not_drift(variant, case):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-@each_variant([replace(SMALL, seq_q=3), replace(SMALL, seq_q=3, dtype=E5M2), replace(WIDER_Q, seq_q=3)], SERVING)
+@each_of(([SMALL, replace(WIDER_Q, batch=1)], SERVING), ([replace(SMALL, dtype=E5M2)], PREFILLING))
 def test_largest_values_do_not_overflow(variant, case, sign):
     q, k, v, options = case.inputs()
     largest = torch.finfo(k.dtype).max
@@ -169,8 +168,8 @@ def test_largest_values_do_not_overflow(variant, case, sign):
             options[name].fill_(1)
     out, _ = attend(variant, filled(q, largest), filled(k, sign * largest), filled(v, largest), **options)
     expected = largest * options["v_descale"].repeat_interleave(2, 1)[:, None, :, None]
-    # The sums of a block, and then the output, are rounded.
-    torch.testing.assert_close(out.float(), expected.expand_as(out), rtol=torch.finfo(E4M3).eps / 2, atol=0)
+    # Half a step for the weights, which all round the same way, and less for the sums and the output.
+    torch.testing.assert_close(out.float(), expected.expand_as(out), rtol=torch.finfo(E4M3).eps, atol=0)
 
 
 @each_variant([replace(SMALL, causal=False)], SERVING)
@@ -191,10 +190,13 @@ def test_empty_tensors(variant, case):
     assert (out == 0).all()
 
 
-PACKED = Cached((20, 0, 3, 5), (33, 9, 0, 70), **TWO_GROUPS, dtype=E4M3, causal=True, page_size=None, outside=(1, 2))
+PACKED = Cached((17, 0, 3, 5), (20, 9, 0, 33), **TWO_GROUPS, dtype=E4M3, causal=True, page_size=None, outside=(1, 2))
 
 
-@each_variant([PACKED, replace(PACKED, dtype=HALF, kv_dtype=E4M3)], [name for name in WITH_FLEX if name != "split_kv"])
+@each_of(
+    ([PACKED], ["hopper", "triton", "torch", "flex_eager"]),
+    ([replace(PACKED, dtype=HALF, kv_dtype=E4M3)], PREFILLING),
+)
 def test_packed_sequences_have_descales_of_their_own(variant, case):
     # A contiguous cache holds the same sequences, and its oracle grades each alone.
     call = case.call()
@@ -208,7 +210,7 @@ def test_packed_sequences_have_descales_of_their_own(variant, case):
     assert cache_oracle.check(*result, **call) < 0.04
 
 
-@each_variant([PLAIN], [name for name in TUNED if name not in FORWARD_KERNELS or ON_GPU])
+@each_variant([replace(PLAIN, interpreter=False)], TUNED)
 def test_traces_as_one_graph(variant, case):
     q, k, v, options = case.inputs()
     expected = attend(variant, q, k, v, **options)

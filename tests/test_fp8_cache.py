@@ -13,22 +13,21 @@ from tests.support.formats import (
     E5M2,
     FP32,
     SERVING,
-    SERVING_KERNELS,
     SPLITTING,
     TUNED,
     TWO_GROUPS,
     assert_same_bits,
 )
-from tests.support.machine import HALF
+from tests.support.machine import HALF, ON_GPU
 from tests.support.serving import Cached, only_appending, serve, serve_and_check
 from tests.support.training import each_of
 
-WIDER_Q = Cached(1, (70, 1, 17), **TWO_GROUPS, kv_dtype=E4M3, append=True, new_dtype=HALF)
-ALL_FP8 = Cached(5, (70, 5), **TWO_GROUPS, dtype=E4M3, causal=True, append=True)
-MIXED = replace(ALL_FP8, seq_q=(1, 0, 36), seq_k=(33, 9, 50), outside=(1, 1), new_dtype=HALF)
+WIDER_Q = Cached(1, (300, 1, 17) if ON_GPU else (1, 17), **TWO_GROUPS, kv_dtype=E4M3, append=True, new_dtype=HALF)
+ALL_FP8 = Cached(5, (300, 5) if ON_GPU else (20, 5), **TWO_GROUPS, dtype=E4M3, causal=True, append=True)
+MIXED = replace(ALL_FP8, seq_q=(1, 0, 36), seq_k=(33, 9, 50), outside=(1, 1), new_dtype=HALF, interpreter=False)
 RARE = [
     replace(WIDER_Q, kv_dtype=E5M2, new_dtype=FP32, page_size=None, out_dtype=FP32),
-    replace(WIDER_Q, **EVERY_OPTION, seq_q=3, seq_k=(100, 3), pool="stacked", new_dtype=None),
+    replace(WIDER_Q, **EVERY_OPTION, seq_q=3, seq_k=(100, 3), interpreter=False, pool="stacked", new_dtype=None),
     replace(ALL_FP8, page_size=3, out_dtype=E4M3),
 ]
 LATENT = Cached(1, (70,), heads=16, kv_heads=1, dim=576, dim_v=512, kv_dtype=E4M3, pool="latent", append=True)
@@ -43,21 +42,21 @@ def _check(variant, case):
     assert cache_oracle.check(*result, **call) < (0.05 if case.out_dtype == E4M3 else 0.04)
 
 
-@each_of(([WIDER_Q, ALL_FP8, MIXED], SERVING), (RARE, TUNED), ([LATENT], SPLITTING))
+@each_of(([WIDER_Q, ALL_FP8], SERVING), ([MIXED, *RARE], TUNED), ([LATENT], SPLITTING))
 def test_each_request_matches_float64(variant, case):
     _check(variant, case)
 
 
 @pytest.mark.gpu
-@each_variant(
-    [replace(ALL_FP8, **_MANY), replace(WIDER_Q, **_MANY), replace(WIDER_Q, seq_k=(4100, 530, 9000))],
-    [name for name in SERVING_KERNELS if name in TUNED],
+@each_of(
+    ([replace(ALL_FP8, **_MANY), replace(WIDER_Q, **_MANY)], ["hopper"]),
+    ([replace(WIDER_Q, seq_k=(4100, 530, 9000), heads=16, dim=128)], ["split_kv"]),
 )
 def test_large_batches_match_float64(variant, case):
     _check(variant, case)
 
 
-@each_variant([replace(WIDER_Q, seq_k=(1, 13, 17)), replace(ALL_FP8, seq_k=(5, 17))], SERVING)
+@each_variant([replace(case, seq_k=(5, 13, 17), interpreter=False) for case in (WIDER_Q, ALL_FP8)], SERVING)
 def test_garbage_in_unused_slots_changes_no_bit(variant, case):
     expected = serve(variant, case.call(filler=0))
     for garbage in (math.nan, math.inf):

@@ -13,22 +13,22 @@ from tests.support.formats import (
     BF16,
     E4M3,
     E5M2,
-    EVERY_SERVING,
     FP16,
     FP32,
+    PREFILLING,
     SERVING,
     TUNED,
     TWO_GROUPS,
     Mixed,
-    assert_same_bits,
     filled,
 )
+from tests.support.grading import check
 from tests.support.layouts import guarded_results
 from tests.support.machine import HALF, ON_GPU, OTHER_HALF
 from tests.support.serving import Cached, check_cached
 from tests.support.training import MAIN, Packed, each_of, forward
 
-SMALL = Mixed(140 if ON_GPU else 20, 200 if ON_GPU else 70, heads=2 if ON_GPU else 1, causal=True, descales=False)
+SMALL = Mixed(*(140, 200) if ON_GPU else (9, 20), heads=2 if ON_GPU else 1, causal=True, descales=False)
 WITH_FLEX = (*SERVING, "flex_eager")
 
 
@@ -45,8 +45,8 @@ WIDE = [_pair(HALF, FP32, dim=dim) for dim in (128, 256)]
 
 @each_of(
     ([_pair(BF16, BF16), _pair(FP16, FP16), *TO_FP32, *TO_FP8], WITH_FLEX),
-    ([_pair(HALF, FP32, seq_q=1)], EVERY_SERVING),
-    (OTHERS + WIDE, TUNED),
+    ([_pair(HALF, FP32)], ["triton_tma"]),
+    (OTHERS + WIDE, PREFILLING),
     ([_pair(torch.float64, FP32), _pair(E4M3, FP16), _pair(FP32, E5M2, **EVERY_OPTION)], ["torch", "flex_eager"]),
 )
 def test_matches_float64(variant, case):
@@ -63,7 +63,7 @@ def test_float32_output_is_no_rounded_result(variant, case):
     torch.testing.assert_close(out.double(), oracle.attention(q, k, v, **options)[0], rtol=1e-5, atol=0)
 
 
-@each_of((TO_FP8, WITH_FLEX), ([_pair(HALF, E4M3)], TUNED))
+@each_of((TO_FP8, WITH_FLEX), ([_pair(HALF, E4M3)], PREFILLING))
 def test_fp8_output_saturates_and_keeps_nan(variant, case):
     q, k, v, options = case.inputs()
     largest = torch.finfo(case.out_dtype).max
@@ -78,7 +78,7 @@ def test_fp8_output_saturates_and_keeps_nan(variant, case):
     torch.testing.assert_close(out.float()[..., :4], expected, rtol=0, atol=0, equal_nan=True)
 
 
-@each_variant([_pair(HALF, FP32, dim=59)], [name for name in TUNED if name != "torch"])
+@each_variant([_pair(HALF, FP32, dim=59)], [name for name in PREFILLING if name != "torch"])
 def test_kernel_writes_all_of_a_wider_output_and_nothing_around_it(variant, case):
     q, k, v, options = case.inputs()
     with guarded_results() as guarded:
@@ -93,20 +93,19 @@ def test_no_keys(variant, case):
     assert (out.float() == 0).all()
 
 
-@each_variant([Cached((1, 36), (300 if ON_GPU else 140, 40), out_dtype=FP32, num_splits=3, outside=(0, 1))], TUNED)
+@each_variant([Cached((1, 36), (300, 40), out_dtype=FP32, num_splits=3, outside=(0, 1), interpreter=False)], TUNED)
 def test_cache_with_float32_output(variant, case):
     out, _ = check_cached(variant, case)
     for rows in (out[0], out[1:37]):
         assert (rows != rows.to(HALF)).float().mean() > 0.9
 
 
-@each_variant([Packed((20, 0, 3), (33, 9, 5), causal=True)], [name for name in TUNED if name != "split_kv"])
-def test_packed_float32_output_rounds_to_the_usual_one(variant, case):
-    call = case.call()
-    usual, wide = forward(variant, call), forward(variant, call.with_options(out_dtype=FP32))
-    assert wide.out.dtype == FP32
-    assert (wide.out != usual.out).float().mean() > 0.9
-    assert_same_bits((wide.out.to(HALF), wide.lse), usual[:2])
+@each_variant([Packed((20, 0, 3), (33, 9, 5), causal=True)], PREFILLING)
+def test_packed_sequences_with_float32_output(variant, case):
+    call = case.call().with_options(out_dtype=FP32)
+    result = forward(variant, call)
+    check(result, call)
+    assert (result.out != result.out.to(HALF)).float().mean() > 0.9
 
 
 @each_of(

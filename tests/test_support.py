@@ -24,7 +24,7 @@ from tests.support.training import PACKING
 
 HOPPER = {"hopper"}
 TRITON = {"triton", "triton_tma", "triton_persistent", "triton_persistent_tma"}
-SPLIT_KV = set()
+SPLIT_KV = {"split_kv"}
 FLEX = {"flex_eager", "flex_inductor"}
 TORCH = {"torch"}
 EVERY_VARIANT = HOPPER | TRITON | SPLIT_KV | FLEX | TORCH
@@ -239,21 +239,20 @@ def _with_fp8_queries(q, k, v, options):
     return (q.to(k.dtype), k, v, options | {"q_descale": 0.5}) if q.itemsize == 2 else (q, k, v, options)
 
 
-_NO_FP8 = HOPPER | TRITON | SPLIT_KV
 # How each feature changes a call, and the variants that lack it.
 FEATURES = {
     "packed": (_packed, SPLIT_KV),
     "gradients": (_with_gradients, SPLIT_KV | (set() if ON_GPU else {"flex_inductor"})),
     "dropout": (_with(dropout_p=0.1), SPLIT_KV | FLEX),
     "deterministic": (_with(deterministic=True), set()),
-    "cached": (_cached, FLEX | HOPPER | TRITON),
+    "cached": (_cached, FLEX),
     "paged": (_paged, set()),
     "packed_queries": (_with_packed_queries, set()),
-    "e4m3_keys": (_with_fp8_keys(E4M3), _NO_FP8),
-    "e5m2_keys": (_with_fp8_keys(E5M2), _NO_FP8),
+    "e4m3_keys": (_with_fp8_keys(E4M3), set()),
+    "e5m2_keys": (_with_fp8_keys(E5M2), set()),
     "fp8_queries": (_with_fp8_queries, set()),
-    "fp32_out": (_with(out_dtype=torch.float32), HOPPER | TRITON),
-    "fp8_out": (_with(out_dtype=E4M3), _NO_FP8),
+    "fp32_out": (_with(out_dtype=torch.float32), set()),
+    "fp8_out": (_with(out_dtype=E4M3), set()),
 }
 COMBINATIONS = [
     *("packed", "gradients", "dropout", "deterministic", "cached", "e4m3_keys", "fp8_out"),

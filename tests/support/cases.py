@@ -11,7 +11,7 @@ from tests.support.machine import DEVICE, HALF, ON_GPU
 
 # The variants that launch kernels of the package's own for both passes, and those that do for the forward pass.
 KERNELS = tuple(name for name in attnkern.variants() if name.startswith(("hopper", "triton")))
-FORWARD_KERNELS = tuple(name for name in attnkern.variants() if name in (*KERNELS, "split_kv"))
+FORWARD_KERNELS = (*KERNELS, "split_kv")
 # Inductor takes ten seconds and more to compile each new kind of input, so it gets chosen tests only.
 QUICK_VARIANTS = tuple(name for name in attnkern.variants() if name != "flex_inductor")
 VARIANTS = attnkern.variants() if ON_GPU else QUICK_VARIANTS

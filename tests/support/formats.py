@@ -12,12 +12,13 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 # The `triton*` variants share their source, so the others of them get only the cases that every variant gets.
-SERVING_KERNELS = tuple(name for name in FORWARD_KERNELS if not name.startswith("triton_"))
+SERVING_KERNELS = ("hopper", "triton", "split_kv")
 SERVING = (*SERVING_KERNELS, "torch")
 EVERY_SERVING = (*FORWARD_KERNELS, "torch")
-# For cases that are worth fewer compilations.
-TUNED = tuple(name for name in SERVING if name != "triton" or not ON_GPU)
-SPLITTING = tuple(name for name in SERVING if name in ("split_kv", "torch"))
+# For cases that are worth fewer compilations. Without a GPU `triton` stands in for `hopper`.
+PREFILLING = ("hopper" if ON_GPU else "triton", "torch")
+SPLITTING = ("split_kv", "torch")
+TUNED = (*PREFILLING, "split_kv")
 # Each KV head has its own descale, so there are two even in the interpreter.
 TWO_GROUPS = {"heads": 4, "kv_heads": 2}
 

@@ -32,7 +32,7 @@ class Cached(Mixed):
     heads: int = 4 if ON_GPU else 2
     kv_heads: int = 2 if ON_GPU else 1
     page_size: int | None = 16  # None is a contiguous cache
-    capacity: int | None = None  # by default a little more than the longest request needs
+    capacity: int | None = None  # whole pages; by default a little more than the longest request needs
     pool: str | None = None  # K and V are "stacked" in each page of one pool, or V is a part of a "latent" K
     append: bool | int = False  # True is a new token for each query
     new_dtype: torch.dtype | None = None
@@ -56,8 +56,7 @@ class Cached(Mixed):
     def call(self, device=DEVICE, filler=math.nan):
         queries = self.seq_q if self.is_packed else (self.seq_q,) * len(self.seq_k)
         new = queries if self.append is True else (int(self.append),) * len(self.seq_k)
-        capacity = max(self.seq_k, default=0) + 3 if self.capacity is None else self.capacity
-        capacity += -capacity % (self.page_size or 1)
+        capacity = self._capacity()
         shared = {f.name: getattr(self, f.name) for f in dataclasses.fields(Mixed)}
         sizes = {"seq_q": max(queries, default=0), "seq_k": capacity, "batch": len(self.seq_k)}
         q, k, v, call = Mixed(**shared | sizes).inputs("cpu")
@@ -86,6 +85,13 @@ class Cached(Mixed):
         if self.pool == "latent" and self.append:
             call["v_new"] = call["k_new"][..., : v.shape[3]]
         return call
+
+    def _capacity(self):
+        if self.capacity is not None:
+            return self.capacity
+        # Triton compiles again for a stride of 1 and for multiples of 16, so tables are 3, 5, 7... pages wide.
+        page_size = self.page_size or 1
+        return (max(self.seq_k, default=0) // page_size + 2 | 1) * page_size
 
     def _joined(self, parts, filler):
         """Each request's tokens in one tensor."""
