@@ -82,6 +82,9 @@ def each_variant(cases, variants=VARIANTS):
 def _is_wanted(variant, case):
     if variant == "flex_inductor":
         return case.inductor
+    if variant == "split_kv" and not ON_GPU and case.dtype != HALF and isinstance(case.seq_q, int) and case.seq_q > 64:
+        # The interpreter runs these as float32, in tiles so small that each takes seconds.
+        return False
     return case.interpreter or ON_GPU or variant == "torch"
 
 
