@@ -1,6 +1,5 @@
 """Caches past 32-bit offsets and 16-bit grids. A kernel that gets them wrong faults, so they run in a child."""
 
-import pytest
 import torch
 
 from benchmarks.harness import cache_oracle, oracle
@@ -42,7 +41,6 @@ def _serve_far_away(variant, case):
     ],
     TUNED,
 )
-@pytest.mark.usefixtures("much_gpu_memory")
 def test_offsets_past_32_bits(in_child, variant, case):
     in_child(_serve_far_away, variant, case)
 
