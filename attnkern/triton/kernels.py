@@ -20,7 +20,7 @@ from attnkern.triton.tuning import MAX_HEAD_DIMS, HeadDims
 _GLUON_ERROR: str | None = None
 try:
     from attnkern.triton.hopper.backward import launcher as hopper_backward
-    from attnkern.triton.hopper.forward import kernel as hopper_forward
+    from attnkern.triton.hopper.forward import launcher as hopper_forward
 except (AttributeError, ImportError) as error:
     _GLUON_ERROR = str(error)
 
@@ -64,8 +64,6 @@ class Kernel(NamedTuple):
     def input_objections(self, problem: Problem) -> Iterator[str]:
         if self.plan_backward is None:
             yield from _training_objections(problem)
-        if self.sm90_gluon and (problem.is_cached or problem.k.itemsize == 1):
-            yield "it has no caches or fp8"
         if problem.q.dtype not in self.dtypes:
             yield f"takes {', '.join(map(str, self.dtypes))}, not {problem.q.dtype}"
         for names, dim, most in zip(("q and k", "v"), (problem.dim, problem.dim_v), self.head_dims, strict=True):
@@ -123,7 +121,7 @@ KERNELS = {
         lambda problem, card: hopper_forward.plan(problem, card),
         lambda problem, outcome, card: hopper_backward.plan(problem, outcome, card),
         oldest=(9, 0),
-        dtypes=(torch.float16, torch.bfloat16),
+        dtypes=(torch.float16, torch.bfloat16, *fp8.DTYPES),
         sm90_gluon=True,
     ),
     "triton_tma": _portable(use_tma=True, persistent=False),

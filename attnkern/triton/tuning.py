@@ -20,6 +20,7 @@ class HopperSettings(NamedTuple):
     keys: int  # keys in a block
     queries_in_registers: bool  # spares the scores' product half of its reads from shared memory
     consumers: int = 2  # warpgroups, each with 64 queries of a tile
+    producer_registers: int = 24  # of each thread. The consumers share the rest
 
 
 HOPPER: Mapping[HeadDims, HopperSettings] = {
@@ -31,12 +32,34 @@ HOPPER: Mapping[HeadDims, HopperSettings] = {
 # Tried first when the first and last query average LONG_ROW_KEYS keys. At a small head dim the softmax is the limit,
 # and a third consumer hides more of it. But three copies of the code miss the instruction cache at each new tile.
 HOPPER_LONG: Mapping[HeadDims, HopperSettings] = {
-    (64, 64): HopperSettings(keys=128, queries_in_registers=False, consumers=3),
+    (64, 64): HopperSettings(keys=128, queries_in_registers=False, consumers=3, producer_registers=32),
 }
 LONG_ROW_KEYS = 1536
+# A producer that gathers or converts needs more registers, and leaves none for a third consumer.
+HOPPER_CACHED: Mapping[HeadDims, HopperSettings] = {
+    (128, 128): HopperSettings(keys=128, queries_in_registers=True, producer_registers=56),
+    (192, 128): HopperSettings(keys=128, queries_in_registers=False, producer_registers=56),
+    (256, 256): HopperSettings(keys=64, queries_in_registers=False, producer_registers=56),
+}
+HOPPER_FP8: Mapping[HeadDims, HopperSettings] = {
+    (96, 96): HopperSettings(keys=128, queries_in_registers=True, producer_registers=56),
+    (128, 128): HopperSettings(keys=128, queries_in_registers=True, producer_registers=40),
+    (256, 128): HopperSettings(keys=128, queries_in_registers=False, producer_registers=40),
+    (256, 256): HopperSettings(keys=64, queries_in_registers=False, producer_registers=40),
+}
+# 16-bit queries on fp8 keys and values, which are in shared memory in both forms.
+HOPPER_WIDENING: Mapping[HeadDims, HopperSettings] = {
+    (128, 128): HopperSettings(keys=128, queries_in_registers=False, producer_registers=56),
+    (192, 192): HopperSettings(keys=64, queries_in_registers=False, producer_registers=56),
+    (256, 256): HopperSettings(keys=32, queries_in_registers=False, producer_registers=56),
+}
 
 
 def hopper_settings(problem: Problem) -> HopperSettings:
+    if problem.k.itemsize == 1:
+        return look_up(problem, HOPPER_FP8 if problem.q.itemsize == 1 else HOPPER_WIDENING)
+    if problem.is_cached:
+        return look_up(problem, HOPPER_CACHED)
     is_long = sum(problem.keys_seen_at_ends) >= 2 * LONG_ROW_KEYS
     # ALiBi makes three consumers slower than two, and dropout makes them spill.
     if is_long and problem.alibi_slopes is None and not problem.dropout_p:

@@ -46,6 +46,14 @@ def _has_few_queries(problem: Problem) -> bool:
     return _INSTALLED and problem.longest_q <= short_queries(problem)
 
 
+def _has_unaligned_cache(problem: Problem) -> bool:
+    """`hopper` would copy all of it."""
+    if not problem.is_cached or _has_few_queries(problem):
+        return False
+    step = 16 // problem.k.itemsize
+    return any(t.stride(3) != 1 or t.shape[3] % step or t.stride(1) % step for t in (problem.k, problem.v))
+
+
 _append = as_append_op("triton", lambda problem, new: run_append(problem, new))
 
 
@@ -59,7 +67,7 @@ def _variant(name: str) -> Variant:
 
 
 HOPPER = _variant("hopper")
-TRITON = _variant("triton")
+TRITON = replace(_variant("triton"), leads=_has_unaligned_cache)
 TRITON_TMA = _variant("triton_tma")
 TRITON_PERSISTENT = _variant("triton_persistent")
 TRITON_PERSISTENT_TMA = _variant("triton_persistent_tma")

@@ -62,15 +62,14 @@ def locate_rows(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The addresses of a tile whose rows lie anywhere, and which of them exist."""
     across = tl.arange(0, tensor.block_dim)[None, :]
-    starts = row_starts(tensor, batch, row, head)[:, None]
+    starts = (tensor.base + row_offsets(tensor, batch, row, head))[:, None]
     return starts + _offset(across, tensor.dim_stride, 1), inside[:, None] & (across < tensor.dim)
 
 
 @triton.jit
-def row_starts(tensor: Pointers, batch: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
-    start = tensor.base + _offset(head, tensor.head_stride, tensor.multiple)
-    start += _offset(batch, tensor.batch_stride, tensor.multiple)
-    return start + _offset(row, tensor.row_stride, tensor.multiple)
+def row_offsets(tensor: Pointers, batch: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
+    offset = _offset(head, tensor.head_stride, tensor.multiple) + _offset(batch, tensor.batch_stride, tensor.multiple)
+    return offset + _offset(row, tensor.row_stride, tensor.multiple)
 
 
 @triton.jit

@@ -8,18 +8,23 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from attnkern.triton import tma
-from attnkern.triton.launch import column_parts
 
 
 def descriptors(
-    name: str, tensor: Tensor, rows: int, columns: int, is_packed: bool
+    name: str, tensor: Tensor, rows: int, widths: tuple[int, ...], is_packed: bool, swizzle: int = 128
 ) -> dict[str, TensorDescriptor | None]:
     """The kernel's two arguments for one tensor. Triton cannot launch with descriptors inside a tuple."""
     tensor = tma.readable(tensor)
     shape, strides = tma.shape_and_strides(tensor, is_packed)
     main, *tail = (
-        TensorDescriptor(tensor, shape, strides, tma.box(shape, rows, width), _layout(width, len(shape)))
-        for width in column_parts(columns)
+        TensorDescriptor(
+            tensor,
+            shape,
+            strides,
+            tma.box(shape, rows, width),
+            _layout(width, 8 * tensor.itemsize, len(shape), swizzle),
+        )
+        for width in widths
     )
     return {name: main, f"{name}_tail": tail[0] if tail else None}
 
@@ -29,6 +34,10 @@ def parts(main: gl.tensor, tail: "gl.tensor | None") -> gl.tuple:
     return (main,) if tail is None else (main, tail)
 
 
-@functools.cache
-def _layout(width: int, rank: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=min(128, 2 * width), element_bitwidth=16, rank=rank)
+@gluon.constexpr_function
+def shared_layout(row: int, bits: int, rank: int, swizzle: int, transposed: bool = False) -> gl.NVMMASharedLayout:
+    """For rows of that many numbers, with a swizzle of at most that many bytes."""
+    return gl.NVMMASharedLayout(min(swizzle, row * bits // 8), bits, rank, transposed)
+
+
+_layout = functools.cache(shared_layout.fn)

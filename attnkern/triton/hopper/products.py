@@ -12,28 +12,28 @@ WARPGROUP_ROWS = gl.constexpr(64)
 
 
 @gluon.constexpr_function
-def product_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+def product_layout(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 256 // bits])
 
 
 @gluon.constexpr_function
-def _operand_layout(product_columns: int) -> gl.DotOperandLayout:
-    return gl.DotOperandLayout(operand_index=0, parent=product_layout(product_columns), k_width=2)
+def operand_layout(product_columns: int, bits: int = 16) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(operand_index=0, parent=product_layout(product_columns, bits), k_width=32 // bits)
 
 
 @gluon.jit
-def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
-    return gl.zeros([WARPGROUP_ROWS, COLUMNS], gl.float32, product_layout(COLUMNS))
+def zeros(COLUMNS: gl.constexpr, BITS: gl.constexpr = 16) -> gl.tensor:
+    return gl.zeros([WARPGROUP_ROWS, COLUMNS], gl.float32, product_layout(COLUMNS, BITS))
 
 
 @gluon.jit
-def zero_accumulator(value_descriptors: gl.tuple) -> gl.tuple:
-    return [zeros(part.block_shape[-1]) for part in value_descriptors]
+def zero_accumulator(value_buffers: gl.tuple) -> gl.tuple:
+    return [zeros(part.shape[-1]) for part in value_buffers]
 
 
 @gluon.jit
 def to_registers(queries: gl.tuple, KEYS: gl.constexpr) -> gl.tuple:
-    return [part.load(_operand_layout(KEYS)) for part in queries]
+    return [part.load(operand_layout(KEYS, part.dtype.primitive_bitwidth)) for part in queries]
 
 
 @gluon.jit
@@ -47,7 +47,7 @@ def narrow(weights: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def start_scores(queries: gl.tuple, keys: gl.tuple) -> gl.tensor:
-    scores = zeros(keys[0].shape[0])
+    scores = zeros(keys[0].shape[0], keys[0].dtype.primitive_bitwidth)
     for part in gl.static_range(len(keys)):
         scores = warpgroup_mma(queries[part], keys[part].permute((1, 0)), scores, use_acc=part > 0, is_async=True)
     return scores
@@ -57,7 +57,7 @@ def start_scores(queries: gl.tuple, keys: gl.tuple) -> gl.tensor:
 def start_values(weights: gl.tensor, values: gl.tuple, acc: gl.tuple) -> gl.tuple:
     started: gl.tuple = ()
     for part in gl.static_range(len(values)):
-        operand = gl.convert_layout(weights, _operand_layout(values[part].shape[1]), assert_trivial=True)
+        operand = gl.convert_layout(weights, operand_layout(values[part].shape[1]), assert_trivial=True)
         started += (warpgroup_mma(operand, values[part], acc[part], is_async=True),)
     return started
 

@@ -1,4 +1,4 @@
-"""A ring of tiles in shared memory, filled by TMA. It owns the barriers and their phases.
+"""A ring of tiles in shared memory, which the producer fills. It owns the barriers and their phases.
 
 Gluon's shapes are powers of two, so a head dim such as 96 is held as two parts, 64 and 32 wide. A tile is
 therefore a tuple of parts, and a tensor is a tuple of descriptors. The `n`th tile through a ring has ticket `n`.
@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from attnkern.triton.device.sequences import Span, tma_corner
 from attnkern.triton.hopper.barriers import WARP, WARPGROUP, arrive, sync
-from attnkern.triton.hopper.versions import tma_load
+from attnkern.triton.hopper.versions import meet, tma_load
 
 
 class Ring(NamedTuple):
-    descriptors: gl.tuple
-    buffers: gl.tuple  # per part: [slots, *the descriptor's block]
+    descriptors: gl.tuple  # empty unless TMA fills it
+    buffers: gl.tuple  # per part: [slots, ..., rows, columns]
     full: gl.shared_memory_descriptor  # an mbarrier per slot
     # Slots are handed back through named barriers: before an mbarrier arrival, Triton makes all four warps meet.
     first_free: gl.tensor
@@ -31,24 +31,45 @@ def allocate_ring(
     READERS: gl.constexpr,
     FIRST_FREE: gl.constexpr,
     BESIDE: gl.constexpr = 0,
+    PRODUCERS: gl.constexpr = WARP,
 ) -> Ring:
     """A slot is full after one `fill` and BESIDE calls of `fill_beside`."""
     buffers = [allocate_buffer(descriptor, SLOTS) for descriptor in descriptors]
-    return Ring(
-        descriptors,
-        buffers,
-        _allocate_barriers(SLOTS, len(descriptors) + BESIDE),
-        FIRST_FREE,
-        READERS * WARPGROUP + WARP,
-    )
+    return ring_of(descriptors, buffers, len(descriptors) + BESIDE, READERS, FIRST_FREE, PRODUCERS)
+
+
+@gluon.jit
+def ring_of(
+    descriptors: gl.tuple,
+    buffers: gl.tuple,
+    ARRIVALS: gl.constexpr,
+    READERS: gl.constexpr,
+    FIRST_FREE: gl.constexpr,
+    PRODUCERS: gl.constexpr,
+) -> Ring:
+    """READERS counts warpgroups, and PRODUCERS threads."""
+    full = allocate_barriers(buffers[0].shape[0], ARRIVALS)
+    return Ring(descriptors, buffers, full, FIRST_FREE, READERS * WARPGROUP + PRODUCERS)
 
 
 @gluon.jit
 def fill(ring: Ring, ticket: gl.tensor, span: Span, head: gl.tensor, row: gl.tensor) -> None:
-    BLOCK: gl.constexpr = ring.descriptors[0].block_shape
+    claim(ring, ticket)
+    request(ring, ticket, span, head, row)
+
+
+@gluon.jit
+def claim(ring: Ring, ticket: gl.tensor) -> None:
+    """Waits until the slot is free."""
     slot = slot_of(ring.full, ticket)
     if ticket != slot:  # the first lap finds every slot free
         sync(ring.first_free + slot, ring.threads)
+
+
+@gluon.jit
+def request(ring: Ring, ticket: gl.tensor, span: Span, head: gl.tensor, row: gl.tensor) -> None:
+    BLOCK: gl.constexpr = ring.descriptors[0].block_shape
+    slot = slot_of(ring.full, ticket)
     for part in gl.static_range(len(ring.descriptors)):
         mbarrier.expect(ring.full.index(slot), ring.descriptors[part].block_type.nbytes)
         corner = tma_corner(span, head, row, part * BLOCK[-1], len(BLOCK))
@@ -63,6 +84,14 @@ def fill_beside(
     slot = slot_of(ring.full, ticket)
     mbarrier.expect(ring.full.index(slot), descriptor.block_type.nbytes)
     tma_load(descriptor, [start], ring.full.index(slot), buffer.index(slot))
+
+
+@gluon.jit
+def publish(ring: Ring, ticket: gl.tensor) -> None:
+    """For a slot that the producer's threads wrote themselves."""
+    fence_async_shared()
+    meet()
+    mbarrier.arrive(ring.full.index(slot_of(ring.full, ticket)))
 
 
 @gluon.jit
@@ -101,7 +130,7 @@ def _stacked(count: int, shape: list[int]) -> list[int]:
 
 
 @gluon.jit
-def _allocate_barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+def allocate_barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
     barriers = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):
         mbarrier.init(barriers.index(slot), count=ARRIVALS)

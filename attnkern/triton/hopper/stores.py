@@ -21,9 +21,16 @@ class Target(NamedTuple):
 
 @gluon.jit
 def store_part(
-    target: Target, span: Span, head: gl.tensor, row: gl.tensor, FIRST_COLUMN: gl.constexpr, part: gl.tensor
+    target: Target,
+    span: Span,
+    head: gl.tensor,
+    row: gl.tensor,
+    FIRST_COLUMN: gl.constexpr,
+    part: gl.tensor,
+    IN_FOURS: gl.constexpr = False,
 ) -> None:
-    layout: gl.constexpr = _store_layout(part.shape[1])
+    """IN_FOURS says that each thread holds four columns in a row already."""
+    layout: gl.constexpr = _store_layout(part.shape[1], IN_FOURS)
     rows, inside = rows_from(span, row, gl.SliceLayout(1, layout))
     columns = FIRST_COLUMN + gl.arange(0, part.shape[1], gl.SliceLayout(0, layout))
     row_numbers = (span.batch * target.seq + span.start + rows) * target.heads + head
@@ -40,11 +47,11 @@ def rows_from(span: Span, row: gl.tensor, LAYOUT: gl.constexpr) -> tuple[gl.tens
 
 
 @gluon.constexpr_function
-def _store_layout(columns: int) -> gl.DistributedLinearLayout:
+def _store_layout(columns: int, in_fours: bool) -> gl.DistributedLinearLayout:
     """A product's layout after one swap between neighbouring lanes, so that a store fills whole 32-byte sectors."""
     return gl.DistributedLinearLayout(
         reg_bases=[[0, 1], [0, 2], [8, 0], *([0, 1 << bit] for bit in range(4, columns.bit_length() - 1))],
-        lane_bases=[[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]],
+        lane_bases=[*([[0, 4], [0, 8]] if in_fours else [[0, 8], [0, 4]]), [1, 0], [2, 0], [4, 0]],
         warp_bases=[[16, 0], [32, 0]],
         block_bases=[],
         shape=[64, columns],

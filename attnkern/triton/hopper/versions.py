@@ -10,6 +10,7 @@ from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+meet = getattr(gl, "barrier", None) or gl.thread_barrier  # all the threads of one role
 _HOISTS_AND_SPILLS = gl.constexpr(not triton.__version__.startswith("3.6."))
 
 

@@ -52,9 +52,10 @@ def attend_to_part(
 ) -> None:
     if EARLY_MERGE:
         gdc_launch_dependents()
-    # Neighbouring programs read the same keys, and then the other heads of the same tokens.
+    # Neighbours read the same keys, and then the other heads of the same tokens. Parts that may not exist come last.
     lane, rest = tl.program_id(0) % lanes, tl.program_id(0) // lanes
-    kv_head, part, entry = rest % kv_heads, rest // kv_heads % most_parts, rest // kv_heads // most_parts
+    entries = sequences if cu_seqlens_q is None else sequences + 2
+    kv_head, entry, part = rest % kv_heads, rest // kv_heads % entries, rest // kv_heads // entries
     sequence = sequence_at(cache, Offsets(cu_seqlens_q, stride_q, seq_q, sequences), entry, seq_k, left)
     cutting = Cutting(most_parts, least_blocks, most_queries)
     parts, part_keys = cut_keys(cutting, sequence, KEYS)

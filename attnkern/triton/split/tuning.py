@@ -7,7 +7,6 @@ from typing import NamedTuple
 from attnkern.problem import Problem
 from attnkern.triton.card import Card
 from attnkern.triton.launch import block_width
-from attnkern.triton.requests import short_queries
 from attnkern.triton.split.work import Cutting
 from attnkern.triton.tuning import HeadDims, look_up
 
@@ -15,9 +14,11 @@ MAX_HEAD_DIMS = (576, 512)
 
 _MOST_PARTS = 128
 # With `deterministic=True` nothing but a request's own length may decide.
-_FIXED_PARTS, _FIXED_LEAST_KEYS = 32, 512
+_FIXED_PARTS, _FIXED_LEAST_KEYS = 16, 512
 # A batch that fills the card is cut only so that one long request does not run on alone.
-_LONG_PARTS, _LONG_LEAST_KEYS = 8, 8192
+_LONG_LAPS, _LONG_LEAST_KEYS = 8, 8192
+# Parts wait in memory that is set aside for every request, so a batch that may not need them cuts only these.
+_FEW_ROWS = 16
 
 
 class SplitSettings(NamedTuple):
@@ -66,18 +67,18 @@ def settings_for(problem: Problem, card: Card, queries: int) -> SplitSettings:
 
 
 def cutting_for(problem: Problem, card: Card, settings: SplitSettings, queries: int, lanes: int) -> Cutting:
+    programs, few = problem.sequences * problem.kv_heads * lanes, min(queries, max(1, _FEW_ROWS // problem.group))
     if problem.num_splits is not None:
-        parts, least_keys = problem.num_splits, 1
+        parts, least_keys, queries = problem.num_splits, 1, few if problem.deterministic else queries
     elif problem.deterministic:
-        parts, least_keys = _FIXED_PARTS, _FIXED_LEAST_KEYS
+        parts, least_keys, queries = _FIXED_PARTS, _FIXED_LEAST_KEYS, few
+    elif (parts := _parts_that_fill(card, programs)) > 1:
+        least_keys = 1
     else:
-        parts, least_keys = _parts_that_fill(card, problem.sequences * problem.kv_heads * lanes), 1
-        if parts == 1 and queries <= short_queries(problem):
-            parts, least_keys = _LONG_PARTS, _LONG_LEAST_KEYS
+        parts, least_keys, queries = max(1, _LONG_LAPS * card.multiprocessors // programs), _LONG_LEAST_KEYS, few
     keys = problem.seq_k if problem.left is None else min(problem.seq_k, problem.left + problem.seq_q)
     least_blocks = math.ceil(least_keys / settings.keys)
-    parts = min(parts, _MOST_PARTS, math.ceil(keys / (least_blocks * settings.keys)))
-    return Cutting(parts, least_blocks, min(queries, short_queries(problem)) if problem.deterministic else queries)
+    return Cutting(min(parts, _MOST_PARTS, math.ceil(keys / (least_blocks * settings.keys))), least_blocks, queries)
 
 
 def _parts_that_fill(card: Card, programs: int) -> int:

@@ -15,7 +15,7 @@ from attnkern.triton.hopper.backward import workspace
 from attnkern.triton.hopper.backward.kernel import hopper_backward
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS, PIECE_ROWS
 from attnkern.triton.hopper.descriptors import descriptors
-from attnkern.triton.launch import Launch, Plan, block_width, dropout_of, register_limit, scoring_of
+from attnkern.triton.launch import Launch, Plan, block_width, column_parts, dropout_of, register_limit, scoring_of
 from attnkern.triton.sources import pointers_to
 
 # Programs of the two small kernels that fit on a multiprocessor.
@@ -61,11 +61,12 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "turns": turns,
         "claimed": claimed,
     }
+    widths, widths_v = column_parts(settings.columns), column_parts(settings.columns_v)
     main = {
-        **descriptors("q", problem.q, rows, settings.columns, is_packed),
-        **descriptors("k", problem.k, keys, settings.columns, is_packed),
-        **descriptors("v", problem.v, keys, settings.columns_v, is_packed),
-        **descriptors("d_out", d_out, rows, settings.columns_v, is_packed),
+        **descriptors("q", problem.q, rows, widths, is_packed),
+        **descriptors("k", problem.k, keys, widths, is_packed),
+        **descriptors("v", problem.v, keys, widths_v, is_packed),
+        **descriptors("d_out", d_out, rows, widths_v, is_packed),
         "dk": targets.dk,
         "dv": targets.dv,
         "terms": _unswizzled(terms, [2 * rows]),

@@ -3,6 +3,9 @@
 Each turn issues two products: the scores of one key block, and the values weighted by the block before. That
 holds across tiles too, so the tensor cores never drain, and a tile is written out during the first turn of the
 next. It also leaves one copy of the softmax in the code, which must fit the instruction cache once per consumer.
+
+In fp8 the values' product has a result of its own, and no registers are left for the scores beside it. So there the
+two run one after the other, and the decay waits a turn, to be applied as that result is added.
 """
 
 from triton.experimental import gluon
@@ -15,6 +18,7 @@ from attnkern.triton.device.scoring import adjust, load_descale, load_slope, uni
 from attnkern.triton.device.sequences import dense_sequence
 from attnkern.triton.device.softmax import raise_top, weigh
 from attnkern.triton.hopper.barriers import give_turn, take_turn
+from attnkern.triton.hopper.forward.fp8 import add_values, pack_weights
 from attnkern.triton.hopper.forward.output import write_tile
 from attnkern.triton.hopper.forward.work import Work, locate
 from attnkern.triton.hopper.products import (
@@ -44,9 +48,9 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
     # The first turn finishes a tile that has no rows.
     zero = gl.to_tensor(0)
     tile = Tile(dense_sequence(zero, work.schedule.seq_q, work.schedule.seq_k), zero, zero - WARPGROUP_ROWS)
-    top, total, acc = no_top, no_total, zero_accumulator(work.v.descriptors)
-    weights = narrow(zeros(work.keys), work.v.descriptors[0])
-    ticket = 0
+    top, total, acc = no_top, no_total, zero_accumulator(work.v.buffers)
+    weights = _narrow(work, zeros(work.keys))
+    ticket, decay = 0, gl.zeros_like(no_top)
     if NEXT == 0:
         give_turn(NEXT)
     for step in range(step_count(work.schedule)):
@@ -66,12 +70,18 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
         for block in range(end - 1, first - 1, -1):
             wait(work.k, ticket)
             take_turn(INDEX)
-            started_scores = start_scores(queries, tile_of(work.k, ticket))
-            wait(work.v, ticket)
-            started_values = start_values(weights, tile_of(work.v, ticket), acc)
+            if work.is_fp8:
+                wait(work.v, ticket)
+                acc = add_values(weights, tile_of(work.v, ticket), acc, decay)
+                release(work.v, ticket)
+                started_scores, started_values = start_scores(queries, tile_of(work.k, ticket)), ()
+            else:
+                started_scores = start_scores(queries, tile_of(work.k, ticket))
+                wait(work.v, ticket)
+                started_values = start_values(weights, tile_of(work.v, ticket), acc)
             give_turn(NEXT)
 
-            scores = finish_scores(started_scores, started_values)
+            scores = gl.convert_layout(finish_scores(started_scores, started_values), product_layout(work.keys), True)
             release(work.k, ticket)
             if block == (end - 1 if work.queries_in_registers else first):
                 release(work.q, q_ticket)
@@ -79,23 +89,34 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
             scores = adjust(scores, work.scoring, descale, slope, position(band, tile.row) - key, down, across)
             scores = mask(scores, band, tile.row, key, down, across)
             top, exponent, decay = raise_top(scores, top, unit_of(work.scoring, descale), work.scoring.boost)
-            # Already satisfied. It ends the basic block, so ptxas cannot lift the wait below above the maximum.
-            wait(work.v, ticket)
+            if not work.is_fp8:
+                # Already satisfied. It ends the basic block, so ptxas cannot lift the wait below above the maximum.
+                wait(work.v, ticket)
+                acc = finish_values(started_values, weights)
+                release(work.v, ticket)
 
-            acc = finish_values(started_values, weights)
-            release(work.v, ticket)
             if block == end - 1:
                 write_tile(work, finished, acc, finished_top, total)
-                total, acc = no_total, zero_accumulator(work.v.descriptors)
+                total, acc = no_total, zero_accumulator(work.v.buffers)
             # One basic block: the sums, casts and rescaling hide behind the slow exponentials.
             wide_weights = weigh(scores, exponent)
             total = scale_rows(total, decay) + lane_sums(wide_weights)
             if work.dropout is not None:
                 is_kept = kept(work.dropout, stream, (tile.row + down)[:, None], (key + across)[None, :])
                 wide_weights = gl.where(is_kept, wide_weights, 0.0)
-            weights = narrow(wide_weights, work.v.descriptors[0])
-            acc = [scale_rows(part, decay) for part in acc]
+            weights = _narrow(work, wide_weights)
+            if not work.is_fp8:
+                acc = [scale_rows(part, decay) for part in acc]
             ticket += 1
 
     wait(work.v, ticket)
-    write_tile(work, tile, finish_values(start_values(weights, tile_of(work.v, ticket), acc), weights), top, total)
+    if work.is_fp8:
+        acc = add_values(weights, tile_of(work.v, ticket), acc, decay)
+    else:
+        acc = finish_values(start_values(weights, tile_of(work.v, ticket), acc), weights)
+    write_tile(work, tile, acc, top, total)
+
+
+@gluon.jit
+def _narrow(work: Work, weights: gl.tensor) -> gl.tensor:
+    return pack_weights(weights) if work.is_fp8 else narrow(weights, work.v.buffers[0])

@@ -1,39 +1,34 @@
-"""The Hopper forward kernel, which lays out shared memory and hands out the roles, and its launcher."""
+"""The Hopper forward kernel, which lays out shared memory and hands out the roles."""
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from attnkern.problem import Problem
-from attnkern.triton import tuning
-from attnkern.triton.card import Card
-from attnkern.triton.dealing import SIZE_PARAMETERS, deal_tiles
+from attnkern.triton.dealing import SIZE_PARAMETERS
+from attnkern.triton.device.cache import PageTable
 from attnkern.triton.device.dropout import Dropout
 from attnkern.triton.device.schedule import Schedule
 from attnkern.triton.device.scoring import Scoring
-from attnkern.triton.hopper.barriers import K_FREE, Q_FREE, V_FREE
-from attnkern.triton.hopper.descriptors import descriptors, parts
+from attnkern.triton.device.tiles import Pointers
+from attnkern.triton.hopper.barriers import K_FREE, Q_FREE, V_FREE, WARP, WARPGROUP
+from attnkern.triton.hopper.descriptors import parts
 from attnkern.triton.hopper.forward.consumer import consume
+from attnkern.triton.hopper.forward.feed import Feed, converted_ring, landing_ring
 from attnkern.triton.hopper.forward.producer import produce
 from attnkern.triton.hopper.forward.work import Work
-from attnkern.triton.hopper.products import WARPGROUP_ROWS
 from attnkern.triton.hopper.ring import allocate_ring
 from attnkern.triton.hopper.stores import Target
-from attnkern.triton.launch import Launch, Plan, dropout_of, register_limit, scoring_of
-
-# Blocks of K, and of V, in shared memory. A third is no faster where it fits, and needs two more named barriers.
-STAGES = gl.constexpr(2)
 
 
 @gluon.jit(do_not_specialize=SIZE_PARAMETERS)
 def hopper_forward(
     q: gl.tensor,
     q_tail: "gl.tensor | None",
-    k: gl.tensor,
+    k: "gl.tensor | Pointers",
     k_tail: "gl.tensor | None",
-    v: gl.tensor,
+    v: "gl.tensor | Pointers",
     v_tail: "gl.tensor | None",
+    table: "PageTable | None",
     out: gl.tensor,
     lse: gl.tensor,
     scoring: Scoring,
@@ -53,13 +48,29 @@ def hopper_forward(
     KEYS: gl.constexpr,
     CONSUMERS: gl.constexpr,
     QUERIES_IN_REGISTERS: gl.constexpr,
+    PRODUCER_REGISTERS: gl.constexpr,
+    K_WIDTHS: gl.constexpr,  # None unless K and V are a cache
+    V_WIDTHS: gl.constexpr,
+    V_SWIZZLE: gl.constexpr,
+    FP8_KEYS: gl.constexpr,
+    PACKED: gl.constexpr,
 ) -> None:
+    CACHED: gl.constexpr = K_WIDTHS is not None
+    IS_FP8: gl.constexpr = q.dtype.is_fp8()
+    WIDENS: gl.constexpr = FP8_KEYS and not IS_FP8
+    PRODUCERS: gl.constexpr = WARPGROUP if CACHED or FP8_KEYS else WARP
+    queries = allocate_ring(parts(q, q_tail), SLOTS=CONSUMERS, READERS=1, FIRST_FREE=Q_FREE, PRODUCERS=PRODUCERS)
+    keys = landing_ring(k, k_tail, K_WIDTHS, 128, CONSUMERS, K_FREE, PRODUCERS)
+    values = landing_ring(v, v_tail, V_WIDTHS, V_SWIZZLE, CONSUMERS, V_FREE, PRODUCERS)
     # Not assigned to a name first: Triton would turn its constants into run-time values.
     _run_roles(
         Work(
-            q=allocate_ring(parts(q, q_tail), SLOTS=CONSUMERS, READERS=1, FIRST_FREE=Q_FREE),
-            k=allocate_ring(parts(k, k_tail), SLOTS=STAGES, READERS=CONSUMERS, FIRST_FREE=K_FREE),
-            v=allocate_ring(parts(v, v_tail), SLOTS=STAGES, READERS=CONSUMERS, FIRST_FREE=V_FREE),
+            q=queries,
+            k=converted_ring(keys, q.dtype) if WIDENS else keys,
+            v=converted_ring(values, q.dtype if IS_FP8 else gl.float16) if FP8_KEYS else values,
+            k_feed=Feed(keys, k if CACHED else None, WIDENS),
+            v_feed=Feed(values, v if CACHED else None, FP8_KEYS),
+            table=table,
             out=Target(out, seq_q, heads, DIM_V),
             lse=lse,
             scoring=scoring,
@@ -71,46 +82,29 @@ def hopper_forward(
             keys=KEYS,
             consumers=CONSUMERS,
             queries_in_registers=QUERIES_IN_REGISTERS,
-        )
+            is_fp8=IS_FP8,
+            is_packed=PACKED,
+        ),
+        PRODUCERS,
+        PRODUCER_REGISTERS,
     )
 
 
 @gluon.jit
-def _run_roles(work: Work) -> None:
+def _run_roles(work: Work, PRODUCERS: gl.constexpr, REGISTERS: gl.constexpr) -> None:
+    """PRODUCERS counts the producer's threads, and REGISTERS those of each."""
+    CONSUMER_REGISTERS: gl.constexpr = (512 - REGISTERS) // work.consumers // 8 * 8
     fence_async_shared()
     # The first role runs on the launched warps and keeps the registers that the others leave.
     if work.consumers == 2:
         gl.warp_specialize(
             [(consume, (work, 0)), (consume, (work, 1)), (produce, (work,))],
-            worker_num_warps=[4, 1],
-            worker_num_regs=[240, 24],
+            worker_num_warps=[4, PRODUCERS // WARP],
+            worker_num_regs=[CONSUMER_REGISTERS, REGISTERS],
         )
     else:
         gl.warp_specialize(
             [(consume, (work, 0)), (consume, (work, 1)), (consume, (work, 2)), (produce, (work,))],
             worker_num_warps=[4, 4, 1],
-            worker_num_regs=[160, 160, 32],
+            worker_num_regs=[CONSUMER_REGISTERS, CONSUMER_REGISTERS, REGISTERS],
         )
-
-
-def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
-    settings = tuning.hopper_settings(problem)
-    deal = deal_tiles(problem, settings.consumers * WARPGROUP_ROWS.value, card.multiprocessors, "pairs")
-    out, lse = problem.new_out(), problem.new_lse()
-    arguments = {
-        **descriptors("q", problem.q, WARPGROUP_ROWS.value, problem.dim, problem.is_packed),
-        **descriptors("k", problem.k, settings.keys, problem.dim, problem.is_packed),
-        **descriptors("v", problem.v, settings.keys, problem.dim_v, problem.is_packed),
-        "out": out,
-        "lse": lse,
-        "scoring": scoring_of(problem),
-        "dropout": dropout_of(problem),
-        **deal.arguments,
-        "DIM_V": problem.dim_v,
-        "KEYS": settings.keys,
-        "CONSUMERS": settings.consumers,
-        "QUERIES_IN_REGISTERS": settings.queries_in_registers,
-        "num_warps": 4,
-        "maxnreg": register_limit(4 * (settings.consumers + 1)),  # the producer counts as a whole warpgroup
-    }
-    return Plan((*deal.preparation, Launch(hopper_forward, deal.programs, arguments)), lambda: (out, lse))

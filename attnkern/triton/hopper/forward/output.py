@@ -7,6 +7,7 @@ from attnkern.triton.device.dropout import gain_of
 from attnkern.triton.device.schedule import Tile
 from attnkern.triton.device.sequences import first_statistic
 from attnkern.triton.device.softmax import finish
+from attnkern.triton.hopper.forward.fp8 import in_order
 from attnkern.triton.hopper.forward.work import Work
 from attnkern.triton.hopper.products import scale_rows
 from attnkern.triton.hopper.stores import rows_from, store_part
@@ -22,4 +23,6 @@ def write_tile(work: Work, tile: Tile, acc: gl.tuple, top: gl.tensor, lane_total
     rows, inside = rows_from(queries, tile.row, by_row)
     gl.store(work.lse + first_statistic(queries, tile.head, work.out.heads, work.out.seq) + rows, lse, inside)
     for part in gl.static_range(len(acc)):
-        store_part(work.out, queries, tile.head, tile.row, part * acc[0].shape[1], scale_rows(acc[part], factor))
+        result = scale_rows(acc[part], factor)
+        result = in_order(result) if work.is_fp8 else result
+        store_part(work.out, queries, tile.head, tile.row, part * acc[0].shape[1], result, work.is_fp8)

@@ -1,10 +1,15 @@
-"""The warp that asks TMA for Q, K and V, as far ahead of the consumers as the rings allow."""
+"""The role that brings Q, K and V to shared memory, as far ahead of the consumers as the rings allow.
+
+It is one warp where TMA does all the work, and a warpgroup where it gathers or converts.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.schedule import step_count
 from attnkern.triton.device.sequences import Span
+from attnkern.triton.hopper.forward.convert import convert
+from attnkern.triton.hopper.forward.feed import fetch
 from attnkern.triton.hopper.forward.work import Work, locate
 from attnkern.triton.hopper.products import WARPGROUP_ROWS
 from attnkern.triton.hopper.ring import fill
@@ -13,7 +18,7 @@ from attnkern.triton.hopper.ring import fill
 @gluon.jit
 def produce(work: Work) -> None:
     ticket = 0
-    # V runs one block behind K. Its first block lies past the last key, so TMA fills it with zeros.
+    # V runs one block behind K. Its first block lies past the last key, so it is filled with zeros.
     zero = gl.to_tensor(0)
     behind = (Span(zero, zero, zero), zero, work.schedule.seq_k)
     for step in range(step_count(work.schedule)):
@@ -21,12 +26,31 @@ def produce(work: Work) -> None:
         kv_head = tile.head // work.group
         for block in range(end - 1, first - 1, -1):
             corner = (tile.sequence.keys, kv_head, block * work.keys)
-            fill(work.k, ticket, *corner)
+            # What is converted lands a turn early. The turn before is served first: Q's slot may wait for it.
+            if work.k_feed.is_converted:
+                fetch(work.k_feed, work.table, ticket, corner)
+            if work.v_feed.is_converted:
+                fetch(work.v_feed, work.table, ticket, behind)
+                _convert_turn(work, ticket - 1)
+            if not work.k_feed.is_converted:
+                fetch(work.k_feed, work.table, ticket, corner)
             if block == end - 1:
                 for index in gl.static_range(work.consumers):
                     row = tile.row + index * WARPGROUP_ROWS
                     fill(work.q, step * work.consumers + index, tile.sequence.queries, tile.head, row)
-            fill(work.v, ticket, *behind)
+            if not work.v_feed.is_converted:
+                fetch(work.v_feed, work.table, ticket, behind)
             behind = corner
             ticket += 1
-    fill(work.v, ticket, *behind)
+    fetch(work.v_feed, work.table, ticket, behind)
+    if work.v_feed.is_converted:
+        _convert_turn(work, ticket - 1)
+        convert(work.v_feed.landing, work.v, ticket)
+
+
+@gluon.jit
+def _convert_turn(work: Work, ticket: gl.tensor) -> None:
+    if ticket >= 0:
+        if work.k_feed.is_converted:
+            convert(work.k_feed.landing, work.k, ticket)
+        convert(work.v_feed.landing, work.v, ticket)

@@ -5,10 +5,12 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnkern.triton.device.cache import PageTable
 from attnkern.triton.device.dropout import Dropout
 from attnkern.triton.device.masking import Band, seen_blocks
-from attnkern.triton.device.schedule import Schedule, Tile, tile_at
+from attnkern.triton.device.schedule import Schedule, Tile, in_cache, tile_at
 from attnkern.triton.device.scoring import Scoring
+from attnkern.triton.hopper.forward.feed import Feed
 from attnkern.triton.hopper.products import WARPGROUP_ROWS
 from attnkern.triton.hopper.ring import Ring
 from attnkern.triton.hopper.stores import Target
@@ -19,6 +21,9 @@ class Work(NamedTuple):
     q: Ring  # a slot for each consumer
     k: Ring
     v: Ring
+    k_feed: Feed
+    v_feed: Feed
+    table: PageTable | None
     out: Target
     lse: gl.tensor  # pointer to contiguous [batch, heads, seq_q]
     scoring: Scoring
@@ -30,13 +35,16 @@ class Work(NamedTuple):
     keys: gl.constexpr
     consumers: gl.constexpr
     queries_in_registers: gl.constexpr
+    is_fp8: gl.constexpr  # of the products
+    is_packed: gl.constexpr
 
 
 @gluon.jit
 def locate(work: Work, step: gl.tensor) -> tuple[Tile, gl.tensor, gl.tensor]:
     """The tile of this step, and the half-open range of its key blocks."""
     ROWS: gl.constexpr = work.consumers * WARPGROUP_ROWS
-    sequence, head, row = tile_at(work.schedule, step, ROWS, PERSISTENT=True)
+    tile = tile_at(work.schedule, step, ROWS, PERSISTENT=True)
+    sequence, head, row = tile if work.k_feed.pool is None else in_cache(tile, work.is_packed)
     # Spare consumers go before row 0 and not after the last row, where causal tiles are the longest.
     needed = gl.cdiv(not_hoisted(sequence.queries.length).to(gl.uint32), WARPGROUP_ROWS)
     row -= ((work.consumers - 1) * needed % work.consumers).to(gl.int32) * WARPGROUP_ROWS

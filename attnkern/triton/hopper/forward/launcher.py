@@ -1,0 +1,73 @@
+"""The arguments of the Hopper forward kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkern.problem import Problem
+from attnkern.triton import tma, tuning
+from attnkern.triton.card import Card
+from attnkern.triton.dealing import deal_tiles
+from attnkern.triton.hopper.descriptors import descriptors
+from attnkern.triton.hopper.forward.convert import PIECE
+from attnkern.triton.hopper.forward.gather import COPY_BYTES
+from attnkern.triton.hopper.forward.kernel import hopper_forward
+from attnkern.triton.hopper.products import WARPGROUP_ROWS
+from attnkern.triton.launch import Launch, Plan, column_parts, dropout_of, least_width, register_limit, scoring_of
+from attnkern.triton.requests import page_table_of
+from attnkern.triton.sources import pointers_to
+from attnkern.triton.split.launcher import short_launches
+
+
+def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
+    settings = tuning.hopper_settings(problem)
+    deal = deal_tiles(problem, settings.consumers * WARPGROUP_ROWS.value, card.multiprocessors, "pairs")
+    out, lse = problem.new_out(), problem.new_lse()
+    is_fp8, least = problem.q.itemsize == 1, least_width(problem)
+    widths, widths_v = column_parts(problem.dim, least), column_parts(problem.dim_v, least)
+    if is_fp8 and widths_v == (256,):
+        widths_v = (128, 128)  # Each part's product needs registers beside the whole accumulator.
+    swizzle_v = PIECE.value if is_fp8 else 128
+    arguments = {
+        **descriptors("q", problem.q, WARPGROUP_ROWS.value, widths, problem.is_packed),
+        **_source("k", problem, problem.k, settings.keys, widths, 128),
+        **_source("v", problem, problem.v, settings.keys, widths_v, swizzle_v),
+        "table": page_table_of(problem),
+        "out": out,
+        "lse": lse,
+        "scoring": scoring_of(problem, fp8_weights=is_fp8),
+        "dropout": dropout_of(problem),
+        **deal.arguments,
+        "DIM_V": problem.dim_v,
+        "KEYS": settings.keys,
+        "CONSUMERS": settings.consumers,
+        "QUERIES_IN_REGISTERS": settings.queries_in_registers,
+        "PRODUCER_REGISTERS": settings.producer_registers,
+        "V_SWIZZLE": swizzle_v,
+        "FP8_KEYS": problem.k.itemsize == 1,
+        "PACKED": problem.is_packed,
+        "num_warps": 4,
+        "maxnreg": register_limit(4 * (settings.consumers + 1)),  # the producer counts as a whole warpgroup
+    }
+    launch = Launch(hopper_forward, deal.programs, arguments)
+    return Plan((*deal.preparation, launch, *short_launches(problem, card, out, lse)), lambda: (out, lse))
+
+
+def _source(
+    name: str, problem: Problem, tensor: Tensor, keys: int, widths: tuple[int, ...], swizzle: int
+) -> dict[str, Any]:
+    if not problem.is_cached:
+        return {**descriptors(name, tensor, keys, widths, problem.is_packed, swizzle), f"{name.upper()}_WIDTHS": None}
+    pool = pointers_to(_in_whole_copies(tensor), keys, widths[0])
+    return {name: pool, f"{name}_tail": None, f"{name.upper()}_WIDTHS": widths}
+
+
+def _in_whole_copies(tensor: Tensor) -> Tensor:
+    """`tensor` itself if its rows are whole, aligned copies of the gather, and otherwise one padded with zeros."""
+    padding = -tensor.shape[3] % (COPY_BYTES.value // tensor.itemsize)
+    if not padding and tma.can_address(tensor):
+        return tensor
+    padded = torch.zeros((*tensor.shape[:3], tensor.shape[3] + padding), dtype=tensor.dtype, device=tensor.device)
+    padded[..., : tensor.shape[3]] = tensor
+    return padded
