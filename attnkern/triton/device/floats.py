@@ -37,14 +37,17 @@ def value_product(
         acc = tl.dot(weights.to(tl.float8e4nv), values, acc * decay[:, None], max_num_imprecise_acc=values.shape[0])
     else:
         if values.dtype.is_fp8():
-            values = widen(values, tl.float32) if QUERIES.is_fp32() else _widen_where_loaded(values)
+            if QUERIES.is_fp32() or weights.shape[0] >= 64:
+                values = widen(values, tl.float32 if QUERIES.is_fp32() else tl.float16)
+            else:
+                values = _widen_where_loaded(values)
         acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
     return acc
 
 
 @triton.jit
 def _widen_where_loaded(x: tl.tensor) -> tl.tensor:
-    """To float16. Triton would move a plain cast behind the transposition of V, which then goes a byte at a time."""
+    """To float16. Under 64 rows V is transposed in registers, and after a plain cast that goes a byte at a time."""
     PAIR: tl.constexpr = "e4m3x2" if x.dtype.is_fp8e4nv() else "e5m2x2"
     return tl.inline_asm_elementwise(
         f"{{ .reg .b16 a, b; mov.b32 {{a, b}}, $2; cvt.rn.f16x2.{PAIR} $0, a; cvt.rn.f16x2.{PAIR} $1, b; }}",

@@ -1,0 +1,91 @@
+"""Each row of the launch tables for caches and fp8 fits its card, and gives the right result over several blocks."""
+
+import dataclasses
+import itertools
+
+import pytest
+
+from attnkern.offline import compile_attention
+from attnkern.triton import tuning
+from attnkern.triton.split import tuning as split_tuning
+from benchmarks.harness.resources import read_resources
+from tests.support.cases import EVERY_OPTION
+from tests.support.formats import BF16, E4M3, FP32
+from tests.support.serving import Cached, check_cached, for_explain
+from tests.support.settings import SHARED_MEMORY, SM86, SM90, SM100
+
+PREFILL = Cached(150, (150, 421), causal=True, dtype=BF16)
+# The tallest tile of rows, in two parts.
+SHORT = Cached(16, (16, 421), heads=4, kv_heads=1, causal=True, dtype=BF16, num_splits=2)
+TABLES = [
+    ("hopper", SM90, tuning.HOPPER_CACHED, PREFILL, {}),
+    ("hopper", SM90, tuning.HOPPER_FP8, PREFILL, {"dtype": E4M3}),
+    ("hopper", SM90, tuning.HOPPER_WIDENING, PREFILL, {"kv_dtype": E4M3}),
+    ("triton", SM90, tuning.FP8_SM90, PREFILL, {"dtype": E4M3}),
+    ("split_kv", SM90, split_tuning.LARGE, SHORT, {}),
+    ("split_kv", SM90, split_tuning.LARGE_FP8, SHORT, {"kv_dtype": E4M3}),
+    ("split_kv", SM86, split_tuning.SMALL, SHORT, {}),
+    ("split_kv", SM86, split_tuning.FLOAT32, SHORT, {"dtype": FP32}),
+]
+SM89 = (8, 9)
+FORMATS = [{}, {"dtype": E4M3}, {"kv_dtype": E4M3}]
+# Tables that are shared with other problems, and other cards.
+FURTHER_TABLES = [
+    (variant, capability, table, case, formats)
+    for formats, (variant, capability, table, case) in itertools.product(
+        FORMATS,
+        [
+            *((variant, SM90, tuning.PORTABLE_SM90, PREFILL) for variant in ("triton", "triton_persistent_tma")),
+            *(("triton", capability, tuning.PORTABLE_OTHER, PREFILL) for capability in (SM89, SM100)),
+            *(("split_kv", capability, split_tuning.SMALL, SHORT) for capability in (SM89, SM100)),
+        ],
+    )
+]
+
+
+def _builds(tables, **options):
+    return [
+        (variant, capability, dataclasses.replace(case, dim=dim, dim_v=dim_v, **formats, **options))
+        for variant, capability, table, case, formats in tables
+        for dim, dim_v in table
+    ]
+
+
+def _shared_bytes(variant, capability, case):
+    q, k, v, options = for_explain(case.call("cpu"))
+    kernels = compile_attention(q, k, v, variant=variant, capability=capability, **options)
+    return max(read_resources(kernel).shared_bytes for kernel in kernels)
+
+
+def _assert_fits(without_interpreter, variant, capability, case):
+    limit = SHARED_MEMORY[SM86 if capability == SM89 else capability]
+    assert 0 < without_interpreter(_shared_bytes, variant, capability, case) <= limit
+
+
+BUILD = ("variant", "capability", "case")
+
+
+@pytest.mark.parametrize(BUILD, _builds(TABLES), ids=str)
+def test_each_serving_row_fits_its_card(without_interpreter, variant, capability, case):
+    _assert_fits(without_interpreter, variant, capability, case)
+
+
+@pytest.mark.cross_product
+@pytest.mark.parametrize(
+    BUILD,
+    [
+        *_builds(TABLES + FURTHER_TABLES, out_dtype=FP32, **EVERY_OPTION),
+        *_builds(TABLES + FURTHER_TABLES, page_size=None),
+    ],
+    ids=str,
+)
+def test_every_serving_combination_fits_its_card(without_interpreter, variant, capability, case):
+    _assert_fits(without_interpreter, variant, capability, case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("variant", "case"), [(variant, case) for variant, card, case in _builds(TABLES) if card == SM90], ids=str
+)
+def test_each_serving_row_is_right(variant, case):
+    check_cached(variant, case)
