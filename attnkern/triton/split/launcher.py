@@ -1,7 +1,5 @@
 """Chooses how to cut a problem for the card, and launches the two kernels."""
 
-import math
-
 from torch import Tensor
 
 from attnkern.problem import Problem
@@ -28,7 +26,7 @@ def short_launches(problem: Problem, card: Card, out: Tensor, lse: Tensor) -> tu
 def _launches(problem: Problem, card: Card, out: Tensor, lse: Tensor, longest: int) -> tuple[Launch, ...]:
     queries = max(1, min(longest, problem.longest_q))
     settings = tuning.settings_for(problem, card, queries)
-    lanes = math.ceil(queries * problem.group / settings.rows)
+    lanes = tuning.lanes_for(problem, card, settings, queries)
     cutting = tuning.cutting_for(problem, card, settings, queries, lanes)
     entry_heads = (problem.sequences + 2 * problem.is_packed) * problem.kv_heads
     rows = entry_heads * cutting.most_queries * problem.group if cutting.most_parts > 1 else 0

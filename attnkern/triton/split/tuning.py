@@ -7,12 +7,14 @@ from typing import NamedTuple
 from attnkern.problem import Problem
 from attnkern.triton.card import Card
 from attnkern.triton.launch import block_width
+from attnkern.triton.requests import short_queries
 from attnkern.triton.split.work import Cutting
 from attnkern.triton.tuning import HeadDims, look_up
 
 MAX_HEAD_DIMS = (576, 512)
 
 _MOST_PARTS = 128
+_MOST_PROGRAMS = 2**31 - 1
 # With `deterministic=True` nothing but a request's own length may decide.
 _FIXED_PARTS, _FIXED_LEAST_KEYS = 16, 512
 # A batch that fills the card is cut only so that one long request does not run on alone.
@@ -66,16 +68,29 @@ def settings_for(problem: Problem, card: Card, queries: int) -> SplitSettings:
     return settings._replace(rows=min(settings.rows, block_width(needed)))
 
 
+def lanes_for(problem: Problem, card: Card, settings: SplitSettings, queries: int) -> int:
+    """How many programs share the rows of one KV head of a request."""
+    tiles = math.ceil(queries * problem.group / settings.rows)
+    if not problem.is_packed:
+        return tiles
+    # Every request gets as many as the longest, so they are kept to what fills the card, or a grid.
+    fitting = _MOST_PROGRAMS // ((problem.sequences + 2) * problem.kv_heads * _MOST_PARTS)
+    return max(1, min(tiles, fitting, settings.resident * card.multiprocessors // problem.kv_heads))
+
+
 def cutting_for(problem: Problem, card: Card, settings: SplitSettings, queries: int, lanes: int) -> Cutting:
-    programs, few = problem.sequences * problem.kv_heads * lanes, min(queries, max(1, _FEW_ROWS // problem.group))
-    if problem.num_splits is not None:
-        parts, least_keys, queries = problem.num_splits, 1, few if problem.deterministic else queries
-    elif problem.deterministic:
-        parts, least_keys, queries = _FIXED_PARTS, _FIXED_LEAST_KEYS, few
-    elif (parts := _parts_that_fill(card, programs)) > 1:
-        least_keys = 1
+    all_tiles = problem.sequences + problem.batch * problem.seq_q * problem.group // settings.rows
+    programs = min(problem.sequences * lanes, all_tiles) * problem.kv_heads
+    few = min(queries, max(1, _FEW_ROWS // problem.group))
+    if problem.deterministic:
+        parts, least_keys = (problem.num_splits, 1) if problem.num_splits else (_FIXED_PARTS, _FIXED_LEAST_KEYS)
+        queries = few
+    elif (parts := problem.num_splits or _parts_that_fill(card, programs)) > 1 or problem.num_splits:
+        least_keys, queries = 1, min(queries, short_queries(problem)) if problem.is_packed else queries
     else:
         parts, least_keys, queries = max(1, _LONG_LAPS * card.multiprocessors // programs), _LONG_LEAST_KEYS, few
+    if queries < problem.seq_q and not problem.is_packed:
+        parts = 1
     keys = problem.seq_k if problem.left is None else min(problem.seq_k, problem.left + problem.seq_q)
     least_blocks = math.ceil(least_keys / settings.keys)
     return Cutting(min(parts, _MOST_PARTS, math.ceil(keys / (least_blocks * settings.keys))), least_blocks, queries)
