@@ -15,6 +15,7 @@ from attnkern.triton.launch import Plan, Results
 from attnkern.triton.split import launcher as split
 from attnkern.triton.split import tuning as split_tuning
 from attnkern.triton.tuning import MAX_HEAD_DIMS, HeadDims
+from attnkern.variant import Unsupported
 
 # Gluon is experimental. A release that renames part of it must not take the other variants down.
 _GLUON_ERROR: str | None = None
@@ -48,7 +49,8 @@ class Kernel(NamedTuple):
     def run_backward(self, problem: Problem, outcome: Outcome) -> Gradients:
         if interpreter.lacks_a_dtype(problem):
             return interpreter.backward(self.run_backward, problem, outcome)
-        assert self.plan_backward is not None
+        if self.plan_backward is None:
+            raise Unsupported("this graph was traced without gradients, on a variant that has no backward pass")
         return _carry_out(self.plan_backward(problem, outcome, card_of(problem.q.device)), problem)
 
     def card_objections(self, problem: Problem, card: Card) -> Iterator[str]:

@@ -7,13 +7,18 @@ _ALIGNMENT = 16
 
 
 def can_address(tensor: Tensor) -> bool:
-    step = _ALIGNMENT // tensor.element_size()
+    return tensor.data_ptr() % _ALIGNMENT == 0 and _has_aligned_strides(tensor)
+
+
+def has_whole_rows(tensor: Tensor) -> bool:
+    """Whether, from an aligned address, every row can be copied 16 bytes at a time."""
+    return tensor.shape[3] * tensor.itemsize % _ALIGNMENT == 0 and _has_aligned_strides(tensor)
+
+
+def _has_aligned_strides(tensor: Tensor) -> bool:
+    step = _ALIGNMENT // tensor.itemsize
     *outer, (dim, dim_stride) = zip(tensor.shape, tensor.stride(), strict=True)
-    return (
-        tensor.data_ptr() % _ALIGNMENT == 0
-        and (dim_stride == 1 or dim == 1)
-        and all(size == 1 or (stride > 0 and stride % step == 0) for size, stride in outer)
-    )
+    return (dim_stride == 1 or dim == 1) and all(size == 1 or (gap > 0 and gap % step == 0) for size, gap in outer)
 
 
 def readable(tensor: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ _INSTALLED = importlib.util.find_spec("triton") is not None
 if _INSTALLED:
     import triton
 
+    from attnkern.triton import tma
     from attnkern.triton.card import INTERPRETED, card_of
     from attnkern.triton.kernels import KERNELS, run_append
     from attnkern.triton.requests import short_queries
@@ -43,15 +44,24 @@ def _objections(name: str, problem: Problem) -> Iterator[str]:
 
 
 def _has_few_queries(problem: Problem) -> bool:
-    return _INSTALLED and problem.longest_q <= short_queries(problem)
+    # Without a cache, `deterministic=True` keeps the kernel that the same call would get with gradients.
+    if not _INSTALLED or problem.cu_seqlens_k is not None or (problem.deterministic and not problem.is_cached):
+        return False
+    is_few = problem.longest_q <= short_queries(problem)
+    if not (torch.compiler.is_compiling() or isinstance(is_few, torch.SymBool)):
+        return is_few
+    # This import loads sympy, which an eager call must not wait for.
+    from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+    # A guard costs a graph its range of lengths, which only a cache is worth.
+    return guard_or_false(is_few) if problem.is_cached else statically_known_true(is_few)
 
 
 def _has_unaligned_cache(problem: Problem) -> bool:
     """`hopper` would copy all of it."""
-    if not problem.is_cached or _has_few_queries(problem):
+    if not (_INSTALLED and problem.is_cached) or _has_few_queries(problem):
         return False
-    step = 16 // problem.k.itemsize
-    return any(t.stride(3) != 1 or t.shape[3] % step or t.stride(1) % step for t in (problem.k, problem.v))
+    return not (tma.has_whole_rows(problem.k) and tma.has_whole_rows(problem.v))
 
 
 _append = as_append_op("triton", lambda problem, new: run_append(problem, new))

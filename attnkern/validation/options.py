@@ -97,7 +97,7 @@ def longest(name: str, value: int, tokens: int) -> int:
     value = value if is_symbolic else int(value)
     if _is_negative_when_traced(value) if is_symbolic or torch.compiler.is_compiling() else value < 0:
         raise ValueError(f"{name} is {value}; expected at least 0")
-    return min(value, tokens)
+    return torch.sym_min(value, tokens) if is_symbolic else min(value, tokens)
 
 
 def _is_negative_when_traced(value: int) -> bool:

@@ -1,0 +1,68 @@
+"""The choice of a kernel and the size of its launch, for a GPU that need not be there."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from attnkern import registry
+from attnkern.triton.card import Card
+from attnkern.triton.split import launcher
+from attnkern.validation import validate, validate_cached, validate_packed
+
+H100 = Card((9, 0), 132)
+
+
+def _empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _cached(requests, tokens, heads, dim, dim_v=None, **options):
+    pool = _empty(64, 16, 1, dim)
+    lengths, offsets, table = (_empty(*s, dtype=torch.int32) for s in ([requests], [requests + 1], [requests, 8192]))
+    arguments = (_empty(tokens, heads, dim), pool, pool[..., :dim_v], lengths)
+    return validate_cached(*arguments, page_table=table, cu_seqlens_q=offsets, **options)[0]
+
+
+def _leaders(problem):
+    return [variant.name for variant in registry.VARIANTS if variant.leads(problem)]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_splits": 4}, {"deterministic": True}], ids=str)
+@pytest.mark.parametrize(("tokens", "heads"), [(128, 128), (128 + 2048, 16)])
+def test_one_long_request_does_not_size_the_launch_for_all(tokens, heads, options):
+    attend, *_ = launcher.plan(_cached(128, tokens, heads, 576, 512, **options), H100).launches
+    assert attend.arguments["part_sums"].nbytes < 600 << 20
+    assert attend.programs < 300_000
+
+
+def test_a_huge_packed_batch_fits_a_grid():
+    problem = _cached(1 << 20, 1 << 21, 128, 64, deterministic=True)
+    assert all(launch.programs < 2**31 for launch in launcher.plan(problem, H100).launches)
+
+
+def test_a_cache_that_hopper_would_copy_goes_to_triton():
+    assert _leaders(_cached(2, 500, 4, 64)) == []
+    assert _leaders(_cached(2, 500, 4, 60)) == ["triton"]
+    assert _leaders(_cached(2, 2, 4, 60)) == ["split_kv"]
+
+
+def test_deterministic_attention_keeps_the_kernel_that_has_gradients():
+    q, k = _empty(1, 1, 4, 64), _empty(1, 99, 4, 64)
+    assert _leaders(validate(q, k, k)) == ["split_kv"]
+    assert _leaders(validate(q, k, k, deterministic=True)) == []
+
+
+def test_a_traced_length_is_left_free_without_a_cache():
+    shapes = ShapeEnv()
+    q = FakeTensorMode(shape_env=shapes).from_tensor(torch.empty(1, 9, 4, 64), static_shapes=False)
+    problem = validate(q, q, q)
+    guards = len(shapes.guards)
+    assert _leaders(problem) == []
+    assert len(shapes.guards) == guards
+
+
+def test_a_longest_length_that_a_graph_reads_from_a_tensor_needs_no_value():
+    longest, q, offsets = ShapeEnv().create_unbacked_symint(), _empty(512, 4, 64), _empty(3, dtype=torch.int32)
+    assert _leaders(validate_packed(q, q, q, offsets, offsets, longest, longest)) == []
+    assert _leaders(_cached(2, 512, 4, 64, max_seqlen_q=longest)) == []
