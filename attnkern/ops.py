@@ -40,9 +40,25 @@ def as_op(variant: str, forward: Forward, backward: Backward) -> Forward:
         lambda out, lse, d_out, d_lse, *fields: tuple(backward(_for_backward(fields), Outcome(out, lse, d_out, d_lse))),
         lambda out, lse, d_out, d_lse, *fields: tuple(Problem(*fields).new_gradients()),
     )
-    torch.library.register_autograd(op, _derivative(backward_op), setup_context=_save, lib=_library)
+    derivative = _derivative(backward_op)
+    torch.library.register_autograd(op, derivative, setup_context=_save, lib=_library)
     torch.library.register_autograd(backward_op, _refuse_second_derivative, lib=_library)
-    return lambda problem: op(*problem)
+
+    class Attention(torch.autograd.Function):
+        """The same link for eager calls. The registered one takes time with the square of an op's arguments."""
+
+        @staticmethod
+        def forward(ctx: Any, *fields: Any) -> tuple[Tensor, Tensor]:
+            results = op(*fields)
+            _save(ctx, fields, results)
+            return results
+
+        backward = staticmethod(derivative)
+
+    def call(problem: Problem) -> tuple[Tensor, Tensor]:
+        return (Attention.apply if problem.needs_gradient and not torch.compiler.is_compiling() else op)(*problem)
+
+    return call
 
 
 def as_append_op(name: str, append: Append) -> Append:
