@@ -129,7 +129,8 @@ PACKED_FORWARD_CPU = Grid(
     default=_cross(["small-packed-cv2"], ["torch"]),
 )
 
-PACKED_BACKWARD_GPU = replace(PACKED_FORWARD_GPU, pass_=Pass.BACKWARD)
+# The op behind the packed `cudnn` fails the check of its gradients in torch 2.11.
+PACKED_BACKWARD_GPU = replace(PACKED_FORWARD_GPU, pass_=Pass.BACKWARD, never=_cross(cases.PACKED, ["cudnn"]))
 PACKED_BACKWARD_CPU = replace(PACKED_FORWARD_CPU, pass_=Pass.BACKWARD)
 
 COMPILED_BACKWARD_SM90 = Grid(
