@@ -79,7 +79,8 @@ def attend_to_part(
         top = tl.full([q.block_rows], float("-inf"), tl.float32)
         total = tl.zeros([q.block_rows], tl.float32)
         acc = tl.zeros([q.block_rows, out.block_dim], tl.float32)
-        first, end = seen_keys(band, row // group, (row + q.block_rows - 1) // group)
+        # The cast is for the interpreter, where a loop counts in Python integers.
+        first, end = seen_keys(band, row // group, (tl.cast(row, tl.int32) + q.block_rows - 1) // group)
         for key in range(tl.maximum(first // KEYS * KEYS, start), tl.minimum(end, stop), KEYS):
             keys = load_tile(k, sequence.keys, kv_head, key, table)
             scores = score_product(queries, keys)
