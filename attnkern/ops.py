@@ -64,9 +64,16 @@ def as_op(variant: str, forward: Forward, backward: Backward) -> Forward:
 def as_append_op(name: str, append: Append) -> Append:
     """Registers `torch.ops.attnkern.<name>_append`, which tells tracers that it writes to the cache."""
     written = _PROBLEM.replace("Tensor k, Tensor v", "Tensor(a!) k, Tensor(b!) v")
+
+    def run(k_new: Tensor, v_new: Tensor, *fields: Any) -> None:
+        problem = Problem(*fields)
+        append(problem, NewTokens(k_new, v_new))
+        # Autograd cannot see a kernel's writes, and may have saved the cache for some other gradient.
+        torch.autograd.graph.increment_version((problem.k, problem.v))
+
     op = _register(
         f"{name}_append(Tensor k_new, Tensor v_new, {written}) -> ()",
-        lambda k_new, v_new, *fields: append(Problem(*fields), NewTokens(k_new, v_new)),
+        run,
         lambda k_new, v_new, q, k, v, *rest: _pin_offsets(k, v),
     )
     return lambda problem, new: op(*new, *problem)

@@ -235,3 +235,14 @@ def test_append_and_forward_ops_pass_opcheck(variant, case):
     assert [op.name().rpartition("_")[2] for op, _ in ops.calls] == ["append", "forward"]
     for op, arguments in ops.calls:
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("variant", ["split_kv", "torch"])
+def test_autograd_notices_that_a_cache_it_saved_was_written(variant):
+    call = Cached(1, (20,), append=True).call(filler=0.0)
+    weight = torch.ones((), device=call["q"].device, requires_grad=True)
+    loss = (weight * call["k_cache"]).sum()
+    require_call(variant, call)
+    attend(variant, call)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
