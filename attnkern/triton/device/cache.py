@@ -65,7 +65,7 @@ def find_pages(
     """The page of each key, its slot there, and whether it is wanted and that page exists."""
     entry = keys.to(tl.uint32) // table.page_size
     page = _load_entries(table, request, entry, wanted)
-    return page, keys - entry.to(tl.int32) * table.page_size, wanted & (page >= 0) & (page < table.pages)
+    return page, keys - entry.to(tl.int32) * table.page_size, wanted & _exists(table, page)
 
 
 @triton.jit
@@ -77,8 +77,13 @@ def page_poison(table: "PageTable | None", keys: Span) -> tl.tensor:
         for first in range(keys.start // table.page_size, end, BLOCK):
             entries = first + tl.arange(0, BLOCK)
             pages = _load_entries(table, keys.batch, entries, entries < end)
-            bad |= tl.max(((pages < 0) | (pages >= table.pages)).to(tl.int32))
+            bad |= tl.max(tl.where(_exists(table, pages), 0, 1))
     return tl.where(bad == 0, 1.0, float("nan"))
+
+
+@triton.jit
+def _exists(table: PageTable, page: tl.tensor) -> tl.tensor:
+    return page.to(tl.uint64 if page.dtype.is_int64() else tl.uint32) < table.pages
 
 
 @triton.jit

@@ -68,8 +68,16 @@ def locate_rows(
 
 @triton.jit
 def row_offsets(tensor: Pointers, batch: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
-    offset = _offset(head, tensor.head_stride, tensor.multiple) + _offset(batch, tensor.batch_stride, tensor.multiple)
-    return offset + _offset(row, tensor.row_stride, tensor.multiple)
+    """Of no use where an index is negative. Without signs, each product is one instruction."""
+    offset = _unsigned(head) * _unsigned(tensor.head_stride // tensor.multiple)
+    offset += _unsigned(batch) * _unsigned(tensor.batch_stride // tensor.multiple)
+    return (offset + _unsigned(row) * _unsigned(tensor.row_stride // tensor.multiple)) * tensor.multiple
+
+
+@triton.jit
+def _unsigned(number: tl.tensor) -> tl.tensor:
+    number += tl.cast(0, tl.int32)  # A stride of 1 is a constant.
+    return number if number.dtype.is_int64() else number.to(tl.uint32).to(tl.int64)
 
 
 @triton.jit
