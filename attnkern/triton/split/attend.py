@@ -65,7 +65,9 @@ def attend_to_part(
     start, stop = part * part_keys, tl.minimum((part + 1) * part_keys, band.seq_k)
     descale = load_descale(scoring, sequence, kv_head)
     down, across = tl.arange(0, q.block_rows), tl.arange(0, KEYS)
-    for row in range(lane * q.block_rows, band.seq_q * group, lanes * q.block_rows):
+    # Around a loop, even of one lap, the compiler works out far more before the first load.
+    for lap in range(1 if cu_seqlens_q is None else tl.cdiv(tl.cdiv(band.seq_q * group, q.block_rows) - lane, lanes)):
+        row = (lane + lap * lanes) * q.block_rows
         rows = rows_at(sequence, kv_head, group, row + down)
         queries = _load_queries(q, sequence, rows)
         query_tails = queries if q_tail is None else _load_queries(q_tail, sequence, rows)
@@ -79,8 +81,7 @@ def attend_to_part(
         top = tl.full([q.block_rows], float("-inf"), tl.float32)
         total = tl.zeros([q.block_rows], tl.float32)
         acc = tl.zeros([q.block_rows, out.block_dim], tl.float32)
-        # The cast is for the interpreter, where a loop counts in Python integers.
-        first, end = seen_keys(band, row // group, (tl.cast(row, tl.int32) + q.block_rows - 1) // group)
+        first, end = seen_keys(band, row // group, (row + q.block_rows - 1) // group)
         for key in range(tl.maximum(first // KEYS * KEYS, start), tl.minimum(end, stop), KEYS):
             keys = load_tile(k, sequence.keys, kv_head, key, table)
             scores = score_product(queries, keys)
