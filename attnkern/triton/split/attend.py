@@ -79,7 +79,8 @@ def attend_to_part(
             magnitude = 1.0
         slopes = load_slope(scoring, sequence, rows.head)
         top = tl.full([q.block_rows], float("-inf"), tl.float32)
-        total = tl.zeros([q.block_rows], tl.float32)
+        # Under 64 rows each warp has its own keys, and summing a row would make them meet in every block.
+        totals = tl.zeros([q.block_rows, KEYS if q.block_rows < 64 else 1], tl.float32)
         acc = tl.zeros([q.block_rows, out.block_dim], tl.float32)
         first, end = seen_keys(band, row // group, (row + q.block_rows - 1) // group)
         for key in range(tl.maximum(first // KEYS * KEYS, start), tl.minimum(end, stop), KEYS):
@@ -94,9 +95,10 @@ def attend_to_part(
             scores = tl.where(sees(band, rows.query, key + across), scores, float("-inf"))
             top, exponent, decay = raise_top(scores, top, unit_of(scoring, descale), scoring.boost)
             weights = weigh(scores, exponent)
-            total = total * decay + tl.sum(weights, 1)
+            totals = totals * decay[:, None] + (weights if q.block_rows < 64 else tl.sum(weights, 1, keep_dims=True))
             values = keys if v is None else load_tile(v, sequence.keys, kv_head, key, table)
             acc = value_product(weights, values, acc, decay, queries.dtype)
+        total = tl.sum(totals, 1)
         if table is not None:
             total *= page_poison(table, Span(sequence.number, sequence.keys.start + start, stop - start))
         if parts == 1:
