@@ -12,6 +12,9 @@ from attnkern.triton.split import tuning
 from attnkern.triton.split.attend import attend_to_part
 from attnkern.triton.split.merge import merge_parts
 
+# Of a row that is merged. With more warps, they would have to meet to sum the parts.
+_WARP_COLUMNS = 128
+
 
 def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
     out, lse = problem.new_out(), problem.new_lse()
@@ -65,7 +68,8 @@ def _launches(problem: Problem, card: Card, out: Tensor, lse: Tensor, longest: i
     attend = Launch(attend_to_part, entry_heads * cutting.most_parts * lanes, attending)
     if not rows:
         return (attend,)
-    return attend, Launch(merge_parts, rows, {**shared, "launch_pdl": early_merge, "num_stages": 1})
+    merging = {**shared, "launch_pdl": early_merge, "num_stages": 1, "num_warps": max(1, width_v // _WARP_COLUMNS)}
+    return attend, Launch(merge_parts, rows, merging)
 
 
 def _by_columns(name: str, tensor: Tensor, rows: int, widths: tuple[int, ...]) -> dict[str, Pointers | None]:

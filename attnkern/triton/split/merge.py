@@ -13,7 +13,7 @@ from attnkern.triton.split.attend import SHARED_PARAMETERS
 from attnkern.triton.split.output import write_rows
 from attnkern.triton.split.work import Cutting, cut_keys, rows_at, sequence_at, slot_at
 
-_PARTS = tl.constexpr(32)  # read at a time
+_PARTS = tl.constexpr(16)  # read at a time
 
 
 @triton.jit(do_not_specialize=SHARED_PARAMETERS)
