@@ -28,13 +28,14 @@ def short_launches(problem: Problem, card: Card, out: Tensor, lse: Tensor) -> tu
 
 def _launches(problem: Problem, card: Card, out: Tensor, lse: Tensor, longest: int) -> tuple[Launch, ...]:
     queries = max(1, min(longest, problem.longest_q))
-    settings = tuning.settings_for(problem, card, queries)
+    least = least_width(problem)
+    widths, width_v = column_parts(problem.dim, least), block_width(problem.dim_v, least)
+    shares_keys = _starts_with(problem.k, problem.v) and width_v == widths[0]
+    settings = tuning.settings_for(problem, card, queries, shares_keys)
     lanes = tuning.lanes_for(problem, card, settings, queries)
     cutting = tuning.cutting_for(problem, card, settings, queries, lanes)
     entry_heads = (problem.sequences + 2 * problem.is_packed) * problem.kv_heads
     rows = entry_heads * cutting.most_queries * problem.group if cutting.most_parts > 1 else 0
-    least = least_width(problem)
-    widths, width_v = column_parts(problem.dim, least), block_width(problem.dim_v, least)
     early_merge = card.capability >= (9, 0) and not INTERPRETED
     shared = {
         "out": pointers_to(out, 1, width_v),
@@ -50,7 +51,6 @@ def _launches(problem: Problem, card: Card, out: Tensor, lse: Tensor, longest: i
         "KEYS": settings.keys,
         "EARLY_MERGE": early_merge,
     }
-    shares_keys = _starts_with(problem.k, problem.v) and width_v == widths[0]
     attending = {
         **shared,
         **_by_columns("q", problem.q, settings.rows, widths),

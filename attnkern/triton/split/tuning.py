@@ -37,6 +37,11 @@ LARGE: Mapping[HeadDims, SplitSettings] = {
     (256, 256): SplitSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
     (576, 512): SplitSettings(rows=32, keys=32, warps=8, stages=3, resident=1),
 }
+# The same where V is a view of K, and takes no shared memory of its own.
+LARGE_LATENT: Mapping[HeadDims, SplitSettings] = {
+    (256, 256): LARGE[256, 256],
+    (576, 512): SplitSettings(rows=32, keys=64, warps=8, stages=3, resident=1),
+}
 LARGE_FP8: Mapping[HeadDims, SplitSettings] = {
     (128, 128): SplitSettings(rows=64, keys=128, warps=4, stages=3, resident=2),
     (256, 256): SplitSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
@@ -54,12 +59,12 @@ FLOAT32: Mapping[HeadDims, SplitSettings] = {
 }
 
 
-def settings_for(problem: Problem, card: Card, queries: int) -> SplitSettings:
+def settings_for(problem: Problem, card: Card, queries: int, shares_keys: bool) -> SplitSettings:
     """For requests of up to that many queries."""
     if problem.q.itemsize == 4:
         table = FLOAT32
     elif card.capability in ((9, 0), (10, 0)):
-        table = LARGE_FP8 if problem.k.itemsize == 1 else LARGE
+        table = LARGE_FP8 if problem.k.itemsize == 1 else LARGE_LATENT if shares_keys else LARGE
     else:
         table = SMALL
     settings = look_up(problem, table)
