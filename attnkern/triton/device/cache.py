@@ -69,12 +69,12 @@ def find_pages(
 
 
 @triton.jit
-def page_poison(table: "PageTable | None", keys: Span) -> tl.tensor:
-    """NaN if one of these keys has no page, and otherwise 1."""
+def page_poison(table: "PageTable | None", keys: Span, share: tl.tensor = 0, shares: tl.tensor = 1) -> tl.tensor:
+    """NaN if one of these keys has no page, and otherwise 1. Several programs may each look at a share."""
     bad = 0
     if table is not None:
         end = tl.where(keys.length > 0, tl.cdiv(keys.start + keys.length, table.page_size), 0)
-        for first in range(keys.start // table.page_size, end, BLOCK):
+        for first in range(keys.start // table.page_size + share * BLOCK, end, shares * BLOCK):
             entries = first + tl.arange(0, BLOCK)
             pages = _load_entries(table, keys.batch, entries, entries < end)
             bad |= tl.max(tl.where(_exists(table, pages), 0, 1))

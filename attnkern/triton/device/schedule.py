@@ -90,7 +90,7 @@ def first_key(tile: Tile, KEYS: tl.constexpr) -> tl.tensor:
 def _numbered_tile(schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr, place: tl.constexpr) -> Tile:
     if schedule.directory is None:
         batch_head, index = place(number, schedule.all_heads, schedule.tiles_per_head, schedule.sorted_heads)
-        batch, head = _divide(batch_head, schedule.heads)
+        batch, head = divide(batch_head, schedule.heads)
         sequence = dense_sequence(batch, schedule.seq_q, schedule.seq_k)
     else:
         sequence, share = look_up(schedule.directory, number)
@@ -106,12 +106,12 @@ def _place_in_pairs(
     early_heads = heads - sorted_heads
     first_sorted = early_heads * tiles_per_head
     if number < first_sorted:
-        head, rank = _divide(number, tiles_per_head)
+        head, rank = divide(number, tiles_per_head)
         # An odd count leaves the middle tile over. Every second head then runs backwards, and two middles pair up.
         rank = tl.where((tiles_per_head & head & 1) == 1, last - rank, rank)
         index = tl.where((rank & 1) == 1, rank >> 1, last - (rank >> 1))
     else:
-        rank, head = _divide(number - first_sorted, sorted_heads)
+        rank, head = divide(number - first_sorted, sorted_heads)
         head += early_heads
         index = last - rank
     return head, index
@@ -122,9 +122,9 @@ def _place_in_sections(
     number: tl.tensor, heads: tl.tensor, tiles_per_head: tl.tensor, sorted_heads: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     # Counted from the end, so that the short section is the first.
-    section, within = _divide(heads * tiles_per_head - 1 - number, sorted_heads * tiles_per_head)
+    section, within = divide(heads * tiles_per_head - 1 - number, sorted_heads * tiles_per_head)
     heads_so_far = heads - section * sorted_heads
-    index, from_last = _divide(within, tl.minimum(sorted_heads, heads_so_far))
+    index, from_last = divide(within, tl.minimum(sorted_heads, heads_so_far))
     return heads_so_far - 1 - from_last, index
 
 
@@ -146,12 +146,12 @@ def _seat(lap: tl.tensor) -> tl.tensor:
 @triton.jit
 def _own_deals(deals: tl.tensor) -> tl.tensor:
     """How many of the first `deals` go to this program."""
-    laps, rest = _divide(deals, tl.num_programs(0))
+    laps, rest = divide(deals, tl.num_programs(0))
     return laps + (_seat(laps) < rest).to(tl.int32)
 
 
 @triton.jit
-def _divide(dividend: tl.tensor, divisor: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def divide(dividend: tl.tensor, divisor: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Quotient and remainder. A GPU divides in software, and needs fewer instructions without signs."""
     quotient = (tl.cast(dividend, tl.uint32) // tl.cast(divisor, tl.uint32)).to(tl.int32)
     return quotient, dividend - quotient * divisor

@@ -8,13 +8,15 @@ from attnkern.triton.device.cache import Cache, PageTable, page_poison
 from attnkern.triton.device.floats import float16_magnitude, score_product, value_product, widen
 from attnkern.triton.device.masking import Band, position, seen_keys, sees
 from attnkern.triton.device.offsets import Offsets
+from attnkern.triton.device.schedule import divide
 from attnkern.triton.device.scoring import Scoring, load_descale, load_slope, scale_and_cap, unit_of
-from attnkern.triton.device.sequences import Sequence, Span
+from attnkern.triton.device.sequences import Sequence
 from attnkern.triton.device.softmax import raise_top, weigh
 from attnkern.triton.device.tiles import Pointers, load_tile, locate_rows
 from attnkern.triton.requests import REQUEST_PARAMETERS
 from attnkern.triton.split.output import write_rows
-from attnkern.triton.split.work import Cutting, Rows, cut_keys, rows_at, sequence_at, slot_at
+from attnkern.triton.split.parts import Cutting, count_parts, find_seat
+from attnkern.triton.split.work import Rows, rows_at, sequence_at, slot_at
 
 SHARED_PARAMETERS = (*REQUEST_PARAMETERS, "kv_heads", "group", "left", *Cutting._fields)
 
@@ -41,9 +43,10 @@ def attend_to_part(
     kv_heads: tl.tensor,
     group: tl.tensor,
     left: "tl.tensor | None",
-    most_parts: tl.tensor,
+    parts: tl.tensor,
     least_blocks: tl.tensor,
     most_queries: tl.tensor,
+    shared_seats: tl.tensor,
     right: tl.tensor,
     lanes: tl.tensor,  # programs that share a request's tiles of rows
     longest: tl.tensor,  # A request with more queries is left to another kernel
@@ -52,17 +55,17 @@ def attend_to_part(
 ) -> None:
     if EARLY_MERGE:
         gdc_launch_dependents()
-    # Neighbours read the same keys, and then the other heads of the same tokens. Parts that may not exist come last.
-    lane, rest = tl.program_id(0) % lanes, tl.program_id(0) // lanes
-    entries = sequences if cu_seqlens_q is None else sequences + 2
-    kv_head, entry, part = rest % kv_heads, rest // kv_heads % entries, rest // kv_heads // entries
-    sequence = sequence_at(cache, Offsets(cu_seqlens_q, stride_q, seq_q, sequences), entry, seq_k, left)
-    cutting = Cutting(most_parts, least_blocks, most_queries)
-    parts, part_keys = cut_keys(cutting, sequence, KEYS)
-    if (part >= parts) | (sequence.queries.length > longest):
+    # Neighbours read the same keys, and then the other heads of the same tokens.
+    rest, lane = divide(tl.program_id(0), lanes)
+    place, kv_head = divide(rest, kv_heads)
+    offsets = Offsets(cu_seqlens_q, stride_q, seq_q, sequences)
+    cutting = Cutting(parts, least_blocks, most_queries, shared_seats)
+    seats, part = find_seat(cutting, cache, offsets, left, place)
+    sequence = sequence_at(cache, offsets, seats.entry, seq_k, left)
+    own_parts = count_parts(cutting, seats, sequence, KEYS)
+    if (part >= own_parts) | (sequence.queries.length > longest):
         return
     band = Band(sequence.queries.length, sequence.keys.length, left, right)
-    start, stop = part * part_keys, tl.minimum((part + 1) * part_keys, band.seq_k)
     descale = load_descale(scoring, sequence, kv_head)
     down, across = tl.arange(0, q.block_rows), tl.arange(0, KEYS)
     # Around a loop, even of one lap, the compiler works out far more before the first load.
@@ -83,7 +86,9 @@ def attend_to_part(
         totals = tl.zeros([q.block_rows, KEYS if q.block_rows < 64 else 1], tl.float32)
         acc = tl.zeros([q.block_rows, out.block_dim], tl.float32)
         first, end = seen_keys(band, row // group, (row + q.block_rows - 1) // group)
-        for key in range(tl.maximum(first // KEYS * KEYS, start), tl.minimum(end, stop), KEYS):
+        first_block = part if left is None else part + first // KEYS // own_parts * own_parts
+        for block in range(first_block, tl.cdiv(end, KEYS), own_parts):
+            key = block * KEYS
             keys = load_tile(k, sequence.keys, kv_head, key, table)
             scores = score_product(queries, keys)
             if q_tail is not None:
@@ -98,13 +103,11 @@ def attend_to_part(
             totals = totals * decay[:, None] + (weights if q.block_rows < 64 else tl.sum(weights, 1, keep_dims=True))
             values = keys if v is None else load_tile(v, sequence.keys, kv_head, key, table)
             acc = value_product(weights, values, acc, decay, queries.dtype)
-        total = tl.sum(totals, 1)
-        if table is not None:
-            total *= page_poison(table, Span(sequence.number, sequence.keys.start + start, stop - start))
-        if parts == 1:
+        total = tl.sum(totals, 1) * page_poison(table, sequence.keys, part, own_parts)
+        if own_parts == 1:
             write_rows(out, lse, scoring, sequence, rows, kv_head, kv_heads * group, seq_q, (top, total, acc))
         else:
-            slots = slot_at(cutting, entry * kv_heads + kv_head, group, row + down, part)
+            slots = slot_at(seats.first + part, kv_head, kv_heads, row + down, most_queries * group)
             tl.store(part_statistics + 2 * slots, top, rows.inside)
             tl.store(part_statistics + 2 * slots + 1, total, rows.inside)
             sums = part_sums + slots[:, None] * out.block_dim + tl.arange(0, out.block_dim)[None, :]

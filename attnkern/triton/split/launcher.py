@@ -34,14 +34,15 @@ def _launches(problem: Problem, card: Card, out: Tensor, lse: Tensor, longest: i
     settings = tuning.settings_for(problem, card, queries, shares_keys)
     lanes = tuning.lanes_for(problem, card, settings, queries)
     cutting = tuning.cutting_for(problem, card, settings, queries, lanes)
-    entry_heads = (problem.sequences + 2 * problem.is_packed) * problem.kv_heads
-    rows = entry_heads * cutting.most_queries * problem.group if cutting.most_parts > 1 else 0
+    entries = problem.sequences + 2 * problem.is_packed
+    seats = entries + cutting.shared_seats if cutting.shared_seats else entries * cutting.parts
+    rows = problem.kv_heads * cutting.most_queries * problem.group if cutting.parts > 1 else 0  # of each seat
     early_merge = card.capability >= (9, 0) and not INTERPRETED
     shared = {
         "out": pointers_to(out, 1, width_v),
         "lse": lse,
-        "part_sums": lse.new_empty((rows, cutting.most_parts, width_v)),
-        "part_statistics": lse.new_empty((rows, cutting.most_parts, 2)),
+        "part_sums": lse.new_empty((seats, rows, width_v)),
+        "part_statistics": lse.new_empty((seats, rows, 2)),
         "scoring": scoring_of(problem),
         **request_arguments(problem),
         "kv_heads": problem.kv_heads,
@@ -65,11 +66,11 @@ def _launches(problem: Problem, card: Card, out: Tensor, lse: Tensor, longest: i
         # Triton shares the stages out between the loads of page ids and the loads that depend on them.
         "num_stages": settings.stages if problem.page_table is None else 2 * settings.stages - 1,
     }
-    attend = Launch(attend_to_part, entry_heads * cutting.most_parts * lanes, attending)
+    attend = Launch(attend_to_part, seats * problem.kv_heads * lanes, attending)
     if not rows:
         return (attend,)
     merging = {**shared, "launch_pdl": early_merge, "num_stages": 1, "num_warps": max(1, width_v // _WARP_COLUMNS)}
-    return attend, Launch(merge_parts, rows, merging)
+    return attend, Launch(merge_parts, entries * rows, merging)
 
 
 def _by_columns(name: str, tensor: Tensor, rows: int, widths: tuple[int, ...]) -> dict[str, Pointers | None]:

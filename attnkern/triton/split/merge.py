@@ -6,12 +6,14 @@ from triton.language.extra.cuda import gdc_wait
 
 from attnkern.triton.device.cache import Cache
 from attnkern.triton.device.offsets import Offsets
+from attnkern.triton.device.schedule import divide
 from attnkern.triton.device.scoring import Scoring, load_descale, unit_of
 from attnkern.triton.device.softmax import raise_top, weigh
 from attnkern.triton.device.tiles import Pointers
 from attnkern.triton.split.attend import SHARED_PARAMETERS
 from attnkern.triton.split.output import write_rows
-from attnkern.triton.split.work import Cutting, cut_keys, rows_at, sequence_at, slot_at
+from attnkern.triton.split.parts import Cutting, count_parts, seats_of
+from attnkern.triton.split.work import rows_at, sequence_at, slot_at
 
 _PARTS = tl.constexpr(16)  # read at a time
 
@@ -32,28 +34,30 @@ def merge_parts(
     kv_heads: tl.tensor,
     group: tl.tensor,
     left: "tl.tensor | None",
-    most_parts: tl.tensor,
+    parts: tl.tensor,
     least_blocks: tl.tensor,
     most_queries: tl.tensor,
+    shared_seats: tl.tensor,
     KEYS: tl.constexpr,
     EARLY_MERGE: tl.constexpr,
 ) -> None:
-    row, entry_head = tl.program_id(0) % (most_queries * group), tl.program_id(0) // (most_queries * group)
-    kv_head, entry = entry_head % kv_heads, entry_head // kv_heads
-    sequence = sequence_at(cache, Offsets(cu_seqlens_q, stride_q, seq_q, sequences), entry, seq_k, left)
-    cutting = Cutting(most_parts, least_blocks, most_queries)
-    parts, _ = cut_keys(cutting, sequence, KEYS)
+    entry_head, row = divide(tl.program_id(0), most_queries * group)
+    entry, kv_head = divide(entry_head, kv_heads)
+    offsets = Offsets(cu_seqlens_q, stride_q, seq_q, sequences)
+    cutting = Cutting(parts, least_blocks, most_queries, shared_seats)
+    seats, sequence = seats_of(cutting, cache, offsets, left, entry), sequence_at(cache, offsets, entry, seq_k, left)
+    own_parts = count_parts(cutting, seats, sequence, KEYS)
     unit = unit_of(scoring, load_descale(scoring, sequence, kv_head))
     if EARLY_MERGE:
         # Even a program with nothing to do waits, or later work could overtake the first kernel.
         gdc_wait()
-    if (parts == 1) | (row >= sequence.queries.length * group):
+    if (own_parts == 1) | (row >= sequence.queries.length * group):
         return
     top, total = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32)
     acc = tl.zeros([1, out.block_dim], tl.float32)
-    for first in range(0, parts, _PARTS):
+    for first in range(0, own_parts, _PARTS):
         part = first + tl.arange(0, _PARTS)
-        slots, exists = slot_at(cutting, entry_head, group, row, part), part < parts
+        slots, exists = slot_at(seats.first + part, kv_head, kv_heads, row, most_queries * group), part < own_parts
         tops = tl.load(part_statistics + 2 * slots, exists, other=float("-inf"))[None, :]
         totals = tl.load(part_statistics + 2 * slots + 1, exists, other=0.0)[None, :]
         addresses = part_sums + slots[:, None] * out.block_dim + tl.arange(0, out.block_dim)[None, :]

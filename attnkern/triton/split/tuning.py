@@ -8,7 +8,7 @@ from attnkern.problem import Problem
 from attnkern.triton.card import Card
 from attnkern.triton.launch import block_width
 from attnkern.triton.requests import short_queries
-from attnkern.triton.split.work import Cutting
+from attnkern.triton.split.parts import MOST_SHARING, Cutting
 from attnkern.triton.tuning import HeadDims, look_up
 
 MAX_HEAD_DIMS = (576, 512)
@@ -21,6 +21,8 @@ _FIXED_PARTS, _FIXED_LEAST_KEYS = 16, 512
 _LONG_LAPS, _LONG_LEAST_KEYS = 8, 8192
 # Parts wait in memory that is set aside for every request, so a batch that may not need them cuts only these.
 _FEW_ROWS = 16
+# In a shorter cache, sharing out seats takes longer than it can save.
+_SHARING_LEAST_KEYS = 2049
 
 
 class SplitSettings(NamedTuple):
@@ -98,7 +100,10 @@ def cutting_for(problem: Problem, card: Card, settings: SplitSettings, queries: 
         parts = 1
     keys = problem.seq_k if problem.left is None else min(problem.seq_k, problem.left + problem.seq_q)
     least_blocks = math.ceil(least_keys / settings.keys)
-    return Cutting(min(parts, _MOST_PARTS, math.ceil(keys / (least_blocks * settings.keys))), least_blocks, queries)
+    parts = min(parts, _MOST_PARTS, math.ceil(keys / (least_blocks * settings.keys)))
+    is_free = problem.is_cached and least_keys == 1 and not problem.num_splits
+    shares = is_free and 1 < problem.sequences <= MOST_SHARING.value - 2 and keys >= _SHARING_LEAST_KEYS
+    return Cutting(parts, least_blocks, queries, problem.sequences * (parts - 1) if shares else 0)
 
 
 def _parts_that_fill(card: Card, programs: int) -> int:
