@@ -21,8 +21,8 @@ _FIXED_PARTS, _FIXED_LEAST_KEYS = 16, 512
 _LONG_LAPS, _LONG_LEAST_KEYS = 8, 8192
 # Parts wait in memory that is set aside for every request, so a batch that may not need them cuts only these.
 _FEW_ROWS = 16
-# In a shorter cache, sharing out seats takes longer than it can save.
-_SHARING_LEAST_KEYS = 2049
+# In a cache no longer than this, more parts or seats shared out take longer than they can save.
+_SHORT_KEYS = 2048
 
 
 class SplitSettings(NamedTuple):
@@ -89,21 +89,31 @@ def cutting_for(problem: Problem, card: Card, settings: SplitSettings, queries: 
     all_tiles = problem.sequences + problem.batch * problem.seq_q * problem.group // settings.rows
     programs = min(problem.sequences * lanes, all_tiles) * problem.kv_heads
     few = min(queries, max(1, _FEW_ROWS // problem.group))
+    keys = problem.seq_k if problem.left is None else min(problem.seq_k, problem.left + problem.seq_q)
     if problem.deterministic:
         parts, least_keys = (problem.num_splits, 1) if problem.num_splits else (_FIXED_PARTS, _FIXED_LEAST_KEYS)
         queries = few
-    elif (parts := problem.num_splits or _parts_that_fill(card, programs)) > 1 or problem.num_splits:
+    elif (
+        parts := problem.num_splits or _usual_parts(problem, card, settings, programs, keys)
+    ) > 1 or problem.num_splits:
         least_keys, queries = 1, min(queries, short_queries(problem)) if problem.is_packed else queries
     else:
         parts, least_keys, queries = max(1, _LONG_LAPS * card.multiprocessors // programs), _LONG_LEAST_KEYS, few
     if queries < problem.seq_q and not problem.is_packed:
         parts = 1
-    keys = problem.seq_k if problem.left is None else min(problem.seq_k, problem.left + problem.seq_q)
     least_blocks = math.ceil(least_keys / settings.keys)
     parts = min(parts, _MOST_PARTS, math.ceil(keys / (least_blocks * settings.keys)))
     is_free = problem.is_cached and least_keys == 1 and not problem.num_splits
-    shares = is_free and 1 < problem.sequences <= MOST_SHARING.value - 2 and keys >= _SHARING_LEAST_KEYS
+    shares = is_free and 1 < problem.sequences <= MOST_SHARING.value - 2 and keys > _SHORT_KEYS
     return Cutting(parts, least_blocks, queries, problem.sequences * (parts - 1) if shares else 0)
+
+
+def _usual_parts(problem: Problem, card: Card, settings: SplitSettings, programs: int, keys: int) -> int:
+    parts = _parts_that_fill(card, programs)
+    # Alone on its multiprocessor, such a program cannot keep up with memory: it widens fp8 for many rows, or it
+    # follows pages through a part that may be twice as long as the average.
+    is_slow = (problem.k.itemsize == 1 and settings.rows > _FEW_ROWS) or (problem.page_table is not None and parts == 2)
+    return max(parts, settings.resident * card.multiprocessors // programs) if is_slow and keys > _SHORT_KEYS else parts
 
 
 def _parts_that_fill(card: Card, programs: int) -> int:
