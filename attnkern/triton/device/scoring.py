@@ -53,6 +53,11 @@ def load_descale(scoring: Scoring, sequence: Sequence, kv_head: tl.tensor) -> tl
 
 
 @triton.jit
+def load_value_descale(scoring: Scoring, sequence: Sequence, kv_head: tl.tensor) -> tl.tensor:
+    return load_per_head(scoring.v_descale, sequence, kv_head, 1.0)
+
+
+@triton.jit
 def load_per_head(table: "PerHead | None", sequence: Sequence, head: tl.tensor, DEFAULT: tl.constexpr) -> tl.tensor:
     value = DEFAULT
     if table is not None:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from attnkern.triton.device.schedule import Tile
-from attnkern.triton.device.scoring import Scoring, load_descale, load_per_head, unit_of
+from attnkern.triton.device.scoring import Scoring, load_descale, load_value_descale, unit_of
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -44,7 +44,12 @@ def weigh(scores: tl.tensor, exponent: Exponent) -> tl.tensor:
 
 @triton.jit
 def finish(
-    top: tl.tensor, total: tl.tensor, scoring: Scoring, tile: Tile, kv_head: tl.tensor
+    top: tl.tensor,
+    total: tl.tensor,
+    scoring: Scoring,
+    tile: Tile,
+    kv_head: tl.tensor,
+    v_descale: "tl.tensor | None" = None,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The factor that turns the weighted sum of values into the output, and the natural log-sum-exp."""
     descale = load_descale(scoring, tile.sequence, kv_head)
@@ -60,7 +65,9 @@ def finish(
     # A row that saw no key has summed no value, and its top is still -inf.
     total = tl.where(total == 0, 1.0, total) * tile.sequence.poison
     total *= tl.where(descale >= 0, 1.0, float("nan"))  # `unit_of` cannot carry a sign
-    gain = load_per_head(scoring.v_descale, tile.sequence, kv_head, 1.0) * 2.0**-scoring.boost
+    if v_descale is None:
+        v_descale = load_value_descale(scoring, tile.sequence, kv_head)
+    gain = v_descale * 2.0**-scoring.boost
     return kept / total * gain, top + tl.log(total)
 
 

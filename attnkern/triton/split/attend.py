@@ -9,7 +9,7 @@ from attnkern.triton.device.floats import float16_magnitude, score_product, valu
 from attnkern.triton.device.masking import Band, position, seen_keys, sees
 from attnkern.triton.device.offsets import Offsets
 from attnkern.triton.device.schedule import divide
-from attnkern.triton.device.scoring import Scoring, load_descale, load_slope, scale_and_cap, unit_of
+from attnkern.triton.device.scoring import Scoring, load_descale, load_slope, load_value_descale, scale_and_cap, unit_of
 from attnkern.triton.device.sequences import Sequence
 from attnkern.triton.device.softmax import raise_top, weigh
 from attnkern.triton.device.tiles import Pointers, load_tile, locate_rows
@@ -66,7 +66,7 @@ def attend_to_part(
     if (part >= own_parts) | (sequence.queries.length > longest):
         return
     band = Band(sequence.queries.length, sequence.keys.length, left, right)
-    descale = load_descale(scoring, sequence, kv_head)
+    descale, v_descale = load_descale(scoring, sequence, kv_head), load_value_descale(scoring, sequence, kv_head)
     down, across = tl.arange(0, q.block_rows), tl.arange(0, KEYS)
     # Around a loop, even of one lap, the compiler works out far more before the first load.
     for lap in range(1 if cu_seqlens_q is None else tl.cdiv(tl.cdiv(band.seq_q * group, q.block_rows) - lane, lanes)):
@@ -105,7 +105,9 @@ def attend_to_part(
             acc = value_product(weights, values, acc, decay, queries.dtype)
         total = tl.sum(totals, 1) * page_poison(table, sequence.keys, part, own_parts)
         if own_parts == 1:
-            write_rows(out, lse, scoring, sequence, rows, kv_head, kv_heads * group, seq_q, (top, total, acc))
+            write_rows(
+                out, lse, scoring, sequence, rows, kv_head, kv_heads * group, seq_q, v_descale, (top, total, acc)
+            )
         else:
             slots = slot_at(seats.first + part, kv_head, kv_heads, row + down, most_queries * group)
             tl.store(part_statistics + 2 * slots, top, rows.inside)

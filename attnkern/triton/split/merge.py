@@ -7,7 +7,7 @@ from triton.language.extra.cuda import gdc_wait
 from attnkern.triton.device.cache import Cache
 from attnkern.triton.device.offsets import Offsets
 from attnkern.triton.device.schedule import divide
-from attnkern.triton.device.scoring import Scoring, load_descale, unit_of
+from attnkern.triton.device.scoring import Scoring, load_descale, load_value_descale, unit_of
 from attnkern.triton.device.softmax import raise_top, weigh
 from attnkern.triton.device.tiles import Pointers
 from attnkern.triton.split.attend import SHARED_PARAMETERS
@@ -48,6 +48,7 @@ def merge_parts(
     seats, sequence = seats_of(cutting, cache, offsets, left, entry), sequence_at(cache, offsets, entry, seq_k, left)
     own_parts = count_parts(cutting, seats, sequence, KEYS)
     unit = unit_of(scoring, load_descale(scoring, sequence, kv_head))
+    v_descale = load_value_descale(scoring, sequence, kv_head)
     if EARLY_MERGE:
         # Even a program with nothing to do waits, or later work could overtake the first kernel.
         gdc_wait()
@@ -68,4 +69,4 @@ def merge_parts(
         total = total * decay + tl.sum(weights * totals, 1)
         acc = acc * decay[:, None] + tl.sum(weights.T * sums, 0)[None, :]
     rows = rows_at(sequence, kv_head, group, row + tl.arange(0, 1))
-    write_rows(out, lse, scoring, sequence, rows, kv_head, kv_heads * group, seq_q, (top, total, acc))
+    write_rows(out, lse, scoring, sequence, rows, kv_head, kv_heads * group, seq_q, v_descale, (top, total, acc))

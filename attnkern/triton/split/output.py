@@ -21,10 +21,11 @@ def write_rows(
     kv_head: tl.tensor,
     heads: tl.tensor,
     seq_q: tl.tensor,
+    v_descale: tl.tensor,  # loaded early, or the last step would wait for memory
     state: tl.tuple,
 ) -> None:
     top, total, acc = state
-    factor, row_lse = finish(top, total, scoring, Tile(sequence, rows.head, rows.query), kv_head)
+    factor, row_lse = finish(top, total, scoring, Tile(sequence, rows.head, rows.query), kv_head, v_descale)
     queries = sequence.queries
     addresses, inside = locate_rows(out, queries.batch, queries.start + rows.query, rows.head, rows.inside)
     tl.store(addresses, (acc * factor[:, None]).to(out.base.dtype.element_ty), inside)
