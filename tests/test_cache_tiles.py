@@ -23,6 +23,7 @@ TABLES = [
     ("hopper", SM90, tuning.HOPPER_WIDENING, PREFILL, {"kv_dtype": E4M3}),
     ("triton", SM90, tuning.FP8_SM90, PREFILL, {"dtype": E4M3}),
     ("split_kv", SM90, split_tuning.LARGE, SHORT, {}),
+    ("split_kv", SM90, split_tuning.LARGE_LATENT, SHORT, {"pool": "latent"}),
     ("split_kv", SM90, split_tuning.LARGE_FP8, SHORT, {"kv_dtype": E4M3}),
     ("split_kv", SM86, split_tuning.SMALL, SHORT, {}),
     ("split_kv", SM86, split_tuning.FLOAT32, SHORT, {"dtype": FP32}),
