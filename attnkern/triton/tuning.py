@@ -43,9 +43,13 @@ HOPPER_CACHED: Mapping[HeadDims, HopperSettings] = {
 }
 HOPPER_FP8: Mapping[HeadDims, HopperSettings] = {
     (96, 96): HopperSettings(keys=128, queries_in_registers=True, producer_registers=56),
-    (128, 128): HopperSettings(keys=128, queries_in_registers=True, producer_registers=40),
     (256, 128): HopperSettings(keys=128, queries_in_registers=False, producer_registers=40),
     (256, 256): HopperSettings(keys=64, queries_in_registers=False, producer_registers=40),
+}
+# The same without a cache, where the producer does not gather. Tried first.
+HOPPER_FP8_DENSE: Mapping[HeadDims, HopperSettings] = {
+    (96, 96): HOPPER_FP8[96, 96],
+    (128, 128): HopperSettings(keys=128, queries_in_registers=False),
 }
 # 16-bit queries on fp8 keys and values, which are in shared memory in both forms.
 HOPPER_WIDENING: Mapping[HeadDims, HopperSettings] = {
@@ -56,8 +60,10 @@ HOPPER_WIDENING: Mapping[HeadDims, HopperSettings] = {
 
 
 def hopper_settings(problem: Problem) -> HopperSettings:
+    if problem.q.itemsize == 1:
+        return look_up(problem, HOPPER_FP8) if problem.is_cached else look_up(problem, HOPPER_FP8_DENSE, HOPPER_FP8)
     if problem.k.itemsize == 1:
-        return look_up(problem, HOPPER_FP8 if problem.q.itemsize == 1 else HOPPER_WIDENING)
+        return look_up(problem, HOPPER_WIDENING)
     if problem.is_cached:
         return look_up(problem, HOPPER_CACHED)
     is_long = sum(problem.keys_seen_at_ends) >= 2 * LONG_ROW_KEYS

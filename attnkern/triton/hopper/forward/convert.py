@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.floats import widen
-from attnkern.triton.hopper.ring import Ring, claim, publish, tile_of, wait
+from attnkern.triton.hopper.ring import Ring, claim, tile_of, wait
 
 # Columns of V that are transposed at a time. A slice of shared memory must hold whole rows of its swizzle.
 PIECE = gl.constexpr(64)
@@ -14,6 +14,7 @@ PIECE = gl.constexpr(64)
 
 @gluon.jit
 def convert(landing: Ring, ring: Ring, ticket: gl.tensor) -> None:
+    """The slot is still to be published."""
     wait(landing, ticket)
     claim(ring, ticket)
     sources, targets = tile_of(landing, ticket), tile_of(ring, ticket)
@@ -22,7 +23,6 @@ def convert(landing: Ring, ring: Ring, ticket: gl.tensor) -> None:
             _transpose(sources[part], targets[part])
         else:
             _widen(sources[part], targets[part])
-    publish(ring, ticket)
 
 
 @gluon.jit

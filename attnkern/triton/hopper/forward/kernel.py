@@ -14,6 +14,7 @@ from attnkern.triton.hopper.barriers import K_FREE, Q_FREE, V_FREE, WARP, WARPGR
 from attnkern.triton.hopper.descriptors import parts
 from attnkern.triton.hopper.forward.consumer import consume
 from attnkern.triton.hopper.forward.feed import Feed, converted_ring, landing_ring
+from attnkern.triton.hopper.forward.fp8_consumer import consume_fp8
 from attnkern.triton.hopper.forward.producer import produce
 from attnkern.triton.hopper.forward.work import Work
 from attnkern.triton.hopper.ring import allocate_ring
@@ -59,7 +60,9 @@ def hopper_forward(
     IS_FP8: gl.constexpr = q.dtype.is_fp8()
     WIDENS: gl.constexpr = FP8_KEYS and not IS_FP8
     PRODUCERS: gl.constexpr = WARPGROUP if CACHED or FP8_KEYS else WARP
-    queries = allocate_ring(parts(q, q_tail), SLOTS=CONSUMERS, READERS=1, FIRST_FREE=Q_FREE, PRODUCERS=PRODUCERS)
+    # An fp8 consumer may wait for the next turn before it hands back its queries.
+    Q_SLOTS: gl.constexpr = 2 * CONSUMERS if IS_FP8 else CONSUMERS
+    queries = allocate_ring(parts(q, q_tail), SLOTS=Q_SLOTS, READERS=1, FIRST_FREE=Q_FREE, PRODUCERS=PRODUCERS)
     keys = landing_ring(k, k_tail, K_WIDTHS, 128, CONSUMERS, K_FREE, PRODUCERS)
     values = landing_ring(v, v_tail, V_WIDTHS, V_SWIZZLE, CONSUMERS, V_FREE, PRODUCERS)
     # Not assigned to a name first: Triton would turn its constants into run-time values.
@@ -96,7 +99,13 @@ def _run_roles(work: Work, PRODUCERS: gl.constexpr, REGISTERS: gl.constexpr) -> 
     CONSUMER_REGISTERS: gl.constexpr = (512 - REGISTERS) // work.consumers // 8 * 8
     fence_async_shared()
     # The first role runs on the launched warps and keeps the registers that the others leave.
-    if work.consumers == 2:
+    if work.is_fp8:
+        gl.warp_specialize(
+            [(consume_fp8, (work, 0)), (consume_fp8, (work, 1)), (produce, (work,))],
+            worker_num_warps=[4, 4],
+            worker_num_regs=[CONSUMER_REGISTERS, REGISTERS],
+        )
+    elif work.consumers == 2:
         gl.warp_specialize(
             [(consume, (work, 0)), (consume, (work, 1)), (produce, (work,))],
             worker_num_warps=[4, PRODUCERS // WARP],

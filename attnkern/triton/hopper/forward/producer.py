@@ -12,7 +12,7 @@ from attnkern.triton.hopper.forward.convert import convert
 from attnkern.triton.hopper.forward.feed import fetch
 from attnkern.triton.hopper.forward.work import Work, locate
 from attnkern.triton.hopper.products import WARPGROUP_ROWS
-from attnkern.triton.hopper.ring import fill
+from attnkern.triton.hopper.ring import fill, publish, wait
 
 
 @gluon.jit
@@ -46,6 +46,7 @@ def produce(work: Work) -> None:
     if work.v_feed.is_converted:
         _convert_turn(work, ticket - 1)
         convert(work.v_feed.landing, work.v, ticket)
+        publish(work.v, ticket)
 
 
 @gluon.jit
@@ -53,4 +54,8 @@ def _convert_turn(work: Work, ticket: gl.tensor) -> None:
     if ticket >= 0:
         if work.k_feed.is_converted:
             convert(work.k_feed.landing, work.k, ticket)
+            publish(work.k, ticket)
         convert(work.v_feed.landing, work.v, ticket)
+        if work.is_fp8:
+            wait(work.k, ticket)  # These consumers wait for V alone.
+        publish(work.v, ticket)

@@ -18,7 +18,7 @@ from attnkern.triton.hopper.versions import not_hoisted
 
 
 class Work(NamedTuple):
-    q: Ring  # a slot for each consumer
+    q: Ring  # a slot for each consumer, and in fp8 two
     k: Ring
     v: Ring
     k_feed: Feed
