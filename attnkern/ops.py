@@ -13,7 +13,7 @@ Forward = Callable[[Problem], tuple[Tensor, Tensor]]
 Backward = Callable[[Problem, Outcome], Gradients]
 Append = Callable[[Problem, NewTokens], None]
 
-# The fields of a Problem and of an Outcome, in their order.
+# The fields of a Problem but for its mods, and those of an Outcome, in their order.
 _PROBLEM = (
     "Tensor q, Tensor k, Tensor v, Tensor? alibi_slopes, Tensor? sinks,"
     " SymInt? left, SymInt? right, float scale, float? softcap, bool return_lse,"
@@ -37,8 +37,8 @@ def as_op(variant: str, forward: Forward, backward: Backward) -> Forward:
     )
     backward_op = _register(
         f"{variant}_backward({_OUTCOME}, {_PROBLEM}) -> (Tensor, Tensor, Tensor, Tensor)",
-        lambda out, lse, d_out, d_lse, *fields: tuple(backward(_for_backward(fields), Outcome(out, lse, d_out, d_lse))),
-        lambda out, lse, d_out, d_lse, *fields: tuple(Problem(*fields).new_gradients()),
+        lambda out, lse, d_out, d_lse, *fields: backward(_for_backward(fields), Outcome(out, lse, d_out, d_lse))[:4],
+        lambda out, lse, d_out, d_lse, *fields: Problem(*fields).new_gradients()[:4],
     )
     derivative = _derivative(backward_op)
     torch.library.register_autograd(op, derivative, setup_context=_save, lib=_library)
@@ -56,7 +56,7 @@ def as_op(variant: str, forward: Forward, backward: Backward) -> Forward:
         backward = staticmethod(derivative)
 
     def call(problem: Problem) -> tuple[Tensor, Tensor]:
-        return (Attention.apply if problem.needs_gradient and not torch.compiler.is_compiling() else op)(*problem)
+        return (Attention.apply if problem.needs_gradient and not torch.compiler.is_compiling() else op)(*problem[:-1])
 
     return call
 
@@ -76,7 +76,7 @@ def as_append_op(name: str, append: Append) -> Append:
         run,
         lambda k_new, v_new, q, k, v, *rest: _pin_offsets(k, v),
     )
-    return lambda problem, new: op(*new, *problem)
+    return lambda problem, new: op(*new, *problem[:-1])
 
 
 def _pin_offsets(*caches: Tensor) -> None:
@@ -122,7 +122,7 @@ def _derivative(backward_op: Any) -> Callable[..., tuple[Tensor | None, ...]]:
         d_out = out.new_zeros(()).expand_as(out) if d_out is None else d_out
         d_lse = None if d_lse is None else d_lse.contiguous()
         # A hook on saved tensors, such as offloading, may return them in another layout.
-        gradients = Gradients(*backward_op(out.contiguous(), lse.contiguous(), d_out, d_lse, *problem))._asdict()
+        gradients = Gradients(*backward_op(out.contiguous(), lse.contiguous(), d_out, d_lse, *problem[:-1]))._asdict()
         # The dispatcher drops the last arguments where they have their default values.
         wanted = zip(Problem._fields, ctx.needs_input_grad, strict=False)
         return tuple(gradients[name] if is_wanted else None for name, is_wanted in wanted)

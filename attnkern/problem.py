@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnkern.mods.traced import TracedMods
+
 
 class Problem(NamedTuple):
     """One attention call. Code that is handed a Problem never validates it again.
@@ -39,6 +41,7 @@ class Problem(NamedTuple):
     page_table: Tensor | None = None  # [sequences, max_pages], like the offsets. k and v are then [pages, page_size]
     seq_new: int = 0  # rows of the NewTokens, which are in the cache by now. Packed, they are cut like the queries
     num_splits: int | None = None
+    mods: TracedMods | None = None  # bias, mask_mod, score_mod and block_mask; None if there is none of them
 
     @property
     def batch(self) -> int:
@@ -109,8 +112,11 @@ class Problem(NamedTuple):
 
     @property
     def tensors(self) -> list[Tensor]:
-        """Those that hold real numbers."""
+        """Those that may hold real numbers."""
+        optional: tuple[Tensor | None, ...]
         optional = (self.alibi_slopes, self.sinks, self.q_descale, self.k_descale, self.v_descale)
+        if (mods := self.mods) is not None:
+            optional += (*mods.tensors, *(() if mods.opaque is None else mods.opaque.learned))
         return [self.q, self.k, self.v, *(tensor for tensor in optional if tensor is not None)]
 
     @property
@@ -128,6 +134,7 @@ class Problem(NamedTuple):
         return self.q.new_empty((self.batch, self.heads, self.seq_q), dtype=torch.float32)
 
     def new_gradients(self) -> "Gradients":
+        """Without those of captured tensors, which are sums and start from zero."""
         sinks = self.q.new_empty(0) if self.sinks is None else self.sinks.new_empty(self.heads)
         q, k, v = (tensor.new_empty(tensor.shape) for tensor in (self.q, self.k, self.v))
         return Gradients(q, k, v, sinks)
@@ -156,6 +163,7 @@ class Gradients(NamedTuple):
     k: Tensor
     v: Tensor
     sinks: Tensor  # has no elements where there are no sinks: an op cannot return None
+    captured: tuple[Tensor, ...] = ()  # one for each of `mods.wanted`
 
 
 def default_out_dtype(q: Tensor) -> torch.dtype:

@@ -29,10 +29,14 @@ class Variant:
     append: Callable[[Problem, NewTokens], None] | None = None
     # The problems for which it is tried before the others.
     leads: Callable[[Problem], bool] = lambda problem: False
+    takes_mods: bool = False
 
     def reasons(self, problem: Problem) -> tuple[str, ...]:
         """Why this variant cannot run `problem`. Empty when it can."""
-        return (*self.objections(problem), *_derivative_objections(problem))
+        reasons = (*self.objections(problem), *_derivative_objections(problem))
+        if problem.mods is None or self.takes_mods:
+            return reasons
+        return (*reasons, "it takes no bias, mask_mod, score_mod or block_mask")
 
 
 def _derivative_objections(problem: Problem) -> Iterator[str]:

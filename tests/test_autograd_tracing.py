@@ -106,15 +106,15 @@ def test_forward_op_passes_opcheck(variant, case):
     problem = _problem(variant, case.call())
     leaves = {name: getattr(problem, name).detach().requires_grad_() for name in ("q", "k", "v", "sinks")}
     op = getattr(torch.ops.attnkern, f"{variant}_forward")
-    assert set(torch.library.opcheck(op, tuple(problem._replace(**leaves))).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(op, problem._replace(**leaves)[:-1]).values()) == {"SUCCESS"}
 
 
 @each_variant(OP_CASES, OWN)
 def test_backward_op_passes_opcheck(variant, case):
     call = case.call()
     problem = _problem(variant, call)
-    out, lse = getattr(torch.ops.attnkern, f"{variant}_forward")(*problem)
-    arguments = (out, lse, call.d_out.view_as(out), call.d_lse.view_as(lse), *problem)
+    out, lse = getattr(torch.ops.attnkern, f"{variant}_forward")(*problem[:-1])
+    arguments = (out, lse, call.d_out.view_as(out), call.d_lse.view_as(lse), *problem[:-1])
     op = getattr(torch.ops.attnkern, f"{variant}_backward")
     assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 

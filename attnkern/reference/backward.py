@@ -36,7 +36,7 @@ def differentiate(
     problem: Problem, d_out: Tensor, d_lse: Tensor | None, padding: Padding | None = None
 ) -> TokenGradients:
     dtype = working_dtype(problem)
-    d_q, d_k, d_v, _ = problem.new_gradients()
+    d_q, d_k, d_v = problem.new_gradients()[:3]
     d_sinks = d_q.new_empty(d_q.shape[:3], dtype=dtype)
     d_lse = d_sinks.new_zeros(()).expand_as(d_sinks) if d_lse is None else d_lse.mT
     for part in parts_of(problem, padding):

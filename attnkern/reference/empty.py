@@ -22,6 +22,6 @@ def differentiate(problem: Problem, outcome: Outcome) -> Gradients:
 
 
 def token_gradients(problem: Problem, d_lse: Tensor | None) -> TokenGradients:
-    d_q, d_k, d_v, _ = (gradient.zero_() for gradient in problem.new_gradients())
+    d_q, d_k, d_v = (gradient.zero_() for gradient in problem.new_gradients()[:3])
     d_sinks = torch.zeros_like(d_q[..., 0], dtype=working_dtype(problem))
     return TokenGradients(d_q, d_k, d_v, d_sinks if d_lse is None else d_sinks.copy_(d_lse.mT))

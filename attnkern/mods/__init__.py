@@ -1,0 +1,1 @@
+"""Mask and score functions as data: traced from callables, differentiated, and evaluated in PyTorch."""

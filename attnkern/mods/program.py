@@ -1,0 +1,124 @@
+"""A mod as a list of typed steps over a few primitive ops, and its text form.
+
+Every step is a scalar for one pair of a query and a key. Arithmetic happens in bool, int32, int64, float32 or float64,
+on operands that have one dtype already. Only a `load` or a `cast` has a narrower dtype, and only a `cast` reads it.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+Number = bool | int | float
+
+# All are int32 but `score`. `row` is the query's own index, which differs from `q_idx` only in a cache.
+INPUTS = ("score", "b", "h", "q_idx", "kv_idx", "row")
+# Each has the meaning of the PyTorch function beside it, and of its operands' dtype unless it is a comparison.
+ON_NUMBERS = {
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "neg": torch.neg,
+    "abs": torch.abs,
+    "min": torch.minimum,  # NaN wins, here and in max
+    "max": torch.maximum,
+}
+ON_INTEGERS = {
+    "floordiv": torch.floor_divide,  # rounds down. Dividing by 0 gives any value, and must not trap
+    "mod": torch.remainder,  # has the sign of the divisor
+    "shl": torch.bitwise_left_shift,  # the count is at least 0 and less than the width
+    "shr": torch.bitwise_right_shift,  # keeps the sign
+}
+ON_FLOATS = {
+    "div": torch.div,
+    "floor": torch.floor,
+    "sqrt": torch.sqrt,
+    "exp": torch.exp,
+    "exp2": torch.exp2,
+    "log": torch.log,
+    "log2": torch.log2,
+    "sin": torch.sin,
+    "cos": torch.cos,
+    "tanh": torch.tanh,
+    "erf": torch.erf,
+}
+ON_BITS = {"and": torch.bitwise_and, "or": torch.bitwise_or, "xor": torch.bitwise_xor, "not": torch.bitwise_not}
+COMPARISONS = {"lt": torch.lt, "le": torch.le, "eq": torch.eq, "ne": torch.ne}  # of numbers, never of bools
+ELEMENTWISE = {**ON_NUMBERS, **ON_INTEGERS, **ON_FLOATS, **ON_BITS, **COMPARISONS, "where": torch.where}
+# const  Its `constant`, which may be infinite or NaN.
+# cast   Its operand in another dtype. A float is truncated to an integer, and a bool is `!= 0`.
+# load   An element of tensor number `constant`, with an int32 or int64 operand for each axis. A negative index counts
+#        from the end, and one that is still outside is clamped. The tensor has at least one element.
+OPS = (*INPUTS, "const", "cast", "load", *ELEMENTWISE)
+
+
+class Step(NamedTuple):
+    op: str
+    dtype: torch.dtype
+    operands: tuple[int, ...] = ()  # earlier steps
+    constant: Number | None = None
+
+
+@dataclass(frozen=True)
+class Program:
+    """Equal, and hashed, by its text. It has no unused step and no step twice."""
+
+    text: str
+    steps: tuple[Step, ...] = field(compare=False, repr=False)
+    results: tuple[int, ...] = field(compare=False, repr=False)
+
+    @staticmethod
+    def of(steps: Sequence[Step], results: Sequence[int]) -> "Program":
+        """Drops the steps that no result needs."""
+        needed = set(results)
+        for index in reversed(range(len(steps))):
+            if index in needed:
+                needed.update(steps[index].operands)
+        number = {old: new for new, old in enumerate(sorted(needed))}
+        kept = [steps[old]._replace(operands=tuple(number[x] for x in steps[old].operands)) for old in number]
+        returned = " ".join(["return", *(f"%{number[result]}" for result in results)])
+        return Program.parse("; ".join([*map(_written, kept), returned]))
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def parse(text: str) -> "Program":
+        """From text such as `q_idx int32; kv_idx int32; le bool %1 %0; return %2`."""
+        *steps, returned = text.split("; ")
+        return Program(text, tuple(map(_read, steps)), tuple(int(word[1:]) for word in returned.split()[1:]))
+
+    @functools.cached_property
+    def depends(self) -> tuple[frozenset[str], ...]:
+        """For each step, the inputs that it depends on."""
+        found: list[frozenset[str]] = []
+        for step in self.steps:
+            own = frozenset([step.op] if step.op in INPUTS else [])
+            found.append(own.union(*(found[operand] for operand in step.operands)))
+        return tuple(found)
+
+    @functools.cached_property
+    def inputs(self) -> frozenset[str]:
+        """Those that any result depends on."""
+        return frozenset(step.op for step in self.steps if step.op in INPUTS)
+
+    @functools.cached_property
+    def slots(self) -> tuple[int, ...]:
+        """The numbers of the tensors that it loads from, in rising order."""
+        return tuple(sorted({int(step.constant or 0) for step in self.steps if step.op == "load"}))
+
+
+def _written(step: Step) -> str:
+    constant = [] if step.constant is None else [repr(step.constant)]
+    return " ".join([step.op, str(step.dtype).removeprefix("torch."), *constant, *(f"%{x}" for x in step.operands)])
+
+
+def _read(text: str) -> Step:
+    op, dtype_name, *words = text.split()
+    dtype = getattr(torch, dtype_name)
+    constant: Number | None = None
+    if op == "load" or (op == "const" and dtype in (torch.int32, torch.int64)):
+        constant = int(words.pop(0))
+    elif op == "const":
+        constant = words.pop(0) == "True" if dtype == torch.bool else float(words.pop(0))
+    return Step(op, dtype, tuple(int(word[1:]) for word in words), constant)
