@@ -11,7 +11,7 @@ nox.options.sessions = ["lint", "tests"]
 _RUNTIME = ("numpy", "torch", "triton")
 _TEST_TOOLS = ("hypothesis", "pytest", "pytest_timeout", "xdist")
 _LINT_TOOLS = ("importlinter", "mypy", "ruff")
-_SOURCE = ("attnkern", "benchmarks", "examples", "tracking", "noxfile.py")
+_SOURCE = ("attnkern", "benchmarks", "docs", "examples", "tracking", "noxfile.py")
 
 
 def _backend(*modules: str) -> str:
@@ -41,6 +41,12 @@ def tests(session: nox.Session) -> None:
 def compile_all(session: nox.Session) -> None:
     """Compile every row of launch settings with every dtype, option and variant, for every card. Needs no GPU."""
     _pytest(session, "-m", "cross_product")
+
+
+@nox.session(venv_backend=_backend(*_RUNTIME), reuse_venv=True)
+def pictures(session: nox.Session) -> None:
+    """Draw the pictures of the named mods again."""
+    session.run(_python(session), "-m", "docs.draw_mods")
 
 
 @nox.session(venv_backend=_backend(*_RUNTIME, *_LINT_TOOLS), reuse_venv=True)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from attnkern.flex import masks, scores
+from docs import draw_mods
 
 BATCH, HEADS, TOKENS = 2, 3, 35
 IDS = torch.tensor([[0] * 9 + [7] * 1 + [3] * 25, [1] * 20 + [2] * 15])
@@ -81,3 +82,8 @@ def test_scores(name):
 def test_bad_arguments_are_named(factory, arguments, error, message):
     with pytest.raises(error, match=message):
         factory(*arguments)
+
+
+def test_the_committed_pictures_are_current():
+    committed = {path.name: path.read_text() for path in draw_mods.FOLDER.iterdir()}
+    assert committed == draw_mods.drawn(), "run `nox -s pictures`"
