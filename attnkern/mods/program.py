@@ -43,6 +43,7 @@ ON_FLOATS = {
     "cos": torch.cos,
     "tanh": torch.tanh,
     "erf": torch.erf,
+    "detach": torch.detach,  # its operand, without a derivative
 }
 ON_BITS = {"and": torch.bitwise_and, "or": torch.bitwise_or, "xor": torch.bitwise_xor, "not": torch.bitwise_not}
 COMPARISONS = {"lt": torch.lt, "le": torch.le, "eq": torch.eq, "ne": torch.ne}  # of numbers, never of bools
