@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import oracle
+from benchmarks.harness.mod_oracle import Origin
 
 # These say how to compute, and do not change what is right.
 _HINTS = ("max_seqlen_q", "num_splits", "deterministic", "return_lse", "variant")
@@ -25,6 +26,7 @@ class Request(NamedTuple):
     seen: Tensor  # [2, keys]: the page and the slot of each key that one of its queries sees
     new: Tensor  # [2, keys]: the same for its new keys, of which one with a page outside the pool is not written
     fits: bool  # whether its offsets and its length are sound. If not, it has no keys
+    origin: Origin  # what mods are told of its first query, and of the first key that it sees
 
 
 def check(
@@ -58,6 +60,7 @@ def check(
     distances = []
     for index, request in enumerate(every):
         own = options | {name: _row_of(options.get(name), index) for name in _PER_REQUEST}
+        own["origin"] = request.origin
         result = _cut(out, lse, request.rows)
         try:
             if index in chosen and k_new is not None and v_new is not None:
@@ -109,7 +112,8 @@ def locate(
         tokens = torch.arange(cached + new if fits else 0)
         places = torch.stack([table[index][tokens // max(1, page_size)], tokens % max(1, page_size)])
         first = len(tokens) if seq_q == 0 else 0 if left is None else max(0, len(tokens) - seq_q - left)
-        found.append(Request(rows, places[:, first:], places[:, cached if fits else 0 :], fits))
+        origin = Origin(batch=index, query=len(tokens) - seq_q, key=first)
+        found.append(Request(rows, places[:, first:], places[:, cached if fits else 0 :], fits, origin))
     return found
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from benchmarks.harness import oracle
 from benchmarks.harness.gradient_rounding import Rounding, Step
+from benchmarks.harness.mod_oracle import Mods, split_options, standing_in
 
 # Batch and rows are cut so that a float64 temporary holds about this many elements.
 _BUDGET = 1 << 25
@@ -30,6 +31,15 @@ class _Options(NamedTuple):
     sinks: Tensor | None = None
     keep: Tensor | None = None
     dropout_p: float = 0.0
+    mods: Mods = Mods()
+
+
+class Share(NamedTuple):
+    """What some sequences add to the gradient of a bias or of a captured tensor."""
+
+    exact: Tensor
+    plain: Tensor
+    rounding: Tensor
 
 
 def gradients(
@@ -46,7 +56,7 @@ def gradients(
 
     `options` are those of `oracle.attention`. d_sinks is None where there are no sinks.
     """
-    return _differentiate(q, k, v, d_out, d_lse, dtype, _Options(**options))
+    return _differentiate(q, k, v, d_out, d_lse, dtype, _parsed(options))
 
 
 def check(
@@ -64,7 +74,7 @@ def check(
     `q`, plus a rounding term, both measured against float64. Errors are relative to the size of their row before its
     terms cancel: see `gradient_rounding`.
     """
-    given = _Options(**options)
+    given = _parsed(options)
     actual = _well_formed(grads, (q, k, v, given.sinks))
     if q.numel() == 0 or k.numel() == 0:
         return _check_without_pairs(actual, _differentiate(q, k, v, d_out, d_lse, torch.float64, given))
@@ -93,7 +103,7 @@ def sinks_gradient(
     q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, d_lse: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, Tensor]:
     """d_sinks in float64, and its rounding term. Packed sequences share their sinks, so both are summed over them."""
-    given = _Options(**options)
+    given = _parsed(options)
     has_pairs = q.numel() > 0 and k.numel() > 0
     rounding = Rounding(q, k, v, given.sinks, _scale(q, given), given.softcap) if has_pairs else None
     exact = _differentiate(q, k, v, d_out, d_lse, torch.float64, given, rounding)
@@ -101,6 +111,54 @@ def sinks_gradient(
     if rounding is not None:
         return exact[3], rounding.unit * rounding.sizes(exact)[3]
     return exact[3], torch.zeros_like(exact[3]) if d_lse is None else 2**-20 * d_lse.double().abs().sum((0, 2))
+
+
+def captured_shares(
+    captured: Sequence[Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None = None,
+    **options: Any,
+) -> list[Share]:
+    """One for each of `captured`: the very tensors that the score mod reads, or the bias."""
+    given = _parsed(options)
+
+    def differentiate(dtype: torch.dtype, rounding: Rounding | None = None) -> list[Tensor]:
+        leaves = [tensor.detach().to(oracle.wide(dtype)).requires_grad_() for tensor in captured]
+        with standing_in(captured, leaves):
+            _differentiate(q, k, v, d_out, d_lse, dtype, given, rounding, leaves)
+        return [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
+
+    if q.numel() == 0 or k.numel() == 0:
+        return [Share(*tensor.new_zeros((3, *tensor.shape), dtype=torch.float64)) for tensor in captured]
+    rounding = Rounding(q, k, v, given.sinks, _scale(q, given), given.softcap)
+    exact, plain = differentiate(torch.float64, rounding), differentiate(q.dtype)
+    return list(map(Share, exact, plain, (rounding.unit * size for size in rounding.captured_sizes())))
+
+
+def check_captured(name: str, gradient: Tensor | None, tensor: Tensor, shares: Sequence[Share]) -> None:
+    """Raises AssertionError unless `gradient` is the sum of `shares`, in the sense of `check`."""
+    oracle.require(gradient is not None, f"{name} is missing")
+    assert gradient is not None
+    oracle.check_form(name, gradient, tuple(tensor.shape), tensor.dtype, tensor.device)
+    oracle.require(bool(gradient.isfinite().all()), f"{name} holds NaN or infinity")
+    if gradient.numel() == 0:
+        return
+    exact, plain, rounding = (torch.stack([part.double() for part in parts]) for parts in zip(*shares, strict=True))
+    # The sequences round independently of each other.
+    exact, plain, rounding = exact.sum(0), plain.sum(0), rounding.norm(dim=0)
+    oracle.require(not bool(((rounding == 0) & (gradient != 0)).any()), f"{name} is not 0 where nothing adds to it")
+    stored = torch.finfo(tensor.dtype)
+    # A sum that does not depend on its order is in fixed point, where the largest terms set the last bit of all.
+    rounding += stored.eps * exact.abs().clamp(min=stored.tiny) + 2**-30 * exact.abs().max()
+    oracle.check_within(name, gradient.detach(), exact, plain, rounding, 1.0)
+
+
+def _parsed(options: dict[str, Any]) -> _Options:
+    mods, others = split_options(options)
+    return _Options(**others, mods=mods)
 
 
 def _well_formed(grads: Sequence[Tensor | None], inputs: Sequence[Tensor | None]) -> list[Tensor]:
@@ -137,7 +195,9 @@ def _differentiate(
     dtype: torch.dtype,
     options: _Options,
     rounding: Rounding | None = None,
+    captured: Sequence[Tensor] = (),
 ) -> Gradients:
+    """The gradients of the `captured` leaves are added to their `grad`."""
     oracle.require(options.keep is not None or not options.dropout_p, "dropout_p is given without keep")
     (batch, _, heads, _), kv_heads = q.shape, k.shape[2]
     # From here on tensors are [batch, heads, seq, dim], and each query head has its own copy of k and v.
@@ -150,9 +210,11 @@ def _differentiate(
         leaves = [tensor.detach().requires_grad_() for tensor in (q[some, :, rows], k[some], v[some], sinks)]
         d_results = (d_out[some, :, rows], None if d_lse is None else d_lse.detach()[some, :, rows])
         with torch.enable_grad(), torch.autocast(q.device.type, enabled=False):
-            step = _attend(leaves, d_results, q, some, rows, options)
+            step = _attend(leaves, d_results, q, some, rows, options)._replace(captured=captured)
             ends = [(step.out, step.d_out)] + ([] if step.d_lse is None else [(step.lse, step.d_lse)])
-            parts = torch.autograd.grad([end for end, _ in ends], leaves, [d_end for _, d_end in ends])
+            outputs, d_outputs = zip(*ends, strict=True)
+            torch.autograd.backward(outputs, d_outputs, retain_graph=bool(captured), inputs=[*leaves, *captured])
+        parts = [leaf.grad for leaf in leaves if leaf.grad is not None]
         for total, part in zip((dq[some, :, rows], dk[some], dv[some], d_sinks), parts, strict=True):
             total += part
         if rounding is not None:
@@ -180,9 +242,10 @@ def _attend(
 ) -> Step:
     q, k, v, sinks = leaves
     (batch, heads, seq_q, _), seq_k = whole_q.shape, k.shape[2]
-    positions = torch.arange(seq_q, device=q.device)[rows, None] + seq_k - seq_q
-    ahead = torch.arange(seq_k, device=q.device) - positions
-    hidden = oracle.hidden_keys(ahead, options.causal, options.window)
+    own_rows, mods = torch.arange(seq_q, device=q.device)[rows], options.mods
+    ahead = torch.arange(seq_k, device=q.device) - (own_rows[:, None] + seq_k - seq_q)
+    pairs = mods.pairs(range(batch)[some], heads, own_rows, seq_k)
+    hidden = mods.hide(oracle.hidden_keys(ahead, options.causal, options.window), pairs)
 
     scores, tanh = q @ k.mT * _scale(q, options), None
     if options.softcap is not None:
@@ -191,10 +254,16 @@ def _attend(
     if options.alibi_slopes is not None:
         slopes = options.alibi_slopes.detach().expand(batch, heads)[some, :, None, None]
         scores = scores - (slopes.to(oracle.wide(q.dtype)) * ahead.abs()).to(q.dtype)
+    logits, mod_slopes = scores, None
+    if mods.changes_scores:
+        logits = mods.logits(scores, hidden, pairs)
+        hidden = logits == -math.inf
+        mod_slopes = mods.slopes(scores, hidden, pairs) if q.dtype == torch.float64 else None
     # A sink of -inf has no gradient, where autograd would find NaN in an empty row.
-    weights, lse = oracle.softmax(scores, hidden, sinks.masked_fill(sinks == -math.inf, -math.inf))
+    weights, lse = oracle.softmax(logits, hidden, sinks.masked_fill(sinks == -math.inf, -math.inf))
+    weights = weights.to(q.dtype)
     factor = None if options.keep is None else options.keep[some, :, rows].to(q.dtype) / (1 - options.dropout_p)
     out = (weights if factor is None else weights * factor) @ v
     d_out, d_lse = d_results
     d_lse = None if d_lse is None else d_lse.to(lse.dtype)
-    return Step(q, k, v, sinks, hidden, tanh, weights, factor, out, lse, d_out, d_lse)
+    return Step(q, k, v, sinks, hidden, tanh, weights, factor, out, lse, d_out, d_lse, logits, mod_slopes, ())

@@ -9,6 +9,9 @@ With weights P and dS = P * (dP - delta), such a pass
 
 So an error does not shrink where terms cancel: dq is 0 with one key, and its error is not. A size here is that of the
 terms, and the error allowed is `unit` times the size.
+
+The gradient of a tensor that a mod reads is a sum of dS, each times a factor that only autograd knows. Its size is
+what autograd returns for random dS of the size of their errors.
 """
 
 import math
@@ -19,6 +22,8 @@ import torch
 from torch import Tensor
 
 _FLOAT32 = torch.finfo(torch.float32)
+# The largest of so many normal draws is rarely below half a deviation, and the unit has room for that.
+_DRAWS = 8
 
 
 class Step(NamedTuple):
@@ -28,7 +33,7 @@ class Step(NamedTuple):
     k: Tensor
     v: Tensor
     sinks: Tensor  # -inf where there are none
-    hidden: Tensor  # [rows, seq_k]
+    hidden: Tensor  # broadcasts to the weights
     tanh: Tensor | None
     weights: Tensor  # before dropout
     dropout: Tensor | None  # what multiplies each weight
@@ -36,6 +41,9 @@ class Step(NamedTuple):
     lse: Tensor
     d_out: Tensor
     d_lse: Tensor | None
+    logits: Tensor
+    slopes: Tensor | None  # of a score mod, without their signs
+    captured: Sequence[Tensor]  # the leaves from which the logits were computed, besides q and k
 
 
 class _Sum:
@@ -72,6 +80,8 @@ class Rounding:
         self._dk = _Sum(q, batch, heads, seq_k, dim)
         self._dv = _Sum(q, batch, heads, seq_k, dim_v)
         self._d_sinks = _Sum(q, heads, 1, dim_v)
+        self._generator = torch.Generator(q.device).manual_seed(0)
+        self._draws: dict[int, Tensor] = {}  # for each captured tensor
 
     def underflow(self, dtype: torch.dtype) -> float:
         """The size below which a number of this dtype, or one that came from a float32 exp, loses precision."""
@@ -89,6 +99,10 @@ class Rounding:
         floor = ~step.hidden * weights.new_tensor(self.underflow(self._dtype))
 
         d_scores = d_weights.sub_(delta).abs_().add_(delta_size).mul_(weights)
+        if step.captured:
+            self._draw(step, d_scores.maximum(floor), weights * delta_size)
+        if step.slopes is not None:
+            d_scores *= step.slopes + 2 * self._tanh_eps / self.unit
         if step.tanh is not None:
             d_scores *= 1 + 2 * self._tanh_eps / self.unit - step.tanh.square()
         # The scale may be applied before dS is rounded, or after.
@@ -106,9 +120,24 @@ class Rounding:
         directions = directions.masked_fill(_norm(step.d_out) == 0, 1).transpose(0, 1).flatten(1, 2)
         self._d_sinks.add((slice(None),), terms, directions, d_sinks[:, None, None])
 
+    def _draw(self, step: Step, of_each_pair: Tensor, shared_by_a_row: Tensor) -> None:
+        def normal(like: Tensor) -> Tensor:
+            return torch.randn(like.shape, generator=self._generator, device=like.device, dtype=like.dtype)
+
+        for draw in range(_DRAWS):
+            errors = of_each_pair * normal(of_each_pair) + shared_by_a_row * normal(step.lse[..., None])
+            sums = torch.autograd.grad(step.logits, step.captured, errors, retain_graph=True, materialize_grads=True)
+            for index, part in enumerate(sums):
+                self._draws.setdefault(index, part.new_zeros(_DRAWS, *part.shape))[draw] += part
+
+    def captured_sizes(self) -> list[Tensor]:
+        return [draws.abs().amax(0) for draws in self._draws.values()]
+
     def _growth(self, step: Step) -> Tensor:
         """How many units the relative error of a row's weights is. It is the absolute error of their logarithms."""
         scores = self._scale * _norm(step.q) * _norm(step.k).amax(2, keepdim=True)
+        if step.slopes is not None:
+            scores = scores * step.slopes.amax(3, keepdim=True).clamp(min=1)
         error = 4 * _FLOAT32.eps * (scores + step.lse[..., None].abs().nan_to_num(posinf=0))
         if self._softcap is not None:
             error += self._tanh_eps * scores.clamp(max=self._softcap) + 2 * _FLOAT32.eps * self._softcap

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from benchmarks.harness.mod_oracle import Mods, split_options
+
 Window = tuple[int | None, int | None]
 Descale = Tensor | float | None
 
@@ -32,7 +34,8 @@ class _Dense(NamedTuple):
     lse: Tensor  # [batch, heads, rows]
     # [batch, rows, heads, 1]: how large a row's output is before its terms cancel. Rounding errors grow with it.
     size: Tensor
-    # [batch, heads, rows]: how far fp8 products may move a row's scores, as a mean under its weights. Otherwise 0.
+    # [batch, heads, rows]: how far fp8 products, or the rounding of what a mod adds, may move a row's logits, as a
+    # mean under its weights. Otherwise 0.
     drift: Tensor
 
 
@@ -50,7 +53,8 @@ def attention(
 
     `options` are `causal`, `window`, `scale`, `softcap`, `alibi_slopes`, `sinks` and the three descales, and for
     dropout `dropout_p` with `keep`, a boolean `[batch, heads, seq_q, seq_k]`. An fp8 `out_dtype` saturates the output,
-    and none rounds it. `rows` keeps only those queries. The lse is at least float32.
+    and none rounds it. `rows` keeps only those queries. The lse is at least float32. So are logits after a
+    `score_mod` or a `bias`; these, `mask_mod`, `block_mask` and `origin` are described in `mod_oracle`.
 
     An fp8 `dtype` means float32, but for the weights: they are summed, and then rounded to e4m3.
     """
@@ -120,9 +124,11 @@ def _check_out(
     underflow = max(stored.tiny, accumulated.tiny / accumulated.eps) * math.sqrt(seq_k + 1)
     size = exact.size.clamp(min=underflow)
     # The weights are rounded to the dtype once, and so is the output.
-    rounding: Tensor | float = 2 * stored.eps + steps * accumulated.eps
+    rounding: Any = 2 * stored.eps + steps * accumulated.eps
+    # A weight moves with its own logit and against the lse.
+    rounding = rounding + 2 * exact.drift.transpose(1, 2)[..., None]
     if dtype.itemsize == 1:
-        rounding = rounding + _fp8_rounding(exact.drift, seq_k)
+        rounding = rounding + _fp8_rounding(seq_k)
     if out_dtype != dtype or dtype.itemsize == 1:
         # Half a step at each value. Half a step at the size of the row would let an fp8 output hide much.
         result = torch.finfo(out_dtype)
@@ -130,16 +136,14 @@ def _check_out(
     check_within("out[batch, row, head, dim]", out, exact.out, plain.out, size, rounding)
 
 
-def _fp8_rounding(drift: Tensor, seq_k: int) -> Tensor:
+def _fp8_rounding(seq_k: int) -> float:
     """What fp8 tensor cores may add to plain PyTorch's error, relative to the size of each row."""
     # A kernel scales a weight by the largest so far, so it rounds other numbers, and equal ones all the same way.
     weights = _E4M3.eps / 2
-    # A weight moves with its own score and against the lse.
-    scores = 2 * drift.transpose(1, 2)[..., None]
     # Each key loses less than the last bit of its block's sum. The blocks add up like the output, so no more is lost
     # in a longer row.
     values = min(seq_k, _KEYS_A_SUM) * _LAST_BIT
-    return weights + scores + values
+    return weights + values
 
 
 def _lost_from_products(queries: Tensor, keys: Tensor) -> Tensor:
@@ -204,7 +208,8 @@ def _dense(
 ) -> _Dense:
     rows = torch.arange(q.shape[1], device=q.device) if rows is None else rows.to(q.device)
     step = max(_FEWEST_ROWS, _BUDGET // max(1, q.shape[2] * k.shape[1]))
-    parts = [_dense_rows(q, k, v, dtype, some, **options) for some in rows.split(step)]
+    mods, options = split_options(options)
+    parts = [_dense_rows(q, k, v, dtype, some, mods, **options) for some in rows.split(step)]
     outs, lses, sizes, drifts = zip(*parts, strict=True)
     return _Dense(torch.cat(outs, 1), torch.cat(lses, 2), torch.cat(sizes, 1), torch.cat(drifts, 2))
 
@@ -215,6 +220,7 @@ def _dense_rows(
     v: Tensor,
     dtype: torch.dtype,
     rows: Tensor,
+    mods: Mods,
     *,
     causal: bool = False,
     window: Window | None = None,
@@ -233,7 +239,7 @@ def _dense_rows(
     batch, seq_q, heads, dim = q.shape
     _, seq_k, kv_heads, dim_v = v.shape
     ahead = torch.arange(seq_k, device=q.device) - (rows[:, None] + seq_k - seq_q)
-    hidden = hidden_keys(ahead, causal, window)
+    outside_the_band = hidden_keys(ahead, causal, window)
     scale = dim**-0.5 if scale is None else scale
     rounds_weights, dtype = dtype.itemsize == 1, _unless_fp8(dtype, torch.float32)
     # Descales apply to the products. Applied to the inputs they would round values that 16 bits hold exactly.
@@ -250,10 +256,20 @@ def _dense_rows(
         if alibi_slopes is not None:
             slopes = alibi_slopes.expand(batch, heads)[some, :, None, None]
             scores = scores - (slopes.to(wide(dtype)) * ahead.abs()).to(dtype)
-        weights, lse = softmax(scores, hidden, sinks)
+        pairs = mods.pairs(range(batch)[some], heads, rows, seq_k)
+        hidden, logits = mods.hide(outside_the_band, pairs), scores
+        if mods.changes_scores:
+            logits = mods.logits(scores, hidden, pairs)
+            hidden = logits == -math.inf
+        weights, lse = softmax(logits, hidden, sinks)
         drift = torch.zeros_like(lse)
+        if mods.changes_scores:
+            # Float32 rounds a large logit in the mod, in the change of base, and against the row's largest.
+            drift += 2 * _FLOAT32.eps * (weights * logits.masked_fill(hidden, 0).abs()).sum(3)
         if q.itemsize == 1 and dtype == torch.float64:
-            drift = (weights * _lost_from_products(queries, keys) * score_factor[some].abs()).sum(3)
+            slopes = mods.slopes(scores, hidden, pairs) if mods.changes_scores else weights.new_ones(())
+            drift += (weights * slopes * _lost_from_products(queries, keys) * score_factor[some].abs()).sum(3)
+        weights = weights.to(dtype)
         if rounds_weights:
             weights = _rounded_to_e4m3(weights)
         if keep is not None:
@@ -323,7 +339,7 @@ def softmax(scores: Tensor, hidden: Tensor, sinks: Tensor | None) -> tuple[Tenso
         sink.copy_(sinks[:, None, None])
     logits = torch.cat([scores.masked_fill(hidden, -math.inf), sink], dim=3)
     # Emptiness is read from the mask and not from the scores, so that an overflow shows as NaN.
-    weights = logits.softmax(3)[..., :-1].masked_fill(hidden.all(1, keepdim=True), 0)
+    weights = logits.softmax(3)[..., :-1].masked_fill(hidden.all(-1, keepdim=True), 0)
     return weights, logits.to(wide(scores.dtype)).logsumexp(3)
 
 

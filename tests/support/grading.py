@@ -5,6 +5,7 @@ import itertools
 import torch
 
 from benchmarks.harness import gradient_oracle, oracle
+from benchmarks.harness.mod_oracle import Mods, Origin
 from tests.support.machine import HALF
 from tests.support.training import PACKING, Call, Result, forward, train
 
@@ -24,10 +25,7 @@ def train_and_check(variant, call):
 
 def check(result, call, *, keep=None, ignored=()):
     """Checks the gradients too if there are any. `ignored` has the indices of packed sequences."""
-    if keep is None and call.options.get("dropout_p"):
-        keep = read_mask("torch", call)
-    options = {name: value for name, value in call.options.items() if name not in (*PACKING, "deterministic")}
-    dense = call.with_each(torch.detach)._replace(options=options | {"keep": keep})
+    dense = _for_the_oracles(call, keep)
     if not call.is_packed:
         _check_dense(result, dense, with_sinks=True)
         return
@@ -43,6 +41,15 @@ def check(result, call, *, keep=None, ignored=()):
     assert result.lse.shape == (call.q.shape[1], call.q.shape[0])
     if result.d_sinks is not None:
         _check_shared_sinks(result.d_sinks, parts)
+
+
+def check_learned(gradients, learned, call):
+    """`learned` names the tensors that a score mod reads, or the bias. Packed sequences share them."""
+    dense = _for_the_oracles(call, None)
+    parts = [_sequence_of(dense, *span) for span in spans(call) if span[0] is not None] if call.is_packed else [dense]
+    shares = [gradient_oracle.captured_shares(list(learned.values()), *part[:5], **part.options) for part in parts]
+    for (name, tensor), gradient, own in zip(learned.items(), gradients, zip(*shares, strict=True), strict=True):
+        gradient_oracle.check_captured(f"d_{name}", gradient, tensor, own)
 
 
 def spans(call):
@@ -82,6 +89,13 @@ def read_mask(variant, call):
     return torch.cat(parts, -1)[..., :width].transpose(-2, -3) != 0
 
 
+def _for_the_oracles(call, keep):
+    if keep is None and call.options.get("dropout_p"):
+        keep = read_mask("torch", call)
+    options = {name: value for name, value in call.options.items() if name not in (*PACKING, "deterministic")}
+    return call.with_each(torch.detach)._replace(options=options | {"keep": keep})
+
+
 def _check_dense(result, call, *, with_sinks):
     *tensors, options, _ = call
     oracle.check(result.out.detach(), result.lse.detach(), *tensors[:3], **options)
@@ -91,7 +105,7 @@ def _check_dense(result, call, *, with_sinks):
 
 def _sequence_of(call, index, rows, keys):
     q, k, v, d_out = call.q[None, rows], call.k[None, keys], call.v[None, keys], call.d_out[None, rows]
-    options = dict(call.options)
+    options = call.options | {"origin": Origin(batch=index)}
     if (slopes := options.get("alibi_slopes")) is not None and slopes.ndim == 2:
         options["alibi_slopes"] = None if index is None else slopes[index]
     if options["keep"] is not None:
@@ -99,6 +113,7 @@ def _sequence_of(call, index, rows, keys):
     if index is None:
         # What a token outside holds must not matter, even to the oracle.
         q, k, v, d_out = map(torch.zeros_like, (q, k, v, d_out))
+        options = {name: value for name, value in options.items() if name not in Mods._fields}
     return Call(q, k, v, d_out, None if call.d_lse is None else call.d_lse[None, :, rows], options)
 
 

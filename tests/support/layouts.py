@@ -76,7 +76,7 @@ def guarded_results(filler=math.nan):
         Problem,
         new_out=lambda problem: guard(new_out(problem)),
         new_lse=lambda problem: guard(new_lse(problem)),
-        new_gradients=lambda problem: Gradients(*map(guard, new_gradients(problem))),
+        new_gradients=lambda problem: Gradients(*map(guard, new_gradients(problem)[:4])),
     ):
         yield buffers
     for buffer in buffers:

@@ -56,7 +56,7 @@ class Cached(Mixed):
     def call(self, device=DEVICE, filler=math.nan):
         queries = self.seq_q if self.is_packed else (self.seq_q,) * len(self.seq_k)
         new = queries if self.append is True else (int(self.append),) * len(self.seq_k)
-        capacity = self._capacity()
+        capacity = self.slots
         shared = {f.name: getattr(self, f.name) for f in dataclasses.fields(Mixed)}
         sizes = {"seq_q": max(queries, default=0), "seq_k": capacity, "batch": len(self.seq_k)}
         q, k, v, call = Mixed(**shared | sizes).inputs("cpu")
@@ -86,7 +86,9 @@ class Cached(Mixed):
             call["v_new"] = call["k_new"][..., : v.shape[3]]
         return call
 
-    def _capacity(self):
+    @property
+    def slots(self):
+        """Of each request."""
         if self.capacity is not None:
             return self.capacity
         # Triton compiles again for a stride of 1 and for multiples of 16, so tables are 3, 5, 7... pages wide.

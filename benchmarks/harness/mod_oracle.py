@@ -1,0 +1,133 @@
+"""What `mask_mod`, `score_mod`, `block_mask` and `bias` mean, for the other oracles.
+
+Mods are never traced. They are called on whole tensors of indices, so each must work element by element.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+
+class Origin(NamedTuple):
+    """The indices that mods get for the first sequence, head, query and key, where these are cut from a larger call."""
+
+    batch: int = 0
+    head: int = 0
+    query: int = 0
+    key: int = 0
+
+
+class Pairs(NamedTuple):
+    """int32 indices that broadcast to `[batch, heads, rows, keys]`."""
+
+    b: Tensor
+    h: Tensor
+    q_idx: Tensor
+    kv_idx: Tensor
+    row: Tensor  # the query's own index, by which a bias is read
+
+
+class Mods(NamedTuple):
+    mask_mod: Callable[..., Tensor] | None = None
+    score_mod: Callable[..., Tensor] | None = None
+    block_mask: Any = None
+    bias: Tensor | None = None
+    origin: Origin = Origin()
+
+    @property
+    def changes_scores(self) -> bool:
+        return self.score_mod is not None or (self.bias is not None and self.bias.is_floating_point())
+
+    def pairs(self, sequences: range, heads: int, rows: Tensor, seq_k: int) -> Pairs:
+        def count(first: int, length: int) -> Tensor:
+            return torch.arange(first, first + length, dtype=torch.int32, device=rows.device)
+
+        b = count(self.origin.batch + sequences.start, len(sequences))[:, None, None, None]
+        h, row = count(self.origin.head, heads)[:, None, None], rows.int()[:, None]
+        return Pairs(b, h, row + self.origin.query, count(self.origin.key, seq_k), row)
+
+    def hide(self, hidden: Tensor, pairs: Pairs) -> Tensor:
+        if self.mask_mod is not None:
+            hidden = hidden | _refused(self.mask_mod, pairs)
+        if self.block_mask is not None:
+            hidden = hidden | _hidden_by_blocks(self.block_mask, pairs)
+        if self.bias is not None and not self.bias.is_floating_point():
+            hidden = hidden | ~_entries(self.bias, pairs)
+        return hidden
+
+    def logits(self, scores: Tensor, hidden: Tensor, pairs: Pairs) -> Tensor:
+        """In float32 at least, and -inf where hidden. The mod never meets a hidden pair, whatever it would return."""
+        seen = ~hidden.expand_as(scores)
+        pairs = Pairs(*(index.expand_as(seen).flatten()[seen.flatten()] for index in pairs))
+        values = scores.flatten()[seen.flatten()].to(dtype := torch.promote_types(scores.dtype, torch.float32))
+        logits = values
+        if self.bias is not None and self.bias.is_floating_point():
+            logits = logits + _entries(self.bias, pairs).to(dtype)
+        if self.score_mod is not None:
+            logits = self.score_mod(logits, *pairs[:4])
+        # A mod may ignore the score, and autograd must still reach it.
+        logits = torch.where(torch.ones_like(values, dtype=torch.bool), logits, values).to(dtype)
+        return values.new_full((seen.numel(),), -math.inf).masked_scatter(seen.flatten(), logits).view_as(scores)
+
+    def slopes(self, scores: Tensor, hidden: Tensor, pairs: Pairs) -> Tensor:
+        """How many times an error in each score shows in its logit."""
+        with torch.enable_grad():
+            scores = scores.detach().requires_grad_()
+            logits = self.logits(scores, hidden, pairs)
+            return torch.autograd.grad(logits, scores, torch.ones_like(logits))[0].abs().nan_to_num(nan=0)
+
+
+def split_options(options: dict[str, Any]) -> tuple[Mods, dict[str, Any]]:
+    others = {name: value for name, value in options.items() if name not in Mods._fields}
+    return Mods(**{name: value for name, value in options.items() if name in Mods._fields}), others
+
+
+def standing_in(tensors: Sequence[Tensor], stand_ins: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """Within it, PyTorch reads a stand-in wherever it is given one of `tensors`: a closure cannot be handed others."""
+    return _StandIns(dict(zip(map(id, tensors), stand_ins, strict=True))) if tensors else contextlib.nullcontext()
+
+
+class _StandIns(TorchFunctionMode):
+    def __init__(self, by_id: dict[int, Tensor]) -> None:
+        super().__init__()
+        self._by_id = by_id
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map(lambda value: self._by_id.get(id(value), value), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _refused(mask_mod: Callable[..., Tensor], pairs: Pairs) -> Tensor:
+    return ~torch.as_tensor(mask_mod(*pairs[:4]), device=pairs.b.device)
+
+
+def _entries(bias: Tensor, pairs: Pairs) -> Tensor:
+    return _broadcast_read(bias[(None,) * (4 - bias.ndim)], pairs.b, pairs.h, pairs.row, pairs.kv_idx)
+
+
+def _broadcast_read(tensor: Tensor, *indices: Tensor) -> Tensor:
+    return tensor[tuple(index * (size > 1) for index, size in zip(indices, tensor.shape, strict=True))]
+
+
+def _hidden_by_blocks(block_mask: Any, pairs: Pairs) -> Tensor:
+    """As in compiled FlexAttention: the lists decide, and leave only partial blocks to the function."""
+    rows, keys = block_mask.BLOCK_SIZE
+    columns = -(-block_mask.seq_lengths[1] // keys)
+
+    def is_listed(counts: Tensor, indices: Tensor) -> Tensor:
+        in_use = torch.arange(indices.shape[-1], device=counts.device) < counts[..., None]
+        grid = ((indices[..., None] == torch.arange(columns, device=counts.device)) & in_use[..., None]).any(-2)
+        return _broadcast_read(
+            grid[(None,) * (4 - grid.ndim)], pairs.b, pairs.h, pairs.q_idx // rows, pairs.kv_idx // keys
+        )
+
+    seen = is_listed(block_mask.kv_num_blocks, block_mask.kv_indices) & ~_refused(block_mask.mask_mod, pairs)
+    if block_mask.full_kv_num_blocks is not None:
+        seen = seen | is_listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
+    return ~seen
