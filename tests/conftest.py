@@ -2,6 +2,7 @@ import fcntl
 import operator
 import os
 import zlib
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -17,6 +18,11 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support.child import Child  # noqa: E402
 from tests.support.machine import HANG_SECONDS, INTERPRETED, ON_GPU  # noqa: E402
+
+if INTERPRETED and find_spec("triton"):
+    from tests.support.interpreter import patch_once_a_launch
+
+    patch_once_a_launch()
 
 
 def pytest_collection_modifyitems(items):

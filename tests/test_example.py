@@ -14,6 +14,8 @@ from examples import train_transformer as example
 
 def test_the_transformer_follows_sdpa():
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "TRITON_INTERPRET": "0"}
+    # Its threads would spin against the other workers of the test run.
+    environment["OMP_NUM_THREADS"] = "1"
     result = subprocess.run([sys.executable, example.__file__], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert f"\n{example.STEPS:4}  " in result.stdout

@@ -7,10 +7,13 @@ import torch
 from hypothesis import given, settings
 
 from benchmarks.harness import oracle
-from tests.support.cases import FORWARD_KERNELS, assert_identical, attend, check_case
+from tests.support.cases import FORWARD_KERNELS, ONE_SWITCH, assert_identical, attend, check_case
 from tests.support.draws import QUICK, cases
+from tests.support.machine import ON_GPU
 
-pytestmark = pytest.mark.parametrize("variant", [*FORWARD_KERNELS, "torch"])
+pytestmark = pytest.mark.parametrize(
+    "variant", [name for name in (*FORWARD_KERNELS, "torch") if ON_GPU or name not in ONE_SWITCH]
+)
 
 
 @settings(QUICK, max_examples=3 * QUICK.max_examples)

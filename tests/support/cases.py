@@ -15,6 +15,8 @@ FORWARD_KERNELS = (*KERNELS, "split_kv")
 # Inductor takes ten seconds and more to compile each new kind of input, so it gets chosen tests only.
 QUICK_VARIANTS = tuple(name for name in attnkern.variants() if name != "flex_inductor")
 VARIANTS = attnkern.variants() if ON_GPU else QUICK_VARIANTS
+# Each has one of two switches. `triton` runs the same code with neither, and `triton_persistent_tma` with both.
+ONE_SWITCH = ("triton_tma", "triton_persistent")
 
 EVERY_OPTION = {"window": (70, 20), "scale": 0.3, "softcap": 4.0, "alibi": "batch", "sinks": True}
 
@@ -74,8 +76,12 @@ class Case:
 
 
 def each_variant(cases, variants=VARIANTS):
-    """Parametrises a test over `variant` and `case`."""
-    pairs = [(variant, case) for variant in variants for case in cases if _is_wanted(variant, case)]
+    """Parametrises a test over `variant` and `case`. The interpreter gives a variant with one switch only one case."""
+    is_covered = not ON_GPU and {"triton", "triton_persistent_tma"} <= set(variants)
+    pairs = []
+    for variant in variants:
+        wanted = [(variant, case) for case in cases if _is_wanted(variant, case)]
+        pairs += wanted[:1] if is_covered and variant in ONE_SWITCH else wanted
     return pytest.mark.parametrize(("variant", "case"), pairs, ids=str)
 
 
