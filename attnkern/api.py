@@ -4,8 +4,10 @@ from typing import Any, Literal, Unpack, overload
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
-from attnkern import dispatch, registry
+from attnkern import entry, registry
+from attnkern.mods.traced import MaskMod, ScoreMod
 from attnkern.validation import validate, validate_either, validate_packed
 from attnkern.validation.options import Descale, Options, Window
 
@@ -32,7 +34,11 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    bias: Tensor | None = None,
     sinks: Tensor | None = None,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
+    block_mask: BlockMask | None = None,
     dropout_p: float = 0,  # 0.0 would make torch.compile(dynamic=True) trace the call twice
     q_descale: Descale | None = None,
     k_descale: Descale | None = None,
@@ -45,7 +51,8 @@ def attention(
     """Softmax attention over `[batch, seq, heads, dim]` tensors with any strides.
 
     Query `i` sits at position `p = i + seq_k - seq_q`. Query head `h` reads KV head `h // (heads // kv_heads)`.
-    A row that sees no key gives zeros. Gradients flow from the output and the lse to `q`, `k`, `v` and `sinks`.
+    A row that sees no key gives zeros. Gradients flow from the output and the lse to `q`, `k`, `v`, `sinks`,
+    `bias` and the tensors that `score_mod` reads.
 
     Args:
         q: `[batch, seq_q, heads, dim]`.
@@ -56,7 +63,11 @@ def attention(
         scale: Multiplies the scores; `dim ** -0.5` by default.
         softcap: A scaled score `s` becomes `softcap * tanh(s / softcap)`.
         alibi_slopes: `[heads]` or `[batch, heads]`. Adds `-slope * abs(p - j)` to the score of key `j`.
+        bias: Broadcasts to `[batch, heads, seq_q, seq_k]`. Floats are added to the scores; False hides a key.
         sinks: `[heads]`. One more logit per head in the softmax, with no value.
+        mask_mod: `(b, h, q_idx, kv_idx) -> bool`, as for FlexAttention: whether the query sees the key.
+        score_mod: `(score, b, h, q_idx, kv_idx) -> score`, applied after the cap, ALiBi and bias.
+        block_mask: A FlexAttention `BlockMask` for these lengths, in place of `mask_mod`.
         dropout_p: The chance that a weight is dropped after the softmax. Follows `torch.manual_seed`.
         q_descale, k_descale, v_descale: What an fp8 tensor is multiplied by: a number, or float32 with one element or
             `[batch, kv_heads]`. `k` and `v` may be fp8 beside a wider `q`.
@@ -81,7 +92,11 @@ def attention(
         scale=scale,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
+        bias=bias,
         sinks=sinks,
+        mask_mod=mask_mod,
+        score_mod=score_mod,
+        block_mask=block_mask,
         dropout_p=dropout_p,
         q_descale=q_descale,
         k_descale=k_descale,
@@ -90,7 +105,7 @@ def attention(
         deterministic=deterministic,
         return_lse=return_lse,
     )
-    return dispatch.run(problem, variant)
+    return entry.run(problem, variant)
 
 
 @overload
@@ -146,7 +161,11 @@ def varlen_attention(
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    bias: Tensor | None = None,
     sinks: Tensor | None = None,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
+    block_mask: BlockMask | None = None,
     dropout_p: float = 0.0,
     q_descale: Descale | None = None,
     k_descale: Descale | None = None,
@@ -170,7 +189,8 @@ def varlen_attention(
         max_seqlen_q: At least the number of queries in any one sequence.
         max_seqlen_k: The same for keys.
 
-    The options are those of `attention`, with sequences in place of the batch.
+    The options are those of `attention`, with sequences in place of the batch. The indices of a mod count from the
+    start of sequence `b`. `bias` and `block_mask` have the lengths `max_seqlen_q` and `max_seqlen_k`.
 
     Returns:
         The output, `[tokens_q, heads, dim_v]`; with `return_lse`, also the lse, `[heads, tokens_q]`.
@@ -193,7 +213,11 @@ def varlen_attention(
         scale=scale,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
+        bias=bias,
         sinks=sinks,
+        mask_mod=mask_mod,
+        score_mod=score_mod,
+        block_mask=block_mask,
         dropout_p=dropout_p,
         q_descale=q_descale,
         k_descale=k_descale,
@@ -202,7 +226,7 @@ def varlen_attention(
         deterministic=deterministic,
         return_lse=return_lse,
     )
-    return dispatch.run(problem, variant)
+    return entry.run(problem, variant)
 
 
 def variants() -> tuple[str, ...]:

@@ -4,8 +4,10 @@ from typing import Literal, Unpack, overload
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
-from attnkern import dispatch
+from attnkern import entry
+from attnkern.mods.traced import MaskMod, ScoreMod
 from attnkern.validation import validate_cached
 from attnkern.validation.options import Descale, Options, Window
 
@@ -66,7 +68,11 @@ def kvcache_attention(
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    bias: Tensor | None = None,
     sinks: Tensor | None = None,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
+    block_mask: BlockMask | None = None,
     dropout_p: float = 0,
     q_descale: Descale | None = None,
     k_descale: Descale | None = None,
@@ -95,7 +101,8 @@ def kvcache_attention(
         num_splits: The most parts into which `split_kv` cuts a request's keys. By default the card decides.
         deterministic: A request's result is bit-equal whatever else is in the batch.
 
-    The other options are those of `attention`.
+    The other options are those of `attention`. A mod's `q_idx` is `p`, so a `block_mask` has the cache's capacity for
+    both its lengths. `bias` has a row for each query `i`, and a column for each token of that capacity.
 
     Returns:
         What `attention` returns or, with `cu_seqlens_q`, what `varlen_attention` does.
@@ -121,7 +128,11 @@ def kvcache_attention(
         scale=scale,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
+        bias=bias,
         sinks=sinks,
+        mask_mod=mask_mod,
+        score_mod=score_mod,
+        block_mask=block_mask,
         dropout_p=dropout_p,
         q_descale=q_descale,
         k_descale=k_descale,
@@ -130,4 +141,4 @@ def kvcache_attention(
         deterministic=deterministic,
         return_lse=return_lse,
     )
-    return dispatch.run(problem, variant, new)
+    return entry.run(problem, variant, new)

@@ -34,6 +34,9 @@ def select(problem: Problem, name: str | None) -> Variant:
         device_type = problem.q.device.type
         candidates = [variant for variant in VARIANTS if variant.default_on in (None, device_type)]
         candidates = [variant for variant in candidates if variant.leads(problem)] + candidates
+        if device_type == "cuda" and problem.mods is not None and problem.mods.opaque is not None:
+            # No kernel of ours can run such a mod, and `torch` is far slower than compiled Flex.
+            candidates = [flex.FLEX_INDUCTOR, reference.TORCH]
     else:
         candidates = [named(name)]
     refusals = {}

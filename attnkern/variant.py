@@ -36,6 +36,8 @@ class Variant:
         reasons = (*self.objections(problem), *_derivative_objections(problem))
         if problem.mods is None or self.takes_mods:
             return reasons
+        if problem.mods.opaque is not None:
+            return (*reasons, problem.mods.opaque.reason)
         return (*reasons, "it takes no bias, mask_mod, score_mod or block_mask")
 
 

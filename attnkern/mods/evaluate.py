@@ -1,6 +1,6 @@
 """Runs a Program in PyTorch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,17 @@ def evaluate(program: Program, tensors: Sequence[Tensor], inputs: Mapping[str, T
 
     There is at least one input. A result may be an input or one of `tensors`, so it must not be written.
     """
+
+    def load(slot: int, indices: list[Tensor]) -> Tensor:
+        return tensors[slot][inside(indices, tensors[slot].shape)] if indices else tensors[slot]
+
+    return evaluate_with(program, load, inputs)
+
+
+def evaluate_with(
+    program: Program, load: Callable[[int, list[Tensor]], Tensor], inputs: Mapping[str, Tensor]
+) -> list[Tensor]:
+    """`load(slot, indices)` gets indices that are neither wrapped nor clamped."""
     some = next(iter(inputs.values()))
     values: list[Tensor] = []
     for op, dtype, indices, constant in program.steps:
@@ -25,7 +36,7 @@ def evaluate(program: Program, tensors: Sequence[Tensor], inputs: Mapping[str, T
             value = operands[0].to(dtype)
         elif op == "load":
             assert isinstance(constant, int)
-            value = tensors[constant][inside(operands, tensors[constant].shape)] if operands else tensors[constant]
+            value = load(constant, operands)
         elif op in ("floordiv", "mod") and not (
             program.steps[indices[1]].op == "const" and program.steps[indices[1]].constant
         ):

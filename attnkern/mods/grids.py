@@ -1,27 +1,24 @@
 """A BlockMask as a dense grid of empty, partial and full blocks."""
 
 import functools
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 from attnkern.mods.builder import Builder
 from attnkern.mods.program import Program
 from attnkern.mods.traced import FULL, PARTIAL, BlockGrid, TracedMods
 
-if TYPE_CHECKING:
-    from torch.nn.attention.flex_attention import BlockMask
 
-
-def grid_of(block_mask: "BlockMask") -> BlockGrid:
+def grid_of(block_mask: BlockMask) -> BlockGrid:
     """Made anew for each call, since nothing tells of every write to the lists."""
     rows, keys = block_mask.BLOCK_SIZE
     columns = (block_mask.seq_lengths[1] + keys - 1) // keys
     kinds = _listed(block_mask.kv_num_blocks, block_mask.kv_indices, columns).to(torch.int8)
     if block_mask.full_kv_num_blocks is not None and block_mask.full_kv_indices is not None:
         kinds = kinds.masked_fill(_listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices, columns), FULL)
-    return BlockGrid(kinds.contiguous(), rows, keys)
+    return BlockGrid(kinds[(None,) * (4 - kinds.ndim)].contiguous(), rows, keys)
 
 
 def _listed(counts: Tensor, indices: Tensor, columns: int) -> Tensor:

@@ -7,7 +7,7 @@ on operands that have one dtype already. Only a `load` or a `cast` has a narrowe
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -47,7 +47,7 @@ ON_FLOATS = {
 }
 ON_BITS = {"and": torch.bitwise_and, "or": torch.bitwise_or, "xor": torch.bitwise_xor, "not": torch.bitwise_not}
 COMPARISONS = {"lt": torch.lt, "le": torch.le, "eq": torch.eq, "ne": torch.ne}  # of numbers, never of bools
-ELEMENTWISE = {**ON_NUMBERS, **ON_INTEGERS, **ON_FLOATS, **ON_BITS, **COMPARISONS, "where": torch.where}
+ELEMENTWISE: dict[str, Any] = {**ON_NUMBERS, **ON_INTEGERS, **ON_FLOATS, **ON_BITS, **COMPARISONS, "where": torch.where}
 # const  Its `constant`, which may be infinite or NaN.
 # cast   Its operand in another dtype. A float is truncated to an integer, and a bool is `!= 0`.
 # load   An element of tensor number `constant`, with an int32 or int64 operand for each axis. A negative index counts

@@ -30,6 +30,15 @@ class Opaque(NamedTuple):
     learned: tuple[Tensor, ...]  # what score_mod reads that requires grad
 
 
+class Request(NamedTuple):
+    """The caller's arguments, checked but not yet traced. The mask_mod may be that of a BlockMask."""
+
+    bias: Tensor | None
+    mask_mod: MaskMod | None
+    score_mod: ScoreMod | None
+    grid: BlockGrid | None
+
+
 class TracedMods(NamedTuple):
     mask: Program | None = None  # one bool result. It holds a boolean bias
     score: Program | None = None  # one result, in the dtype of its score. It holds a float bias
@@ -37,3 +46,4 @@ class TracedMods(NamedTuple):
     grid: BlockGrid | None = None
     wanted: tuple[int, ...] = ()  # in a backward pass, the numbers of the tensors that need a gradient
     opaque: Opaque | None = None  # never crosses an op
+    pending: Request | None = None  # in place of all else while Dynamo traces the call. No variant sees it

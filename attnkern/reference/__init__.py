@@ -6,6 +6,7 @@ from attnkern import autocast, fp8
 from attnkern.ops import as_append_op, as_op
 from attnkern.problem import Gradients, Outcome, Problem
 from attnkern.reference import append, backward, cached, empty, forward, packed
+from attnkern.reference.mods import new_sums
 from attnkern.reference.tile import working_dtype
 from attnkern.variant import Variant
 
@@ -23,7 +24,8 @@ def _forward(problem: Problem) -> tuple[Tensor, Tensor]:
 def _backward(problem: Problem, outcome: Outcome) -> Gradients:
     differentiate = packed.differentiate if problem.is_packed else backward.differentiate
     with autocast.off(problem.q.device.type):
-        return differentiate(problem, outcome.d_out, outcome.d_lse).summed(problem)
+        sums = new_sums(problem.mods)
+        return differentiate(problem, outcome.d_out, outcome.d_lse, sums).summed(problem, sums)
 
 
 _op = as_op("torch", _forward, _backward)
@@ -34,7 +36,7 @@ def _call(problem: Problem) -> tuple[Tensor, Tensor]:
     """Goes round the op where it can: an op hides its work from tracers, and is compiled anew for each scale."""
     # Packing and caches branch on the lengths, and dropout needs int32 to wrap, which compiled C++ does not promise.
     needs_op = problem.needs_gradient or problem.is_packed or problem.is_cached or problem.dropout_p > 0
-    return _op(problem) if needs_op or _has_fp8(problem) else _forward(problem)
+    return _op(problem) if needs_op or problem.mods is not None or _has_fp8(problem) else _forward(problem)
 
 
 def without_keys(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -48,4 +50,4 @@ def _has_fp8(problem: Problem) -> bool:
     return problem.k.dtype in fp8.DTYPES or problem.result_dtype in fp8.DTYPES
 
 
-TORCH = Variant("torch", _call, append=as_append_op("torch", append.append))
+TORCH = Variant("torch", _call, append=as_append_op("torch", append.append), takes_mods=True)

@@ -5,12 +5,14 @@ twice: for the softmax and the mean gradient of its weights, and then for the gr
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnkern.problem import Gradients, Problem
+from attnkern.reference.mods import differentiated
 from attnkern.reference.parts import TILE_ROWS, Padding, cut, parts_of
 from attnkern.reference.softmax import sink_logits, weighted_mean
 from attnkern.reference.tile import QueryTile, grouped_matmul, working_dtype
@@ -24,16 +26,21 @@ class TokenGradients(NamedTuple):
     v: Tensor
     sinks: Tensor  # [batch, seq_q, heads], in the working dtype
 
-    def summed(self, problem: Problem) -> Gradients:
+    def summed(self, problem: Problem, captured_sums: Sequence[Tensor]) -> Gradients:
         sinks = problem.q.new_empty(0)
         if problem.sinks is not None:
             # A sink of -inf is no sink, even in a row that has nothing else.
             sinks = self.sinks.sum((0, 1)).masked_fill(problem.sinks == -math.inf, 0).to(problem.sinks.dtype)
-        return Gradients(self.q, self.k, self.v, sinks.contiguous())
+        captured = (total.to(x.dtype) for total, x in zip(captured_sums, differentiated(problem.mods), strict=True))
+        return Gradients(self.q, self.k, self.v, sinks.contiguous(), tuple(captured))
 
 
 def differentiate(
-    problem: Problem, d_out: Tensor, d_lse: Tensor | None, padding: Padding | None = None
+    problem: Problem,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    captured_sums: Sequence[Tensor],
+    padding: Padding | None = None,
 ) -> TokenGradients:
     dtype = working_dtype(problem)
     d_q, d_k, d_v = problem.new_gradients()[:3]
@@ -43,15 +50,19 @@ def differentiate(
         key_sums = [x.new_zeros(x.transpose(1, 2).shape, dtype=dtype) for x in (part.problem.k, part.problem.v)]
         for rows in cut(0, problem.seq_q, TILE_ROWS):
             tile, place = QueryTile(part, rows), (part.batches, rows, part.heads)
-            upstream = (tile.load(x[part.batches, :, part.heads], rows) for x in (d_out, d_lse[..., None]))
-            d_q[place], d_sinks[place] = _differentiate(tile, *upstream, *key_sums)
+            its_d_out, its_d_lse = (tile.load(x[part.batches, :, part.heads], rows) for x in (d_out, d_lse[..., None]))
+            d_q[place], d_sinks[place] = _differentiate(tile, its_d_out, its_d_lse, key_sums, captured_sums)
         d_k[part.batches, :, part.kv_heads], d_v[part.batches, :, part.kv_heads] = (x.transpose(1, 2) for x in key_sums)
     return TokenGradients(d_q, d_k, d_v, d_sinks)
 
 
-def _differentiate(tile: QueryTile, d_out: Tensor, d_lse: Tensor, d_k: Tensor, d_v: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the gradients of these queries and their shares of the sinks'. Adds to `d_k` and `d_v`."""
-    problem, blind = tile.problem, tile.sees_no_key()
+def _differentiate(
+    tile: QueryTile, d_out: Tensor, d_lse: Tensor, key_sums: Sequence[Tensor], captured_sums: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Returns the gradients of these queries and their shares of the sinks'. Adds to the sums."""
+    problem, blind, (d_k, d_v) = tile.problem, tile.sees_no_key(), key_sums
+    if problem.mods is not None:
+        tile.hide_rows(blind)
     # A weight of zero would not stop a NaN.
     tile.q, d_out = tile.q.masked_fill(blind, 0), d_out.masked_fill(blind, 0).contiguous()
 
@@ -68,11 +79,15 @@ def _differentiate(tile: QueryTile, d_out: Tensor, d_lse: Tensor, d_k: Tensor, d
     for keys in tile.key_tiles():
         scores = tile.scores(keys)
         slope = problem.scale if problem.softcap is None else _cap_slope(scores, problem.softcap).mul_(problem.scale)
-        weights = softmax.weights(tile.to_logits(scores, keys))
+        scores, mods = tile.capped_and_sloped(scores, keys), tile.mods(keys)
+        weights = softmax.weights(tile.modded_and_masked(scores if mods is None else scores.clone(), keys))
         d_scores, kept_weights = d_weights(keys), weights
         if (factors := tile.dropout_factors(keys)) is not None:
             d_scores, kept_weights = d_scores.mul_(factors), weights * factors
-        d_scores.sub_(mean).add_(d_lse).mul_(weights).mul_(slope)
+        d_scores.sub_(mean).add_(d_lse).mul_(weights)
+        if mods is not None:
+            d_scores = mods.pull_back(scores, d_scores, weights == 0, captured_sums)
+        d_scores.mul_(slope)
         d_q += grouped_matmul(d_scores, tile.keys(keys))
         d_k[:, :, keys] += _sum_over_queries(d_scores, tile.q, problem.kv_heads)
         d_v[:, :, keys] += _sum_over_queries(kept_weights, d_out, problem.kv_heads)

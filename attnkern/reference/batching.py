@@ -23,7 +23,7 @@ class Batch(NamedTuple):
 
 def can_read(tensor: Tensor) -> bool:
     """Whether its values can be read without waiting for a device."""
-    return tensor.is_cpu
+    return tensor.is_cpu and not torch._subclasses.fake_tensor.is_fake(tensor)
 
 
 def plan(problem: Problem, spans: Spans) -> tuple[Spans, list[Batch]]:

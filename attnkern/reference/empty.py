@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attnkern.problem import Gradients, Outcome, Problem
 from attnkern.reference.backward import TokenGradients
+from attnkern.reference.mods import new_sums
 from attnkern.reference.tile import working_dtype
 
 
@@ -18,7 +19,7 @@ def attend(problem: Problem) -> tuple[Tensor, Tensor]:
 
 
 def differentiate(problem: Problem, outcome: Outcome) -> Gradients:
-    return token_gradients(problem, outcome.d_lse).summed(problem)
+    return token_gradients(problem, outcome.d_lse).summed(problem, new_sums(problem.mods))
 
 
 def token_gradients(problem: Problem, d_lse: Tensor | None) -> TokenGradients:

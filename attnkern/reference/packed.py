@@ -4,7 +4,7 @@ No product then mixes two sequences, so a NaN stays in its own.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -54,13 +54,15 @@ def assemble(problem: Problem, spans: Spans, results: Iterable[BatchResult]) -> 
     return problem.new_out().copy_(out), problem.new_lse().copy_(lse.mT)
 
 
-def differentiate(problem: Problem, d_out: Tensor, d_lse: Tensor | None) -> TokenGradients:
+def differentiate(
+    problem: Problem, d_out: Tensor, d_lse: Tensor | None, captured_sums: Sequence[Tensor]
+) -> TokenGradients:
     spans, batches = batching.plan(problem, spans_of(problem))
     gradients = [_with_spare_row(gradient) for gradient in empty.token_gradients(problem, d_lse)]
     for batch in batches:
         dense, padding, queries, keys = _padded(problem, spans, batch)
         dense_d_lse = None if d_lse is None else queries.gather(d_lse.mT).mT
-        dense_gradients = backward.differentiate(dense, queries.gather(d_out), dense_d_lse, padding)
+        dense_gradients = backward.differentiate(dense, queries.gather(d_out), dense_d_lse, captured_sums, padding)
         for slots, padded, packed in zip((queries, keys, keys, queries), dense_gradients, gradients, strict=True):
             slots.scatter(padded, packed)
     d_q, d_k, d_v, d_sinks = (gradient[:, :-1] for gradient in gradients)

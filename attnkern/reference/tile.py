@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attnkern import dropout
 from attnkern.problem import Problem
+from attnkern.reference.mods import TileMods
 from attnkern.reference.parts import TILE_KEYS, Part, cut
 
 
@@ -29,6 +30,7 @@ class QueryTile:
         self.q = self.load(self.problem.q, rows).contiguous()
         shift = self.problem.seq_k - self.problem.seq_q
         self.positions = slice(rows.start + shift, rows.stop + shift)
+        self._hidden_rows: Tensor | bool = False
 
     def load(self, tensor: Tensor, tokens: slice) -> Tensor:
         """May be a view of the caller's tensor, so it must not be written."""
@@ -56,24 +58,44 @@ class QueryTile:
         return cut(first, end, TILE_KEYS)
 
     def sees_no_key(self) -> Tensor:
-        """Only the right side of a window can hide every key, since no query sits past the last one."""
+        """Without mods only the right side of a window can hide every key, since no query sits past the last one."""
+        if self.problem.mods is not None:
+            blind = self.q.new_ones((), dtype=torch.bool)
+            for keys in self.key_tiles():
+                blind = blind & (self.to_logits(self.scores(keys), keys) == -math.inf).all(3, keepdim=True)
+            return blind
         if self.problem.right is None:
             return self.q.new_zeros((), dtype=torch.bool)
         first_key = 0 if self.part.padding is None else self.part.padding.keys[:, None, None, None]
         return self._indices(self.positions)[:, None] + self.problem.right < first_key
+
+    def hide_rows(self, rows: Tensor) -> None:
+        """They stay blind when their queries are zeroed, though a score_mod might then let them see."""
+        self._hidden_rows = rows
 
     def scores(self, keys: slice) -> Tensor:
         scores = grouped_matmul(self.q, self.keys(keys).mT)
         return self.descaled(scores, self.problem.q_descale, self.problem.k_descale).mul_(self.problem.scale)
 
     def to_logits(self, scores: Tensor, keys: slice) -> Tensor:
-        """Cap, ALiBi and mask, in place."""
-        problem, positions = self.problem, self.positions
+        """In place."""
+        return self.modded_and_masked(self.capped_and_sloped(scores, keys), keys)
+
+    def capped_and_sloped(self, scores: Tensor, keys: slice) -> Tensor:
+        """In place."""
+        problem = self.problem
         if problem.softcap is not None:
             scores.div_(problem.softcap).tanh_().mul_(problem.softcap)
         if problem.alibi_slopes is not None:
             slopes = problem.alibi_slopes[:, :, None, None].to(self.dtype)
             scores.addcmul_(slopes, self._ahead(keys).abs().to(self.dtype), value=-1)
+        return scores
+
+    def modded_and_masked(self, scores: Tensor, keys: slice) -> Tensor:
+        """In place."""
+        problem, positions = self.problem, self.positions
+        if (mods := self.mods(keys)) is not None:
+            scores.copy_(torch.where(mods.hidden() | self._hidden_rows, -math.inf, mods.changed(scores)))
         # The keys between the two edges of the window are seen by every query.
         if problem.left is not None and keys.start < (end := min(keys.stop, positions.stop - 1 - problem.left)):
             hidden = self._ahead(slice(keys.start, end)) < -problem.left
@@ -87,15 +109,30 @@ class QueryTile:
 
     def dropout_factors(self, keys: slice) -> Tensor | None:
         """What dropout multiplies each weight by. None without dropout."""
-        seed, p, padding = self.problem.dropout_seed, self.problem.dropout_p, self.part.padding
-        if seed is None:
+        seed, p = self.problem.dropout_seed, self.problem.dropout_p
+        return None if seed is None else dropout.kept(seed, p, *self._place(keys)).to(self.dtype).div_(1 - p)
+
+    def mods(self, keys: slice) -> TileMods | None:
+        if self.problem.mods is None:
             return None
+        b, h, row, kv_idx = (index[(None,) * (4 - index.ndim)] for index in self._place(keys))
+        q_idx = row
+        if self.part.pool is not None:
+            origin = self.part.pool.origin[:, None, None, None]
+            q_idx, kv_idx = (
+                (origin + self._indices(self.positions)[:, None]).int(),
+                (origin + self._indices(keys)).int(),
+            )
+        return TileMods(self.problem.mods, {"b": b, "h": h, "q_idx": q_idx, "kv_idx": kv_idx, "row": row})
+
+    def _place(self, keys: slice) -> list[Tensor]:
+        """Each pair's sequence, head, query and key, in int32. The last two are negative in the padding."""
+        padding = self.part.padding
         sequence = self._indices(self.part.batches) if padding is None else padding.sequence
         head, query, key = self._indices(self.part.heads), self._indices(self.rows)[:, None], self._indices(keys)
         if padding is not None:
             query, key = query - padding.queries[:, None, None, None], key - padding.keys[:, None, None, None]
-        place = (sequence[:, None, None, None], head[:, None, None], query, key)
-        return dropout.kept(seed, p, *(index.int() for index in place)).to(self.dtype).div_(1 - p)
+        return [index.int() for index in (sequence[:, None, None, None], head[:, None, None], query, key)]
 
     def _load_either(self, side: Literal["k", "v"], keys: slice) -> Tensor:
         pool, padding = self.part.pool, self.part.padding

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from attnkern.problem import NewTokens, Problem, capacity
 from attnkern.validation import cache
+from attnkern.validation.mods import with_mods
 from attnkern.validation.options import OPTIONS, longest, with_options
 from attnkern.validation.tensors import check_offsets, checked_qkv
 from attnkern.validation.values import check_values
@@ -14,11 +15,21 @@ _PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 _CACHING = ("cache_seqlens", "page_table", "k_new", "v_new", "num_splits")
 
 
-def validate(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Problem:
+def validate(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    bias: Tensor | None = None,
+    mask_mod: Any = None,
+    score_mod: Any = None,
+    block_mask: Any = None,
+    **options: Any,
+) -> Problem:
     q, k, v = checked_qkv(q, k, v, ("batch", "seq", "heads", "dim"))
     problem = with_options(q, k, v, q.shape[0], k.shape[1], **options)
     check_values(problem)
-    return problem
+    return with_mods(problem, None, bias, mask_mod, score_mod, block_mask)
 
 
 def validate_packed(
@@ -29,6 +40,11 @@ def validate_packed(
     cu_seqlens_k: Tensor,
     max_seqlen_q: int,
     max_seqlen_k: int,
+    *,
+    bias: Tensor | None = None,
+    mask_mod: Any = None,
+    score_mod: Any = None,
+    block_mask: Any = None,
     **options: Any,
 ) -> Problem:
     q, k, v = checked_qkv(q, k, v, ("tokens", "heads", "dim"))
@@ -46,7 +62,7 @@ def validate_packed(
         max_seqlen_k=longest("max_seqlen_k", max_seqlen_k, k.shape[0]),
     )
     check_values(problem)
-    return problem
+    return with_mods(problem, (max_seqlen_q, max_seqlen_k), bias, mask_mod, score_mod, block_mask)
 
 
 def validate_cached(
@@ -61,9 +77,14 @@ def validate_cached(
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
     num_splits: int | None = None,
+    bias: Tensor | None = None,
+    mask_mod: Any = None,
+    score_mod: Any = None,
+    block_mask: Any = None,
     **options: Any,
 ) -> tuple[Problem, NewTokens | None]:
     q = cache.checked_queries(q, k_cache, v_cache, is_packed=cu_seqlens_q is not None, is_paged=page_table is not None)
+    given_q = max_seqlen_q
     if cu_seqlens_q is None:
         if max_seqlen_q is not None:
             raise ValueError(f"max_seqlen_q is {max_seqlen_q!r}; expected None, since there is no cu_seqlens_q")
@@ -85,6 +106,9 @@ def validate_cached(
     if (new := cache.checked_new_tokens(problem, k_new, v_new)) is not None:
         problem = problem._replace(seq_new=new.k.shape[1])
     check_values(problem)
+    problem = with_mods(
+        problem, None if given_q is None else (given_q, problem.seq_k), bias, mask_mod, score_mod, block_mask
+    )
     return problem, new if problem.seq_new else None
 
 

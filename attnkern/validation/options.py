@@ -5,8 +5,10 @@ from typing import TypedDict
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 from attnkern import fp8
+from attnkern.mods.traced import MaskMod, ScoreMod
 from attnkern.problem import Problem, default_out_dtype
 from attnkern.validation.tensors import check_per_head, check_tensor
 
@@ -25,7 +27,11 @@ class Options(TypedDict, total=False):
     scale: float | None
     softcap: float | None
     alibi_slopes: Tensor | None
+    bias: Tensor | None
     sinks: Tensor | None
+    mask_mod: MaskMod | None
+    score_mod: ScoreMod | None
+    block_mask: BlockMask | None
     dropout_p: float
     q_descale: Descale | None
     k_descale: Descale | None
@@ -87,7 +93,7 @@ def with_options(
     )
 
 
-OPTIONS = tuple(with_options.__kwdefaults__ or ())
+OPTIONS = (*(with_options.__kwdefaults__ or ()), "bias", "mask_mod", "score_mod", "block_mask")
 
 
 def longest(name: str, value: int, tokens: int) -> int:

@@ -1,0 +1,82 @@
+"""Mods under torch.compile.
+
+Dynamo cannot trace our tracer. So it traces each mod itself, on tensors without axes, and guards its closure as it
+would any other. Two calls that it leaves closed stand before and after those nodes. Whenever the graph is run, be it
+by a backend that compiles it, the first gives proxies in place of those tensors, and the second finds the mod on their
+tape and goes on as an eager call does. Only the attention op reaches the compiled code.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as allowing_side_effects
+from torch._dynamo.utils import get_current_node
+from torch._higher_order_ops.wrap import wrap
+
+from attnkern import dispatch
+from attnkern.mods import modes, tracing
+from attnkern.mods.traced import BlockGrid, Request
+from attnkern.problem import NewTokens, Problem
+from attnkern.validation.mods import with_traced
+
+
+def run(problem: Problem, request: Request, variant: str | None, new: NewTokens | None) -> Any:
+    def whole() -> Any:
+        # In a nested graph, entering a mode counts as a side effect, though it is left again.
+        mask = allowing_side_effects(_called, request.mask_mod, problem.q, 1)
+        score = allowing_side_effects(_called, request.score_mod, problem.q, 0)
+        grid = None if request.grid is None else tuple(request.grid)
+        return _attend(problem[:-1], variant, None if new is None else tuple(new), request.bias, grid, mask, score)
+
+    # A graph break then takes all of it out of the graph, and never leaves a proxy between two graphs.
+    return wrap(whole)
+
+
+def _called(mod: Any, q: Tensor, first: int) -> tuple[Any, Any] | None:
+    """An input of the mod, which leads to the tape, and its result."""
+    if mod is None:
+        return None
+    inputs = _inputs(q)
+    with modes.InsideMod(inputs[1], _index):
+        result = mod(*inputs[first:])
+    return inputs[1], result
+
+
+def _is_dynamo_asking() -> bool:
+    """Dynamo calls a closed function once, to learn the shapes of its results."""
+    return get_current_node() is not None
+
+
+@torch.compiler.allow_in_graph
+def _inputs(q: Tensor) -> tuple[Any, ...]:
+    if not _is_dynamo_asking():
+        return tuple(tracing.new_recorder(q, []).inputs[:5])
+    score = q.new_zeros((), dtype=tracing.score_dtype(q), requires_grad=torch.is_grad_enabled()).clone()
+    return score, *(q.new_zeros((), dtype=torch.int32) for _ in range(4))
+
+
+@torch.compiler.allow_in_graph
+def _index(tensor: Tensor, key: tuple[Any, ...]) -> Tensor:
+    return modes.index(tensor, key)
+
+
+@torch.compiler.allow_in_graph
+def _attend(fields: Any, variant: str | None, new: Any, bias: Tensor | None, grid: Any, mask: Any, score: Any) -> Any:
+    problem = Problem(*fields)
+    if _is_dynamo_asking():
+        return _described(problem, [bias, None if score is None else score[1]])
+    mask_mod, score_mod = (
+        None if called is None else tracing.replay_of(name, called[0].tracer, called[1], keeps_symbols=True)
+        for name, called in (("mask_mod", mask), ("score_mod", score))
+    )
+    request = Request(bias, mask_mod, score_mod, None if grid is None else BlockGrid(*grid))
+    return dispatch.run(with_traced(problem, request), variant, None if new is None else NewTokens(*new))
+
+
+def _described(problem: Problem, others: list[Any]) -> Any:
+    needs_gradient = problem.needs_gradient or any(isinstance(x, Tensor) and x.requires_grad for x in others)
+    out, lse = (x.requires_grad_(needs_gradient).clone() for x in (problem.new_out(), problem.new_lse()))
+    if problem.is_packed:
+        out, lse = out.squeeze(0), lse.squeeze(0)
+    return (out, lse) if problem.return_lse else out

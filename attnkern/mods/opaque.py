@@ -1,0 +1,57 @@
+"""Runs a mod that has no Program, under vmap, as FlexAttention does."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from attnkern.mods.modes import InsideMod
+
+
+def mapped(mod: Callable[..., Any], *inputs: Tensor) -> Tensor:
+    """The inputs have equally many axes, and broadcast. What depends on few of them is computed at that size."""
+    if inputs[0].ndim == 0:
+        with InsideMod(inputs[-4]):
+            result = mod(*inputs)
+        return result if isinstance(result, Tensor) else torch.full((), result, device=inputs[0].device)
+    is_mapped = [bool(x.shape[0] != 1) for x in inputs]
+    if not any(is_mapped):
+        is_mapped[0] = True
+    inner = [x if maps else x[0] for x, maps in zip(inputs, is_mapped, strict=True)]
+    in_dims = tuple(0 if maps else None for maps in is_mapped)
+    return torch.vmap(lambda *each: mapped(mod, *each), in_dims)(*inner)
+
+
+class Watch(TorchFunctionMode):
+    """Notes the tensors that require grad and come from outside, and puts stand-ins in the place of some."""
+
+    def __init__(self, originals: Sequence[Tensor] = (), stand_ins: Sequence[Tensor] = ()) -> None:
+        super().__init__()
+        self._stand_ins = {id(original): stand_in for original, stand_in in zip(originals, stand_ins, strict=True)}
+        # By id. Holding them keeps an id from being used again.
+        self._made: dict[int, Tensor] = {}
+        self.learned: dict[int, Tensor] = {}
+
+    def around(self, mod: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(*inputs: Tensor) -> Any:
+            with self:
+                return mod(*inputs)
+
+        return watched
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(Tensor, self._seen, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        if not self._stand_ins:
+            made = [x for x in tree_leaves(result) if isinstance(x, Tensor) and id(x) not in self.learned]
+            self._made.update((id(x), x) for x in made)
+        return result
+
+    def _seen(self, tensor: Tensor) -> Tensor:
+        is_mapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        if tensor.requires_grad and not is_mapped and id(tensor) not in self._made:
+            self.learned[id(tensor)] = tensor
+        return self._stand_ins.get(id(tensor), tensor)

@@ -1,0 +1,83 @@
+"""Checks of `bias`, `mask_mod`, `score_mod` and `block_mask`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from attnkern.mods.grids import grid_of
+from attnkern.mods.traced import Request, TracedMods
+from attnkern.mods.tracing import trace
+from attnkern.problem import Problem
+from attnkern.validation.tensors import INDEX_DTYPES, check_tensor
+
+_BIAS_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool)
+# The queries and the keys of the longest sequence. A caller's max_seqlen may be larger than its Problem's.
+Lengths = tuple[int, int]
+
+
+def with_mods(
+    problem: Problem, lengths: Lengths | None, bias: Tensor | None, mask_mod: Any, score_mod: Any, block_mask: Any
+) -> Problem:
+    if bias is None and mask_mod is None and score_mod is None and block_mask is None:
+        return problem
+    lengths = lengths or (problem.longest_q, problem.seq_k)
+    for name, mod in (("mask_mod", mask_mod), ("score_mod", score_mod)):
+        if mod is not None and (isinstance(mod, Tensor) or not callable(mod)):
+            raise TypeError(f"{name} is a {type(mod).__name__}; expected a function or None")
+    if bias is not None:
+        _check_bias(bias, problem, lengths)
+    grid = None
+    if block_mask is not None:
+        if mask_mod is not None:
+            raise ValueError("mask_mod is given beside block_mask; expected None, since a BlockMask holds its own")
+        # In a cache q_idx is a position among the keys.
+        _check_block_mask(block_mask, problem, (lengths[1], lengths[1]) if problem.is_cached else lengths)
+        mask_mod, grid = block_mask.mask_mod, grid_of(block_mask)
+    request = Request(bias, mask_mod, score_mod, grid)
+    if torch.compiler.is_dynamo_compiling():
+        return problem._replace(mods=TracedMods(pending=request))
+    return with_traced(problem, request)
+
+
+def with_traced(problem: Problem, request: Request) -> Problem:
+    mods = trace(request, problem.q)
+    if mods is not None and not problem.is_empty:
+        for tensor in mods.tensors:
+            if tensor.numel() == 0:
+                raise ValueError(
+                    f"bias or a mod reads a tensor of shape {tuple(tensor.shape)}; expected at least one element"
+                )
+    return problem._replace(mods=mods)
+
+
+def _check_bias(bias: Tensor, problem: Problem, lengths: Lengths) -> None:
+    check_tensor("bias", bias, problem.q, _BIAS_DTYPES)
+    full = (problem.sequences, problem.heads, *lengths)
+    fits = [size == 1 or size == whole for size, whole in zip(reversed(bias.shape), reversed(full), strict=False)]
+    if bias.ndim > 4 or not all(fits):
+        raise ValueError(
+            f"bias has shape {tuple(bias.shape)}; expected one that broadcasts to [batch, heads, seq_q, seq_k] = {full}"
+        )
+
+
+def _check_block_mask(block_mask: BlockMask, problem: Problem, lengths: Lengths) -> None:
+    if not isinstance(block_mask, BlockMask):
+        raise TypeError(f"block_mask is a {type(block_mask).__name__}; expected a FlexAttention BlockMask or None")
+    (seq_q, seq_k), (rows, keys) = block_mask.seq_lengths, block_mask.BLOCK_SIZE
+    if seq_q != lengths[0] or seq_k != lengths[1]:
+        raise ValueError(f"block_mask was made for lengths {(seq_q, seq_k)}; expected {lengths}")
+    if rows < 1 or keys < 1:
+        raise ValueError(f"block_mask has block size {(rows, keys)}; expected at least 1")
+    counts = block_mask.kv_num_blocks
+    outer = tuple(counts.shape[:-1])
+    wholes = (problem.heads, problem.sequences)
+    if len(outer) > 2 or not all(size == 1 or size == whole for size, whole in zip(outer[::-1], wholes, strict=False)):
+        raise ValueError(f"block_mask was made for batch and heads {outer}; expected {wholes[::-1]}, or 1 for either")
+    shape = (*outer, (seq_q + rows - 1) // rows)
+    for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
+        if (tensor := getattr(block_mask, name)) is not None:
+            check_tensor(f"block_mask.{name}", tensor, problem.q, INDEX_DTYPES)
+            if tensor.shape[: -1 if name.endswith("indices") else None] != shape:
+                raise ValueError(f"block_mask.{name} has shape {tuple(tensor.shape)}; expected it to start {shape}")
