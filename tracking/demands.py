@@ -10,6 +10,7 @@ _BYTES_PER_ELEMENT = 2
 _FORWARD_COPIES, _BACKWARD_COPIES = 2, 6
 _GRADIENT_CHECK_BYTES = 3 << 30
 _CACHE_CHECK_BYTES = 2 << 30
+_BLOCK_MASK_BYTES = 1 << 30
 
 
 def team(point: Point) -> tuple[str, ...]:
@@ -18,6 +19,9 @@ def team(point: Point) -> tuple[str, ...]:
     if isinstance(case, CacheCase):
         # Heads and queries decide the kernel, and there are too many shapes for one worker to build cuDNN's plans.
         return point.variant, f"{max(case.queries)} queries of {case.heads} heads on {case.kv_heads}"
+    if case.mod is not None:
+        # FlexAttention is compiled for each case, once for all variants, and our kernels for each mod.
+        return point.case.rpartition("-")[0], "lists" if GRIDS[point.suite].pass_ is Pass.BOTH else "passes"
     if GRIDS[point.suite].pass_ is Pass.FORWARD and not case.is_packed:
         return (point.variant,)
     # A backward kernel is slow to compile, and so is cuDNN's plan for each shape: one grid is enough for a worker.
@@ -33,5 +37,5 @@ def gpu_bytes(point: Point) -> int:
         return largest + _FORWARD_COPIES * case.bytes_held + _CACHE_CHECK_BYTES
     tensors = case.elements * _BYTES_PER_ELEMENT
     if GRIDS[point.suite].pass_ is Pass.FORWARD:
-        return _FORWARD_COPIES * tensors
+        return _FORWARD_COPIES * tensors + (0 if case.mod is None else _BLOCK_MASK_BYTES)
     return _BACKWARD_COPIES * tensors + _GRADIENT_CHECK_BYTES

@@ -26,6 +26,13 @@ _SPEED_TITLES = {
     "track_ratio_to_contiguous": "speed against a contiguous cache",
     "track_ratio_to_bf16": "speed against bf16",
     "track_ratio_to_copy": "share of a copy's bandwidth",
+    "track_ratio_to_built_in": "speed against causal=True",
+}
+# The title, and the size of the unit.
+_AMOUNTS = {
+    "track_build_seconds": ("microseconds to build the block lists", 1e-6),
+    "track_forward_memory": ("MB beyond inputs and results, forward", 1e6),
+    "track_training_memory": ("MB beyond inputs and results, both passes", 1e6),
 }
 
 
@@ -68,8 +75,21 @@ def against_the_best(ratios: Figures, peers: Sequence[str]) -> tuple[str, str]:
     )
 
 
+def against_one(ratios: Figures, peer: str) -> tuple[str, str]:
+    """A title, and the other variants' speeds against `peer` on the cases that it has."""
+    theirs = {case: ratio for (case, variant), ratio in ratios.items() if variant == peer and ratio is not None}
+    ours = {point: ratio for point, ratio in ratios.items() if point[1] != peer and point[0] in theirs}
+    return f"speed against {peer}", table({point: ratio and ratio / theirs[point[0]] for point, ratio in ours.items()})
+
+
 def tables(
-    result_file: Path, suite: str, cases: re.Pattern[str], *, everything: bool, best_of: Sequence[str] = ()
+    result_file: Path,
+    suite: str,
+    cases: re.Pattern[str],
+    *,
+    everything: bool,
+    best_of: Sequence[str] = (),
+    against: str | None = None,
 ) -> Iterator[tuple[str, str]]:
     """A title and a table for each figure that the file holds of that suite and those cases."""
 
@@ -85,6 +105,11 @@ def tables(
             yield title, table(ratios)
     if best_of and (ratios := stored("track_ratio")):
         yield against_the_best(ratios, best_of)
+    if any(variant == against for _, variant in stored("track_ratio")):
+        yield against_one(stored("track_ratio"), str(against))
+    for method, (title, size) in _AMOUNTS.items():
+        if amounts := stored(method):
+            yield title, _table(_in_units_of(size, amounts), ".1f", {"worst": max})
     yield from _rates(stored("track_seconds"), suite)
     if everything and (peaks := stored("track_peak_memory")):
         yield "peak memory in MiB", _table(_in_units_of(2**20, peaks), ".1f", {})
@@ -137,11 +162,13 @@ def main() -> None:
     for name in ("suites", "cases", "tables"):
         parser.add_argument(f"--{name}", type=_pattern, default="", metavar="REGEX", help=f"keep the {name} it matches")
     parser.add_argument("--all", action="store_true", help="also print peak memory and error")
+    variants = sorted({variant for grid in GRIDS.values() for variant in grid.variants})
+    parser.add_argument("--against", choices=variants, metavar="PEER", help="also print speeds against this one")
     parser.add_argument(
         "--best-of",
         nargs="+",
         default=(),
-        choices=sorted({variant for grid in GRIDS.values() for variant in grid.variants}),
+        choices=variants,
         metavar="PEER",
         help="also print speeds against the fastest of these and the reference",
     )
@@ -151,7 +178,12 @@ def main() -> None:
             f"{suite}: {title}\n\n{text}"
             for suite in filter(arguments.suites.search, GRIDS)
             for title, text in tables(
-                arguments.result_file, suite, arguments.cases, everything=arguments.all, best_of=arguments.best_of
+                arguments.result_file,
+                suite,
+                arguments.cases,
+                everything=arguments.all,
+                best_of=arguments.best_of,
+                against=arguments.against,
             )
             if arguments.tables.search(title)
         ]

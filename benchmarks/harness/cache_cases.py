@@ -7,11 +7,15 @@ ITEMSIZE = {E4M3: 1, E5M2: 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
 # An H100's peak FLOP/s over its peak bytes a second.
 _FLOPS_A_BYTE = 300
+# Batch, heads, length and head dim, with 16,384 tokens in all but the last.
+CONSTANT_TOKENS = [
+    (batch, heads, 16384 // batch, dim) for heads, dim in ((16, 128), (32, 64)) for batch in (32, 16, 8, 4, 2, 1)
+] + [(4, 48, 1024, 64)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class CacheCase:
-    """Requests whose queries are their last tokens. The output is bf16."""
+    """Requests whose queries are their last tokens. The output has 16 bits."""
 
     queries: tuple[int, ...]  # of each request
     keys: tuple[int, ...]  # of each request, those of its queries included
@@ -152,6 +156,21 @@ PAGED = {
     for size in (16, 64)
     for name, case in (_LONG | _SERVING | _FP8_SERVING).items()
 }
+PAGED_PREFILL = {
+    f"custom-paged-{heads}x{dim}-{seq}": CacheCase(
+        queries=(seq,) * batch,
+        keys=(seq,) * batch,
+        heads=heads,
+        kv_heads=heads,
+        dim=dim,
+        dim_v=dim,
+        dtype="float16",
+        cache_dtype="float16",
+        causal=False,
+        page_size=64,
+    )
+    for batch, heads, seq, dim in CONSTANT_TOKENS
+}
 
 SMALL_DECODE = {"small-decode": even("8on2", 4, 1, 1024), "small-decode-mla": even("mla16", 2, 1, 512)}
 SMALL_FP8_CACHE = {"small-fp8kv-decode": replace(SMALL_DECODE["small-decode"], cache_dtype=E4M3)}
@@ -180,7 +199,7 @@ PREFILL_KERNELS = {
 }
 
 CACHE_CASES = (
-    (DECODE | FP8_CACHE | BANDWIDTH | APPEND | PAGED)
+    (DECODE | FP8_CACHE | BANDWIDTH | APPEND | PAGED | PAGED_PREFILL)
     | (SMALL_DECODE | SMALL_FP8_CACHE | SMALL_APPEND | SMALL_PAGED)
     | (DECODE_KERNELS | PREFILL_KERNELS)
 )

@@ -3,8 +3,11 @@
 import enum
 from dataclasses import dataclass, replace
 
-from benchmarks.harness.cache_cases import CACHE_CASES, E4M3, E5M2, CacheCase
+from benchmarks.harness.cache_cases import CACHE_CASES, CONSTANT_TOKENS, E4M3, E5M2, CacheCase
 from benchmarks.harness.documents import document_lengths
+from benchmarks.harness.mod_cases import CUSTOM_MASKS, DOCUMENT, FLEX_MODS, Mod, triangle
+
+_VARIATION_UNDER_A_MASK = 0.5
 
 
 class Pass(enum.Enum):
@@ -37,20 +40,33 @@ class Case:
     deterministic: bool = False
     # Packs `batch` documents end to end. Their lengths have the mean `seq` and this coefficient of variation.
     variation: float | None = None
+    # Takes the place of `causal` and the other options.
+    mod: Mod | None = None
+    # The same call with `causal=True` in place of the mod is timed in the same rounds, and FlexAttention is not.
+    beside_built_in: bool = False
 
     @property
     def is_packed(self) -> bool:
         return self.variation is not None
 
     @property
+    def has_documents(self) -> bool:
+        """Whether `batch` documents of the mean length `seq` lie in one row, where only a mask parts them."""
+        return self.mod == DOCUMENT
+
+    @property
     def lengths(self) -> tuple[int, ...]:
+        if self.has_documents:
+            return document_lengths(self.batch, self.seq, _VARIATION_UNDER_A_MASK)
         if self.variation is None:
             return (self.seq,) * self.batch
         return document_lengths(self.batch, self.seq, self.variation)
 
     @property
     def twin(self) -> "Case | None":
-        """The case that shows what packing, determinism or another dtype costs: the same without them."""
+        """The case that shows what packing, determinism, another dtype or a mod costs: the same without them."""
+        if self.mod is not None:
+            return replace(self, mod=None, causal=True, beside_built_in=False) if self.beside_built_in else None
         plain = replace(self, variation=None, deterministic=False, dtype="bfloat16", out_dtype=None)
         return None if plain == self else plain
 
@@ -70,16 +86,14 @@ class Case:
         return self.batch * self.seq * (self.heads + self.kv_heads) * (self.dim + self.dim_v)
 
     def visible_pairs(self, length: int) -> int:
-        ahead = _triangle(length - 1) if self.causal else 0
-        behind = 0 if self.left is None else _triangle(length - 1 - self.left)
+        if self.mod is not None:
+            return self.mod.visible_pairs(length)
+        ahead = triangle(length - 1) if self.causal else 0
+        behind = 0 if self.left is None else triangle(length - 1 - self.left)
         return length**2 - ahead - behind
 
 
 AnyCase = Case | CacheCase
-
-
-def _triangle(side: int) -> int:
-    return side * (side + 1) // 2 if side > 0 else 0
 
 
 def shape(batch: int, heads: int, seq: int, dim: int, *, causal: bool = True) -> Case:
@@ -128,6 +142,22 @@ DTYPE_PAIRS = {
     for target in (source, "fp32")
 }
 
+
+def _with_mod(case: Case, mod: Mod) -> Case:
+    return replace(case, causal=False, mod=mod)
+
+
+MODS = {
+    f"mod-{name}-{seq}": _with_mod(HEADLINE[f"headline-{seq}"], mod)
+    for name, mod in FLEX_MODS.items()
+    for seq in _LENGTHS
+} | {
+    f"custom-{name}-{heads}x{dim}-{seq}": _with_mod(replace(shape(batch, heads, seq, dim), dtype="float16"), mod)
+    for name, mod in CUSTOM_MASKS.items()
+    for batch, heads, seq, dim in CONSTANT_TOKENS
+}
+CAUSAL_MOD = {f"causal-mod-{seq}": replace(MODS[f"mod-causal-{seq}"], beside_built_in=True) for seq in _LENGTHS}
+
 SMALL = {
     "small-causal-256": shape(2, 4, 256, 64),
     "small-causal-1024": shape(1, 2, 1024, 128),
@@ -136,6 +166,9 @@ SMALL = {
     "small-window-1024": replace(shape(1, 2, 1024, 128), left=128),
 }
 SMALL_PACKED = {f"small-packed-cv{cv:g}": replace(shape(16, 2, 64, 64), variation=cv) for cv in (0.5, 2.0)}
+SMALL_MODS = {
+    f"small-mod-{name}-256": _with_mod(shape(4, 2, 256, 64), FLEX_MODS[name]) for name in ("document", "softcap")
+}
 SMALL_DTYPES = {
     "small-fp8-256": replace(SMALL["small-causal-256"], dtype=E4M3),
     "small-bf16-to-fp32-256": replace(SMALL["small-causal-256"], out_dtype="float32"),
@@ -156,6 +189,10 @@ TRAINING_KERNELS = {
     "bf16-dim128-deterministic": replace(_KERNEL, deterministic=True),
     "bf16-dim128-dropout": replace(_KERNEL, dropout_p=0.125),
 }
+MOD_KERNELS = {
+    f"bf16-dim128-mod-{name}": _with_mod(_KERNEL, FLEX_MODS[name]) for name in ("causal", "alibi", "softcap")
+}
+MOD_CASES = MODS | CAUSAL_MOD | SMALL_MODS | MOD_KERNELS
 DTYPE_KERNELS = {
     "e4m3-dim64": replace(_KERNEL, dtype=E4M3, dim=64, dim_v=64),
     "e4m3-dim128": replace(_KERNEL, dtype=E4M3),
@@ -166,7 +203,7 @@ DTYPE_KERNELS = {
 
 _WITHOUT_A_CACHE = (
     (HEADLINE | FLASH | GROUPED | HEAD_DIMS | OPTIONS | DROPOUT | LONG | DETERMINISTIC | PACKED)
-    | (FP8 | DTYPE_PAIRS)
+    | (FP8 | DTYPE_PAIRS | MOD_CASES)
     | (SMALL | SMALL_PACKED | SMALL_DTYPES)
     | (KERNELS | TRAINING_KERNELS | DTYPE_KERNELS)
 )

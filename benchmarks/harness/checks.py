@@ -13,6 +13,7 @@ from benchmarks.harness import cache_oracle, gradient_oracle, oracle
 from benchmarks.harness.cache_cases import CacheCase
 from benchmarks.harness.cases import Case, Pass
 from benchmarks.harness.inputs import PACKING, Inputs, make_output_gradient
+from benchmarks.harness.mod_oracle import Origin
 from benchmarks.harness.passes import make_call
 
 _CHECKED_ROWS = 64
@@ -28,6 +29,7 @@ class _Piece(NamedTuple):
     sequence: tuple[slice | None, slice]  # indexes a dense or a packed tensor, and gives a batch of one
     heads: slice
     kv_heads: slice
+    origin: Origin
 
     def of_queries(self, tensor: Tensor) -> Tensor:
         return tensor[self.sequence][:, :, self.heads]
@@ -40,9 +42,9 @@ def output_error(case: Case, variant: str, inputs: Inputs) -> float:
     """The relative L2 error of the output. Raises AssertionError if the output is wrong."""
     out = _finished(make_call(variant, inputs, Pass.FORWARD), inputs)
     q, k, v, options = inputs
-    if not case.is_packed:
+    if not case.is_packed and case.mod is None:
         return oracle.check(out, None, q, k, v, rows=checked_rows(case.seq), **options)
-    _require_finite_like("out", out, (*q.shape[:2], case.dim_v), q)
+    _require_finite_like("out", out, (*q.shape[:-1], case.dim_v), q)
     errors = []
     for piece in _pieces(case):
         found, tensors = piece.of_queries(out), piece.of_inputs(q, k, v)
@@ -98,7 +100,10 @@ def _pieces(case: Case) -> list[_Piece]:
         # The first sequence has the first head, and the last the last.
         head = index * (case.kv_heads - 1) // max(1, case.batch - 1)
         heads = slice(head * group, (head + 1) * group)
-        pieces.append(_Piece(packed if case.is_packed else dense, heads, slice(head, head + 1)))
+        sequence, origin = packed if case.is_packed else dense, Origin(index, heads.start)
+        if case.has_documents:
+            sequence, origin = (slice(None), packed[1]), Origin(0, heads.start, offsets[index], offsets[index])
+        pieces.append(_Piece(sequence, heads, slice(head, head + 1), origin))
     return pieces
 
 
@@ -107,7 +112,7 @@ def _oracle_options(inputs: Inputs, piece: _Piece) -> dict[str, Any]:
         name: value[piece.heads] if isinstance(value, Tensor) else value
         for name, value in inputs.options.items()
         if name not in (*PACKING, "deterministic")
-    }
+    } | {"origin": piece.origin}
 
 
 def _kept_weights(case: Case, variant: str, inputs: Inputs, piece: _Piece) -> Tensor:

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from benchmarks.harness import mods
 from benchmarks.harness.cache_cases import ITEMSIZE, CacheCase
 from benchmarks.harness.cases import AnyCase, Case
 
 # A packed case has these among its options.
 PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+MODS = ("mask_mod", "score_mod")
 # Normal values then fill most of the range of e4m3. Dividing by a power of two rounds nothing.
 _DESCALE = 1 / 32
 
@@ -30,6 +32,10 @@ class Inputs(NamedTuple):
     @property
     def is_cached(self) -> bool:
         return "cache_seqlens" in self.options
+
+    @property
+    def has_mods(self) -> bool:
+        return any(name in self.options for name in MODS)
 
 
 def make_inputs(case: AnyCase, device: str) -> Inputs:
@@ -61,6 +67,8 @@ def _uncached(case: Case, generator: torch.Generator) -> Inputs:
         return _normal(size, dtype, generator)
 
     tokens = (case.batch * case.seq,) if case.is_packed else (case.batch, case.seq)
+    if case.has_documents:
+        tokens = (1, case.batch * case.seq)
     q = normal(*tokens, case.heads, case.dim)
     k = normal(*tokens, case.kv_heads, case.dim)
     v = normal(*tokens, case.kv_heads, case.dim_v)
@@ -79,6 +87,8 @@ def _uncached(case: Case, generator: torch.Generator) -> Inputs:
         options["deterministic"] = True
     if case.out_dtype is not None:
         options["out_dtype"] = getattr(torch, case.out_dtype)
+    if case.mod is not None:
+        options |= mods.keywords(case, device)
     if case.is_packed:
         offsets = offsets_of(case.lengths, device)
         options |= zip(PACKING, (offsets, offsets, max(case.lengths), max(case.lengths)), strict=True)

@@ -10,7 +10,7 @@ import torch
 from benchmarks.harness import cache_peers, checks, timer
 from benchmarks.harness.cache_cases import CacheCase
 from benchmarks.harness.cases import AnyCase, Case, Pass
-from benchmarks.harness.inputs import PACKING, Inputs, make_inputs
+from benchmarks.harness.inputs import MODS, PACKING, Inputs, make_inputs
 from benchmarks.harness.passes import make_call
 from benchmarks.harness.suite import Skip
 
@@ -65,8 +65,8 @@ def trial(case: AnyCase, variant: str, device: str, pass_: Pass) -> Trial:
         _error(case.twin, variant, device, has_gradients)
     inputs_of = _shared_inputs(device)
     # The reference builds its plan for this shape now, rather than while the machine is kept idle for it.
-    _reference(inputs_of(case.for_reference), pass_)
-    return Trial(error, _peak_bytes(make_call(variant, inputs_of(case), pass_)) if device == "cuda" else None)
+    _reference(case, inputs_of(case.for_reference), pass_)
+    return Trial(error, peak_bytes(make_call(variant, inputs_of(case), pass_)) if device == "cuda" else None)
 
 
 @functools.cache
@@ -74,7 +74,7 @@ def timing(case: AnyCase, variant: str, device: str, pass_: Pass) -> Timing:
     trial(case, variant, device, pass_)  # A wrong result is never a time.
     inputs_of = _shared_inputs(device)
     calls = {"measured": make_call(variant, inputs_of(case), pass_)}
-    if reference := _reference(inputs_of(case.for_reference), pass_):
+    if reference := _reference(case, inputs_of(case.for_reference), pass_):
         calls["reference"] = reference
     if twin := case.twin:
         calls["twin"] = make_call(variant, inputs_of(twin), pass_)
@@ -112,16 +112,21 @@ def _copy(bytes_moved: int, device: str) -> timer.Call:
     return functools.partial(torch.empty_like(source).copy_, source)
 
 
-def _reference(inputs: Inputs, pass_: Pass) -> timer.Call | None:
+def _reference(case: AnyCase, inputs: Inputs, pass_: Pass) -> timer.Call | None:
     """The fixed reference on the same tensors. It leaves out the options that it lacks."""
+    if isinstance(case, Case) and case.beside_built_in:
+        return None
+    known: tuple[str, ...] = _REFERENCE_OPTIONS
     if inputs.q.is_cpu:
         peer = "sdpa"
+    elif inputs.has_mods:
+        peer, known = "flex", MODS
     elif inputs.is_cached:
         peer = cache_peers.gpu_reference(inputs)
     else:
         # PyTorch's own call for packed sequences is FlashAttention-2, and never cuDNN.
         peer = "fa2" if inputs.is_packed else "cudnn"
-    options = {name: value for name, value in inputs.options.items() if name in _REFERENCE_OPTIONS}
+    options = {name: value for name, value in inputs.options.items() if name in known}
     try:
         call = make_call(peer, inputs._replace(options=options), pass_)
         call()
@@ -130,7 +135,7 @@ def _reference(inputs: Inputs, pass_: Pass) -> timer.Call | None:
     return call
 
 
-def _peak_bytes(call: timer.Call) -> int:
+def peak_bytes(call: timer.Call) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
@@ -142,5 +147,5 @@ def _fills_the_card(case: AnyCase, variant: str) -> bool:
     """Eager FlexAttention holds several float32 copies of the scores. It refuses a case that cannot fit at all."""
     if variant != "flex_eager" or not isinstance(case, Case):
         return False
-    scores_bytes = 4 * case.batch * case.heads * case.seq**2
+    scores_bytes = 4 * case.batch * case.heads * case.seq**2 * (case.batch if case.has_documents else 1)
     return scores_bytes > torch.cuda.get_device_properties(0).total_memory / 64

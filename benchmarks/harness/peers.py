@@ -12,7 +12,8 @@ from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_fla
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.harness.inputs import PACKING, Inputs
+from benchmarks.harness import flex_peer
+from benchmarks.harness.inputs import MODS, PACKING, Inputs
 from benchmarks.harness.suite import Skip
 
 Call = Callable[[], Tensor]
@@ -48,7 +49,12 @@ def fa4(inputs: Inputs) -> Call:
     return lambda: function(inputs.q, inputs.k, inputs.v, **keywords)[0]
 
 
-PEERS: dict[str, Callable[[Inputs], Call]] = {"cudnn": cudnn, "fa2": fa2, "fa4": fa4, "sdpa": sdpa}
+def flex(inputs: Inputs) -> Call:
+    require_options("FlexAttention", inputs, *MODS)
+    return flex_peer.flex(inputs)
+
+
+PEERS: dict[str, Callable[[Inputs], Call]] = {"cudnn": cudnn, "fa2": fa2, "fa4": fa4, "flex": flex, "sdpa": sdpa}
 
 
 def fa4_module() -> Any:

@@ -83,7 +83,7 @@ FORWARD_CPU = Grid(
 
 COMPILED_SM90 = Grid(
     device="cpu",
-    cases=tuple(cases.KERNELS),
+    cases=(*cases.KERNELS, *cases.MOD_KERNELS),
     variants=_KERNELS,
     default=_cross(["bf16-dim128"], _KERNELS),
 )
@@ -136,7 +136,7 @@ PACKED_BACKWARD_CPU = replace(PACKED_FORWARD_CPU, pass_=Pass.BACKWARD)
 COMPILED_BACKWARD_SM90 = Grid(
     device="cpu",
     pass_=Pass.BACKWARD,
-    cases=(*cases.KERNELS, *cases.TRAINING_KERNELS),
+    cases=(*cases.KERNELS, *cases.TRAINING_KERNELS, *cases.MOD_KERNELS),
     variants=_KERNELS,
     default=_cross(["bf16-dim128"], ["hopper"]),
 )
@@ -207,6 +207,41 @@ COMPILED_PREFILL_SM90 = Grid(
     variants=("hopper", "triton", "triton_tma"),
 )
 
+MODS_FORWARD_GPU = Grid(
+    device="cuda",
+    cases=tuple(cases.MODS),
+    variants=(DEFAULT, "triton_tma", "flex_inductor", "flex_eager", "flex"),
+    default=_cross(["mod-document-4096"], [DEFAULT]),
+)
+
+MODS_BACKWARD_GPU = replace(
+    MODS_FORWARD_GPU, pass_=Pass.BACKWARD, never=_cross(filter(_is_long, cases.MODS), ["flex_eager"])
+)
+
+CAUSAL_MOD_FORWARD_GPU = Grid(
+    device="cuda",
+    cases=tuple(cases.CAUSAL_MOD),
+    variants=(DEFAULT, "triton_tma"),
+    default=_cross(["causal-mod-4096"], [DEFAULT]),
+)
+
+CAUSAL_MOD_BACKWARD_GPU = replace(CAUSAL_MOD_FORWARD_GPU, pass_=Pass.BACKWARD, default=frozenset())
+MODS_PAGED_GPU = Grid(device="cuda", cases=tuple(cache_cases.PAGED_PREFILL), variants=(DEFAULT, "flex"))
+MODS_CPU = Grid(device="cpu", cases=tuple(cases.SMALL_MODS), variants=("torch", "flex_eager", "flex"))
+
+MODS_BUILD_GPU = Grid(
+    device="cuda",
+    pass_=Pass.BOTH,
+    cases=tuple(
+        f"{mask}-{seq}"
+        for mask in ("mod-causal", "mod-window128", "mod-document", "custom-natten-16x128")
+        for seq in (1024, 4096, 16384)
+    ),
+    variants=(DEFAULT,),
+)
+
+MODS_MEMORY_GPU = Grid(device="cuda", pass_=Pass.BOTH, cases=("mod-document-16384",), variants=(DEFAULT, "triton_tma"))
+
 # By the name that asv gives the suite's class.
 GRIDS = {
     "forward.Gpu": FORWARD_GPU,
@@ -232,6 +267,14 @@ GRIDS = {
     "dtypes.Fp8Gpu": FP8_GPU,
     "dtypes.PairsGpu": DTYPE_PAIRS_GPU,
     "dtypes.Cpu": DTYPES_CPU,
+    "mods.ForwardGpu": MODS_FORWARD_GPU,
+    "mods.BackwardGpu": MODS_BACKWARD_GPU,
+    "mods.CausalForwardGpu": CAUSAL_MOD_FORWARD_GPU,
+    "mods.CausalBackwardGpu": CAUSAL_MOD_BACKWARD_GPU,
+    "mods.PagedGpu": MODS_PAGED_GPU,
+    "mods.BuildGpu": MODS_BUILD_GPU,
+    "mods.MemoryGpu": MODS_MEMORY_GPU,
+    "mods.Cpu": MODS_CPU,
     "compiled.Sm90": COMPILED_SM90,
     "compiled.BackwardSm90": COMPILED_BACKWARD_SM90,
     "compiled.DecodeSm90": COMPILED_DECODE_SM90,

@@ -51,11 +51,11 @@ def gpu_points(set_name):
     ]
 
 
-def test_each_team_of_the_default_set_has_a_worker_of_its_own_on_an_h100(monkeypatch):
+def test_few_teams_of_the_default_set_share_a_worker_on_an_h100(monkeypatch):
     monkeypatch.delenv("ATTNKERN_BENCH_WORKERS", raising=False)
     monkeypatch.setattr(pool.os, "sched_getaffinity", lambda _: range(16))
     shares = pool._share_out(gpu_points("default"), worker_limit(described(gpu="H100", gpu_bytes=79 << 30)))
-    assert [len(set(map(demands.team, share))) for share in shares] == [1] * 16
+    assert sorted(len(set(map(demands.team, share))) for share in shares) == [1] * 14 + [2] * 2
 
 
 @pytest.mark.parametrize("room", [0, 60 << 30])

@@ -1,0 +1,77 @@
+"""What a mask costs before its block lists exist: time and memory. Only the public call is used."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask
+
+from benchmarks.harness import checks, flex_peer, measure, mods, timer
+from benchmarks.harness.cases import Case, Pass
+from benchmarks.harness.inputs import Inputs, make_inputs, make_output_gradient
+from benchmarks.harness.passes import make_call
+
+# Two CUDA events cannot tell less apart.
+_RESOLUTION_SECONDS = 0.5e-6
+_spare_ids = itertools.count(1)
+
+
+@functools.cache
+def prepare(case: Case, variant: str, device: str) -> None:
+    for call in _calls(case, variant, device).values():
+        call()
+    narrow, inputs, _ = _changeable(case, device)
+    checks.gradient_error(narrow, variant, inputs)
+
+
+@functools.cache
+def timing(case: Case, variant: str, device: str) -> measure.Timing:
+    """A training step whose mask has changed, less one whose mask has not, beside compiled `create_block_mask`.
+
+    Both sides list the blocks for both passes.
+    """
+    prepare(case, variant, device)
+    samples = timer.side_by_side(_calls(case, variant, device), device=device, head_start=timer.FOR_AUTOGRAD)
+    steps = zip(samples["changed"], samples["unchanged"], strict=True)
+    seconds = [max(changed - unchanged, _RESOLUTION_SECONDS) for changed, unchanged in steps]
+    return measure.Timing(seconds, samples["reference"], None, None)
+
+
+def _changeable(case: Case, device: str) -> tuple[Case, Inputs, Tensor]:
+    """One head, which needs the same lists and little other work, and a captured number on which no pair depends."""
+    narrow = replace(case, batch=case.batch if case.has_documents else 1, heads=1, kv_heads=1)
+    inputs, count = make_inputs(narrow, device), torch.zeros((), dtype=torch.int32, device=device)
+    mask_mod = inputs.options["mask_mod"]
+    inputs.options["mask_mod"] = lambda b, h, q_idx, kv_idx: mask_mod(b, h, q_idx, kv_idx) & (count >= 0)
+    return narrow, inputs, count
+
+
+def _calls(case: Case, variant: str, device: str) -> dict[str, timer.Call]:
+    _, inputs, count = _changeable(case, device)
+    step, length = make_call(variant, inputs, Pass.BOTH), inputs.q.shape[1]
+
+    def after_adding(increment: int) -> Callable[[], Any]:
+        return lambda: (count.add_(increment), step())
+
+    def reference() -> Any:
+        return flex_peer.compiled(create_block_mask)(inputs.options["mask_mod"], None, None, length, length, device)
+
+    return {"changed": after_adding(1), "unchanged": after_adding(0), "reference": reference}
+
+
+@functools.cache
+def extra_bytes(case: Case, variant: str, pass_: Pass) -> int:
+    """The peak of the first call with a document mask, beyond its inputs and results."""
+    inputs = make_inputs(case, "cuda")
+    ids = mods.document_ids(case, inputs.q.device)
+    # Ids of a new size are a new mask, whatever this process has met before.
+    inputs.options["mask_mod"] = mods.document_mask(torch.cat([ids, ids[: next(_spare_ids)]]))
+    call = make_call(variant, inputs, pass_)
+    results = [make_output_gradient(inputs)] + ([] if pass_ is Pass.FORWARD else [inputs.q, inputs.k, inputs.v])
+    extra = measure.peak_bytes(call) - sum(tensor.nbytes for tensor in results)
+    (checks.output_error if pass_ is Pass.FORWARD else checks.gradient_error)(case, variant, inputs)
+    return extra

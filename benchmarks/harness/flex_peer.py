@@ -1,0 +1,55 @@
+"""PyTorch's own compiled FlexAttention, with a BlockMask that is built beforehand."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention, noop_mask
+
+from benchmarks.harness.compiling import allow_retained_graphs, forbid_eager_fallback
+from benchmarks.harness.inputs import Inputs
+from benchmarks.harness.mods import MaskMod
+from benchmarks.harness.suite import Skip
+
+_BLOCK = 128
+_PAIRS_AT_ONCE = 1 << 26
+
+
+def flex(inputs: Inputs) -> Callable[[], Tensor]:
+    if inputs.q.is_cpu and inputs.q.requires_grad:
+        raise Skip("FlexAttention has no backward pass on a CPU")
+    q, k, v = (tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v))
+    blocks = block_mask(inputs.options.get("mask_mod", noop_mask), q.shape[2], q.device)
+    score_mod, grouped = inputs.options.get("score_mod"), q.shape[1] != k.shape[1]
+    allow_retained_graphs()
+    attend = compiled(flex_attention)
+    return lambda: attend(q, k, v, score_mod, blocks, enable_gqa=grouped).transpose(1, 2)
+
+
+@functools.cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For each shape anew: only with its lengths compiled in does FlexAttention drop its bounds checks."""
+    forbid_eager_fallback()
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def block_mask(mask_mod: MaskMod, length: int, device: torch.device) -> BlockMask:
+    """What `create_block_mask` gives for a mask that all sequences and heads share.
+
+    That function holds length x length unless it is compiled, which takes seconds. So it gets a few rows at a time.
+    """
+    step = max(1, _PAIRS_AT_ONCE // length // _BLOCK) * _BLOCK
+
+    def lists(first: int) -> tuple[Any, ...]:
+        def shifted(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+            return mask_mod(b, h, q_idx + first, kv_idx)
+
+        part = create_block_mask(shifted, None, None, min(step, length - first), length, device, _BLOCK)
+        return part.kv_num_blocks, part.kv_indices, part.full_kv_num_blocks, part.full_kv_indices
+
+    counts, indices, full_counts, full_indices = (
+        torch.cat(parts, 2) for parts in zip(*map(lists, range(0, length, step)), strict=True)
+    )
+    return BlockMask.from_kv_blocks(counts, indices, full_counts, full_indices, _BLOCK, mask_mod, (length, length))

@@ -1,0 +1,56 @@
+"""The masks and score functions that are measured, and how many pairs each lets through. `mods.py` has their code."""
+
+from typing import NamedTuple
+
+# NATTEN's image is a square of this side, filled row by row as far as the tokens go.
+CANVAS = 128
+
+
+class Mod(NamedTuple):
+    mask: str | None = None
+    score: str | None = None
+    size: int = 0  # of the window, the prefix, the neighbourhood or the cap
+
+    def visible_pairs(self, length: int) -> int:
+        """In one sequence, or in one document."""
+        causal = triangle(length)
+        match self.mask:
+            case None:
+                return length**2
+            case "causal" | "document":
+                return causal
+            case "window":
+                return causal - triangle(length - 1 - self.size)
+            case "prefix":
+                return causal + triangle(min(self.size, length) - 1)
+            case "natten":
+                return sum(self._neighbours(token, length) for token in range(length))
+        raise ValueError(f"there is no mask {self.mask!r}")
+
+    def _neighbours(self, token: int, length: int) -> int:
+        top, left = (min(max(at - self.size // 2, 0), CANVAS - self.size) for at in divmod(token, CANVAS))
+        return sum(min(max(length - row * CANVAS - left, 0), self.size) for row in range(top, top + self.size))
+
+
+def triangle(side: int) -> int:
+    return side * (side + 1) // 2 if side > 0 else 0
+
+
+DOCUMENT = Mod("document")
+FLEX_MODS = {
+    "noop": Mod(score="noop"),
+    "causal": Mod("causal"),
+    "rel": Mod(score="rel"),
+    "head_bias": Mod(score="head_bias"),
+    "alibi": Mod("causal", "alibi"),
+    "window128": Mod("window", size=128),
+    "window4096": Mod("window", size=4096),
+    "document": DOCUMENT,
+    "prefix_lm": Mod("prefix", size=128),
+    "softcap": Mod("causal", "softcap", size=20),
+}
+CUSTOM_MASKS = {
+    "natten": Mod("natten", size=13),
+    "alibi": Mod(score="alibi"),
+    "softcap": Mod(score="softcap", size=50),
+}

@@ -1,0 +1,134 @@
+"""Measuring masks and score functions, on cases small enough for a CPU."""
+
+import json
+import re
+import sys
+import types
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_block_mask
+
+from benchmarks.harness import block_lists, checks, flex_peer, measure, peers, subject, timer
+from benchmarks.harness.cases import CASES, Pass, shape
+from benchmarks.harness.inputs import make_inputs
+from benchmarks.harness.mod_cases import CUSTOM_MASKS, FLEX_MODS
+from benchmarks.harness.suite import Skip
+
+MODS = FLEX_MODS | {f"custom-{name}": mod for name, mod in CUSTOM_MASKS.items()}
+
+
+def small(name, seq=24):
+    return replace(shape(4, 4, seq, 16, causal=False), kv_heads=2, mod=MODS[name])
+
+
+@pytest.fixture(autouse=True)
+def afresh():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+    for cached in (measure.timing, measure.trial, measure._error):
+        cached.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("name", "seq"), [(name, seq) for name in MODS for seq in (100, 300)] + [("custom-natten", 2000)]
+)
+def test_flops_count_the_pairs_that_the_mask_lets_through(name, seq):
+    case = small(name, seq)
+    q, _, _, options = make_inputs(case, "cpu")
+    index = torch.arange(q.shape[1])
+    pairs = int(options["mask_mod"](0, 0, index[:, None], index).sum()) if "mask_mod" in options else seq**2
+    assert case.flops == 2 * len(q) * case.heads * pairs * (case.dim + case.dim_v)
+
+
+def test_a_whole_canvas_gives_every_token_a_whole_neighbourhood():
+    assert CUSTOM_MASKS["natten"].visible_pairs(128 * 128) == 128 * 128 * 13 * 13
+
+
+def test_the_longest_document_mask_spans_131072_tokens():
+    assert sum(CASES["mod-document-16384"].lengths) == 131072
+
+
+@pytest.mark.parametrize("pass_", [Pass.FORWARD, Pass.BACKWARD])
+@pytest.mark.parametrize("name", MODS)
+def test_each_mod_is_checked(name, pass_):
+    assert 0 < measure.trial(small(name), "torch", "cpu", pass_).error < 0.02
+
+
+@pytest.mark.parametrize(("name", "dropped"), [("document", "mask_mod"), ("alibi", "score_mod")])
+@pytest.mark.parametrize("pass_", [Pass.FORWARD, Pass.BACKWARD])
+def test_a_call_that_drops_a_mod_is_never_timed(monkeypatch, name, dropped, pass_):
+    def faulty(inputs):
+        return subject.attention("torch", inputs._replace(options=inputs.options | {dropped: None, "causal": True}))
+
+    monkeypatch.setitem(peers.PEERS, "faulty", faulty)
+    monkeypatch.setattr(timer, "side_by_side", lambda *_, **__: pytest.fail("it was timed"))
+    with pytest.raises(AssertionError, match=r"\[batch"):
+        measure.timing(small(name), "faulty", "cpu", pass_)
+
+
+def test_causal_as_a_mod_is_timed_beside_the_option_alone(monkeypatch):
+    case, seconds = replace(small("causal"), beside_built_in=True), {"measured": [6.0], "twin": [4.0]}
+    monkeypatch.setattr(timer, "side_by_side", lambda calls, **_: {name: seconds[name] for name in calls})
+    assert measure.timing(case, "torch", "cpu", Pass.FORWARD).twin_ratios() == [1.5]
+    assert CASES["causal-mod-4096"].twin == CASES["headline-4096"]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("name", ["document", "alibi", "rel"])
+def test_flex_computes_the_same_function(monkeypatch, name):
+    monkeypatch.setattr(flex_peer, "compiled", lambda function: function)
+    monkeypatch.setattr(flex_peer, "allow_retained_graphs", lambda: None)
+    assert checks.output_error(small(name), "flex", make_inputs(small(name), "cpu")) < 0.01
+
+
+def test_flex_gets_the_lists_that_pytorch_would_build_at_once(monkeypatch):
+    monkeypatch.setattr(flex_peer, "_PAIRS_AT_ONCE", 256 * 900)
+    mask_mod = make_inputs(small("document", 225), "cpu").options["mask_mod"]
+    built, expected = flex_peer.block_mask(mask_mod, 900, "cpu"), create_block_mask(mask_mod, 1, 1, 900, 900, "cpu")
+    assert expected.full_kv_num_blocks.any()
+    for ours, theirs in zip(built.as_tuple(), expected.as_tuple(), strict=True):
+        assert torch.equal(ours, theirs) if torch.is_tensor(ours) else ours == theirs
+
+
+def test_building_is_the_difference_that_a_changed_mask_makes(monkeypatch):
+    monkeypatch.setattr(flex_peer, "compiled", lambda function: function)
+    seconds = {"changed": [7.0], "unchanged": [4.0], "reference": [6.0]}
+    monkeypatch.setattr(timer, "side_by_side", lambda calls, **_: {name: seconds[name] for name in calls})
+    timing = block_lists.timing(small("document"), "torch", "cpu")
+    assert (timing.seconds, timing.ratios()) == ([3.0], [0.5])
+
+
+def test_a_commit_from_before_mods_skips_and_compiles_nothing(monkeypatch):
+    def attention(q, k, v, *, causal=False, variant=None):
+        pytest.fail("it was called")
+
+    package = types.SimpleNamespace(attention=attention, variants=lambda: ("torch",), Unsupported=Exception)
+    monkeypatch.setitem(sys.modules, "attnkern", package)
+    monkeypatch.setattr(flex_peer, "compiled", lambda _: pytest.fail("it was compiled"))
+    for name, option in (("causal", "mask_mod"), ("rel", "score_mod")):
+        with pytest.raises(Skip, match=f"no option '{option}'"):
+            measure.prepare(small(name), "default", "cpu", Pass.BACKWARD)
+    with pytest.raises(Skip, match="no option 'mask_mod'"):
+        block_lists.prepare(small("causal"), "default", "cpu")
+
+
+def test_speeds_against_one_peer_and_amounts_are_printed(tmp_path):
+    pytest.importorskip("tabulate")
+    from tracking.speeds import tables
+
+    params = [["'mod-document-16384'"], ["'default'", "'flex_eager'"]]
+    values = {"ratio": [0.5, 4.0], "build_seconds": [1e-5, 2e-5], "forward_memory": [1e6, 3e6]}
+    results = {f"mods.ForwardGpu.track_{name}": [value, params] for name, value in values.items()}
+    path = tmp_path / "commit.json"
+    path.write_text(json.dumps({"result_columns": ["result", "params"], "results": results}))
+
+    printed = tables(path, "mods.ForwardGpu", re.compile(""), everything=False, against="flex_eager")
+    assert {title: text.split()[-1] for title, text in printed} == {
+        "speed against the reference": "0.250",
+        "speed against flex_eager": "8.000",
+        "microseconds to build the block lists": "20.0",
+        "MB beyond inputs and results, forward": "3.0",
+    }
