@@ -122,7 +122,8 @@ def _hidden_by_blocks(block_mask: Any, pairs: Pairs) -> Tensor:
 
     def is_listed(counts: Tensor, indices: Tensor) -> Tensor:
         in_use = torch.arange(indices.shape[-1], device=counts.device) < counts[..., None]
-        grid = ((indices[..., None] == torch.arange(columns, device=counts.device)) & in_use[..., None]).any(-2)
+        # The last column takes the entries that are not in use.
+        grid = in_use.new_zeros((*counts.shape, columns + 1)).scatter_(-1, indices.long().where(in_use, columns), True)
         return _broadcast_read(
             grid[(None,) * (4 - grid.ndim)], pairs.b, pairs.h, pairs.q_idx // rows, pairs.kv_idx // keys
         )
