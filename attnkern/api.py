@@ -242,4 +242,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, tuple[
     if (name := options.pop("variant", None)) is not None:
         registry.named(name)
     problem = validate_either(q, k, v, **options)
+    if problem.mods is not None and problem.mods.pending is not None:
+        # The answer depends on the traced mods, which Dynamo never sees.
+        return torch.compiler.disable(explain)(q, k, v, **options)
     return {variant.name: variant.reasons(problem) for variant in registry.VARIANTS}

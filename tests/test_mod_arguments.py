@@ -1,6 +1,8 @@
 """`bias`, `mask_mod`, `score_mod` and `block_mask` as arguments: their checks, the choice of a variant, and `torch`."""
 
+import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -238,6 +240,21 @@ def test_an_empty_problem_gives_the_bias_a_gradient_of_zero():
 def test_a_tensor_that_only_the_mask_reads_needs_no_gradient():
     limit = _leaf()
     assert not attention(*(x.detach() for x in _qkv()), mask_mod=lambda b, h, q, k: k > limit).requires_grad
+
+
+@pytest.mark.parametrize("wrapper", ["lowered", "opaque"])
+def test_no_tensor_outlives_its_call(wrapper):
+    def call():
+        q, slopes = _leaf(1, 3, HEADS, 8), _leaf(HEADS)
+        attention(q, q, q, score_mod=lambda s, b, h, i, j: WRAPPERS[wrapper](s * slopes[h])).sum().backward()
+        return weakref.ref(q), weakref.ref(slopes)
+
+    call()  # an import leaves cycles that hold the frames above it
+    gc.disable()
+    try:
+        assert [reference() for reference in call()] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_explain_names_what_cannot_be_lowered():

@@ -132,6 +132,10 @@ ON_INDICES = {
     "bools count": lambda a, c: (a > 0) + 2 + (c > 0).int(),
     "casts": lambda a, c: (a / 4).int() + (c / 4).floor() + a.bool() + (a / 2).round() + (c / 4).ceil().type_as(a),
     "bfloat16 rounds": lambda a, c: HALVES[a % 3] * (c * 77) + HALVES[0],
+    "bfloat16 compares": lambda a, c: (HALVES[a % 3] * 0 + 0.1 == 0.1) + 2 * (HALVES[c % 3] < a),
+    "tensor on the left": lambda a, c: (
+        OFFSET // (2 * a + 1) + OFFSET % (2 * c + 1) + OFFSET**c + (OFFSET << a) - (OFFSET & c)
+    ),
     "where promotes": lambda a, c: torch.where(a > c, 1, 0.5) + a.where(c > 0, c) + torch.where(a > 0, a, 0.25),
 }
 # Of the score.

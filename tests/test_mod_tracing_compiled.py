@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.flex_attention import and_masks, create_block_mask
+from torch.utils.checkpoint import checkpoint
 
 from attnkern import attention, kvcache_attention, varlen_attention
 
@@ -76,7 +77,7 @@ def test_a_changed_number_is_never_missed():
         return torch.where(q_idx - kv_idx < settings["reach"], score * settings["gain"], -torch.inf)
 
     def attend(q):
-        return attention(q, q, q, score_mod=score_mod)
+        return attention(q, q, q, score_mod=score_mod, scale=settings["gain"] / 4)
 
     compiled, _ = _compiled(attend)
     for settings["reach"], settings["gain"] in ((2, 0.5), (3, 1.5), (4, 2.5)):
@@ -107,7 +108,13 @@ def test_a_mod_that_cannot_be_lowered():
     def attend(q, slopes):
         return attention(q, q, q, score_mod=lambda s, b, h, i, j: torch.special.i0(s.sin() * slopes[h]))
 
-    _assert_same(_compiled(attend)[0], attend, *_leaves((1, 5, 2, 8), (2,)))
+    _assert_same(_compiled(attend, dynamic=True)[0], attend, *_leaves((1, 5, 2, 8), (2,)))
+
+
+def test_inside_a_checkpoint():
+    layer = _Layer()
+    compiled, _ = _compiled(lambda *inputs: checkpoint(layer, *inputs, use_reentrant=False))
+    _assert_same(compiled, layer, *_inputs(5, 9), leaves=[layer.table])
 
 
 def test_a_graph_break_inside_a_mod_leaves_the_call_eager():

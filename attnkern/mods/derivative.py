@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from attnkern.mods.builder import Builder, Value
-from attnkern.mods.program import Program
+from attnkern.mods.program import FOREIGN, Program
 
 # From an operand and the result, the derivative of the result.
 _SLOPES: dict[str, Callable[[Value, Value], Value]] = {
@@ -102,6 +102,8 @@ def _tangent(y: Value, operands: list[Value], given: list[Value | None], dtype: 
         case "div":
             inverse = 1 / operands[1] if not operands[1].number else y.like(1 / operands[1].number)
             factors = [inverse, -y * inverse]
+        case op if op in FOREIGN:
+            factors = [y.builder.step(f"{op}/{index}", dtype, operands) for index in range(len(operands))]
         case _:
             factors = [_SLOPES[y.op](operands[0], y)]
     return sum((_times(t, factor.to(dtype)) for t, factor in zip(given, factors, strict=True) if t), zero)

@@ -1,11 +1,12 @@
 """Runs a Program in PyTorch."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnkern.mods.program import ELEMENTWISE, Program
+from attnkern.mods.program import ELEMENTWISE, FOREIGN, Program
 
 
 def evaluate(program: Program, tensors: Sequence[Tensor], inputs: Mapping[str, Tensor]) -> list[Tensor]:
@@ -43,14 +44,17 @@ def evaluate_with(
             # A CPU raises for a divisor of 0, even in a pair that is hidden.
             value = ELEMENTWISE[op](operands[0], torch.where(operands[1] == 0, 1, operands[1]))
         else:
-            value = ELEMENTWISE[op](*operands) if operands else inputs[op]
+            value = (ELEMENTWISE.get(op) or FOREIGN[op])(*operands) if operands else inputs[op]
         values.append(value)
     return [values[result] for result in program.results]
 
 
 def inside(indices: Sequence[Tensor], shape: Sequence[int]) -> tuple[Tensor, ...]:
     """The indices of a load, wrapped and clamped."""
-    return tuple(
-        torch.where(index < 0, index + size, index).clamp(0, size - 1)
-        for index, size in zip(indices, shape, strict=True)
-    )
+    return tuple(_inside(index, size) for index, size in zip(indices, shape, strict=True))
+
+
+def _inside(index: Tensor, size: Any) -> Tensor:
+    if isinstance(size, torch.SymInt):  # vmap cannot take one
+        size = torch.full((), size, dtype=index.dtype, device=index.device)
+    return torch.where(index < 0, index + size, index).clamp(min=0).clamp(max=size - 1)

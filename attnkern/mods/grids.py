@@ -3,7 +3,6 @@
 import functools
 
 import torch
-from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from attnkern.mods.builder import Builder
@@ -15,18 +14,19 @@ def grid_of(block_mask: BlockMask) -> BlockGrid:
     """Made anew for each call, since nothing tells of every write to the lists."""
     rows, keys = block_mask.BLOCK_SIZE
     columns = (block_mask.seq_lengths[1] + keys - 1) // keys
-    kinds = _listed(block_mask.kv_num_blocks, block_mask.kv_indices, columns).to(torch.int8)
-    if block_mask.full_kv_num_blocks is not None and block_mask.full_kv_indices is not None:
-        kinds = kinds.masked_fill(_listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices, columns), FULL)
-    return BlockGrid(kinds[(None,) * (4 - kinds.ndim)].contiguous(), rows, keys)
-
-
-def _listed(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
-    """The entries past each count may be anything. Like those outside the grid, they land in a spare column."""
-    is_entry = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-    column = torch.where(is_entry, indices, -1).clamp(-1, columns).long() + 1
-    listed = torch.zeros((*column.shape[:-1], columns + 2), dtype=torch.bool, device=indices.device)
-    return listed.scatter(-1, column, True)[..., 1:-1]
+    counts = block_mask.kv_num_blocks
+    # The entries past each count may be anything, and land in a spare column.
+    kinds = counts.new_zeros((*counts.shape, columns + 1), dtype=torch.int8)
+    spare = counts.new_full((1,), columns, dtype=torch.int64)
+    lists = (
+        (PARTIAL, counts, block_mask.kv_indices),
+        (FULL, block_mask.full_kv_num_blocks, block_mask.full_kv_indices),
+    )
+    for kind, its_counts, indices in lists:
+        if its_counts is not None and indices is not None:
+            is_entry = torch.arange(indices.shape[-1], device=indices.device) < its_counts[..., None]
+            kinds.scatter_(-1, torch.where(is_entry, indices, spare).clamp_(0, columns), kind)
+    return BlockGrid(kinds[(None,) * (4 - kinds.ndim)][..., :-1].contiguous(), rows, keys)
 
 
 def with_grid_in_mask(mods: TracedMods) -> TracedMods:

@@ -25,18 +25,18 @@ class Recording(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def lowered(recording: Recording, dtype: torch.dtype | None) -> Program | str:
     """With its result cast to `dtype`, if that is given. In place of a Program, the name of what has none."""
-    lowering = _Lowering(recording)
+    lowering = Lowering(recording)
     try:
         result = lowering.element(lowering.decoded(recording.result))
         value = computed(lowering.builder, result, result_type(result)).to(result_type(result))
     except Untraceable as error:
-        return str(error)
+        return error.operation
     except TypeError:
         return "a result that is not a single element"
     return lowering.builder.program(value if dtype is None else value.to(dtype))
 
 
-class _Lowering:
+class Lowering:
     def __init__(self, recording: Recording) -> None:
         self.builder, self._signatures = Builder(), recording.signatures
         # An entry that cannot be lowered holds its error, which matters only if the result depends on it.
@@ -45,7 +45,7 @@ class _Lowering:
         ]
         for entry in recording.tape:
             try:
-                self._values.append(self._run(*entry))
+                self._values.append(self.run(*entry))
             except Untraceable as error:
                 self._values.append(error)
 
@@ -59,7 +59,7 @@ class _Lowering:
             return value._replace(indices=(zero,) * len(value.indices)).settled()
         return value
 
-    def _run(self, target: Any, arguments: tuple[Argument, ...], keywords: tuple[tuple[str, Argument], ...]) -> Any:
+    def run(self, target: Any, arguments: tuple[Argument, ...], keywords: tuple[tuple[str, Argument], ...]) -> Any:
         name = name_of(target)
         args = [self.decoded(argument) for argument in arguments]
         kwargs = {keyword: self.element(self.decoded(argument)) for keyword, argument in keywords}

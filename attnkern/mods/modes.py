@@ -36,7 +36,7 @@ def _is_scalar_index(item: Any) -> bool:
 
 
 class InsideMod(TorchFunctionMode):
-    """Makes constants from `anchor`, an input of the mod, so that none is copied to a device or taken for captured."""
+    """Makes constants from `anchor`, so that none is copied to a device. Those of a proxy are part of the tape."""
 
     def __init__(self, anchor: Any, index: Callable[[Tensor, tuple[Any, ...]], Tensor] = index) -> None:
         super().__init__()

@@ -14,7 +14,7 @@ from attnkern.mods.modes import InsideMod
 def mapped(mod: Callable[..., Any], *inputs: Tensor) -> Tensor:
     """The inputs have equally many axes, and broadcast. What depends on few of them is computed at that size."""
     if inputs[0].ndim == 0:
-        with InsideMod(inputs[-4]):
+        with InsideMod(torch.empty((), device=inputs[0].device)):
             result = mod(*inputs)
         return result if isinstance(result, Tensor) else torch.full((), result, device=inputs[0].device)
     is_mapped = [bool(x.shape[0] != 1) for x in inputs]

@@ -165,8 +165,10 @@ def _unary(op: str) -> Callable[[Value], Value]:
     return lambda x: x.apply(op)
 
 
-def _binary(op: str) -> Callable[[Value, Value], Value]:
-    return lambda a, b: a.apply(op, b)
+def _extreme(op: str, x: Value, other: Value) -> Value:
+    if not isinstance(other, Value):
+        raise TypeError("a number in second place is an axis")
+    return promoting(lambda a, b: a.apply(op, b))(x, other)
 
 
 _real = partial(promoting, to_float=True)
@@ -188,8 +190,8 @@ _OPERATIONS: dict[str, Operation] = {
     "abs absolute": promoting(abs),
     "sign sgn": promoting(formulas.sign),
     "square": promoting(lambda x: x * x),
-    "min minimum": promoting(_binary("min")),
-    "max maximum": promoting(_binary("max")),
+    "min minimum": partial(_extreme, "min"),
+    "max maximum": partial(_extreme, "max"),
     "clamp clip": _clamp,
     "clamp_min": lambda x, min: _clamp(x, min=min),
     "clamp_max": lambda x, max: _clamp(x, max=max),

@@ -5,7 +5,7 @@ on operands that have one dtype already. Only a `load` or a `cast` has a narrowe
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -53,6 +53,9 @@ ELEMENTWISE: dict[str, Any] = {**ON_NUMBERS, **ON_INTEGERS, **ON_FLOATS, **ON_BI
 # load   An element of tensor number `constant`, with an int32 or int64 operand for each axis. A negative index counts
 #        from the end, and one that is still outside is clamped. The tensor has at least one element.
 OPS = (*INPUTS, "const", "cast", "load", *ELEMENTWISE)
+# Ops that only PyTorch runs, which the Flex variants add for Programs of their own. `<op>/<i>` is the derivative of one
+# by its operand i.
+FOREIGN: dict[str, Callable[..., torch.Tensor]] = {}
 
 
 class Step(NamedTuple):

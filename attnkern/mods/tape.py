@@ -22,7 +22,9 @@ Entry = tuple[Callable[..., Any] | str, tuple[Argument, ...], tuple[tuple[str, A
 
 
 class Untraceable(Exception):
-    """The message names what a mod does that has no Program."""
+    def __init__(self, operation: str) -> None:
+        super().__init__(f"a mod uses {operation}, which cannot be traced")
+        self.operation = operation
 
 
 class Signature(NamedTuple):
@@ -82,7 +84,10 @@ class Recorder(TracerBase):
         self.tape: list[Entry] = []
         self.symbols: dict[int, torch.SymInt] = {}  # by the slots of the tensors that hold them
         self._tracks_gradients = torch.is_grad_enabled()
-        self.inputs = [Symbol(position, self) for position in range(len(INPUTS))]  # type: ignore[arg-type]
+
+    def new_inputs(self) -> list[Symbol]:
+        """They are not kept: a cycle would hold the call's tensors until the next garbage collection."""
+        return [Symbol(position, self) for position in range(len(INPUTS))]  # type: ignore[arg-type]
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *unused: Any, **named: Any) -> Any:
         is_in_place = type(target) is str and target[-1] == "_" and target[-2] != "_"

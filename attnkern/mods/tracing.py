@@ -42,10 +42,10 @@ def trace(request: Request, q: Tensor) -> TracedMods | None:
     elif mask.program is None and score.program is None and grid is None:
         return None
     differentiable = () if score.program is None else score.program.slots
-    placed = (
-        _placed(x if slot in differentiable or not x.requires_grad else x.detach(), q) for slot, x in enumerate(tensors)
+    readable = (
+        placed(x if slot in differentiable or not x.requires_grad else x.detach(), q) for slot, x in enumerate(tensors)
     )
-    return TracedMods(mask.program, score.program, tuple(placed), grid, opaque=rest if reasons else None)
+    return TracedMods(mask.program, score.program, tuple(readable), grid, opaque=rest if reasons else None)
 
 
 def score_dtype(q: Tensor) -> torch.dtype:
@@ -65,7 +65,7 @@ def _trace(name: str, mod: Mod | None, bias: Tensor | None, q: Tensor, tensors: 
         outcome = lowered(_recording(recorder, result), score_dtype(q) if name == "score_mod" else None)
     except Exception as error:
         # It may only have minded the proxies. If it fails on tensors too, the caller hears of that.
-        outcome = str(error) if isinstance(error, Untraceable) else f"what torch.fx cannot trace ({error})"
+        outcome = error.operation if isinstance(error, Untraceable) else f"what torch.fx cannot trace ({error})"
         is_recorded = False
     else:
         is_recorded = True
@@ -85,7 +85,7 @@ _CHANGE_NOTHING = ("const bool True; return %0", "score float32; return %0", "sc
 
 
 def _record(name: str, mod: Mod | None, bias: Tensor | None, recorder: Recorder) -> Any:
-    score, b, h, q_idx, kv_idx, row = recorder.inputs
+    score, b, h, q_idx, kv_idx, row = recorder.new_inputs()
     element = None
     if bias is not None:
         place = zip((b, h, row, kv_idx)[4 - bias.ndim :], bias.shape, strict=True)
@@ -134,8 +134,8 @@ def _probe(name: str, mod: Mod, q: Tensor) -> tuple[Tensor, ...]:
         result = torch.vmap(lambda *each: opaque.mapped(watch.around(mod), *each))(*inputs[name == "mask_mod" :])
     except Exception as error:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(
-            f"{name} raised {type(error).__name__}; expected a function of ({_PARAMETERS[name]}) that computes with "
-            f"tensors alone: torch.where, & and | in place of if, and, or. It said: {error}"
+            f"{name} raised {error!r}; expected a function of ({_PARAMETERS[name]}) that computes with "
+            "tensors alone, with torch.where, & and | in place of if, and, or"
         ) from error
     if result.ndim != 1:
         raise ValueError(f"{name} returns shape {tuple(result.shape[1:])} for one pair; expected a single element")
@@ -149,7 +149,7 @@ def _check_mask_dtype(dtype: torch.dtype) -> None:
         raise TypeError(f"mask_mod returns {dtype}; expected torch.bool")
 
 
-def _placed(tensor: Tensor, q: Tensor) -> Tensor:
+def placed(tensor: Tensor, q: Tensor) -> Tensor:
     if tensor.device != q.device:
         if not (tensor.is_cpu and tensor.ndim == 0):
             raise ValueError(f"a mod reads a tensor on device {tensor.device}; expected {q.device}, the device of q")

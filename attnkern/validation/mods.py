@@ -37,7 +37,8 @@ def with_mods(
         mask_mod, grid = block_mask.mask_mod, grid_of(block_mask)
     request = Request(bias, mask_mod, score_mod, grid)
     if torch.compiler.is_dynamo_compiling():
-        return problem._replace(mods=TracedMods(pending=request))
+        # torch 2.11 cannot carry the result of `_replace` across a graph break.
+        return Problem(*problem[:-1], TracedMods(pending=request))
     return with_traced(problem, request)
 
 
