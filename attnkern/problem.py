@@ -117,7 +117,7 @@ class Problem(NamedTuple):
         optional = (self.alibi_slopes, self.sinks, self.q_descale, self.k_descale, self.v_descale)
         if (mods := self.mods) is not None:
             optional += (*mods.tensors, *(() if mods.opaque is None else mods.opaque.learned))
-        return [self.q, self.k, self.v, *(tensor for tensor in optional if tensor is not None)]
+        return [self.q, self.k, self.v, *[tensor for tensor in optional if tensor is not None]]
 
     @property
     def needs_gradient(self) -> bool:

@@ -231,6 +231,13 @@ def test_autograd_refuses_a_changed_tensor_and_a_second_derivative(wrapper):
         out.sum().backward()
 
 
+@pytest.mark.parametrize("shape", [(), (SEQ_K,), (BATCH, 1, SEQ_Q, 1), (BATCH, HEADS, SEQ_Q, SEQ_K)])
+def test_the_gradient_of_a_bias_has_its_shape_and_dtype(shape):
+    qkv, bias = _qkv(), torch.randn(shape[::-1]).permute(tuple(reversed(range(len(shape))))).requires_grad_()
+    out = attention(*qkv, bias=bias, score_mod=lambda s, b, h, q, k: s.tanh())
+    _assert_same(out, _plain(*qkv, lambda s, *place: (s + bias).tanh()), (*qkv, bias))
+
+
 def test_an_empty_problem_gives_the_bias_a_gradient_of_zero():
     q, k, bias = _leaf(1, 3, HEADS, 8), _leaf(1, 0, 2, 8), _leaf(3, 1)
     attention(q, k, k, bias=bias).sum().backward()

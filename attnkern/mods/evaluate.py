@@ -1,7 +1,7 @@
 """Runs a Program in PyTorch."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -55,6 +55,6 @@ def inside(indices: Sequence[Tensor], shape: Sequence[int]) -> tuple[Tensor, ...
 
 
 def _inside(index: Tensor, size: Any) -> Tensor:
-    if isinstance(size, torch.SymInt):  # vmap cannot take one
-        size = torch.full((), size, dtype=index.dtype, device=index.device)
+    if type(size) is torch.SymInt:  # vmap cannot take one
+        size = torch.full((), cast(int, size), dtype=index.dtype, device=index.device)
     return torch.where(index < 0, index + size, index).clamp(min=0).clamp(max=size - 1)

@@ -13,6 +13,8 @@ CHECK_VARIABLE = "ATTNKERN_CHECK"
 
 def check_values(problem: Problem) -> None:
     """Does nothing where it would have to wait for a GPU unasked, or where a tracer or vmap hides the values."""
+    if problem.cu_seqlens_q is None and problem.cache_seqlens is None and problem.k.itemsize > 1:
+        return
     descales = {"q_descale": problem.q_descale, "k_descale": problem.k_descale, "v_descale": problem.v_descale}
     given = [t for t in (problem.cu_seqlens_q, problem.cache_seqlens, *descales.values()) if t is not None]
     if not given or torch.compiler.is_compiling():
