@@ -93,7 +93,7 @@ def adjust(
 @triton.jit
 def scale_and_cap(scores: tl.tensor, scoring: Scoring, descale: tl.tensor = 1.0) -> tl.tensor:
     if scoring.softcap is not None:
-        scores = scoring.softcap * _tanh(scores * (scoring.scale * descale / scoring.softcap), scoring.fast_tanh)
+        scores = scoring.softcap * tanh(scores * (scoring.scale * descale / scoring.softcap), scoring.fast_tanh)
     elif scoring.scale is not None:
         scores *= scoring.scale * descale
     return scores
@@ -111,7 +111,7 @@ def add_alibi(
 
 
 @triton.jit
-def _tanh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+def tanh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     if FAST:
         # One instruction, good to 11 bits: as much as a 16-bit score would keep.
         y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)

@@ -1,0 +1,60 @@
+"""What can be known about the steps of a Program before it runs, and spares instructions."""
+
+import itertools
+import operator
+
+import torch
+
+from attnkern.mods.program import COMPARISONS, INPUTS, Program, Step
+
+Bounds = tuple[int, int]  # both inclusive
+
+_LARGEST_INDEX = (1 << 29) - 1
+_MONOTONIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
+
+
+def never_negative(program: Program, is_cached: bool) -> frozenset[int]:
+    """The integer steps that are at least 0 for every pair that exists."""
+    bounds: list[Bounds] = []
+    for step in program.steps:
+        if step.dtype.is_floating_point or step.dtype == torch.bool:
+            bounds.append((0, 1) if step.dtype == torch.bool else (-1 << 64, 1 << 64))
+            continue
+        limits = torch.iinfo(step.dtype)
+        found = _bounds(step, [bounds[operand] for operand in step.operands], is_cached)
+        fits = found is not None and limits.min <= found[0] and found[1] <= limits.max
+        bounds.append(found if found and fits else (limits.min, limits.max))
+    return frozenset(index for index, (least, _) in enumerate(bounds) if least >= 0)
+
+
+def _bounds(step: Step, operands: list[Bounds], is_cached: bool) -> Bounds | None:
+    if step.op in INPUTS:
+        # A request with more queries than keys has some at negative positions.
+        return -_LARGEST_INDEX if step.op == "q_idx" and is_cached else 0, _LARGEST_INDEX
+    if step.op in _MONOTONIC or (step.op == "floordiv" and operands[1][0] > 0):
+        corners = list(itertools.starmap(_MONOTONIC.get(step.op, operator.floordiv), itertools.product(*operands)))
+        return min(corners), max(corners)
+    match step.op:
+        case "const":
+            return int(step.constant or 0), int(step.constant or 0)
+        case "cast":
+            return operands[0]
+        case "abs":
+            return 0, max(map(abs, operands[0]))
+        case "mod" if operands[1][0] > 0:
+            return 0, operands[1][1] - 1
+        case "where":
+            return min(operands[1][0], operands[2][0]), max(operands[1][1], operands[2][1])
+    return None
+
+
+def feeding_a_jump(program: Program) -> frozenset[int]:
+    """The steps in which an error in the last bit could change a comparison or a whole number."""
+    found: set[int] = set()
+    for index, step in reversed(list(enumerate(program.steps))):
+        jumps = step.op in (*COMPARISONS, "floor") or (step.op == "cast" and not step.dtype.is_floating_point)
+        # A derivative tests the new score for -inf, which no rounding decides.
+        is_against_infinity = any(program.steps[operand].constant == -torch.inf for operand in step.operands)
+        if index in found or (jumps and not is_against_infinity):
+            found.update(step.operands)
+    return frozenset(found)
