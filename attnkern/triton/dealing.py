@@ -21,6 +21,7 @@ class Deal(NamedTuple):
     programs: int
     arguments: dict[str, Any]  # the SIZE_PARAMETERS and the directory
     preparation: tuple[Launch, ...]  # fills the directory, if there is one
+    tiles: int  # With a directory, the most that there can be
 
 
 def deal_tiles(problem: Problem, rows: int, resident: int, order: Order) -> Deal:
@@ -54,9 +55,12 @@ def _deal(
     schedule = (heads, all_heads, tiles_per_head, pairs, sorted_heads, problem.seq_q, problem.seq_k)
     sizes = dict(zip(SIZE_PARAMETERS, (*schedule, group, problem.left, right), strict=True))
     programs = min(tiles, resident) if order == "pairs" else tiles
-    return Deal(programs, {**sizes, "directory": listing}, tuple(preparation))
+    return Deal(programs, {**sizes, "directory": listing}, tuple(preparation), tiles)
 
 
 def _is_uneven(problem: Problem) -> bool:
+    # Most masks are causal at heart, and the order costs the others little.
+    if problem.mods is not None and (problem.mods.mask is not None or problem.mods.grid is not None):
+        return True
     fewest, most = sorted(problem.keys_seen_at_ends)
     return most > 2 * fewest

@@ -30,9 +30,12 @@ class Launch(NamedTuple):
     kernel: triton.JITFunction
     programs: int
     arguments: dict[str, Any]
+    then: Callable[[], None] | None = None  # called once it is launched
 
     def run(self) -> None:
         self.kernel[(self.programs,)](**self.arguments)
+        if self.then is not None:
+            self.then()
 
     def compile(self) -> triton.compiler.CompiledKernel:
         return self.kernel.run(grid=(self.programs,), warmup=True, **self.arguments)
@@ -79,7 +82,8 @@ def settings_arguments(settings: PortableSettings, *, persistent: bool) -> dict[
 
 def scoring_of(problem: Problem, *, fp8_weights: bool = False) -> Scoring:
     slopes, sinks = problem.alibi_slopes, problem.sinks
-    plain = problem.softcap is None and slopes is None and _FOLDABLE_SCALES[0] < problem.scale < _FOLDABLE_SCALES[1]
+    is_changed = problem.softcap is not None or (problem.mods is not None and problem.mods.score is not None)
+    plain = not is_changed and slopes is None and _FOLDABLE_SCALES[0] < problem.scale < _FOLDABLE_SCALES[1]
     return Scoring(
         unit=problem.scale if plain else 1.0,
         scale=None if plain else problem.scale,

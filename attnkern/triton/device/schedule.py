@@ -63,6 +63,12 @@ def tile_at(schedule: Schedule, step: tl.tensor, ROWS: tl.constexpr, PERSISTENT:
         lap = tl.where(in_pair, step >> 1, step - own_pairs)
         deal = lap * tl.num_programs(0) + _seat(lap)
         number = tl.where(in_pair, 2 * deal + (step & 1), deal + pairs)
+    return tile_in_pairs(schedule, number, ROWS)
+
+
+@triton.jit
+def tile_in_pairs(schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr) -> Tile:
+    """The numbers up to `tile_count` give every tile once, whichever order the schedule was made for."""
     return _numbered_tile(schedule, number, ROWS, _place_in_pairs)
 
 

@@ -1,0 +1,145 @@
+"""Gives a kernel its `Mods`, with the block lists of the mask and the launches that bring those up to date."""
+
+import functools
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnkern.mods.builder import Builder
+from attnkern.mods.program import Program
+from attnkern.problem import Problem
+from attnkern.triton.card import Card
+from attnkern.triton.dealing import SIZE_PARAMETERS, Deal
+from attnkern.triton.device.lists import FIRST_ROW, Lists
+from attnkern.triton.device.mods import Mods
+from attnkern.triton.device.primitives import disguise
+from attnkern.triton.launch import Launch, block_width
+from attnkern.triton.mods import cache
+from attnkern.triton.mods.arguments import Lowered, lower
+from attnkern.triton.mods.functions import index_function
+from attnkern.triton.mods.listing import list_blocks
+from attnkern.triton.mods.watching import new_snapshots, watch
+from attnkern.triton.requests import leaves_short_requests, short_queries
+
+# Beyond this, comparing the tensors with a snapshot costs about as much as building the lists.
+MAX_WATCHED_BYTES = 8 << 20
+# Larger lists are not built, and every block is then masked. Their indices must fit 32 bits when disguised.
+MAX_LIST_SIZE = 1 << 28
+_RESIDENT = 8
+
+
+class Listed(NamedTuple):
+    mods: Mods | None
+    launches: tuple[Launch, ...]  # They follow the deal's preparation
+
+
+class Shape(NamedTuple):
+    """Of the lists. The fields after the first are those of `Lists`."""
+
+    rows: int
+    capacity: int
+    width: int
+    sequence_stride: int
+    head_stride: int
+
+
+_WITHOUT_MODS = Listed(None, ())
+
+
+def listed_mods(
+    problem: Problem, card: Card, deal: Deal, rows: int, keys: int, *, of_keys: bool = False, turns: bool = False
+) -> Listed:
+    """For a kernel with blocks of `rows` queries and `keys` keys, whose tiles are those of `deal`.
+
+    With `turns`, lists of key tiles also serve `turn_of`.
+    """
+    if problem.mods is None:
+        return _WITHOUT_MODS
+    lowered = lower(problem, rows, keys, keys_down=of_keys)
+    if (mask := lowered.traced.mask) is None:
+        return Listed(lowered.mods, ())
+    down, across = (keys, rows) if of_keys else (rows, keys)
+    shape = _shape(problem, mask, down, across, of_keys, turns)
+    lengths = (problem.cu_seqlens_q, problem.cu_seqlens_k, problem.cache_seqlens)
+    watched = [*(lowered.traced.tensors[slot] for slot in mask.slots), *(t for t in lengths if t is not None)]
+    key = _key(problem, watched, mask, shape, down, across, of_keys)
+    found = None if key is None else cache.find(key)
+    entry = found or cache.Entry(
+        problem.q.new_empty(FIRST_ROW.value + shape.rows * shape.width, dtype=torch.int32),
+        () if key is None else new_snapshots(watched),
+    )
+    mods = lowered.mods._replace(lists=Lists(entry.lists, *map(disguise, shape[1:])))
+    if found and not watched:
+        return Listed(mods, ())
+
+    call = entry.next_call
+    launches = [watch(watched, entry.snapshots, entry.lists, call)] if entry.snapshots else []
+    arguments = {
+        "mods": mods,
+        "call": call if found else 0,
+        **{name: deal.arguments[name] for name in (*SIZE_PARAMETERS, "directory")},
+        "DOWN": down,
+        "ACROSS": across,
+        "PACKED": problem.is_packed,
+        **_grid_arguments(lowered, down, across, of_keys),
+        "HAS_TURNS": turns,
+        "num_warps": 8 if down * across > 64 * 64 else 4,
+        "num_stages": 1,
+    }
+    for counts_turns in (False, True) if turns else (False,):
+        programs = min(deal.tiles, _RESIDENT * card.multiprocessors)
+        launches.append(Launch(list_blocks, programs, {**arguments, "COUNTS_TURNS": counts_turns}))
+    if key is not None:
+        launches[-1] = launches[-1]._replace(then=functools.partial(cache.keep, key, entry, call))
+    return Listed(mods, tuple(launches))
+
+
+def _shape(problem: Problem, mask: Program, down: int, across: int, of_keys: bool, turns: bool) -> Shape:
+    longest_k = problem.seq_k if problem.cu_seqlens_k is None else problem.max_seqlen_k
+    tokens, longest = (problem.seq_k, problem.longest_q) if of_keys else (problem.seq_q, longest_k)
+    if problem.is_packed:
+        sequence_stride, rows = 1, tokens // down + problem.sequences
+    else:
+        tiles = math.ceil(tokens / down)
+        differs = problem.is_cached or "b" in mask.inputs
+        sequence_stride, rows = (tiles, tiles * problem.sequences) if differs else (0, tiles)
+    head_stride, rows = (rows, rows * problem.heads) if "h" in mask.inputs else (0, rows)
+    capacity = math.ceil(longest / across)
+    width = 1 + capacity * (2 if turns else 1)
+    if rows * width > MAX_LIST_SIZE:
+        return Shape(0, 0, 0, 0, 0)
+    return Shape(rows, capacity, width, sequence_stride, head_stride)
+
+
+def _key(problem: Problem, watched: list[Tensor], *settings: Hashable) -> Hashable | None:
+    """All that the lists depend on but the values of the watched tensors. None if they are not to be kept."""
+    owner = cache.owner(problem.q.device)
+    if owner is None or sum(tensor.numel() * tensor.itemsize for tensor in watched) > MAX_WATCHED_BYTES:
+        return None
+    band = (problem.seq_q, problem.seq_k, problem.left, problem.right)
+    untiled = short_queries(problem) if leaves_short_requests(problem) else 0
+    layout = (problem.is_packed, problem.is_cached, problem.seq_new, untiled)
+    return owner, settings, band, layout, tuple((tensor.shape, tensor.dtype) for tensor in watched)
+
+
+def _grid_arguments(lowered: Lowered, down: int, across: int, of_keys: bool) -> dict[str, Any]:
+    if (grid := lowered.traced.grid) is None:
+        return {"KIND": None, "GRID_STEPS": None, "SAMPLES": None}
+    kind = index_function(_kind(len(lowered.traced.tensors) - 1, grid.rows, grid.keys), lowered.context)
+    steps = (grid.keys, grid.rows) if of_keys else (grid.rows, grid.keys)
+    samples = tuple(
+        block_width(math.ceil(side / step) + 1, 1) for side, step in zip((down, across), steps, strict=True)
+    )
+    return {"KIND": kind, "GRID_STEPS": steps, "SAMPLES": samples}
+
+
+@functools.lru_cache(64)
+def _kind(slot: int, rows: int, keys: int) -> Program:
+    """Reads the grid. An axis of one serves every sequence or head, since indices are clamped."""
+    builder = Builder()
+    b, h, q_idx, kv_idx = (builder.step(name, torch.int32) for name in ("b", "h", "q_idx", "kv_idx"))
+    indices = [b, h, q_idx.apply("floordiv", rows), kv_idx.apply("floordiv", keys)]
+    return builder.program(builder.step("load", torch.int8, indices, slot).to(torch.int32))
