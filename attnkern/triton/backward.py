@@ -16,12 +16,16 @@ from attnkern.triton.card import Card
 from attnkern.triton.dealing import SIZE_PARAMETERS, Order, deal_key_tiles, deal_tiles
 from attnkern.triton.device.dropout import Dropout, gain_of, kept, stream_of
 from attnkern.triton.device.gradient import delta_of, drop, load_offset, score_gradient, weigh_again
-from attnkern.triton.device.masking import Band, seen_blocks, transposed
+from attnkern.triton.device.lists import in_steps, key_at, listed_blocks
+from attnkern.triton.device.masking import Band, transposed
+from attnkern.triton.device.mods import Mods, Site
 from attnkern.triton.device.schedule import Schedule, first_key, is_spare, step_count, tile_at
 from attnkern.triton.device.scoring import Scoring, load_slope
 from attnkern.triton.device.sequences import first_statistic
 from attnkern.triton.device.tiles import Source, load_tile, store_tile
 from attnkern.triton.launch import Launch, Plan, dropout_of, scoring_of, settings_arguments
+from attnkern.triton.mods.gradients import with_captured_gradients
+from attnkern.triton.mods.lists import listed_mods
 from attnkern.triton.sources import source_of
 
 
@@ -39,6 +43,7 @@ def portable_query_gradient(
     scale: tl.tensor,
     scoring: Scoring,
     dropout: "Dropout | None",
+    mods: "Mods | None",
     heads: tl.tensor,
     all_heads: tl.tensor,
     tiles_per_head: tl.tensor,
@@ -71,16 +76,20 @@ def portable_query_gradient(
         tl.store(delta + index, row_delta, inside)
         kv_head = head // group
         acc = tl.zeros(queries.shape, tl.float32)
-        first, end = seen_blocks(band, row, ROWS, KEYS)
-        for key in range(first * KEYS, end * KEYS, KEYS):
+        first, end, stride = in_steps(mods, listed_blocks(mods, sequence, head, band, row, ROWS, KEYS), KEYS)
+        for place in range(first, end, stride):
+            key, is_partial = key_at(mods, place, KEYS)
+            site = Site(sequence, head, is_partial)
             keys = load_tile(k, sequence.keys, kv_head, key)
             products = tl.dot(queries, keys.T, input_precision="ieee")
             d_weights = tl.dot(d_outputs, load_tile(v, sequence.keys, kv_head, key).T, input_precision="ieee")
-            weights, sensitivity = weigh_again(products, offset[:, None], scoring, slope, band, row, key, down, across)
+            weights, sensitivity = weigh_again(
+                products, offset[:, None], scoring, slope, band, row, key, down, across, mods, site
+            )
             if dropout is not None:
                 is_kept = kept(dropout, stream, (row + down)[:, None], (key + across)[None, :])
-                weights, sensitivity = drop(weights, sensitivity, is_kept)
-            d_scores = score_gradient(sensitivity, d_weights, row_delta[:, None], dropout)
+                weights, sensitivity = drop(weights, sensitivity, is_kept, mods)
+            d_scores = score_gradient(sensitivity, d_weights, row_delta[:, None], dropout, mods, weights)
             acc = tl.dot(d_scores.to(keys.dtype), keys, acc, input_precision="ieee")
         store_tile(dq, sequence.queries, head, row, (acc * (scale * sequence.poison)).to(queries.dtype))
 
@@ -98,6 +107,7 @@ def portable_key_gradients(
     scale: tl.tensor,
     scoring: Scoring,
     dropout: "Dropout | None",
+    mods: "Mods | None",
     heads: tl.tensor,
     all_heads: tl.tensor,
     tiles_per_head: tl.tensor,
@@ -126,23 +136,27 @@ def portable_key_gradients(
         keys = load_tile(k, sequence.keys, tile.head // splits, key)
         values = load_tile(v, sequence.keys, tile.head // splits, key)
         key_acc, value_acc = tl.zeros(keys.shape, tl.float32), tl.zeros(values.shape, tl.float32)
-        first, end = seen_blocks(band, key, KEYS, ROWS)
         for head in range(tile.head * group, (tile.head + 1) * group):
             slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
             first_index = first_statistic(sequence.queries, head, heads * group, seq_q)
-            for row in range(first * ROWS, end * ROWS, ROWS):
+            first, end, stride = in_steps(mods, listed_blocks(mods, sequence, head, band, key, KEYS, ROWS), ROWS)
+            for place in range(first, end, stride):
+                row, is_partial = key_at(mods, place, ROWS)
+                site = Site(sequence, head, is_partial)
                 queries = load_tile(q, sequence.queries, head, row)
                 d_outputs = load_tile(d_out, sequence.queries, head, row)
                 index, inside = first_index + row + across, across < sequence.queries.length - row
                 offset, row_delta = load_offset(lse, index, inside)[None, :], tl.load(delta + index, inside, other=0.0)
                 products = tl.dot(keys, queries.T, input_precision="ieee")
                 d_weights = tl.dot(values, d_outputs.T, input_precision="ieee")
-                weights, sensitivity = weigh_again(products, offset, scoring, slope, band, key, row, down, across)
+                weights, sensitivity = weigh_again(
+                    products, offset, scoring, slope, band, key, row, down, across, mods, site
+                )
                 if dropout is not None:
                     is_kept = kept(dropout, stream, (row + across)[None, :], (key + down)[:, None])
-                    weights, sensitivity = drop(weights, sensitivity, is_kept)
+                    weights, sensitivity = drop(weights, sensitivity, is_kept, mods)
                 value_acc = tl.dot(weights.to(keys.dtype), d_outputs, value_acc, input_precision="ieee")
-                d_scores = score_gradient(sensitivity, d_weights, row_delta[None, :], dropout)
+                d_scores = score_gradient(sensitivity, d_weights, row_delta[None, :], dropout, mods, weights)
                 key_acc = tl.dot(d_scores.to(keys.dtype), queries, key_acc, input_precision="ieee")
         store_tile(dk, sequence.keys, tile.head, key, (key_acc * (scale * sequence.poison)).to(keys.dtype))
         store_tile(dv, sequence.keys, tile.head, key, (value_acc * (gain_of(dropout) * sequence.poison)).to(keys.dtype))
@@ -154,6 +168,8 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persi
     query_deal = deal_tiles(problem, for_queries.rows, card.multiprocessors * for_queries.resident, order)
     splits = gradients.group_splits(problem, for_keys.keys, card.multiprocessors * for_keys.resident)
     key_deal = deal_key_tiles(problem, for_keys.keys, splits, card.multiprocessors * for_keys.resident, order)
+    query_lists = listed_mods(problem, card, query_deal, for_queries.rows, for_queries.keys)
+    key_lists = listed_mods(problem, card, key_deal, for_keys.rows, for_keys.keys, of_keys=True)
     targets = gradients.Targets.of(problem, splits, use_tma=use_tma)
     delta = problem.new_lse()
     # Whatever needs a copy is copied once, for both kernels.
@@ -178,6 +194,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persi
     query_arguments = {
         **shared(for_queries),
         **query_deal.arguments,
+        "mods": query_lists.mods,
         "out": source(outcome.out, for_queries.rows),
         "dq": source(targets.dq, for_queries.rows),
         "d_lse": outcome.d_lse,
@@ -185,13 +202,17 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persi
     key_arguments = {
         **shared(for_keys),
         **key_deal.arguments,
+        "mods": key_lists.mods,
         "dk": source(targets.dk, for_keys.keys),
         "dv": source(targets.dv, for_keys.keys),
     }
     launches = (
         *query_deal.preparation,
         *key_deal.preparation,
+        *query_lists.launches,
+        *key_lists.launches,
         Launch(portable_query_gradient, query_deal.programs, query_arguments),
         Launch(portable_key_gradients, key_deal.programs, key_arguments),
     )
-    return Plan(launches, partial(targets.collect, problem.sinks, outcome.lse, delta))
+    collect = partial(targets.collect, problem.sinks, outcome.lse, delta)
+    return with_captured_gradients(Plan(launches, collect), problem, outcome, card)

@@ -13,13 +13,16 @@ from attnkern.triton.dealing import SIZE_PARAMETERS, deal_tiles
 from attnkern.triton.device.cache import PageTable
 from attnkern.triton.device.dropout import Dropout, gain_of, kept, stream_of
 from attnkern.triton.device.floats import score_product, value_product
-from attnkern.triton.device.masking import Band, mask, position, seen_blocks
+from attnkern.triton.device.lists import in_steps, key_at, listed_blocks
+from attnkern.triton.device.masking import Band, mask, position
+from attnkern.triton.device.mods import Mods, Site, modify
 from attnkern.triton.device.schedule import Schedule, in_cache, is_spare, step_count, tile_at
 from attnkern.triton.device.scoring import Scoring, adjust, load_descale, load_slope, unit_of
 from attnkern.triton.device.sequences import first_statistic
 from attnkern.triton.device.softmax import finish, raise_top, weigh
 from attnkern.triton.device.tiles import Source, load_tile, store_tile
 from attnkern.triton.launch import Launch, Plan, block_width, dropout_of, least_width, scoring_of, settings_arguments
+from attnkern.triton.mods.lists import listed_mods
 from attnkern.triton.requests import page_table_of
 from attnkern.triton.sources import new_target, source_of
 from attnkern.triton.split.launcher import short_launches
@@ -35,6 +38,7 @@ def portable_forward(
     lse: tl.tensor,
     scoring: Scoring,
     dropout: "Dropout | None",
+    mods: "Mods | None",
     heads: tl.tensor,
     all_heads: tl.tensor,
     tiles_per_head: tl.tensor,
@@ -70,10 +74,12 @@ def portable_forward(
         top = tl.full([ROWS], float("-inf"), tl.float32)
         total = tl.zeros([ROWS], tl.float32)
         acc = tl.zeros([ROWS, DIM_V], tl.float32)
-        first, end = seen_blocks(band, row, ROWS, KEYS, AT_LEAST=1)
-        for key in range(first * KEYS, end * KEYS, KEYS):
+        first, end, stride = in_steps(mods, listed_blocks(mods, sequence, head, band, row, ROWS, KEYS, 1), KEYS)
+        for place in range(first, end, stride):
+            key, is_partial = key_at(mods, place, KEYS)
             scores = score_product(queries, load_tile(k, sequence.keys, kv_head, key, table))
             scores = adjust(scores, scoring, descale, slope, position(band, row) - key, down, across)
+            scores = modify(scores, mods, Site(sequence, head, is_partial), row, key, down, across)
             scores = mask(scores, band, row, key, down, across)
             top, exponent, decay = raise_top(scores, top, unit_of(scoring, descale), scoring.boost)
             weights = weigh(scores, exponent)
@@ -93,6 +99,7 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
     settings = tuning.portable_settings(problem, card, persistent=persistent)
     resident = card.multiprocessors * settings.resident
     deal = deal_tiles(problem, settings.rows, resident, "pairs" if persistent else "singles")
+    listed = listed_mods(problem, card, deal, settings.rows, settings.keys)
     # TMA stores from shared memory, and the settings leave room only for a tile like that of Q.
     stores_by_tma = use_tma and problem.result_dtype == problem.q.dtype
     out = (
@@ -114,6 +121,7 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
         "lse": lse,
         "scoring": scoring_of(problem, fp8_weights=problem.q.itemsize == 1),
         "dropout": dropout_of(problem),
+        "mods": listed.mods,
         **deal.arguments,
         "DIM_V": block_width(problem.dim_v, least),
         "CACHED": problem.is_cached,
@@ -121,4 +129,5 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
         **settings_arguments(settings, persistent=persistent),
     }
     launch = Launch(portable_forward, deal.programs, arguments)
-    return Plan((*deal.preparation, launch, *short_launches(problem, card, out, lse)), lambda: (out.contiguous(), lse))
+    launches = (*deal.preparation, *listed.launches, launch, *short_launches(problem, card, out, lse))
+    return Plan(launches, lambda: (out.contiguous(), lse))

@@ -38,9 +38,10 @@ def forward(run: Callable[[Problem], tuple[Tensor, Tensor]], problem: Problem) -
 
 
 def backward(run: Callable[[Problem, Outcome], Gradients], problem: Problem, outcome: Outcome) -> Gradients:
-    dq, dk, dv, d_sinks = run(_widened(problem), outcome._replace(out=outcome.out.float(), d_out=outcome.d_out.float()))
+    wide = outcome._replace(out=outcome.out.float(), d_out=outcome.d_out.float())
+    dq, dk, dv, d_sinks, captured = run(_widened(problem), wide)
     d_sinks = d_sinks.bfloat16() if problem.sinks is None else d_sinks
-    return Gradients(dq.bfloat16(), dk.bfloat16(), dv.bfloat16(), d_sinks)
+    return Gradients(dq.bfloat16(), dk.bfloat16(), dv.bfloat16(), d_sinks, captured)
 
 
 def _widened(problem: Problem) -> Problem:

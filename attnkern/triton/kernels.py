@@ -66,6 +66,8 @@ class Kernel(NamedTuple):
     def input_objections(self, problem: Problem) -> Iterator[str]:
         if self.plan_backward is None:
             yield from _training_objections(problem)
+        if problem.mods is not None and problem.mods.opaque is not None:
+            yield problem.mods.opaque.reason
         if problem.q.dtype not in self.dtypes:
             yield f"takes {', '.join(map(str, self.dtypes))}, not {problem.q.dtype}"
         for names, dim, most in zip(("q and k", "v"), (problem.dim, problem.dim_v), self.head_dims, strict=True):

@@ -192,6 +192,10 @@ def portable_backward_settings(problem: Problem, card: Card) -> BackwardSettings
     return look_up(problem, BACKWARD_SM90 if card.capability == (9, 0) else BACKWARD_OTHER)
 
 
+def captured_gradient_settings(problem: Problem, card: Card) -> PortableSettings:
+    return portable_backward_settings(problem, card).for_queries._replace(stages=1)
+
+
 def look_up(problem: Problem, *tables: Mapping[HeadDims, Settings]) -> Settings:
     rows = itertools.chain.from_iterable(table.items() for table in tables)
     return next(row for (dim, dim_v), row in rows if problem.dim <= dim and problem.dim_v <= dim_v)

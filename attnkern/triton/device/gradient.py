@@ -9,6 +9,7 @@ import triton.language as tl
 
 from attnkern.triton.device.dropout import Dropout
 from attnkern.triton.device.masking import Band, mask, position
+from attnkern.triton.device.mods import Mods, Site, hide, modify, tile_pairs
 from attnkern.triton.device.schedule import Tile
 from attnkern.triton.device.scoring import Scoring, add_alibi, scale_and_cap
 from attnkern.triton.device.softmax import LOG2_E
@@ -54,10 +55,16 @@ def weigh_again(
     column: tl.tensor,
     down: tl.tensor,
     across: tl.tensor,
+    mods: "Mods | None" = None,
+    site: "Site | None" = None,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The weights of a tile, and their sensitivity: each weight times the derivative of its soft cap."""
-    capped = mask(scale_and_cap(products, scoring), band, row, column, down, across)
+    """The weights of a tile, and their sensitivity: each weight times the derivatives of its soft cap and its mod."""
+    capped = scale_and_cap(products, scoring)
+    if mods is None:
+        capped = mask(capped, band, row, column, down, across)
     scores = add_alibi(capped, scoring, slope, position(band, row) - column, down, across)
+    if mods is not None:
+        scores, mod_slope = _modify_again(scores, mods, site, band, row, column, down, across)
     exponent = tl.fma(scores, scoring.unit * LOG2_E, offset)
     # No weight is above 1, whatever the rounding. The mask covers the columns past the end, and this the rows.
     ceiling = tl.where(down < band.seq_q - row, 0.0, float("-inf"))
@@ -66,21 +73,63 @@ def weigh_again(
     if scoring.softcap is not None:
         tanh = capped * (1 / scoring.softcap)
         sensitivity *= tl.maximum(1 - tanh * tanh, 0.0)
+    if mods is not None and mods.has_slope:
+        # The slope of a hidden pair may be anything.
+        sensitivity = tl.where(weights == 0, 0.0, sensitivity * mod_slope)
     return weights, sensitivity
 
 
 @triton.jit
-def drop(weights: tl.tensor, sensitivity: tl.tensor, is_kept: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The sign of the sensitivity remembers the mask for `score_gradient`, at no cost in registers."""
-    return tl.where(is_kept, weights, 0.0), tl.where(is_kept, sensitivity, -sensitivity)
+def _modify_again(
+    scores: tl.tensor,
+    mods: Mods,
+    site: Site,
+    band: Band,
+    row: tl.tensor,
+    column: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The masked logits, and the slope of the score function."""
+    if mods.has_slope:
+        pairs = tile_pairs(mods, site.sequence, site.head, row, column, down, across)
+        logits, mod_slope = mods.sloped(scores, pairs, mods.captured)
+        logits = hide(tl.broadcast(logits, scores)[0], mods, pairs, site.is_partial)
+    else:
+        logits, mod_slope = modify(scores, mods, site, row, column, down, across), 1.0
+    # A ceiling would let through the NaN that a score function may give the rows past the end.
+    if mods.has_score and band.seq_q - row < scores.shape[0]:
+        logits = tl.where((down < band.seq_q - row)[:, None], logits, float("-inf"))
+    return mask(logits, band, row, column, down, across), mod_slope
+
+
+@triton.jit
+def drop(
+    weights: tl.tensor, sensitivity: tl.tensor, is_kept: tl.tensor, mods: "Mods | None" = None
+) -> tuple[tl.tensor, tl.tensor]:
+    """The sign of the sensitivity remembers the mask for `score_gradient`, at no cost in registers.
+
+    A mod's slope has a sign of its own. The weights then remember it, by being 0.
+    """
+    weights = tl.where(is_kept, weights, 0.0)
+    if mods is None or not mods.has_slope:
+        sensitivity = tl.where(is_kept, sensitivity, -sensitivity)
+    return weights, sensitivity
 
 
 @triton.jit
 def score_gradient(
-    sensitivity: tl.tensor, d_weights: tl.tensor, delta: tl.tensor, dropout: "Dropout | None"
+    sensitivity: tl.tensor,
+    d_weights: tl.tensor,
+    delta: tl.tensor,
+    dropout: "Dropout | None",
+    mods: "Mods | None" = None,
+    weights: "tl.tensor | None" = None,
 ) -> tl.tensor:
     """For the scaled scores: dQ and dK take the scale once they are summed."""
-    if dropout is not None:
+    if dropout is not None and mods is not None and mods.has_slope:
+        d_weights = tl.where(weights == 0, 0.0, d_weights * dropout.gain)
+    elif dropout is not None:
         d_weights = tl.where(sensitivity > 0, d_weights * dropout.gain, 0.0)
         sensitivity = tl.abs(sensitivity)
     return sensitivity * (d_weights - delta)
