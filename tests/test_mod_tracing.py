@@ -172,6 +172,7 @@ SCORES = {
     "chained": lambda s, b, h, q, k: s + TABLE[b][h][q][k] * TABLE[:, h][..., k][b, 0] - TABLE[1, h, q][k],
     "read twice": lambda s, b, h, q, k: torch.tanh(s * SLOPES[h]) / SLOPES[2 - h],
     "views": lambda s, b, h, q, k: s * (2 * SLOPES).exp()[h] + TABLE.mT[b, h, q, k] + SLOPES.sum(),
+    "constants that must be real": lambda s, b, h, q, k: s * math.log(torch.tensor(3)) + (SLOPES * torch.ones(()))[h],
     "buckets": _t5_bucket,
     "no_grad": _partly_without_gradient,
     "ignores the score": lambda s, b, h, q, k: SLOPES[h] * q,

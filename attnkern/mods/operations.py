@@ -189,7 +189,7 @@ _OPERATIONS: dict[str, Operation] = {
     "neg negative": promoting(operator.neg),
     "abs absolute": promoting(abs),
     "sign sgn": promoting(formulas.sign),
-    "square": promoting(lambda x: x * x),
+    "square": lambda x: promoting(formulas.power)(x, 2),
     "min minimum": partial(_extreme, "min"),
     "max maximum": partial(_extreme, "max"),
     "clamp clip": _clamp,

@@ -15,6 +15,7 @@ from attnkern.mods.traced import FULL, PARTIAL, BlockGrid, Opaque, Request, Trac
 
 Mod = Callable[..., Any]
 _PARAMETERS = {"mask_mod": "b, h, q_idx, kv_idx", "score_mod": "score, b, h, q_idx, kv_idx"}
+_CHANGE_NOTHING = ("const bool True; return %0", "score float32; return %0", "score float64; return %0")
 
 
 class _Traced(NamedTuple):
@@ -59,32 +60,37 @@ def new_recorder(q: Tensor, tensors: list[Tensor]) -> Recorder:
 def _trace(name: str, mod: Mod | None, bias: Tensor | None, q: Tensor, tensors: list[Tensor]) -> _Traced:
     if mod is None and bias is None:
         return _Traced()
-    known, recorder = len(tensors), new_recorder(q, tensors)
-    try:
-        result = recorder.encode(_record(name, mod, bias, recorder))
-        outcome = lowered(_recording(recorder, result), score_dtype(q) if name == "score_mod" else None)
-    except Exception as error:
-        # It may only have minded the proxies. If it fails on tensors too, the caller hears of that.
-        outcome = error.operation if isinstance(error, Untraceable) else f"what torch.fx cannot trace ({error})"
-        is_recorded = False
-    else:
-        is_recorded = True
+    outcome = _lower(name, mod, bias, q, tensors)
+    if isinstance(outcome, str):
+        # It may need its constants to be real tensors, as `torch.tensor(2.0).log().item()` does.
+        outcome = _lower(name, mod, bias, q, tensors, anchor=torch.empty((), device="cpu"))
     if isinstance(outcome, Program):
         if name == "mask_mod":
             _check_mask_dtype(outcome.steps[outcome.results[0]].dtype)
         return _Traced(None if outcome.text in _CHANGE_NOTHING else outcome)
     assert mod is not None
-    del tensors[known:]
-    # A backward pass must get the mod as it is now, and a closure may change before then.
-    frozen = _frozen(name, mod, q) if is_recorded else mod
+    frozen = _frozen(name, mod, q)
     reason = f"{name} uses {outcome}, which cannot be lowered into a kernel"
     return _Traced(_trace(name, None, bias, q, tensors).program, reason, frozen, _probe(name, frozen, q))
 
 
-_CHANGE_NOTHING = ("const bool True; return %0", "score float32; return %0", "score float64; return %0")
+def _lower(
+    name: str, mod: Mod | None, bias: Tensor | None, q: Tensor, tensors: list[Tensor], anchor: Tensor | None = None
+) -> Program | str:
+    """Without a Program, it names the obstacle and leaves `tensors` as they were."""
+    known, recorder = len(tensors), new_recorder(q, tensors)
+    try:
+        result = recorder.encode(_record(name, mod, bias, recorder, anchor))
+        outcome = lowered(_recording(recorder, result), score_dtype(q) if name == "score_mod" else None)
+    except Exception as error:
+        # It may only have minded the proxies. If it fails on tensors too, the caller hears of that.
+        outcome = error.operation if isinstance(error, Untraceable) else f"what torch.fx cannot trace ({error})"
+    if isinstance(outcome, str):
+        del tensors[known:]
+    return outcome
 
 
-def _record(name: str, mod: Mod | None, bias: Tensor | None, recorder: Recorder) -> Any:
+def _record(name: str, mod: Mod | None, bias: Tensor | None, recorder: Recorder, anchor: Tensor | None) -> Any:
     score, b, h, q_idx, kv_idx, row = recorder.new_inputs()
     element = None
     if bias is not None:
@@ -95,7 +101,7 @@ def _record(name: str, mod: Mod | None, bias: Tensor | None, recorder: Recorder)
         score = score + element.to(score_dtype(recorder.like))
     if mod is None:
         return score if name == "score_mod" else element
-    with InsideMod(b):
+    with InsideMod(b if anchor is None else anchor):
         result = mod(score, b, h, q_idx, kv_idx) if name == "score_mod" else mod(b, h, q_idx, kv_idx)
     return result if name == "score_mod" or element is None else element & result
 
@@ -113,8 +119,12 @@ def _dtype_of(recorder: Recorder, position: int) -> torch.dtype:
 
 
 def _frozen(name: str, mod: Mod, q: Tensor) -> Mod:
+    """A backward pass must get the mod as it is now, and a closure may change before then."""
     recorder = new_recorder(q, [])
-    return replay_of(name, recorder, _record(name, mod, None, recorder))
+    try:
+        return replay_of(name, recorder, _record(name, mod, None, recorder, anchor=q))
+    except Exception:
+        return mod
 
 
 def replay_of(name: str, recorder: Recorder, result: Any, *, keeps_symbols: bool = False) -> Mod:
