@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import attnkern
-from attnkern.flex import inductor, limits, passes
+from attnkern.flex import compiling, limits, passes
 from attnkern.validation import validate
 from benchmarks.harness import gradient_oracle
 from tests.test_flex import DEVICE, compilations, inputs, unallocated
@@ -37,7 +37,7 @@ def check(variant, q, k, v, return_lse=False, deterministic=False, **options):
 def unfused(monkeypatch):
     """Lets flex_inductor train on any device: everything before Inductor runs, and then the graph runs as it stands."""
     compile_ = torch.compile
-    monkeypatch.setattr(inductor, "_COMPILED", {})
+    monkeypatch.setattr(compiling, "_COMPILED", {})
     monkeypatch.setattr(torch, "compile", lambda f, options, **rest: compile_(f, backend="aot_eager", **rest))
     monkeypatch.setitem(vars(attnkern.registry.named("flex_inductor")), "objections", limits.eager_objections)
 
@@ -76,7 +76,7 @@ SHARING = [check_lengths_and_windows_share_one_compilation, check_values_share_o
 @pytest.mark.parametrize("check_sharing", SHARING)
 def test_traced(unfused, check_sharing):
     check_sharing()
-    assert len(inductor._COMPILED) == 2
+    assert len(compiling._COMPILED) == 2
 
 
 @pytest.mark.gpu
@@ -178,7 +178,7 @@ def test_a_second_derivative_is_refused(variant):
 def test_opcheck(variant):
     op = getattr(torch.ops.attnkern, f"{variant}_forward")
     options = every_option(2) if variant == EAGER else {}
-    results = torch.library.opcheck(op, tuple(validate(*leaves(), causal=True, return_lse=True, **options)))
+    results = torch.library.opcheck(op, tuple(validate(*leaves(), causal=True, return_lse=True, **options))[:-1])
     assert set(results.values()) == {"SUCCESS"}
 
 

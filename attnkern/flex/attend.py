@@ -1,4 +1,4 @@
-"""The one call of `flex_attention`. Both variants run this function: one as it stands, one compiled."""
+"""The one call of FlexAttention's forward operator. Both variants run this function: one as it stands, one compiled."""
 
 import contextlib
 import math
@@ -8,15 +8,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from torch._higher_order_ops.flex_attention import flex_attention
+from torch.nn.attention.flex_attention import BlockMask
 
-from attnkern.flex import masks
+from attnkern.flex import mods
 from attnkern.flex.blocks import BLOCK, BlockLists
 from attnkern.flex.operands import Operands
 from attnkern.flex.scoring import kernel_scale, score_mod
 from attnkern.variant import Result
 
-# While it traces, PyTorch sets process-wide flags that break compiled calls in other threads. Eager Flex traces too.
+LN2 = math.log(2)
+# The public `flex_attention` fills these in, and the kernels' templates have no defaults.
+REQUIRED_OPTIONS = {
+    "PRESCALE_QK": False,
+    "ROWS_GUARANTEED_SAFE": False,
+    "BLOCKS_ARE_CONTIGUOUS": False,
+    "WRITE_DQ": True,
+    "OUTPUT_LOGSUMEXP": True,
+    "OUTPUT_MAX": False,
+}
+# While it traces, PyTorch sets process-wide flags that break compiled calls in other threads.
 _LOCK = threading.RLock()
 
 
@@ -27,20 +38,21 @@ def isolated(device: torch.device) -> Iterator[None]:
         yield
 
 
-def attend(operands: Operands, kernel_options: Any = None) -> Result:
+def attend(operands: Operands, kernel_options: dict[str, Any]) -> Result:
+    """The public function would compile even an eager call, under one limit on recompilations for every mod."""
     q, k, v, sinks = operands.q, operands.k, operands.v, operands.sinks
-    out, aux = flex_attention(
+    needs_lse = operands.return_lse or sinks is not None
+    mask_mod = mods.mask_mod(operands.lowest, operands.highest, operands.mask)
+    out, lse_base_2, _ = flex_attention(
         q,
         k,
         v,
-        score_mod=score_mod(operands.scoring),
-        block_mask=block_mask(q, k, masks.band(operands.lowest, operands.highest), operands.blocks),
-        scale=kernel_scale(operands.scoring, operands.dim),
-        enable_gqa=q.shape[1] != k.shape[1],
-        kernel_options=kernel_options,
-        return_aux=AuxRequest(lse=operands.return_lse or sinks is not None),
+        mods.score_mod(score_mod(operands.scoring), operands.score),
+        block_mask(q, k, mask_mod, operands.blocks).as_tuple(),
+        kernel_scale(operands.scoring, operands.dim),
+        {**REQUIRED_OPTIONS, "OUTPUT_LOGSUMEXP": needs_lse, **kernel_options},
     )
-    lse = aux.lse
+    lse = lse_base_2 * LN2 if needs_lse else None
     if sinks is not None:
         assert lse is not None
         out, lse = _with_sinks(out, lse, sinks[:, None])

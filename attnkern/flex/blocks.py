@@ -33,7 +33,7 @@ class Band(NamedTuple):
 
     @property
     def table_shape(self) -> tuple[int, int]:
-        return _table_size(self.seq_q), _table_size(self.seq_k)
+        return table_size(self.seq_q), table_size(self.seq_k)
 
 
 class Ranges(NamedTuple):
@@ -77,7 +77,7 @@ def _lists(
     keys_of: Callable[[Tensor], tuple[Tensor, Tensor]], seq_q: int, seq_k: int, device: torch.device
 ) -> BlockLists:
     """`keys_of` gives the start and stop of each query's keys. Neither falls, so a block's two ends settle its row."""
-    rows, columns = _table_size(seq_q), _table_size(seq_k)
+    rows, columns = table_size(seq_q), table_size(seq_k)
     first_query = torch.arange(0, rows * BLOCK, BLOCK, dtype=torch.int32, device=device).view(1, 1, rows, 1)
     start_of_first, stop_of_first = keys_of(first_query.clamp(max=seq_q - 1))
     start_of_last, stop_of_last = keys_of((first_query + (BLOCK - 1)).clamp(max=seq_q - 1))
@@ -101,7 +101,7 @@ def _lists(
     return BlockLists((seen - full).view(1, 1, rows), partial_indices, full.view(1, 1, rows), full_indices)
 
 
-def _table_size(tokens: int) -> int:
+def table_size(tokens: int) -> int:
     """At least two blocks, because a size of 1 would be compiled separately."""
     return max(2, -(-tokens // BLOCK))
 

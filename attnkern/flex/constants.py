@@ -20,8 +20,8 @@ MAX_CACHED_BLOCKS = 1 << 18
 T = TypeVar("T")
 
 
-def integer(value: int, device: torch.device) -> Tensor:
-    return _get(_scalar, (value, torch.int32), device)
+def integer(value: int, device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
+    return _get(_scalar, (value, dtype), device)
 
 
 def real(value: float, device: torch.device) -> Tensor:
@@ -33,26 +33,33 @@ def block_lists(band: Band, device: torch.device) -> BlockLists:
     return _get(blocks.block_lists, (band,), device, keep=rows * columns <= MAX_CACHED_BLOCKS)
 
 
+def place_of(device: torch.device) -> Hashable | None:
+    """What an entry belongs to, or None while a cache must be neither read nor filled."""
+    # A tracer's tensors have no data, and must neither enter a cache nor meet its real ones.
+    if torch._guards.detect_fake_mode() is not None:
+        return None
+    if device.type != "cuda":
+        return device
+    # A graph must own what it reads, since it outlives any entry; and what it builds is empty until a replay.
+    if torch.cuda.is_current_stream_capturing():
+        return None
+    # Each stream has its own entries: another could read one before it is written, or after it is freed.
+    return device, torch.cuda.current_stream(device).cuda_stream
+
+
 def _scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full((), value, dtype=dtype, device=device)
 
 
 def _get(build: Callable[..., T], arguments: tuple[Hashable, ...], device: torch.device, keep: bool = True) -> T:
-    # A tracer's tensors have no data, and must neither enter the cache nor meet its real ones.
-    keep = keep and torch._guards.detect_fake_mode() is None
-    stream = None
-    if device.type == "cuda":
-        # Each stream has its own entries: another could read one before it is written, or after it is freed.
-        stream = torch.cuda.current_stream(device).cuda_stream
-        # A graph must own what it reads, since it outlives any entry; and what it builds is empty until a replay.
-        keep = keep and not torch.cuda.is_current_stream_capturing()
-    return cast(T, (_cached if keep else _build)(build, arguments, device, stream))
+    place = place_of(device)
+    return (
+        cast(T, _cached(build, arguments, device, place)) if place is not None and keep else build(*arguments, device)
+    )
 
 
-def _build(build: Callable[..., Any], arguments: tuple[Hashable, ...], device: torch.device, stream: int | None) -> Any:
+@functools.lru_cache(MAX_ENTRIES)
+def _cached(build: Callable[..., Any], arguments: tuple[Hashable, ...], device: torch.device, place: Hashable) -> Any:
     # An ordinary tensor serves both inside and outside inference mode.
     with torch.inference_mode(False):
         return build(*arguments, device)
-
-
-_cached = functools.lru_cache(MAX_ENTRIES)(_build)

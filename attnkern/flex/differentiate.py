@@ -10,57 +10,69 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._higher_order_ops.flex_attention import flex_attention_backward
+from torch.utils import _pytree as pytree
 
-from attnkern.flex import masks
-from attnkern.flex.attend import block_mask
+from attnkern.flex import mods
+from attnkern.flex.attend import LN2, REQUIRED_OPTIONS, block_mask
 from attnkern.flex.blocks import BlockLists
+from attnkern.flex.documents import Places
+from attnkern.flex.mods import Mod
 from attnkern.flex.operands import BackwardOperands, Operands
 from attnkern.flex.scoring import Scoring, derivative, kernel_scale, score_mod
+from attnkern.flex.tables import Table
+from attnkern.mods.program import Program
 from attnkern.problem import Gradients
 from attnkern.sinks import sink_terms
 
-_LN2 = math.log(2)
-# `flex_attention` fills these in, and the kernel's template has no defaults.
-_REQUIRED_OPTIONS = {
-    "PRESCALE_QK": False,
-    "ROWS_GUARANTEED_SAFE": False,
-    "BLOCKS_ARE_CONTIGUOUS": False,
-    "WRITE_DQ": True,
-    "OUTPUT_LOGSUMEXP": True,
-    "OUTPUT_MAX": False,
-}
-
-# Those of q, k and v, shaped like the Operands, and each row's part in that of its sink.
-RawGradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
+# Those of q, k and v, shaped like the Operands; each row's part in that of its sink; and those of the learned views.
+RawGradients = tuple[Tensor, Tensor, Tensor, Tensor | None, list[Tensor]]
 
 
 def differentiate(operands: Operands, backward: BackwardOperands, kernel_options: dict[str, Any]) -> RawGradients:
     """The output and the lse already count the sinks, so the operator needs to know nothing of them."""
     # The operator's lse is in base 2.
-    lse, d_lse = backward.lse / _LN2, None if backward.d_lse is None else backward.d_lse * _LN2
+    lse, d_lse = backward.lse / LN2, None if backward.d_lse is None else backward.d_lse * LN2
     # It only sums `out * d_out`, and would round that sum to the dtype of the two. Compiled, the cast copies nothing.
     out = backward.out.float()
-    d_q, d_k, d_v = _call_operator(
+    d_q, d_k, d_v, *d_views = _call_operator(
         [operands.q, operands.k, operands.v, out, lse, backward.d_out, d_lse],
         [*operands.blocks],
         [*backward.query_blocks],
-        [operands.lowest, operands.highest],
+        [operands.lowest, operands.highest, _as_lists(operands.mask)],
         [*operands.scoring],
+        _as_lists(operands.score),
         kernel_scale(operands.scoring, operands.dim),
         kernel_options,
     )
-    return d_q, d_k, d_v, None if operands.sinks is None else sink_terms(operands.sinks, backward.lse, _delta(backward))
+    terms = None if operands.sinks is None else sink_terms(operands.sinks, backward.lse, _delta(backward))
+    return d_q, d_k, d_v, terms, d_views
 
 
 def finished(raw: RawGradients, operands: Operands) -> Gradients:
     """Never compiled: the order of a compiled sum is tuned by timing, and so may differ from run to run."""
-    d_q, d_k, d_v, terms = raw
+    d_q, d_k, d_v, terms, d_views = raw
     return Gradients(
         q=d_q[..., : operands.dim].transpose(1, 2).contiguous(),
         k=d_k[..., : operands.dim].transpose(1, 2).contiguous(),
         v=d_v[..., : operands.dim_v].transpose(1, 2).contiguous(),
         sinks=d_q.new_empty(0) if terms is None else terms.sum((0, 2)),
+        captured=tuple(d_views),  # still to be summed for each tensor
     )
+
+
+def _as_lists(mod: Mod | None) -> list[Any] | None:
+    """A graph's node can hold neither a Program nor a NamedTuple."""
+    if mod is None:
+        return None
+    places = None if mod.places is None else [*mod.places]
+    return [mod.program.text, [[*table] for table in mod.tables], places, mod.wanted]
+
+
+def _as_mod(lists: Sequence[Any] | None) -> Mod | None:
+    if lists is None:
+        return None
+    text, tables, places, wanted = lists
+    return Mod(Program.parse(text), [Table(*table) for table in tables], places and Places(*places), tuple(wanted))
 
 
 # Dynamo cannot trace the operator with functions for mods. The tracer after it can, and Inductor fuses what it finds.
@@ -69,32 +81,54 @@ def _call_operator(
     tensors: Sequence[Any],
     key_blocks: Sequence[Tensor],
     query_blocks: Sequence[Tensor],
-    diagonals: Sequence[Tensor],
+    masking: Sequence[Any],
     scoring: Sequence[Tensor | None],
+    score_lists: Sequence[Any] | None,
     scale: float,
     kernel_options: dict[str, Any],
-) -> tuple[Tensor, Tensor, Tensor]:
-    score_tensors = tuple(tensor for tensor in scoring if tensor is not None)
+) -> tuple[Tensor, ...]:
+    """The gradients of q, k and v, and then of each of `mods.learned_views`."""
+    score = _as_mod(score_lists)
+    learned = mods.learned_views(score)
+    mask_tensors, bind_mask = _lifted([*masking[:2], _as_mod(masking[2])])
+    score_tensors, bind_score = _lifted([Scoring(*scoring), score])
+    positions = [next(at for at, tensor in enumerate(score_tensors) if tensor is view) for view in learned]
+    # A mod can use a size that varies only if it is handed that too.
+    score_arguments = (*score_tensors, *(view.shape[0] for view in learned if isinstance(view.shape[0], torch.SymInt)))
 
-    # The operator's mods capture nothing: it hands them their tensors as further arguments.
-    def bound(factory: Callable[[Scoring], Any], handed: Sequence[Tensor]) -> Any:
-        remaining = iter(handed)
-        return factory(Scoring(*(None if tensor is None else next(remaining) for tensor in scoring)))
-
-    def mask(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
-        return masks.band(lowest, highest)(b, h, q_idx, kv_idx)
+    def mask(*arguments: Tensor) -> Tensor:
+        return mods.mask_mod(*bind_mask(arguments[4:]))(*arguments[:4])
 
     def modify(*arguments: Tensor) -> Tensor:
-        return bound(score_mod, arguments[5:])(*arguments[:5])
+        built_in, mod = bind_score(arguments[5:])
+        return mods.score_mod(score_mod(built_in), mod)(*arguments[:5])
 
     def gradients(*arguments: Tensor) -> list[Tensor | None]:
-        """One for each argument of `modify`. Only the score has any."""
-        return [bound(derivative, arguments[6:])(*arguments[:6]), *[None] * (4 + len(score_tensors))]
+        """One for each argument of `modify`."""
+        built_in, mod = bind_score(arguments[6:])
+        (raw, b, h, q_idx, kv_idx, gradient), sums = arguments[:6], {}
+        pair = raw, b, h, q_idx, kv_idx
+        if mod is not None:
+            gradient, found = mods.gradients(mod, score_mod(built_in)(*pair), pair[1:], gradient)
+            sums = dict(zip(positions, found, strict=True))
+        return [derivative(built_in)(*pair, gradient), *[None] * 4, *map(sums.get, range(len(score_arguments)))]
 
     blocks = block_mask(tensors[0], tensors[1], mask, BlockLists(*key_blocks), BlockLists(*query_blocks)).as_tuple()
-    options = {**_REQUIRED_OPTIONS, **kernel_options}
-    arguments: tuple[Any, ...] = (*tensors, modify, gradients, blocks, scale, options, score_tensors, tuple(diagonals))
-    return flex_attention_backward(*arguments)[:3]
+    options = {**REQUIRED_OPTIONS, **kernel_options}
+    arguments: tuple[Any, ...] = (*tensors, modify, gradients, blocks, scale, options, score_arguments, mask_tensors)
+    results: tuple[Any, ...] = flex_attention_backward(*arguments)
+    return *results[:3], *(results[3][position] for position in positions)
+
+
+def _lifted(tree: Any) -> tuple[tuple[Tensor, ...], Callable[[Sequence[Tensor]], Any]]:
+    """The operator's mods capture nothing. So: the tensors to hand them, and how to rebuild `tree` from those."""
+    leaves, shape = pytree.tree_flatten(tree)
+
+    def bind(handed: Sequence[Tensor]) -> Any:
+        remaining = iter(handed)
+        return pytree.tree_unflatten([next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves], shape)
+
+    return tuple(leaf for leaf in leaves if isinstance(leaf, Tensor)), bind
 
 
 def _delta(backward: BackwardOperands) -> Tensor:

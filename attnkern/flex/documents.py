@@ -10,6 +10,15 @@ from attnkern.problem import Problem
 from attnkern.spans import Spans, locate, spans_of
 
 
+class Places(NamedTuple):
+    """Each is int32 `[seq_q]`: where the query is in its sequence, and where that sequence's keys are."""
+
+    sequence: Tensor
+    row: Tensor
+    first_key: Tensor
+    last_key: Tensor
+
+
 class Documents(NamedTuple):
     spans: Spans
     ranges: Ranges
@@ -37,3 +46,10 @@ class Documents(NamedTuple):
         start, stop, _ = self.ranges
         queries = torch.arange(start.shape[0], dtype=torch.int32, device=start.device)
         return start - queries, stop - queries - 1
+
+    def places(self) -> Places:
+        """A query outside every sequence takes the place of the nearest one inside."""
+        start_q, length_q, start_k, length_k = (field[self.sequence] for field in self.spans[:4])
+        row = torch.arange(start_q.shape[0], device=start_q.device) - start_q
+        fields = self.sequence, row.minimum(length_q - 1).clamp(min=0), start_k, start_k + length_k - 1
+        return Places(*(field.int() for field in fields))

@@ -1,7 +1,6 @@
 """Runs FlexAttention unfused: it holds every score in memory."""
 
 import contextlib
-import warnings
 
 import torch
 from torch._C import DispatchKey
@@ -21,9 +20,8 @@ _VMAP_KEYS = (
 
 
 def forward(operands: Operands) -> Result:
-    with _vmap_switched_on(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
-        out, lse = attend(operands)
+    with _vmap_switched_on():
+        out, lse = attend(operands, {})
     # Autograd forbids a change in place to a view that an op returns.
     return out.detach(), None if lse is None else lse.detach()
 

@@ -1,37 +1,44 @@
 """Runs FlexAttention compiled, with one compilation for each kind of problem, whatever its lengths and values."""
 
-import types
-from collections.abc import Callable, Hashable
-from typing import Any
+import functools
+from collections.abc import Hashable, Iterator
 
-import torch
+from torch import Tensor
 from torch._dynamo import maybe_mark_dynamic
-from torch._dynamo.exc import FailOnRecompileLimitHit
 from torch.nn.functional import pad
 
-from attnkern.flex import tuning
+from attnkern.flex import compiling, list_cache, sparsity, tuning
 from attnkern.flex.attend import attend
 from attnkern.flex.blocks import BLOCK, BlockLists
 from attnkern.flex.differentiate import RawGradients, differentiate, finished
+from attnkern.flex.documents import Places
+from attnkern.flex.mods import Mod
 from attnkern.flex.operands import BackwardOperands, Operands
 from attnkern.flex.tuning import KernelOptions
 from attnkern.problem import Gradients
 from attnkern.variant import Result, Unsupported
 
-_SWITCHED_OFF = "variant 'flex_inductor' cannot run: torch.compile is switched off, and would run it unfused"
 _SHORTEST_CPU_TABLE = 1 << 16
-_COMPILED: dict[Hashable, Callable[..., Any]] = {}
+_ATOMICS = "variant 'flex_inductor' cannot be deterministic: it sums the gradients of captured tensors with atomics"
 
 
 def forward(operands: Operands) -> Result:
-    _mark_lengths_dynamic(operands)
-    if operands.lowest.ndim and operands.q.is_cpu:
+    if operands.mask is not None:
+        operands, _ = _following_the_mask(operands, both_ways=False)
+    if operands.q.is_cpu:
         operands = _with_fixed_tables(operands)
+    _mark_lengths_dynamic(operands)
     options = tuning.forward_options(operands) if operands.q.is_cuda else {}
-    return _run(_fused_forward, _kind(operands, options), (operands, options))
+    return compiling.run(_fused_forward, _kind(operands, options), (operands, options))
 
 
 def backward(operands: Operands, backward: BackwardOperands) -> Gradients:
+    if backward.deterministic and operands.score is not None and operands.score.wanted:
+        # PyTorch's switch was turned on after the forward pass, which would have objected.
+        raise Unsupported(_ATOMICS)
+    if operands.mask is not None:
+        operands, query_blocks = _following_the_mask(operands, both_ways=True)
+        backward = backward._replace(query_blocks=query_blocks)
     _mark_lengths_dynamic(operands)
     _mark_lists_dynamic(backward.query_blocks)
     for tensor in (backward.out, backward.lse, backward.d_out, backward.d_lse):
@@ -39,21 +46,33 @@ def backward(operands: Operands, backward: BackwardOperands) -> Gradients:
             maybe_mark_dynamic(tensor, (0, 2))
     options = tuning.backward_options(operands)
     kind = (_kind(operands, options), backward.d_lse is None, backward.d_out.stride(1) < backward.d_out.stride(2))
-    # The kernel has no atomics. What could vary is the order of the sums before it, which Inductor tunes by timing.
-    raw = _run(_fused_backward, kind, (operands, backward, options), backward.deterministic)
+    # The kernel then has no atomics. What could vary is the order of earlier sums, which Inductor tunes by timing.
+    raw = compiling.run(_fused_backward, kind, (operands, backward, options), backward.deterministic)
     return finished(raw, operands)
 
 
-def _run(function: Any, kind: Hashable, arguments: tuple[Any, ...], deterministic: bool = False) -> Any:
-    key = (function, kind, deterministic)
-    if (compiled := _COMPILED.get(key)) is None:
-        compiled = _COMPILED[key] = _compile_afresh(function, deterministic)
-    try:
-        return compiled(*arguments)
-    except FailOnRecompileLimitHit:
-        # Dynamo also recompiles for global state, such as the thread count, and the user may lower its limit.
-        compiled = _COMPILED[key] = _compile_afresh(function, deterministic)
-        return compiled(*arguments)
+def _following_the_mask(operands: Operands, both_ways: bool) -> tuple[Operands, BlockLists]:
+    """With the mask's lists of keys. With `both_ways`, the second result has those of queries."""
+    assert operands.sparsity is not None
+    if (mods := operands.sparsity.settled) is not None and mods.grid is not None:
+        lists = sparsity.lists_of(
+            sparsity.kinds_of_grid(mods.grid, operands.q.shape[2], operands.k.shape[2]), both_ways
+        )
+        # The lists now stand for the grid, which the kernel need not load.
+        operands = operands._replace(mask=Mod.of(mods.mask, mods.tensors, None))
+    else:
+        classify = _classify_compiled if operands.q.is_cuda else sparsity.classify
+        lists = list_cache.block_lists(operands, functools.partial(sparsity.kinds_of, classify=classify), both_ways)
+    return operands._replace(blocks=lists[0]), lists[-1]
+
+
+def _classify_compiled(lowest: Tensor, highest: Tensor, mask: Mod, pairs: sparsity.Pairs) -> Tensor:
+    for tensor in (lowest, highest, pairs.b, pairs.h, pairs.queries, *_vectors(mask)):
+        if tensor.ndim:
+            maybe_mark_dynamic(tensor, 0)
+    maybe_mark_dynamic(pairs.keys, (0, 1))
+    kind = (lowest.device, _kind_of_mod(mask), len(pairs.b) == 1, len(pairs.h) == 1)
+    return compiling.run(_fused_classify, kind, (lowest, highest, mask, pairs))
 
 
 def _mark_lengths_dynamic(operands: Operands) -> None:
@@ -61,6 +80,11 @@ def _mark_lengths_dynamic(operands: Operands) -> None:
     for tensor in (operands.q, operands.k, operands.v):
         maybe_mark_dynamic(tensor, (0, 2))
     _mark_lists_dynamic(operands.blocks)
+    if operands.q.is_cuda:
+        for tensor in (*_vectors(operands.mask), *_vectors(operands.score)):
+            maybe_mark_dynamic(tensor, 0)
+    elif operands.lowest.ndim:  # every table is fixed
+        return
     slopes = operands.scoring.slopes
     if slopes is not None and slopes.ndim > 1:
         maybe_mark_dynamic(slopes, 0 if slopes.ndim == 2 else 2)
@@ -69,24 +93,43 @@ def _mark_lengths_dynamic(operands: Operands) -> None:
             maybe_mark_dynamic(per_query, 0)
 
 
+def _vectors(mod: Mod | None) -> Iterator[Tensor]:
+    if mod is not None:
+        yield from (view for table in mod.tables for view in table.views)
+        yield from mod.places or ()
+
+
 def _with_fixed_tables(operands: Operands) -> Operands:
     """Inductor's CPU template writes invalid C++ for a mod that reads a tensor whose length varies."""
-    seq_q, scoring = operands.q.shape[2], operands.scoring
-    padding = (0, max(_SHORTEST_CPU_TABLE, 1 << (seq_q - 1).bit_length()) - seq_q)
-    if scoring.slopes is not None and scoring.shift is not None:
-        scoring = scoring._replace(slopes=pad(scoring.slopes, padding), shift=pad(scoring.shift, padding))
-    return operands._replace(
-        lowest=pad(operands.lowest, padding), highest=pad(operands.highest, padding), scoring=scoring
+    operands, scoring = (
+        operands._replace(mask=_fixed_mod(operands.mask), score=_fixed_mod(operands.score)),
+        operands.scoring,
     )
+    if not operands.lowest.ndim:
+        return operands
+    if scoring.slopes is not None and scoring.shift is not None:
+        scoring = scoring._replace(slopes=_fixed(scoring.slopes), shift=_fixed(scoring.shift))
+    return operands._replace(lowest=_fixed(operands.lowest), highest=_fixed(operands.highest), scoring=scoring)
+
+
+def _fixed_mod(mod: Mod | None) -> Mod | None:
+    if mod is None:
+        return None
+    tables = [table._replace(views=list(map(_fixed, table.views))) for table in mod.tables]
+    return mod._replace(tables=tables, places=None if mod.places is None else Places(*map(_fixed, mod.places)))
+
+
+def _fixed(tensor: Tensor) -> Tensor:
+    length = tensor.shape[-1]
+    return pad(tensor, (0, max(_SHORTEST_CPU_TABLE, 1 << (length - 1).bit_length()) - length))
 
 
 def _mark_lists_dynamic(lists: BlockLists) -> None:
     for tensor in lists:
-        maybe_mark_dynamic(tensor, tuple(range(2, tensor.ndim)))
+        maybe_mark_dynamic(tensor, (0, *range(2, tensor.ndim)))
 
 
 def _kind(operands: Operands, options: KernelOptions) -> Hashable:
-    """What PyTorch specialises on. Anything missed here costs a recompilation, never a wrong result."""
     q, k, v, scoring = operands.q, operands.k, operands.v, operands.scoring
     batch, heads, seq_q, _ = q.shape
     return (
@@ -95,25 +138,25 @@ def _kind(operands: Operands, options: KernelOptions) -> Hashable:
         (k.stride(1) < k.stride(2), v.stride(1) < v.stride(2)),
         (scoring.scale is None, scoring.softcap is None, operands.sinks is None, operands.return_lse),
         (operands.lowest.ndim, None if scoring.slopes is None else scoring.slopes.ndim),
+        (_kind_of_mod(operands.mask), _kind_of_mod(operands.score), operands.blocks.partial_counts.shape[0] == 1),
         tuple(options.items()),
     )
 
 
-def _compile_afresh(function: Any, deterministic: bool) -> Callable[..., Any]:
-    """Dynamo limits the recompilations of a code object, so each kind gets its own copy of the code."""
-    copy = types.FunctionType(function.__code__.replace(), function.__globals__)
-    return torch.compile(
-        copy, fullgraph=True, dynamic=False, options={"deterministic": True} if deterministic else None
-    )
+def _kind_of_mod(mod: Mod | None) -> Hashable:
+    return None if mod is None else (mod.program, mod.places is None, mod.wanted)
+
+
+def _fused_classify(lowest: Tensor, highest: Tensor, mask: Mod, pairs: sparsity.Pairs) -> Tensor:
+    compiling.require_dynamo()
+    return sparsity.classify(lowest, highest, mask, pairs)
 
 
 def _fused_forward(operands: Operands, options: KernelOptions) -> Result:
-    if not torch.compiler.is_dynamo_compiling():
-        raise Unsupported(_SWITCHED_OFF)
+    compiling.require_dynamo()
     return attend(operands, options)
 
 
 def _fused_backward(operands: Operands, backward: BackwardOperands, options: KernelOptions) -> RawGradients:
-    if not torch.compiler.is_dynamo_compiling():
-        raise Unsupported(_SWITCHED_OFF)
+    compiling.require_dynamo()
     return differentiate(operands, backward, options)

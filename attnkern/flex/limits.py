@@ -10,7 +10,8 @@ import torch
 
 from attnkern.flex import widening
 from attnkern.flex.blocks import BLOCK
-from attnkern.flex.operands import padded_dim
+from attnkern.mods.grids import with_grid_in_mask
+from attnkern.mods.tape import Untraceable
 from attnkern.problem import Problem
 
 _NO_CACHE = "it takes no cache: it runs attention and varlen_attention, not kvcache_attention"
@@ -18,6 +19,8 @@ _MAX_GPU_DIM = 256
 _MAX_GRID = 65535
 _MAX_ELEMENTS = 2**31 - 1
 _MAX_BLOCKS = 1 << 28  # 8 bytes each; about two million tokens square
+_MAX_MASK_BLOCKS = 1 << 26  # sorted into place, in int64
+_COPIES_FOR_MODS = 4  # of the scores: a guess at what an eager mod holds
 _ASSUMED_HOST_MEMORY = 16 << 30
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -27,6 +30,7 @@ def eager_objections(problem: Problem) -> Iterator[str]:
         yield _NO_CACHE
         return
     yield from _shared_objections(problem)
+    yield from _mod_objections(problem, is_fused=False)
     if problem.q.is_cuda or problem.q.is_cpu:
         needed, budget = eager_bytes(problem), _memory_budget(problem.q.device)
         if needed > budget:
@@ -41,7 +45,8 @@ def inductor_objections(problem: Problem) -> Iterator[str]:
         yield _NO_CACHE
         return
     yield from _shared_objections(problem)
-    if (problem.seq_q // BLOCK + 1) * (problem.seq_k // BLOCK + 1) > _MAX_BLOCKS:
+    yield from _mod_objections(problem, is_fused=True)
+    if _blocks(problem) > _MAX_BLOCKS:
         yield f"its block lists for {problem.seq_q} x {problem.seq_k} tokens would take over {_MAX_BLOCKS >> 27} GiB"
     if problem.q.is_cuda:
         yield from _gpu_kernel_objections(problem)
@@ -53,15 +58,50 @@ def inductor_objections(problem: Problem) -> Iterator[str]:
         yield from _CPU_TOOLCHAIN_OBJECTIONS
 
 
+def padded_dim(dim: int) -> int:
+    """The GPU's matrix instructions need 16 columns, and its wide loads need rows of a multiple of 16 bytes."""
+    return max(16, -(-dim // 8) * 8)
+
+
 def eager_bytes(problem: Problem) -> int:
     """The peak of an eager call: float32 copies of the scores, int64 distances, and K and V for every head."""
     scores, operands = (9, 4) if problem.needs_gradient else (5, 2)
+    scores += 0 if problem.mods is None else _COPIES_FOR_MODS
     operands += 1 if widening.is_needed(problem) else 0
     pairs, heads = problem.seq_q * problem.seq_k, problem.batch * problem.heads
     rows = heads * (problem.seq_q + problem.seq_k)
     return pairs * (scores * 4 * heads + 2 * 8) + rows * operands * 4 * (
         padded_dim(problem.dim) + padded_dim(problem.dim_v)
     )
+
+
+def _mod_objections(problem: Problem, is_fused: bool) -> Iterator[str]:
+    if (mods := problem.mods) is None:
+        return
+    if mods.opaque is not None:
+        # Only such a call waits for this import.
+        from attnkern.flex import foreign
+
+        try:
+            mods = foreign.as_programs(mods, problem.q)
+        except Untraceable as error:
+            yield f"a mod uses {error.operation}, and FlexAttention takes only arithmetic on single elements"
+            return
+        for operation in dict.fromkeys(foreign.unfusable(mods, problem.needs_gradient) if is_fused else ()):
+            yield f"Inductor cannot compile {operation} into its kernel"
+    if not is_fused:
+        return
+    learns = mods.score is not None and any(mods.tensors[slot].requires_grad for slot in mods.score.slots)
+    if learns and problem.needs_gradient and (problem.deterministic or torch.are_deterministic_algorithms_enabled()):
+        yield "it sums the gradient of a bias or a captured tensor with atomics, so it cannot be deterministic"
+    if (mask := with_grid_in_mask(mods).mask) is not None:
+        tables = (problem.batch if "b" in mask.inputs else 1) * (problem.heads if "h" in mask.inputs else 1)
+        if (blocks := tables * _blocks(problem)) > _MAX_MASK_BLOCKS:
+            yield f"its mask has {blocks} blocks, and listing over {_MAX_MASK_BLOCKS} would take gigabytes"
+
+
+def _blocks(problem: Problem) -> int:
+    return (problem.seq_q // BLOCK + 1) * (problem.seq_k // BLOCK + 1)
 
 
 def _shared_objections(problem: Problem) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """A Problem as FlexAttention takes it: heads before tokens, few layouts, and every free number in a tensor."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,11 +8,26 @@ import torch
 from torch import Tensor
 
 from attnkern.flex import constants
-from attnkern.flex.blocks import Band, BlockLists, Ranges, block_lists_of_ranges
+from attnkern.flex.blocks import BLOCK, Band, BlockLists, Ranges, block_lists_of_ranges
 from attnkern.flex.documents import Documents
+from attnkern.flex.limits import padded_dim
+from attnkern.flex.mods import Mod
 from attnkern.flex.scoring import Scoring
+from attnkern.mods.grids import with_grid_in_mask
+from attnkern.mods.traced import TracedMods
 from attnkern.problem import Gradients, Outcome, Problem
 from attnkern.variant import Result
+
+
+class Sparsity(NamedTuple):
+    """What the host knows that helps to list the blocks of a caller's mask. No compiled function reads it."""
+
+    band: Band | None  # None if packed
+    reach: int  # how many keys a block of queries may span. If packed, a guess
+    captured: tuple[Tensor, ...]  # what the mask loads from, a BlockMask's grid included
+    settled: TracedMods | None  # the mods as they came, if their grid alone gives the kinds of our blocks
+    has_grid: bool  # a grid is a new tensor in every call
+    deterministic: bool
 
 
 class Operands(NamedTuple):
@@ -26,6 +42,9 @@ class Operands(NamedTuple):
     dim: int  # before padding
     dim_v: int
     return_lse: bool
+    mask: Mod | None  # right for every pair by itself. `blocks` do not follow it yet
+    score: Mod | None
+    sparsity: Sparsity | None
 
     @classmethod
     def of(cls, problem: Problem, documents: Documents | None = None) -> "Operands":
@@ -37,6 +56,7 @@ class Operands(NamedTuple):
         else:
             lists = block_lists_of_ranges(documents.ranges)
             lowest, highest = documents.diagonals()
+        mask, score, sparsity = _mods(problem, documents)
         # Each tensor is detached into an object of its own: Dynamo recompiles when two inputs become the same one.
         return cls(
             # The output takes the layout of q, and must have its tokens outermost.
@@ -51,6 +71,9 @@ class Operands(NamedTuple):
             dim=problem.dim,
             dim_v=problem.dim_v,
             return_lse=problem.return_lse,
+            mask=mask,
+            score=score,
+            sparsity=sparsity,
         )
 
 
@@ -71,6 +94,9 @@ class BackwardOperands(NamedTuple):
             lists = constants.block_lists(Band.of(problem).transposed, problem.q.device)
         else:
             lists = block_lists_of_ranges(seen_by)
+        if problem.mods is not None and outcome.d_lse is not None:
+            # Logits of -inf may empty a row in full blocks, where nothing would stop a NaN.
+            outcome = outcome._replace(d_lse=torch.where(outcome.lse == -math.inf, 0.0, outcome.d_lse))
         return cls(
             out=_heads_first(outcome.out, may_stay_head_major=False),
             lse=_per_row(outcome.lse),
@@ -87,9 +113,20 @@ Attend = Callable[[Operands], Result]
 Differentiate = Callable[[Operands, BackwardOperands], Gradients]
 
 
-def padded_dim(dim: int) -> int:
-    """The GPU's matrix instructions need 16 columns, and its wide loads need rows of a multiple of 16 bytes."""
-    return max(16, -(-dim // 8) * 8)
+def _mods(problem: Problem, documents: Documents | None) -> tuple[Mod | None, Mod | None, Sparsity | None]:
+    if problem.mods is None:
+        return None, None, None
+    mods, places = with_grid_in_mask(problem.mods), None if documents is None else documents.places()
+    mask, score = Mod.of(mods.mask, mods.tensors, places), Mod.of(mods.score, mods.tensors, places, mods.wanted)
+    if mods.mask is None:
+        return None, score, None
+    band = None if problem.is_packed else Band.of(problem)
+    reach = BLOCK + (2 * problem.max_seqlen_k if band is None else band.highest - band.lowest)
+    is_open = band is not None and problem.left is None and problem.right is None
+    is_settled = is_open and mods.grid is not None and mods.grid.rows % BLOCK == mods.grid.keys % BLOCK == 0
+    captured = tuple(mods.tensors[slot] for slot in mods.mask.slots)
+    settled = problem.mods if is_settled else None
+    return mask, score, Sparsity(band, reach, captured, settled, mods.grid is not None, problem.deterministic)
 
 
 def _scoring(problem: Problem, documents: Documents | None) -> Scoring:

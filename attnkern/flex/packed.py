@@ -36,6 +36,10 @@ def backward(differentiate: Differentiate, problem: Problem, outcome: Outcome) -
         has_lse |= outcome.lse == problem.sinks.float()[:, None]
         if outcome.d_lse is not None:
             outcome = outcome._replace(d_lse=torch.where(has_lse, outcome.d_lse, 0.0))
+    if problem.mods is not None and problem.mods.wanted:
+        # That of a captured tensor is not replaced. A sequence's own NaN still reaches it, through the output.
+        problem = problem._replace(v=_finite(problem.v))
+        outcome = outcome._replace(out=outcome.out.masked_fill(documents.broken[:, None, None], 0.0))
     gradients = differentiate(
         Operands.of(problem._replace(q=_finite(problem.q), k=_finite(problem.k)), documents),
         BackwardOperands.of(

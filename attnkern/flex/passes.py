@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from attnkern import fp8
-from attnkern.flex import packed, widening
+from attnkern.flex import mods, packed, widening
 from attnkern.flex.attend import isolated
 from attnkern.flex.operands import Attend, BackwardOperands, Differentiate, Operands
 from attnkern.problem import Gradients, Outcome, Problem
@@ -28,4 +28,6 @@ def backward(attend: Attend, differentiate: Differentiate, problem: Problem, out
             gradients = packed.backward(differentiate, problem, outcome)
         else:
             gradients = differentiate(Operands.of(problem), BackwardOperands.of(problem, outcome))
+        if problem.mods is not None:
+            gradients = gradients._replace(captured=mods.summed(problem.mods, gradients.captured))
         return gradients if problem.sinks is None else gradients._replace(sinks=gradients.sinks.to(problem.sinks.dtype))

@@ -30,10 +30,12 @@ def _variant(runner: str, objections: Callable[[Problem], Iterator[str]]) -> Var
     op = as_op(f"flex_{runner}", forward, backward)
 
     def call(problem: Problem) -> Result:
+        if problem.mods is not None and problem.mods.opaque is not None:
+            problem = problem._replace(mods=_module("foreign").as_programs(problem.mods, problem.q))
         # The backward pass starts from the lse, and inside the op it is too late to tell that there will be one.
         return op(problem._replace(return_lse=True) if problem.needs_gradient else problem)
 
-    return Variant(f"flex_{runner}", call, objections)
+    return Variant(f"flex_{runner}", call, objections, takes_mods=True)
 
 
 FLEX_INDUCTOR = _variant("inductor", limits.inductor_objections)

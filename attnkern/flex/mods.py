@@ -1,0 +1,118 @@
+"""The caller's mods as mods of FlexAttention, whose indices run over all the packed tokens."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch._dynamo._trace_wrapped_higher_order_op import zeros_and_scatter
+
+from attnkern.flex import masks
+from attnkern.flex.documents import Places
+from attnkern.flex.masks import MaskMod
+from attnkern.flex.scores import ScoreMod
+from attnkern.flex.tables import Table, loader, tables_of
+from attnkern.mods.derivative import load_gradients, with_slope
+from attnkern.mods.evaluate import evaluate_with
+from attnkern.mods.program import Program
+from attnkern.mods.traced import TracedMods
+
+
+class Mod(NamedTuple):
+    """A mask or a score function."""
+
+    program: Program
+    tables: list[Table]
+    places: Places | None  # None unless packed
+    wanted: tuple[int, ...]
+
+    @classmethod
+    def of(
+        cls, program: Program | None, tensors: Sequence[Tensor], places: Places | None, wanted: tuple[int, ...] = ()
+    ) -> "Mod | None":
+        return None if program is None else cls(program, tables_of(program, tensors, wanted), places, wanted)
+
+
+def mask_mod(lowest: Tensor, highest: Tensor, mask: Mod | None) -> MaskMod:
+    """The band of the built-in options, and within it the caller's mask."""
+    band = masks.band(lowest, highest)
+    if mask is None:
+        return band
+
+    def both(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        (seen,) = _run(mask.program, mask.tables, _own_indices(mask.places, b, h, q_idx, kv_idx))
+        return band(b, h, q_idx, kv_idx) & seen
+
+    return both
+
+
+def score_mod(built_in: ScoreMod, mod: Mod | None) -> ScoreMod:
+    if mod is None:
+        return built_in
+
+    def both(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        # FlexAttention traces a mod with a score in the dtype of q, though it runs it on float32.
+        score = built_in(score, b, h, q_idx, kv_idx).float()
+        (logit,) = _run(mod.program, mod.tables, _own_indices(mod.places, b, h, q_idx, kv_idx), score)
+        # Never the score, but it gives its shape to a result that ignores it.
+        return torch.where(score > math.inf, score, logit)
+
+    return both
+
+
+def gradients(mod: Mod, score: Tensor, indices: tuple[Tensor, ...], d_logit: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """That of the score which the built-in options made, and one for each of `learned_views`."""
+    # Inductor's atomic addition needs an offset for every pair, even where they are all the same.
+    zeros = (torch.minimum(indices[2], indices[3]) < 0).int()
+    indices, score, d_logit = _own_indices(mod.places, *indices), score.float(), d_logit.float()
+
+    def times(factor: Tensor) -> Tensor:
+        # A hidden pair has a gradient of 0, and its factor may be NaN.
+        return torch.where(d_logit == 0, 0.0, d_logit * factor.float())
+
+    program, shares = load_gradients(mod.program, mod.wanted)
+    results, sums = _run(program, mod.tables, indices, score) if shares else [], []
+    for share in shares:
+        table = mod.tables[share.slot]
+        offset = table.offset([results[index] for index in share.indices], zeros)
+        sums.append(zeros_and_scatter(list(table.views[0].shape), [offset], times(results[share.factor])))
+    return times(_run(with_slope(mod.program), mod.tables, indices, score)[1]), sums
+
+
+def learned_views(mod: Mod | None) -> list[Tensor]:
+    """For each load that adds to a gradient, a view that is its alone."""
+    if mod is None:
+        return []
+    remaining = {slot: iter(mod.tables[slot].views) for slot in mod.wanted}
+    return [next(remaining[share.slot]) for share in load_gradients(mod.program, mod.wanted)[1]]
+
+
+def summed(mods: TracedMods, d_views: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The gradient of each wanted tensor, from those of `learned_views`."""
+    shares = () if mods.score is None else load_gradients(mods.score, mods.wanted)[1]
+    sums = []
+    for slot in mods.wanted:
+        tensor = mods.tensors[slot]
+        parts = [part.view(tensor.shape) for share, part in zip(shares, d_views, strict=True) if share.slot == slot]
+        sums.append(sum(parts[1:], parts[0]) if parts else tensor.new_zeros(tensor.shape))
+    return tuple(sums)
+
+
+def _run(
+    program: Program, tables: list[Table], indices: tuple[Tensor, ...], score: Tensor | None = None
+) -> list[Tensor]:
+    b, h, q_idx, kv_idx = indices
+    inputs = {"b": b, "h": h, "q_idx": q_idx, "kv_idx": kv_idx, "row": q_idx}
+    if score is not None:
+        inputs["score"] = score
+    return evaluate_with(program, loader(tables, torch.zeros_like(b)), inputs)
+
+
+def _own_indices(places: Places | None, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> tuple[Tensor, ...]:
+    """As int32, within the query's sequence. The key of a hidden pair is moved into it, so that it indexes safely."""
+    if places is not None:
+        key = torch.minimum(kv_idx, places.last_key[q_idx]) - places.first_key[q_idx]
+        b, q_idx, kv_idx = places.sequence[q_idx], places.row[q_idx], key.clamp(min=0)
+    # Inductor's CPU template traces int32 indices and passes int64 ones, so a plain cast would be traced away.
+    return tuple([index.long().int() for index in (b, h, q_idx, kv_idx)])
