@@ -41,6 +41,8 @@ def isolated(device: torch.device) -> Iterator[None]:
 def attend(operands: Operands, kernel_options: dict[str, Any]) -> Result:
     """The public function would compile even an eager call, under one limit on recompilations for every mod."""
     q, k, v, sinks = operands.q, operands.k, operands.v, operands.sinks
+    # Inductor then has one variable for both.
+    torch._check(q.shape[0] == k.shape[0])
     needs_lse = operands.return_lse or sinks is not None
     mask_mod = mods.mask_mod(operands.lowest, operands.highest, operands.mask)
     out, lse_base_2, _ = flex_attention(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from attnkern.flex import blocks
 from attnkern.flex.blocks import Band, BlockLists
+from attnkern.graphs import is_making_a_graph
 
 MAX_ENTRIES = 64
 # 2 MiB of lists, at 65,536 tokens. Beyond that, building them is nothing beside the attention itself.
@@ -40,8 +41,7 @@ def place_of(device: torch.device) -> Hashable | None:
         return None
     if device.type != "cuda":
         return device
-    # A graph must own what it reads, since it outlives any entry; and what it builds is empty until a replay.
-    if torch.cuda.is_current_stream_capturing():
+    if is_making_a_graph(device):
         return None
     # Each stream has its own entries: another could read one before it is written, or after it is freed.
     return device, torch.cuda.current_stream(device).cuda_stream

@@ -22,12 +22,14 @@ class Table(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor, views: int = 1) -> "Table":
-        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        # An axis of size 1 may carry any stride, even one beyond int32.
+        steps = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+        span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, steps, strict=True))
         flat = tensor.as_strided((span,), (1,))
-        dtype = torch.int64 if span >= 2**31 else torch.int32
+        dtype = torch.int64 if max((span, *tensor.shape)) >= 2**31 else torch.int32
         sizes, strides = (
             [constants.integer(number, tensor.device, dtype).detach() for number in numbers]
-            for numbers in (tensor.shape, tensor.stride())
+            for numbers in (tensor.shape, steps)
         )
         return cls([flat.detach() for _ in range(views)], sizes, strides)
 
