@@ -22,7 +22,7 @@ def leaves_short_requests(problem: Problem) -> bool:
     """Whether a prefill kernel hands them to `split_kv`. It would give each head of a decode a whole tile."""
     # With `deterministic=True` a request goes to the same kernel whether or not its batch is packed.
     is_all_short = problem.deterministic and problem.seq_q <= short_queries(problem)
-    return problem.is_cached and (problem.is_packed or is_all_short) and problem.mods is None
+    return problem.is_cached and (problem.is_packed or is_all_short)
 
 
 def request_arguments(problem: Problem) -> dict[str, Any]:

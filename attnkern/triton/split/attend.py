@@ -7,6 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents
 from attnkern.triton.device.cache import Cache, PageTable, page_poison
 from attnkern.triton.device.floats import float16_magnitude, score_product, value_product, widen
 from attnkern.triton.device.masking import Band, position, seen_keys, sees
+from attnkern.triton.device.mods import Mods, any_pairs, modify_pairs
 from attnkern.triton.device.offsets import Offsets
 from attnkern.triton.device.schedule import divide
 from attnkern.triton.device.scoring import Scoring, load_descale, load_slope, load_value_descale, scale_and_cap, unit_of
@@ -16,6 +17,7 @@ from attnkern.triton.device.tiles import Pointers, load_tile, locate_rows
 from attnkern.triton.requests import REQUEST_PARAMETERS
 from attnkern.triton.split.output import write_rows
 from attnkern.triton.split.parts import Cutting, count_parts, find_seat
+from attnkern.triton.split.skipping import RUN, mark_blocks, take_mark
 from attnkern.triton.split.work import Rows, rows_at, sequence_at, slot_at
 
 SHARED_PARAMETERS = (*REQUEST_PARAMETERS, "kv_heads", "group", "left", *Cutting._fields)
@@ -33,6 +35,7 @@ def attend_to_part(
     part_sums: tl.tensor,
     part_statistics: tl.tensor,
     scoring: Scoring,
+    mods: "Mods | None",
     cache: "Cache | None",
     table: "PageTable | None",
     cu_seqlens_q: "tl.tensor | None",
@@ -53,6 +56,7 @@ def attend_to_part(
     KEYS: tl.constexpr,
     EARLY_MERGE: tl.constexpr,
 ) -> None:
+    SKIPS: tl.constexpr = mods is not None and mods.has_mask
     if EARLY_MERGE:
         gdc_launch_dependents()
     # Neighbours read the same keys, and then the other heads of the same tokens.
@@ -87,22 +91,34 @@ def attend_to_part(
         acc = tl.zeros([q.block_rows, out.block_dim], tl.float32)
         first, end = seen_keys(band, row // group, (row + q.block_rows - 1) // group)
         first_block = part if left is None else part + first // KEYS // own_parts * own_parts
-        for block in range(first_block, tl.cdiv(end, KEYS), own_parts):
-            key = block * KEYS
-            keys = load_tile(k, sequence.keys, kv_head, key, table)
-            scores = score_product(queries, keys)
-            if q_tail is not None:
-                scores = score_product(query_tails, load_tile(k_tail, sequence.keys, kv_head, key, table), scores)
-            scores = scale_and_cap(scores * magnitude, scoring, descale)
-            if scoring.slopes is not None:
-                distances = tl.abs(position(band, rows.query)[:, None] - (key + across)[None, :])
-                scores -= slopes[:, None] * distances.to(tl.float32)
-            scores = tl.where(sees(band, rows.query, key + across), scores, float("-inf"))
-            top, exponent, decay = raise_top(scores, top, unit_of(scoring, descale), scoring.boost)
-            weights = weigh(scores, exponent)
-            totals = totals * decay[:, None] + (weights if q.block_rows < 64 else tl.sum(weights, 1, keep_dims=True))
-            values = keys if v is None else load_tile(v, sequence.keys, kv_head, key, table)
-            acc = value_product(weights, values, acc, decay, queries.dtype)
+        end_block = tl.cdiv(end, KEYS)
+        for run in range(tl.cdiv(end_block - first_block, RUN * own_parts) if SKIPS else 1):
+            blocks = (first_block + run * RUN * own_parts, end_block, own_parts)
+            if SKIPS:
+                marks, count = mark_blocks(mods, sequence, band, rows, blocks, KEYS)
+            for block in range(0 if SKIPS else first_block, count if SKIPS else end_block, 1 if SKIPS else own_parts):
+                if SKIPS:
+                    bit, marks = take_mark(marks)
+                key = (blocks[0] + bit * own_parts if SKIPS else block) * KEYS
+                keys = load_tile(k, sequence.keys, kv_head, key, table)
+                scores = score_product(queries, keys)
+                if q_tail is not None:
+                    scores = score_product(query_tails, load_tile(k_tail, sequence.keys, kv_head, key, table), scores)
+                scores = scale_and_cap(scores * magnitude, scoring, descale)
+                if scoring.slopes is not None:
+                    distances = tl.abs(position(band, rows.query)[:, None] - (key + across)[None, :])
+                    scores -= slopes[:, None] * distances.to(tl.float32)
+                if mods is not None:
+                    pairs = any_pairs(mods, sequence, rows.head[:, None], rows.query[:, None], (key + across)[None, :])
+                    scores = modify_pairs(scores, mods, pairs)
+                scores = tl.where(sees(band, rows.query, key + across), scores, float("-inf"))
+                top, exponent, decay = raise_top(scores, top, unit_of(scoring, descale), scoring.boost)
+                weights = weigh(scores, exponent)
+                totals = totals * decay[:, None] + (
+                    weights if q.block_rows < 64 else tl.sum(weights, 1, keep_dims=True)
+                )
+                values = keys if v is None else load_tile(v, sequence.keys, kv_head, key, table)
+                acc = value_product(weights, values, acc, decay, queries.dtype)
         total = tl.sum(totals, 1) * page_poison(table, sequence.keys, part, own_parts)
         if own_parts == 1:
             write_rows(

@@ -6,6 +6,7 @@ from attnkern.problem import Problem
 from attnkern.triton.card import INTERPRETED, Card
 from attnkern.triton.device.tiles import Pointers
 from attnkern.triton.launch import Launch, Plan, block_width, column_parts, least_width, register_limit, scoring_of
+from attnkern.triton.mods.arguments import mods_of
 from attnkern.triton.requests import leaves_short_requests, page_table_of, request_arguments, short_queries
 from attnkern.triton.sources import pointers_to
 from attnkern.triton.split import tuning
@@ -57,6 +58,7 @@ def _launches(problem: Problem, card: Card, out: Tensor, lse: Tensor, longest: i
         **_by_columns("q", problem.q, settings.rows, widths),
         **_by_columns("k", problem.k, settings.keys, widths),
         "v": None if shares_keys else pointers_to(problem.v, settings.keys, width_v),
+        "mods": mods_of(problem),
         "table": page_table_of(problem),
         "right": problem.seq_q if problem.right is None else problem.right,
         "lanes": lanes,

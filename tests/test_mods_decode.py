@@ -1,0 +1,21 @@
+"""`split_kv` reads no block that a mask hides."""
+
+import math
+
+import pytest
+
+from benchmarks.harness import cache_oracle
+from tests.support.serving import Cached, attend
+
+
+def _start_middle_and_end(b, h, q_idx, kv_idx):
+    return (kv_idx < 4) | (kv_idx // 128 == 15) | (q_idx - kv_idx < 50)
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_hidden_blocks_are_not_read(splits):
+    """One part has more blocks than a run holds, and the last bit of a run is set."""
+    call = Cached(1, (2300,), page_size=None, num_splits=splits).call() | {"mask_mod": _start_middle_and_end}
+    spoilt = call["v_cache"].clone()
+    spoilt[:, 128:1920] = spoilt[:, 2048:2176] = math.nan
+    cache_oracle.check(*attend("split_kv", call | {"v_cache": spoilt}), **call)
