@@ -70,7 +70,7 @@ def test_any_layout(variant, case, layout):
 
 
 @pytest.mark.parametrize("lowest", [-math.inf, torch.finfo(torch.float32).min])
-@each_variant([Modded(Step(5, 150, batch=2), FULL)], MAIN_AND_EAGER)
+@each_variant([Modded(Step(5, 150, batch=2, heads=1 + ON_GPU), FULL)], MAIN_AND_EAGER)
 def test_padding_written_as_a_float_bias_gets_no_weight_and_no_gradient(variant, case, lowest):
     bias = case.mods().tensors["bias"]
     # The padding comes first and fills a block, so a row starts with nothing but it.

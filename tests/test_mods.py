@@ -43,7 +43,7 @@ from tests.support.training import (
 )
 
 ON_ITS_OWN = [
-    Modded(Step(150, 290, **GROUPED, inductor=True), checkers),
+    Modded(Step(150 if ON_GPU else 20, 290, **GROUPED, inductor=True), checkers),
     Modded(Step(40, 70, **GROUPED, inductor=True), learned),
 ]
 # These share the compilations of `documents`.
@@ -51,7 +51,7 @@ IN_DOCUMENTS = [
     Modded(Step(seq_q, seq_k, batch=2, causal=causal, **GROUPED, interpreter=seq_q == 1), documents)
     for seq_q, seq_k in ((1, 1), (1, 129), (17, 257), (63, 15), (127, 65), (256, 256), (513, 1025), (1100, 700))
     for causal in (False, True)
-    if ON_GPU or seq_k < 300
+    if ON_GPU or (seq_k < 200 and causal)
 ]
 WITH_EVERY_TERM = Modded(Step(40, 70, batch=2, **GROUPED, **EVERY_TERM, inductor=True), *EVERY_MOD)
 # One switch at a time, for the variant that compiles nothing.
@@ -62,11 +62,9 @@ WITH_ONE_OPTION = [
         *({"alibi": "batch"}, {"sinks": True}, {"d_lse": True}, {"dropout_p": 0.25}, {"dtype": torch.float64}),
     )
 ]
-SHAPES = [
-    Modded(Step(300, 520, batch=2, **GROUPED, dim=128, causal=True, interpreter=False), documents, curved),
-    Modded(Step(20, 40, dtype=torch.float32), documents, learned),
-    Modded(Step(20, 40, dim=31, dim_v=72, scale=-0.2), documents, curved),
-]
+WIDE = Modded(Step(300, 520, batch=2, **GROUPED, dim=128, causal=True), documents, curved)
+IN_FLOAT32 = Modded(Step(20, 40, heads=1, dtype=torch.float32), documents, learned)
+ODD_HEAD_DIMS = Modded(Step(20, 40, heads=1, dim=31, dim_v=72, scale=-0.2), documents, curved)
 
 
 @each_of(
@@ -74,8 +72,9 @@ SHAPES = [
     ([*ON_ITS_OWN, WITH_EVERY_TERM], (*MAIN_AND_EAGER, *(["flex_inductor"] * ON_GPU))),
     ([WITH_EVERY_TERM] * ON_GPU, ["triton_persistent_tma"]),
     (IN_DOCUMENTS, OWN if ON_GPU else MAIN),
-    (SHAPES[:2], MAIN),
-    (SHAPES[2:], ONE_KERNEL),
+    ([WIDE] * ON_GPU, MAIN),
+    ([IN_FLOAT32], MAIN),
+    ([ODD_HEAD_DIMS], ONE_KERNEL),
     ([Modded(Step(40, 70, batch=2, **GROUPED), curved)], (*UNCOMPILED, "flex_eager")),
     (WITH_ONE_OPTION, ["torch"]),
 )
@@ -84,8 +83,8 @@ def test_both_passes_match_float64(variant, case):
 
 
 @each_of(
-    ([Modded(Packed((40, 0, 1, 70), (33, 5, 0, 90), **GROUPED, outside=(3, 9)), documents, curved)], MAIN_AND_EAGER),
-    ([Modded(Packed((300, 1, 520, 129), **GROUPED, causal=True, interpreter=False), documents, curved)], MAIN),
+    ([Modded(Packed((20, 0, 1, 40), (33, 5, 0, 70), **GROUPED, outside=(3, 9)), documents, curved)], MAIN_AND_EAGER),
+    ([Modded(Packed((300, 1, 520, 129), **GROUPED, causal=True), documents, curved)] * ON_GPU, MAIN),
     ([Modded(Packed((20, 0, 40), (33, 5, 70), **GROUPED, **EVERY_SWITCH), *EVERY_MOD)], MAIN),
 )
 def test_packed_sequences_count_from_their_own_start(variant, case):

@@ -12,6 +12,7 @@ import pytest
 import torch
 from packaging.version import Version
 from torch.autograd import forward_ad
+from torch.nn.attention.flex_attention import BlockMask
 
 import attnkern
 from attnkern import registry
@@ -19,6 +20,7 @@ from attnkern.validation import validate_either
 from tests.support.cases import EVERY_OPTION, QUICK_VARIANTS, Case, attend_and_check
 from tests.support.formats import E4M3, E5M2
 from tests.support.machine import DEVICE, INTERPRETED, ON_GPU
+from tests.support.mods import Bias, Extent, documents, learned
 from tests.support.serving import Cached, attend, for_explain
 from tests.support.training import PACKING
 
@@ -239,6 +241,29 @@ def _with_fp8_queries(q, k, v, options):
     return (q.to(k.dtype), k, v, options | {"q_descale": 0.5}) if q.itemsize == 2 else (q, k, v, options)
 
 
+def _with_mods(*recipes):
+    def change(q, k, v, options):
+        extent = Extent(len(q), q.shape[2], q.shape[1], k.shape[1], q.device, torch.Generator())
+        for recipe in recipes:
+            mods = recipe(extent)
+            options = options | mods.options
+            for tensor in mods.tensors.values():
+                tensor.requires_grad_(False)
+        return q, k, v, options
+
+    return change
+
+
+def _with_block_mask(q, k, v, options):
+    blocks = torch.zeros(1, 1, -(-q.shape[1] // 128), max(1, -(-k.shape[1] // 128)), dtype=torch.int32, device=q.device)
+    block_mask = BlockMask.from_kv_blocks(blocks[..., 0], blocks, seq_lengths=(q.shape[1], k.shape[1]))
+    return q, k, v, options | {"block_mask": block_mask}
+
+
+def _with_learned_bias(q, k, v, options):
+    return q, k, v, options | {"bias": torch.zeros(q.shape[2], 1, 1, device=q.device, requires_grad=True)}
+
+
 # How each feature changes a call, and the variants that lack it.
 FEATURES = {
     "packed": (_packed, SPLIT_KV),
@@ -253,6 +278,10 @@ FEATURES = {
     "fp8_queries": (_with_fp8_queries, set()),
     "fp32_out": (_with(out_dtype=torch.float32), set()),
     "fp8_out": (_with(out_dtype=E4M3), set()),
+    "mods": (_with_mods(documents, learned, Bias("b11k")), set()),
+    "boolean_bias": (_with_mods(Bias("qk", torch.bool)), set()),
+    "block_mask": (_with_block_mask, set()),
+    "learned_bias": (_with_learned_bias, SPLIT_KV | (set() if ON_GPU else {"flex_inductor"})),
 }
 COMBINATIONS = [
     *("packed", "gradients", "dropout", "deterministic", "cached", "e4m3_keys", "fp8_out"),
@@ -262,6 +291,9 @@ COMBINATIONS = [
     "packed e4m3_keys fp8_queries",
     "cached paged deterministic",
     "cached paged packed_queries e4m3_keys fp8_queries fp8_out",
+    *("mods", "boolean_bias", "block_mask", "learned_bias"),
+    "mods packed gradients deterministic dropout",
+    "mods cached paged packed_queries e4m3_keys fp8_queries",
 ]
 
 
