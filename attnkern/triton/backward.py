@@ -78,8 +78,8 @@ def portable_query_gradient(
         acc = tl.zeros(queries.shape, tl.float32)
         first, end, stride = in_steps(mods, listed_blocks(mods, sequence, head, band, row, ROWS, KEYS), KEYS)
         for place in range(first, end, stride):
-            key, is_partial = key_at(mods, place, KEYS)
-            site = Site(sequence, head, is_partial)
+            key, clauses = key_at(mods, place, KEYS)
+            site = Site(sequence, head, clauses)
             keys = load_tile(k, sequence.keys, kv_head, key)
             products = tl.dot(queries, keys.T, input_precision="ieee")
             d_weights = tl.dot(d_outputs, load_tile(v, sequence.keys, kv_head, key).T, input_precision="ieee")
@@ -141,8 +141,8 @@ def portable_key_gradients(
             first_index = first_statistic(sequence.queries, head, heads * group, seq_q)
             first, end, stride = in_steps(mods, listed_blocks(mods, sequence, head, band, key, KEYS, ROWS), ROWS)
             for place in range(first, end, stride):
-                row, is_partial = key_at(mods, place, ROWS)
-                site = Site(sequence, head, is_partial)
+                row, clauses = key_at(mods, place, ROWS)
+                site = Site(sequence, head, clauses)
                 queries = load_tile(q, sequence.queries, head, row)
                 d_outputs = load_tile(d_out, sequence.queries, head, row)
                 index, inside = first_index + row + across, across < sequence.queries.length - row

@@ -76,10 +76,10 @@ def portable_forward(
         acc = tl.zeros([ROWS, DIM_V], tl.float32)
         first, end, stride = in_steps(mods, listed_blocks(mods, sequence, head, band, row, ROWS, KEYS, 1), KEYS)
         for place in range(first, end, stride):
-            key, is_partial = key_at(mods, place, KEYS)
+            key, clauses = key_at(mods, place, KEYS)
             scores = score_product(queries, load_tile(k, sequence.keys, kv_head, key, table))
             scores = adjust(scores, scoring, descale, slope, position(band, row) - key, down, across)
-            scores = modify(scores, mods, Site(sequence, head, is_partial), row, key, down, across)
+            scores = modify(scores, mods, Site(sequence, head, clauses), row, key, down, across)
             scores = mask(scores, band, row, key, down, across)
             top, exponent, decay = raise_top(scores, top, unit_of(scoring, descale), scoring.boost)
             weights = weigh(scores, exponent)

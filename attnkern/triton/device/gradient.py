@@ -94,7 +94,7 @@ def _modify_again(
     if mods.has_slope:
         pairs = tile_pairs(mods, site.sequence, site.head, row, column, down, across)
         logits, mod_slope = mods.sloped(scores, pairs, mods.captured)
-        logits = hide(tl.broadcast(logits, scores)[0], mods, pairs, site.is_partial)
+        logits = hide(tl.broadcast(logits, scores)[0], mods, site, row, column, down, across)
     else:
         logits, mod_slope = modify(scores, mods, site, row, column, down, across), 1.0
     # A ceiling would let through the NaN that a score function may give the rows past the end.

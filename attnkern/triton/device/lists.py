@@ -1,8 +1,8 @@
 """Reads the lists of the blocks that a mask leaves to each tile.
 
 A tile has one row of an int32 array: a count, that many entries in rising order, and perhaps the turn of each block.
-An entry is twice its block, plus 1 if the mask hides a part of it. A sequence that is longer than its rows allow for
-has no lists, and takes every block of its band as partial.
+An entry is the number of a block, above a bit for each clause of the mask that hides a part of it. A sequence that is
+longer than its rows allow for has no lists, and applies every clause to every block of its band.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from attnkern.triton.device.masking import Band, seen_blocks
-from attnkern.triton.device.mods import Mods
+from attnkern.triton.device.mods import ALL_CLAUSES, MOST_CLAUSES, Mods
 from attnkern.triton.device.primitives import reveal
 from attnkern.triton.device.sequences import Sequence
 
@@ -55,12 +55,12 @@ def listed_blocks(
 
 @triton.jit
 def block_at(mods: "Mods | None", index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The number of a block, and whether it needs the mask function."""
-    block, is_partial = index, False
+    """The number of a block, and the clauses of the mask that it needs."""
+    block, clauses = index, 0
     if mods is not None and mods.has_mask:
-        entry = tl.load(mods.lists.base + index, index >= 0, other=2 * (index + _UNLISTED) + 1)
-        block, is_partial = entry >> 1, (entry & 1) == 1
-    return block, is_partial
+        entry = tl.load(mods.lists.base + index, index >= 0, other=entry_of(index + _UNLISTED, ALL_CLAUSES))
+        block, clauses = entry >> MOST_CLAUSES, entry & ALL_CLAUSES
+    return block, clauses
 
 
 @triton.jit
@@ -73,10 +73,10 @@ def in_steps(mods: "Mods | None", blocks: tl.tuple, KEYS: tl.constexpr) -> tuple
 @triton.jit
 def key_at(mods: "Mods | None", place: tl.tensor, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Like `block_at`, but gives the first key of the block."""
-    key, is_partial = block_at(mods, tl.cast(place, tl.int32))
+    key, clauses = block_at(mods, tl.cast(place, tl.int32))
     if mods is not None and mods.has_mask:
         key *= KEYS
-    return key, is_partial
+    return key, clauses
 
 
 @triton.jit
@@ -86,6 +86,11 @@ def turn_of(mods: "Mods | None", first: tl.tensor, block: tl.tensor, in_band: tl
     if mods is not None and mods.has_mask:
         turn = tl.load(mods.lists.base + (first + reveal(mods.lists.capacity) + block), first >= 0, other=in_band)
     return turn
+
+
+@triton.jit
+def entry_of(block: tl.tensor, clauses: tl.tensor) -> tl.tensor:
+    return (tl.cast(block, tl.int32) << MOST_CLAUSES) | clauses
 
 
 @triton.jit

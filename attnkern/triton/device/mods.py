@@ -8,6 +8,9 @@ import triton.language as tl
 from attnkern.triton.device.masking import relative
 from attnkern.triton.device.sequences import Sequence
 
+MOST_CLAUSES = tl.constexpr(4)
+ALL_CLAUSES = tl.constexpr((1 << MOST_CLAUSES.value) - 1)
+
 
 class Mods(NamedTuple):
     """Made for one kernel. What is absent is False, since a tuple that holds None cannot be compared with None."""
@@ -16,10 +19,11 @@ class Mods(NamedTuple):
     lists: tl.tuple  # the `Lists` of the mask
     score: tl.constexpr  # (score, pairs, captured) -> the new score
     sloped: tl.constexpr  # likewise -> the new score, and its derivative by the old one
-    mask: tl.constexpr  # (pairs, captured) -> whether each is seen
+    mask: tl.constexpr  # (pairs, captured, CLAUSE) -> whether that clause holds
     has_score: tl.constexpr
     has_slope: tl.constexpr  # other than 1
     has_mask: tl.constexpr
+    clause_count: tl.constexpr
     is_cached: tl.constexpr
     keys_down: tl.constexpr  # whether the kernel's tiles have their keys down and their queries across
 
@@ -42,7 +46,7 @@ class Site(NamedTuple):
 
     sequence: Sequence
     head: tl.tensor  # of the queries
-    is_partial: tl.tensor  # whether the mask hides any of its pairs
+    clauses: tl.tensor  # a bit for each clause of the mask that hides any of its pairs
 
 
 @triton.jit
@@ -57,22 +61,37 @@ def modify(
 ) -> tl.tensor:
     """The band's mask must follow, since a score function may return anything for what that hides."""
     if mods is not None:
-        pairs = tile_pairs(mods, site.sequence, site.head, row, column, down, across)
-        scores = modify_pairs(scores, mods, pairs, site.is_partial)
+        scores = _rescore(scores, mods, tile_pairs(mods, site.sequence, site.head, row, column, down, across))
+        scores = hide(scores, mods, site, row, column, down, across)
     return scores
 
 
 @triton.jit
-def modify_pairs(scores: tl.tensor, mods: Mods, pairs: Pairs, is_partial: tl.tensor) -> tl.tensor:
-    if mods.has_score:
-        scores, _ = tl.broadcast(mods.score(scores, pairs, mods.captured), scores)
-    return hide(scores, mods, pairs, is_partial)
+def modify_pairs(scores: tl.tensor, mods: Mods, pairs: Pairs) -> tl.tensor:
+    """For a kernel that reads no lists."""
+    scores = _rescore(scores, mods, pairs)
+    for clause in tl.static_range(mods.clause_count):
+        scores = tl.where(mods.mask(pairs, mods.captured, clause), scores, float("-inf"))
+    return scores
 
 
 @triton.jit
-def hide(scores: tl.tensor, mods: Mods, pairs: Pairs, is_partial: tl.tensor) -> tl.tensor:
-    if mods.has_mask and is_partial:
-        scores = tl.where(mods.mask(pairs, mods.captured), scores, float("-inf"))
+def hide(
+    scores: tl.tensor, mods: Mods, site: Site, row: tl.tensor, column: tl.tensor, down: tl.tensor, across: tl.tensor
+) -> tl.tensor:
+    for clause in tl.static_range(mods.clause_count):
+        if site.clauses & (1 << clause) != 0:
+            # Always 0. It keeps each clause's indices inside its branch, where other blocks need no registers for them.
+            shift = (column >> 31) << (8 + clause)
+            pairs = tile_pairs(mods, site.sequence, site.head, row + shift, column + shift, down, across)
+            scores = tl.where(mods.mask(pairs, mods.captured, clause), scores, float("-inf"))
+    return scores
+
+
+@triton.jit
+def _rescore(scores: tl.tensor, mods: Mods, pairs: Pairs) -> tl.tensor:
+    if mods.has_score:
+        scores, _ = tl.broadcast(mods.score(scores, pairs, mods.captured), scores)
     return scores
 
 

@@ -1,5 +1,6 @@
 """What can be known about the steps of a Program before it runs, and spares instructions."""
 
+import functools
 import itertools
 import operator
 
@@ -11,6 +12,19 @@ Bounds = tuple[int, int]  # both inclusive
 
 _LARGEST_INDEX = (1 << 29) - 1
 _MONOTONIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
+_AXES = {"score": {"queries", "keys"}, "q_idx": {"queries"}, "row": {"queries"}, "kv_idx": {"keys"}}
+
+
+def rank_of(program: Program, index: int) -> int:
+    """Along how many axes of a tile a step varies."""
+    return len({axis for name in program.depends[index] for axis in _AXES.get(name, ())})
+
+
+@functools.lru_cache(512)
+def bytes_loaded_per_pair(program: Program) -> int:
+    """By the loads that vary along both axes of a tile."""
+    loads = (index for index, step in enumerate(program.steps) if step.op == "load")
+    return sum(program.steps[index].dtype.itemsize for index in loads if rank_of(program, index) == 2)
 
 
 def never_negative(program: Program, is_cached: bool) -> frozenset[int]:

@@ -13,7 +13,8 @@ from attnkern.mods.traced import TracedMods
 from attnkern.problem import Problem
 from attnkern.triton.device.mods import Mods
 from attnkern.triton.mods.captured import arguments_of, form_of
-from attnkern.triton.mods.functions import index_function, score_function
+from attnkern.triton.mods.clauses import clauses_of
+from attnkern.triton.mods.functions import mask_function, score_function
 from attnkern.triton.mods.source import Context
 
 ABSENT = tl.constexpr(False)
@@ -66,7 +67,8 @@ def _constants(score: Program | None, mask: Program | None, context: Context, ke
     functions = (
         ABSENT if score is None else score_function(score, context),
         score_function(with_slope(score), context) if score is not None and has_slope(score) else ABSENT,
-        ABSENT if mask is None else index_function(mask, context),
+        ABSENT if mask is None else mask_function(mask, context),
     )
-    switches = (score is not None, has_slope(score), mask is not None, context.is_cached, keys_down)
+    clauses = 0 if mask is None else len(clauses_of(mask))
+    switches = (score is not None, has_slope(score), mask is not None, clauses, context.is_cached, keys_down)
     return (*functions, *map(tl.constexpr, switches))

@@ -1,6 +1,5 @@
 """Keeps the block lists that were used last."""
 
-import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -8,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from attnkern.graphs import is_making_a_graph
 
 MAX_ENTRIES = 64
 MAX_BYTES = 256 << 20
@@ -59,18 +60,6 @@ def owner(device: torch.device) -> Hashable | None:
     if device.type != "cuda":
         return device, threading.get_ident()
     with torch.cuda.device(device):
-        stream = torch.cuda.current_stream()
-        # A graph outlives any entry, and what it builds is empty until a replay.
-        if torch.cuda.is_current_stream_capturing() or _warms_up_a_graph(device, stream):
+        if is_making_a_graph(device):
             return None
-    return device, stream.cuda_stream, threading.get_ident()
-
-
-def _warms_up_a_graph(device: torch.device, stream: torch.cuda.Stream) -> bool:
-    """torch.compile's "reduce-overhead" first runs in its graphs' memory pool, where nothing else may stay alive."""
-    trees, name = sys.modules.get("torch._inductor.cudagraph_trees"), "tree_manager_containers"
-    if not (hasattr(getattr(trees, "local", None), name) or torch._C._is_key_in_tls(name)):
-        return False
-    assert trees is not None
-    manager = trees.get_manager(device.index, create_if_none_exists=False)
-    return manager is not None and manager.stream == stream
+    return device, torch.cuda.current_stream(device).cuda_stream, threading.get_ident()

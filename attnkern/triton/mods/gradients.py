@@ -80,8 +80,8 @@ def captured_gradients(
     delta = delta_of(load_tile(out, sequence.queries, head, row), d_outputs, lse, d_lse, index, inside, tile)
     first, end = listed_blocks(mods, sequence, head, band, row, ROWS, KEYS)
     for entry in range(first, end):
-        block, is_partial = block_at(mods, tl.cast(entry, tl.int32))
-        key, site = block * KEYS, Site(sequence, head, is_partial)
+        block, clauses = block_at(mods, tl.cast(entry, tl.int32))
+        key, site = block * KEYS, Site(sequence, head, clauses)
         products = tl.dot(queries, load_tile(k, sequence.keys, head // group, key).T, input_precision="ieee")
         d_weights = tl.dot(d_outputs, load_tile(v, sequence.keys, head // group, key).T, input_precision="ieee")
         weights, _ = weigh_again(products, offset, scoring, slope, band, row, key, down, across, mods, site)

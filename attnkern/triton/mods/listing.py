@@ -5,16 +5,14 @@ import triton.language as tl
 
 from attnkern.mods import traced
 from attnkern.triton.dealing import SIZE_PARAMETERS
-from attnkern.triton.device.lists import has_lists, row_start
+from attnkern.triton.device.lists import entry_of, has_lists, row_start
 from attnkern.triton.device.masking import Band, seen_blocks, sees, transposed
-from attnkern.triton.device.mods import Mods, tile_pairs
+from attnkern.triton.device.mods import ALL_CLAUSES, Mods, tile_pairs
 from attnkern.triton.device.primitives import reveal
 from attnkern.triton.device.schedule import Schedule, first_key, in_cache, tile_count, tile_in_pairs
 from attnkern.triton.device.sequences import Sequence
 
-_EMPTY, _PARTIAL, _FULL = map(tl.constexpr, (traced.EMPTY, traced.PARTIAL, traced.FULL))
-# One sum counts the pairs that are seen in its low half, and those that are hidden in its high half.
-_HIDDEN = tl.constexpr(1 << 16)
+_PARTIAL, _FULL = tl.constexpr(traced.PARTIAL), tl.constexpr(traced.FULL)
 _SCAN_TILES, _SCAN_BLOCKS = tl.constexpr(16), tl.constexpr(128)
 
 
@@ -93,15 +91,16 @@ def _list_tile(
             kinds = KIND(tile_pairs(mods, sequence, head, row, column, down, across), mods.captured)
             kinds += 0 * (down[:, None] + across[None, :])
             kind = tl.where(tl.min(kinds) == tl.max(kinds), tl.max(kinds), _PARTIAL)
+        is_seen, clauses = tl.cast(kind == _FULL, tl.int32), 0
         if kind == _PARTIAL:
-            kind = _classify(mods, sequence, head, band, row, column, DOWN, ACROSS)
-        tl.store(own + 1 + count, 2 * block + (kind == _PARTIAL).to(tl.int32), kind != _EMPTY)
-        count += (kind != _EMPTY).to(tl.int32)
+            is_seen, clauses = _classify(mods, sequence, head, band, row, column, DOWN, ACROSS)
+        tl.store(own + 1 + count, entry_of(block, clauses), is_seen != 0)
+        count += is_seen
         if HAS_TURNS:
-            tl.store(own + 1 + reveal(mods.lists.capacity) + block, (kind != _EMPTY).to(tl.int32))
+            tl.store(own + 1 + reveal(mods.lists.capacity) + block, is_seen)
     if not mods.keys_down:
         # A forward kernel takes at least one block. All of this one is hidden, by the mask or by the band.
-        tl.store(own + 1, 1, count == 0)
+        tl.store(own + 1, entry_of(0, ALL_CLAUSES), count == 0)
         count = tl.maximum(count, 1)
     tl.store(own, count)
 
@@ -116,14 +115,24 @@ def _classify(
     column: tl.tensor,
     DOWN: tl.constexpr,
     ACROSS: tl.constexpr,
-) -> tl.tensor:
-    """By the pairs inside the band, whose own mask the kernels apply wherever it is needed."""
-    tl.static_assert(DOWN * ACROSS < _HIDDEN)
+) -> tuple[tl.tensor, tl.tensor]:
+    """1 if any pair is seen, and the clauses that hide any. Those outside the band are left to its own mask."""
     down, across = tl.arange(0, DOWN), tl.arange(0, ACROSS)
-    allowed = mods.mask(tile_pairs(mods, sequence, head, row, column, down, across), mods.captured)
+    pairs = tile_pairs(mods, sequence, head, row, column, down, across)
     in_band = sees(band, row + down, column + across) & (down < band.seq_q - row)[:, None]
-    tally = tl.sum(tl.sum(tl.where(in_band, tl.where(allowed, 1, _HIDDEN), 0), 0), 0)
-    return tl.where(tally & (_HIDDEN - 1) == 0, _EMPTY, tl.where(tally >> 16 == 0, _FULL, _PARTIAL))
+    seen = in_band
+    for clause in tl.static_range(mods.clause_count):
+        seen &= mods.mask(pairs, mods.captured, clause)
+    is_seen, clauses = _any(seen), 0
+    if is_seen != 0:
+        for clause in tl.static_range(mods.clause_count):
+            clauses |= _any(in_band & ~mods.mask(pairs, mods.captured, clause)) << clause
+    return is_seen, clauses
+
+
+@triton.jit
+def _any(tile: tl.tensor) -> tl.tensor:
+    return tl.max(tl.max(tile.to(tl.int32), 0), 0)
 
 
 @triton.jit

@@ -29,6 +29,7 @@ MAX_WATCHED_BYTES = 8 << 20
 # Larger lists are not built, and every block is then masked. Their indices must fit 32 bits when disguised.
 MAX_LIST_SIZE = 1 << 28
 _RESIDENT = 8
+_PAIRS_OF_A_WARP = 1024
 
 
 class Listed(NamedTuple):
@@ -86,7 +87,7 @@ def listed_mods(
         "PACKED": problem.is_packed,
         **_grid_arguments(lowered, down, across, of_keys),
         "HAS_TURNS": turns,
-        "num_warps": 8 if down * across > 64 * 64 else 4,
+        "num_warps": min(16, max(4, down * across // _PAIRS_OF_A_WARP)),
         "num_stages": 1,
     }
     for counts_turns in (False, True) if turns else (False,):

@@ -13,7 +13,7 @@ import torch
 
 from attnkern.mods.program import INPUTS, Number, Program
 from attnkern.triton.card import INTERPRETED
-from attnkern.triton.mods.analysis import feeding_a_jump, never_negative
+from attnkern.triton.mods.analysis import feeding_a_jump, never_negative, rank_of
 from attnkern.triton.mods.captured import Form, pointer_at
 
 _OPERATORS = {
@@ -24,7 +24,6 @@ _FUNCTIONS = {
     **{op: f"tl.{op}" for op in ("abs", "floor", "sqrt", "exp", "exp2", "log", "log2", "sin", "cos", "erf", "where")},
     **{"min": "tl.minimum", "max": "tl.maximum", "floordiv": "floor_divide", "mod": "remainder", "detach": ""},
 }
-_AXES = {"score": {"down", "across"}, "q_idx": {"down"}, "row": {"down"}, "kv_idx": {"across"}}
 
 
 class Context(NamedTuple):
@@ -126,9 +125,9 @@ class Writer:
     def _load(self, slot: int, indices: Sequence[int]) -> str:
         form = self._context.forms[slot]
         last = form.axes - 1
-        is_run = form.has_runs and self._steps[indices[last]].op in _AXES and indices[last] in self._never_negative
+        is_run = form.multiple > 1 and self._steps[indices[last]].op == "kv_idx"
         # What is the same for the whole tile is added first, and then what is the same for a row or a column.
-        axes = sorted(range(last if is_run else form.axes), key=lambda axis: self._rank(indices[axis]))
+        axes = sorted(range(last if is_run else form.axes), key=lambda axis: rank_of(self._program, indices[axis]))
         terms = [f"{self._inside(slot, axis, indices[axis])} * {self._stride(slot, axis)}" for axis in axes]
         address = " + ".join([f"captured[{pointer_at(self._context.forms, slot)}]", *terms])
         return f"load_run({address}, v{indices[last]}, {self._size(slot, last)})" if is_run else f"tl.load({address})"
@@ -148,9 +147,6 @@ class Writer:
         dtype = torch.int64 if self._context.forms[slot].is_huge else torch.int32
         number = f"reveal(captured[{pointer_at(self._context.forms, slot) + place}], {_dtype(dtype)})"
         return number if multiple == 1 else f"({number} // {multiple} * {multiple})"
-
-    def _rank(self, index: int) -> int:
-        return len({axis for name in self._program.depends[index] for axis in _AXES.get(name, ())})
 
     def _number(self, index: int) -> Number | None:
         return self._steps[index].constant if self._steps[index].op == "const" else None
