@@ -7,8 +7,10 @@ import itertools
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
+from attnkern.mods.traced import TracedMods
 from attnkern.problem import Problem
 from attnkern.triton.card import Card
+from attnkern.triton.mods.analysis import bytes_loaded_per_pair
 
 MAX_HEAD_DIMS = (256, 256)
 
@@ -136,6 +138,16 @@ PORTABLE_FLOAT32: Mapping[HeadDims, PortableSettings] = {
 
 
 def portable_settings(problem: Problem, card: Card, *, persistent: bool) -> PortableSettings:
+    settings = _portable_row(problem, card, persistent)
+    if problem.mods is None:
+        return settings
+    if settings == PERSISTENT_SM90[MAX_HEAD_DIMS]:
+        # It fills shared memory, and what a mod loads may need some to change its layout.
+        settings = settings._replace(stages=2)
+    return _with_room_for_loads(settings, problem.mods)
+
+
+def _portable_row(problem: Problem, card: Card, persistent: bool) -> PortableSettings:
     if problem.q.element_size() == 4:
         return look_up(problem, PORTABLE_FLOAT32)
     if card.capability != (9, 0):
@@ -188,8 +200,16 @@ BACKWARD_FLOAT32: Mapping[HeadDims, BackwardSettings] = {
 
 def portable_backward_settings(problem: Problem, card: Card) -> BackwardSettings:
     if problem.q.element_size() == 4:
-        return look_up(problem, BACKWARD_FLOAT32)
-    return look_up(problem, BACKWARD_SM90 if card.capability == (9, 0) else BACKWARD_OTHER)
+        row = look_up(problem, BACKWARD_FLOAT32)
+    else:
+        row = look_up(problem, BACKWARD_SM90 if card.capability == (9, 0) else BACKWARD_OTHER)
+    return row if problem.mods is None else BackwardSettings(*(_with_room_for_loads(own, problem.mods) for own in row))
+
+
+def _with_room_for_loads(settings: PortableSettings, mods: TracedMods) -> PortableSettings:
+    """Triton fetches a score function's tiles ahead too. One of float32 fits in the place of a stage of K and V."""
+    loaded = 0 if mods.score is None else bytes_loaded_per_pair(mods.score)
+    return settings._replace(stages=max(1, settings.stages - 1) if loaded <= 4 else 1) if loaded else settings
 
 
 def captured_gradient_settings(problem: Problem, card: Card) -> PortableSettings:
