@@ -17,6 +17,7 @@ from tests.test_flex import DEVICE, check, compilations, inputs, traced_only  # 
 from tests.test_flex_gradients import BOTH, EAGER, leaves, unfused  # noqa: F401
 
 SEQ_Q, SEQ_K = 400, 650
+TOKENS = 150 if DEVICE == "cuda" else 20
 
 
 def document_ids(*lengths):
@@ -190,7 +191,7 @@ def with_calls_into_pytorch():
         return torch.erfinv(0.9 * torch.tanh(score * gain)) + near + table[h, 0] * score
 
     def mask_mod(b, h, q_idx, kv_idx):
-        return (kv_idx <= q_idx) & (torch.lgamma(kv_idx + 1.0) < 500)
+        return (kv_idx <= q_idx) & (torch.lgamma(kv_idx + 1.0) < 2 * TOKENS - 10)
 
     return [table, gain], {"score_mod": score_mod, "mask_mod": mask_mod}
 
@@ -198,8 +199,8 @@ def with_calls_into_pytorch():
 @pytest.mark.parametrize("variant", BOTH)
 def test_operations_that_our_kernels_lack_run_in_both_passes(variant):
     captured, mods = with_calls_into_pytorch()
-    bias = torch.randn(150, 150, device=DEVICE, requires_grad=True)
-    train(variant, [*captured, bias], *leaves(2, 150, 150), bias=bias, softcap=5.0, **mods)
+    bias = torch.randn(TOKENS, TOKENS, device=DEVICE, requires_grad=True)
+    train(variant, [*captured, bias], *leaves(2, TOKENS, TOKENS), bias=bias, softcap=5.0, **mods)
 
 
 def test_they_are_traced_with_the_fused_backward_pass(unfused):  # noqa: F811
@@ -211,7 +212,7 @@ def test_they_are_traced_with_the_fused_backward_pass(unfused):  # noqa: F811
 @pytest.mark.parametrize("variant", BOTH)
 def test_they_run_inside_the_callers_graph(variant):
     (table, _), mods = with_calls_into_pytorch()
-    q, k, v = leaves(2, 150, 150)
+    q, k, v = leaves(2, TOKENS, TOKENS)
 
     def attend(q, k, v):
         return attnkern.attention(q, k, v, variant=variant, **mods)
@@ -257,3 +258,13 @@ def test_garbage_between_sequences_stays_out_of_a_captured_gradient(variant):
         return torch.autograd.grad(out, bias, torch.ones_like(out))
 
     torch.testing.assert_close(gradient(math.nan), gradient(0.0))
+
+
+def test_lists_that_are_not_kept_compile_nothing_new(traced_only, monkeypatch):  # noqa: F811
+    """As while a CUDA graph is captured, when nothing may be compiled."""
+    mask_mod = masks.document_mask(document_ids(2, 4))
+    check("flex_inductor", *inputs(1, 6, 6, 1, 1), mask_mod=mask_mod)
+    before = len(traced_only)
+    monkeypatch.setattr("attnkern.flex.constants.place_of", lambda device: None)
+    check("flex_inductor", *inputs(1, 6, 6, 1, 1), mask_mod=mask_mod)
+    assert len(traced_only) == before

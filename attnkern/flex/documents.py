@@ -11,12 +11,11 @@ from attnkern.spans import Spans, locate, spans_of
 
 
 class Places(NamedTuple):
-    """Each is int32 `[seq_q]`: where the query is in its sequence, and where that sequence's keys are."""
+    """Each is int32 `[seq_q]`: where the query is in its sequence, and where that sequence's keys start."""
 
     sequence: Tensor
     row: Tensor
     first_key: Tensor
-    last_key: Tensor
 
 
 class Documents(NamedTuple):
@@ -48,8 +47,5 @@ class Documents(NamedTuple):
         return start - queries, stop - queries - 1
 
     def places(self) -> Places:
-        """A query outside every sequence takes the place of the nearest one inside."""
-        start_q, length_q, start_k, length_k = (field[self.sequence] for field in self.spans[:4])
-        row = torch.arange(start_q.shape[0], device=start_q.device) - start_q
-        fields = self.sequence, row.minimum(length_q - 1).clamp(min=0), start_k, start_k + length_k - 1
-        return Places(*(field.int() for field in fields))
+        row = torch.arange(self.sequence.shape[0], device=self.sequence.device) - self.spans.start_q[self.sequence]
+        return Places(self.sequence.int(), row.int(), self.spans.start_k[self.sequence].int())

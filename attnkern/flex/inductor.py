@@ -25,9 +25,9 @@ _ATOMICS = "variant 'flex_inductor' cannot be deterministic: it sums the gradien
 def forward(operands: Operands) -> Result:
     if operands.mask is not None:
         operands, _ = _following_the_mask(operands, both_ways=False)
+    _mark_lengths_dynamic(operands)
     if operands.q.is_cpu:
         operands = _with_fixed_tables(operands)
-    _mark_lengths_dynamic(operands)
     options = tuning.forward_options(operands) if operands.q.is_cuda else {}
     return compiling.run(_fused_forward, _kind(operands, options), (operands, options))
 
@@ -55,9 +55,8 @@ def _following_the_mask(operands: Operands, both_ways: bool) -> tuple[Operands, 
     """With the mask's lists of keys. With `both_ways`, the second result has those of queries."""
     assert operands.sparsity is not None
     if (mods := operands.sparsity.settled) is not None and mods.grid is not None:
-        lists = sparsity.lists_of(
-            sparsity.kinds_of_grid(mods.grid, operands.q.shape[2], operands.k.shape[2]), both_ways
-        )
+        kinds = sparsity.kinds_of_grid(mods.grid, operands.q.shape[2], operands.k.shape[2])
+        lists = sparsity.lists_of(kinds, both_ways)
         # The lists now stand for the grid, which the kernel need not load.
         operands = operands._replace(mask=Mod.of(mods.mask, mods.tensors, None))
     else:
@@ -80,11 +79,8 @@ def _mark_lengths_dynamic(operands: Operands) -> None:
     for tensor in (operands.q, operands.k, operands.v):
         maybe_mark_dynamic(tensor, (0, 2))
     _mark_lists_dynamic(operands.blocks)
-    if operands.q.is_cuda:
-        for tensor in (*_vectors(operands.mask), *_vectors(operands.score)):
-            maybe_mark_dynamic(tensor, 0)
-    elif operands.lowest.ndim:  # every table is fixed
-        return
+    for tensor in (*_vectors(operands.mask), *_vectors(operands.score)):
+        maybe_mark_dynamic(tensor, 0)
     slopes = operands.scoring.slopes
     if slopes is not None and slopes.ndim > 1:
         maybe_mark_dynamic(slopes, 0 if slopes.ndim == 2 else 2)
@@ -101,12 +97,10 @@ def _vectors(mod: Mod | None) -> Iterator[Tensor]:
 
 def _with_fixed_tables(operands: Operands) -> Operands:
     """Inductor's CPU template writes invalid C++ for a mod that reads a tensor whose length varies."""
-    operands, scoring = (
-        operands._replace(mask=_fixed_mod(operands.mask), score=_fixed_mod(operands.score)),
-        operands.scoring,
-    )
+    operands = operands._replace(mask=_fixed_mod(operands.mask), score=_fixed_mod(operands.score))
     if not operands.lowest.ndim:
         return operands
+    scoring = operands.scoring
     if scoring.slopes is not None and scoring.shift is not None:
         scoring = scoring._replace(slopes=_fixed(scoring.slopes), shift=_fixed(scoring.shift))
     return operands._replace(lowest=_fixed(operands.lowest), highest=_fixed(operands.highest), scoring=scoring)

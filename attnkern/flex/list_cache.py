@@ -43,19 +43,21 @@ _ENTRIES: OrderedDict[Hashable, _Entry] = OrderedDict()
 
 def block_lists(operands: Operands, find_kinds: Callable[[Operands], Tensor], both_ways: bool) -> list[BlockLists]:
     """As `sparsity.lists_of` gives them."""
-    if (key := _key(operands, both_ways)) is None:
-        return sparsity.lists_of(find_kinds(operands), both_ways)
+    key = _key(operands, both_ways)
     assert operands.mask is not None
-    captured = [table.views[0].view(torch.uint8) for table in operands.mask.tables if table.views]
+    tables = [] if key is None else operands.mask.tables
+    captured = [table.views[0].view(torch.uint8) for table in tables if table.views]
     entry = _ENTRIES.pop(key, None)
     if entry is None or entry.uses == USES_OF_A_SNAPSHOT:
         # An ordinary tensor serves both inside and outside inference mode.
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), torch.no_grad():
             entry = _new_entry(operands, find_kinds(operands), both_ways, captured)
         chosen = entry.exact
     else:
         chosen = _checked(entry, captured)
-    _keep(key, entry)
+    if key is not None:
+        _keep(key, entry)
+    # Laid out alike whether kept or not, or Dynamo would compile again while a graph is being captured.
     parts = chosen.split([shape.numel() for shape in entry.shapes])
     fields = [part.view(shape).detach() for part, shape in zip(parts, entry.shapes, strict=True)]
     return [BlockLists(*fields[start : start + 4]) for start in range(0, len(fields), 4)]

@@ -110,9 +110,8 @@ def _run(
 
 
 def _own_indices(places: Places | None, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> tuple[Tensor, ...]:
-    """As int32, within the query's sequence. The key of a hidden pair is moved into it, so that it indexes safely."""
+    """As int32, and counted within the query's sequence."""
     if places is not None:
-        key = torch.minimum(kv_idx, places.last_key[q_idx]) - places.first_key[q_idx]
-        b, q_idx, kv_idx = places.sequence[q_idx], places.row[q_idx], key.clamp(min=0)
+        b, q_idx, kv_idx = places.sequence[q_idx], places.row[q_idx], kv_idx - places.first_key[q_idx]
     # Inductor's CPU template traces int32 indices and passes int64 ones, so a plain cast would be traced away.
-    return tuple([index.long().int() for index in (b, h, q_idx, kv_idx)])
+    return tuple(index.long().int() for index in (b, h, q_idx, kv_idx))

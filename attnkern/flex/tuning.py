@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from attnkern.flex.blocks import BLOCK
-from attnkern.flex.mods import Mod
 from attnkern.flex.operands import Operands
 from attnkern.mods.program import Program
 
@@ -20,10 +19,7 @@ def forward_options(operands: Operands) -> KernelOptions:
     q, v = operands.q, operands.v
     # Without the bounds checks, the compiler fuses the change of base with the subtraction of the row's maximum.
     # What is left of its rounding then overflows the exponential when the logits are huge.
-    # A call with mods gets FlexAttention's own choice, unless it may add a bias, where -1e30 is an everyday logit.
-    has_mods = operands.mask is not None or operands.score is not None
-    drops_checks = has_mods and not _may_load(operands.score, "kv_idx") and _is_divisible(operands)
-    options = {**_shared_options(q.dtype), "IS_DIVISIBLE": drops_checks}
+    options = {**_shared_options(q.dtype), "IS_DIVISIBLE": False}
     if tile := _forward_tile(q.dtype, q.shape[3], v.shape[3], _loads_tiles(operands)):
         options.update(zip(_FORWARD_TILE, tile, strict=True))
     return options
@@ -32,7 +28,7 @@ def forward_options(operands: Operands) -> KernelOptions:
 def backward_options(operands: Operands) -> KernelOptions:
     q, v = operands.q, operands.v
     # Inductor drops the bounds checks by itself only for lengths that are compiled in.
-    options = {**_shared_options(q.dtype), "IS_DIVISIBLE": _is_divisible(operands)}
+    options = {**_shared_options(q.dtype), "IS_DIVISIBLE": q.shape[2] % BLOCK == 0 and v.shape[2] % BLOCK == 0}
     if tile := _backward_tile(q.dtype, q.shape[3], v.shape[3], _loads_tiles(operands)):
         options.update(zip(_BACKWARD_TILE, tile, strict=True))
     return options
@@ -46,27 +42,17 @@ def _shared_options(dtype: torch.dtype) -> KernelOptions:
     return options
 
 
-def _is_divisible(operands: Operands) -> bool:
-    return bool(operands.q.shape[2] % BLOCK == 0 and operands.v.shape[2] % BLOCK == 0)
-
-
 def _loads_tiles(operands: Operands) -> bool:
-    """Whether a mod may load a value for each pair. Those are staged in shared memory, beside K and V."""
-    return _may_load(operands.mask, "q_idx", "kv_idx") or _may_load(operands.score, "q_idx", "kv_idx")
-
-
-def _may_load(mod: Mod | None, *indices: str) -> bool:
-    """Whether one of its loads may depend on all of these."""
-    return mod is not None and _loads(mod.program, indices)
+    """Whether a mod loads a value for each pair. Those are staged in shared memory, beside K and V."""
+    mods = [mod for mod in (operands.mask, operands.score) if mod is not None]
+    return any(_loads_by_pair(mod.program, mod.places is not None) for mod in mods)
 
 
 @functools.lru_cache(maxsize=256)
-def _loads(program: Program, indices: tuple[str, ...]) -> bool:
-    stands_for = {"row": {"q_idx"}, "score": {"q_idx", "kv_idx"}}
-    return any(
-        step.op == "load" and set(indices) <= {index for name in names for index in stands_for.get(name, {name})}
-        for step, names in zip(program.steps, program.depends, strict=True)
-    )
+def _loads_by_pair(program: Program, is_packed: bool) -> bool:
+    """In a packed call a key's own index depends on the query."""
+    loads = (names for step, names in zip(program.steps, program.depends, strict=True) if step.op == "load")
+    return any("score" in names or ("kv_idx" in names and (is_packed or names & {"q_idx", "row"})) for names in loads)
 
 
 def _is_tuned(dim: int, dim_v: int) -> bool:
