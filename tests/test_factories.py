@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 
 import pytest
 import torch
@@ -87,3 +88,11 @@ def test_bad_arguments_are_named(factory, arguments, error, message):
 def test_the_committed_pictures_are_current():
     committed = {path.name: path.read_text() for path in draw_mods.FOLDER.iterdir()}
     assert committed == draw_mods.drawn(), "run `nox -s pictures`"
+
+
+def test_the_manual_shows_every_picture_and_its_examples_run(capsys):
+    manual = (draw_mods.FOLDER.parent / "mods.md").read_text()
+    assert set(re.findall(r"\(pictures/(.+?)\)", manual)) == set(draw_mods.drawn())
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
+    assert names["table"].grad.any() and "i0" in capsys.readouterr().out
