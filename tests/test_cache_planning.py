@@ -36,6 +36,13 @@ def test_one_long_request_does_not_size_the_launch_for_all(tokens, heads, option
     assert attend.programs < 300_000
 
 
+@pytest.mark.parametrize(("keys", "kernels"), [(2048, 1), (2049, 2)])
+def test_a_short_cache_that_half_fills_the_card_needs_no_merge(keys, kernels):
+    q, k = _empty(8, 1, 32, 128), _empty(8, keys, 8, 128)
+    problem, _ = validate_cached(q, k, _empty(*k.shape), _empty(8, dtype=torch.int32))
+    assert len(launcher.plan(problem, H100).launches) == kernels
+
+
 def test_a_huge_packed_batch_fits_a_grid():
     problem = _cached(1 << 20, 1 << 21, 128, 64, deterministic=True)
     assert all(launch.programs < 2**31 for launch in launcher.plan(problem, H100).launches)

@@ -44,6 +44,10 @@ LARGE_LATENT: Mapping[HeadDims, SplitSettings] = {
     (256, 256): LARGE[256, 256],
     (576, 512): SplitSettings(rows=32, keys=64, warps=8, stages=3, resident=1),
 }
+# For a short, contiguous cache whose programs half fill the card: with this they need no merge, and end sooner.
+LARGE_UNCUT: Mapping[HeadDims, SplitSettings] = {
+    (128, 128): SplitSettings(rows=16, keys=128, warps=8, stages=3, resident=1),
+}
 LARGE_FP8: Mapping[HeadDims, SplitSettings] = {
     (128, 128): SplitSettings(rows=64, keys=128, warps=4, stages=3, resident=2),
     (256, 256): SplitSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
@@ -69,10 +73,17 @@ def settings_for(problem: Problem, card: Card, queries: int, shares_keys: bool) 
         table = LARGE_FP8 if problem.k.itemsize == 1 else LARGE_LATENT if shares_keys else LARGE
     else:
         table = SMALL
-    settings = look_up(problem, table)
+    settings = look_up(problem, LARGE_UNCUT if table is LARGE and _stays_uncut(problem, card, queries) else table)
     # Tiles of another height use other instructions, which sum in another order.
     needed = problem.group if problem.deterministic else queries * problem.group
     return settings._replace(rows=min(settings.rows, block_width(needed)))
+
+
+def _stays_uncut(problem: Problem, card: Card, queries: int) -> bool:
+    is_free = not (problem.deterministic or problem.num_splits or problem.is_packed)
+    is_plain = problem.page_table is None and problem.mods is None and max(problem.dim, problem.dim_v) <= 128
+    is_small = queries * problem.group <= _FEW_ROWS and problem.seq_k <= _SHORT_KEYS
+    return is_free and is_plain and is_small and _parts_that_fill(card, problem.sequences * problem.kv_heads) == 2
 
 
 def lanes_for(problem: Problem, card: Card, settings: SplitSettings, queries: int) -> int:
@@ -109,6 +120,8 @@ def cutting_for(problem: Problem, card: Card, settings: SplitSettings, queries: 
 
 
 def _usual_parts(problem: Problem, card: Card, settings: SplitSettings, programs: int, keys: int) -> int:
+    if settings in LARGE_UNCUT.values():
+        return 1
     parts = _parts_that_fill(card, programs)
     # Alone on its multiprocessor, such a program cannot keep up with memory: it widens fp8 for many rows, or it
     # follows pages through a part that may be twice as long as the average.
