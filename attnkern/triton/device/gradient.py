@@ -74,8 +74,7 @@ def weigh_again(
         tanh = capped * (1 / scoring.softcap)
         sensitivity *= tl.maximum(1 - tanh * tanh, 0.0)
     if mods is not None and mods.has_slope:
-        # The slope of a hidden pair may be anything.
-        sensitivity = tl.where(weights == 0, 0.0, sensitivity * mod_slope)
+        sensitivity *= mod_slope
     return weights, sensitivity
 
 
@@ -92,15 +91,26 @@ def _modify_again(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The masked logits, and the slope of the score function."""
     if mods.has_slope:
+        # The masks branch, and go first so that only one number for each pair has to outlast them.
+        scores = _mask_all(hide(scores, mods, site, row, column, down, across), mods, band, row, column, down, across)
         pairs = tile_pairs(mods, site.sequence, site.head, row, column, down, across)
         logits, mod_slope = mods.sloped(scores, pairs, mods.captured)
-        logits = hide(tl.broadcast(logits, scores)[0], mods, site, row, column, down, across)
+        is_hidden = scores == float("-inf")
+        logits, mod_slope = tl.where(is_hidden, float("-inf"), logits), tl.where(is_hidden, 0.0, mod_slope)
     else:
-        logits, mod_slope = modify(scores, mods, site, row, column, down, across), 1.0
-    # A ceiling would let through the NaN that a score function may give the rows past the end.
+        logits = modify(scores, mods, site, row, column, down, across)
+        logits, mod_slope = _mask_all(logits, mods, band, row, column, down, across), 1.0
+    return logits, mod_slope
+
+
+@triton.jit
+def _mask_all(
+    scores: tl.tensor, mods: Mods, band: Band, row: tl.tensor, column: tl.tensor, down: tl.tensor, across: tl.tensor
+) -> tl.tensor:
+    """Also the rows past the end, since a ceiling would let through the NaN that a score function may give them."""
     if mods.has_score and band.seq_q - row < scores.shape[0]:
-        logits = tl.where((down < band.seq_q - row)[:, None], logits, float("-inf"))
-    return mask(logits, band, row, column, down, across), mod_slope
+        scores = tl.where((down < band.seq_q - row)[:, None], scores, float("-inf"))
+    return mask(scores, band, row, column, down, across)
 
 
 @triton.jit
