@@ -38,7 +38,7 @@ class Targets(NamedTuple):
 
     def collect(self, sinks: Tensor | None, lse: Tensor, delta: Tensor | None) -> Gradients:
         """`delta` is needed only where there are sinks."""
-        for target, result in zip((self.dq, self.dk, self.dv), self.results, strict=False):
+        for target, result in zip((self.dq, self.dk, self.dv), self.results[:3], strict=True):
             if target is not result:
                 # PyTorch sums in float32.
                 torch.sum(target.unflatten(2, (result.shape[2], -1)), 3, out=result)

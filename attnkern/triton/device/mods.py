@@ -108,14 +108,13 @@ def tile_pairs(
     """Of the tile that starts at (`row`, `column`)."""
     rows, columns = (row + down)[:, None], (column + across)[None, :]
     q_shift, kv_shift = _shifts(mods, sequence)
-    # The gap then costs one instruction a score, and no conversion.
     if mods.keys_down:
-        fixed, own = relative(across, down + (row + kv_shift - column - q_shift))
-        gap = fixed.to(tl.float32) - own.to(tl.float32)
+        by_column, by_row = _floats_apart(across, down + (row + kv_shift - column - q_shift))
+        gap = by_column - by_row
         pairs = Pairs(sequence.number, head, columns + q_shift, rows + kv_shift, columns, gap, column, row)
     else:
-        fixed, own = relative(across, down + (row + q_shift - column - kv_shift))
-        gap = own.to(tl.float32) - fixed.to(tl.float32)
+        by_column, by_row = _floats_apart(across, down + (row + q_shift - column - kv_shift))
+        gap = by_row - by_column
         pairs = Pairs(sequence.number, head, rows + q_shift, columns + kv_shift, rows, gap, row, column)
     return pairs
 
@@ -126,6 +125,14 @@ def any_pairs(mods: Mods, sequence: Sequence, head: tl.tensor, queries: tl.tenso
     q_shift, kv_shift = _shifts(mods, sequence)
     q_idx, kv_idx = queries + q_shift, keys + kv_shift
     return Pairs(sequence.number, head, q_idx, kv_idx, queries, (q_idx - kv_idx).to(tl.float32), q_shift, kv_shift)
+
+
+@triton.jit
+def _floats_apart(across: tl.tensor, per_row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`relative` as floats, whose difference costs one instruction a score and no conversion."""
+    by_column, by_row = relative(across, per_row)
+    # Subtracting a constant 0 among the others can crash the vectoriser of Triton 3.7.
+    return (by_column + 1).to(tl.float32), (by_row + 1).to(tl.float32)
 
 
 @triton.jit

@@ -117,7 +117,8 @@ def tanh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
         y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
     else:
         # The closed form cancels near zero, where the series takes over.
-        near = tl.clamp(x, -0.25, 0.25)
+        # Triton cannot compile this clamp for float64, which a mod may use.
+        near = tl.clamp(x, -0.25, 0.25) if x.dtype.is_fp32() else tl.minimum(tl.maximum(x, -0.25), 0.25)
         square = near * near
         series = near + near * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
         falling = tl.exp(-2 * tl.abs(x))

@@ -3,15 +3,23 @@
 import functools
 import itertools
 import operator
+from collections.abc import Callable
 
 import torch
 
+from attnkern.mods.derivative import with_slope
 from attnkern.mods.program import COMPARISONS, INPUTS, Program, Step
 
 Bounds = tuple[int, int]  # both inclusive
 
 _LARGEST_INDEX = (1 << 29) - 1
-_MONOTONIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
+_MONOTONIC: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "min": min,
+    "max": max,
+}
 _AXES = {"score": {"queries", "keys"}, "q_idx": {"queries"}, "row": {"queries"}, "kv_idx": {"keys"}}
 
 
@@ -25,6 +33,16 @@ def bytes_loaded_per_pair(program: Program) -> int:
     """By the loads that vary along both axes of a tile."""
     loads = (index for index, step in enumerate(program.steps) if step.op == "load")
     return sum(program.steps[index].dtype.itemsize for index in loads if rank_of(program, index) == 2)
+
+
+@functools.lru_cache(512)
+def has_slope(score: Program | None) -> bool:
+    """Whether the derivative of the new score by the old one is anything but 1."""
+    if score is None:
+        return False
+    program = with_slope(score)
+    slope = program.steps[program.results[1]]
+    return (slope.op, slope.constant) != ("const", 1)
 
 
 def never_negative(program: Program, is_cached: bool) -> frozenset[int]:

@@ -12,6 +12,7 @@ from attnkern.mods.program import Program
 from attnkern.mods.traced import TracedMods
 from attnkern.problem import Problem
 from attnkern.triton.device.mods import Mods
+from attnkern.triton.mods.analysis import has_slope
 from attnkern.triton.mods.captured import arguments_of, form_of
 from attnkern.triton.mods.clauses import clauses_of
 from attnkern.triton.mods.functions import mask_function, score_function
@@ -42,16 +43,6 @@ def lower(problem: Problem, rows: int = 0, keys: int = 0, *, keys_down: bool = F
     context = Context(forms, problem.is_cached, problem.q.dtype != torch.float32, *tile)
     constants = _constants(traced.score, traced.mask, context, keys_down)
     return Lowered(Mods(arguments_of(traced.tensors) or ABSENT, ABSENT, *constants), traced, context)
-
-
-@functools.lru_cache(512)
-def has_slope(score: Program | None) -> bool:
-    """Whether the derivative of the new score by the old one is anything but 1."""
-    if score is None:
-        return False
-    program = with_slope(score)
-    slope = program.steps[program.results[1]]
-    return (slope.op, slope.constant) != ("const", 1)
 
 
 @functools.lru_cache(512)

@@ -90,17 +90,30 @@ class Writer:
             return self._by_positive_constant(op, *operands)
         if op in ("log", "log2") and self._may_be_rough(index):
             return f"fast_log2(v{operands[0]}) * {math.log(2) if op == 'log' else 1.0}"
+        if op == "mul" and self._may_be_rough(index):
+            name, factor = self._factored(index)
+            return f"{name} * {factor}" if name != f"v{index}" and _is_ordinary(factor) else None
         if op == "div" and self._may_be_rough(index):
             divisor = self._number(operands[1])
-            is_plain = divisor is not None and 2.0**-100 < abs(divisor) < 2.0**100
-            return f"v{operands[0]} * " + (repr(1 / divisor) if divisor and is_plain else f"(1.0 / v{operands[1]})")
+            inverse = repr(1 / divisor) if divisor and _is_ordinary(divisor) else f"(1.0 / v{operands[1]})"
+            return f"v{operands[0]} * {inverse}"
         return None
+
+    def _factored(self, index: int) -> tuple[str, float]:
+        """A step as a variable times a constant. The two constants in the slope of a soft cap then cancel."""
+        op, _, operands, _ = self._steps[index]
+        if op == "mul":
+            for constant, other in (operands, operands[::-1]):
+                if (number := self._number(constant)) is not None:
+                    name, factor = self._factored(other)
+                    return name, factor * number
+        return f"v{index}", 1.0
 
     def _as_gap(self, index: int) -> str | None:
         """An integer step as a float, if it is the distance between the query and the key."""
         op, dtype, operands, _ = self._steps[index]
         if op == "sub":
-            between = tuple(self._steps[operand].op for operand in operands)
+            between = self._steps[operands[0]].op, self._steps[operands[1]].op
             return {("q_idx", "kv_idx"): "pairs.gap", ("kv_idx", "q_idx"): "(pairs.gap * -1)"}.get(between)
         keeps_value = op == "cast" and dtype == torch.int64
         if (op in ("abs", "neg") or keeps_value) and (gap := self._as_gap(operands[0])):
@@ -153,6 +166,11 @@ class Writer:
 
     def _may_be_rough(self, index: int) -> bool:
         return self._context.is_rough and self._steps[index].dtype == torch.float32 and index not in self._exact
+
+
+def _is_ordinary(number: Number) -> bool:
+    """Whether it and its inverse are well within float32."""
+    return 2.0**-100 < abs(number) < 2.0**100
 
 
 def _constant(number: Number, dtype: torch.dtype) -> str:
