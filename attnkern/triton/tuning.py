@@ -7,10 +7,9 @@ import itertools
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
-from attnkern.mods.traced import TracedMods
 from attnkern.problem import Problem
 from attnkern.triton.card import Card
-from attnkern.triton.mods.analysis import bytes_loaded_per_pair
+from attnkern.triton.mods.analysis import bytes_loaded_per_pair, has_slope
 
 MAX_HEAD_DIMS = (256, 256)
 
@@ -62,6 +61,12 @@ HOPPER_WIDENING: Mapping[HeadDims, HopperSettings] = {
 
 
 def hopper_settings(problem: Problem) -> HopperSettings:
+    settings = _hopper_row(problem)
+    # The tile that a score function loads needs those registers.
+    return settings._replace(queries_in_registers=False) if _loaded_bytes(problem) else settings
+
+
+def _hopper_row(problem: Problem) -> HopperSettings:
     if problem.q.itemsize == 1:
         return look_up(problem, HOPPER_FP8) if problem.is_cached else look_up(problem, HOPPER_FP8_DENSE, HOPPER_FP8)
     if problem.k.itemsize == 1:
@@ -69,8 +74,8 @@ def hopper_settings(problem: Problem) -> HopperSettings:
     if problem.is_cached:
         return look_up(problem, HOPPER_CACHED)
     is_long = sum(problem.keys_seen_at_ends) >= 2 * LONG_ROW_KEYS
-    # ALiBi makes three consumers slower than two, and dropout makes them spill.
-    if is_long and problem.alibi_slopes is None and not problem.dropout_p:
+    # ALiBi makes three consumers slower than two, dropout makes them spill, and mods may do either.
+    if is_long and problem.alibi_slopes is None and not problem.dropout_p and problem.mods is None:
         return look_up(problem, HOPPER_LONG, HOPPER)
     return look_up(problem, HOPPER)
 
@@ -95,8 +100,12 @@ HOPPER_BACKWARD: Mapping[HeadDims, HopperBackwardSettings] = {
 
 def hopper_backward_settings(problem: Problem) -> HopperBackwardSettings:
     settings = look_up(problem, HOPPER_BACKWARD)
+    if _loaded_bytes(problem):
+        # Beside the tile that a score function loads, two results would make ptxas serialise every product.
+        return settings._replace(rows=64, in_series=settings.in_series or settings.columns == 128)
     # These keep a second number for each weight, and 128 queries would spill.
-    return settings._replace(rows=64) if problem.softcap is not None or problem.dropout_p else settings
+    is_curved = problem.softcap is not None or (problem.mods is not None and has_slope(problem.mods.score))
+    return settings._replace(rows=64) if is_curved or problem.dropout_p else settings
 
 
 class PortableSettings(NamedTuple):
@@ -144,7 +153,7 @@ def portable_settings(problem: Problem, card: Card, *, persistent: bool) -> Port
     if settings == PERSISTENT_SM90[MAX_HEAD_DIMS]:
         # It fills shared memory, and what a mod loads may need some to change its layout.
         settings = settings._replace(stages=2)
-    return _with_room_for_loads(settings, problem.mods)
+    return _with_room_for_loads(settings, problem)
 
 
 def _portable_row(problem: Problem, card: Card, persistent: bool) -> PortableSettings:
@@ -203,17 +212,22 @@ def portable_backward_settings(problem: Problem, card: Card) -> BackwardSettings
         row = look_up(problem, BACKWARD_FLOAT32)
     else:
         row = look_up(problem, BACKWARD_SM90 if card.capability == (9, 0) else BACKWARD_OTHER)
-    return row if problem.mods is None else BackwardSettings(*(_with_room_for_loads(own, problem.mods) for own in row))
+    return row if problem.mods is None else BackwardSettings(*(_with_room_for_loads(own, problem) for own in row))
 
 
-def _with_room_for_loads(settings: PortableSettings, mods: TracedMods) -> PortableSettings:
+def _with_room_for_loads(settings: PortableSettings, problem: Problem) -> PortableSettings:
     """Triton fetches a score function's tiles ahead too. One of float32 fits in the place of a stage of K and V."""
-    loaded = 0 if mods.score is None else bytes_loaded_per_pair(mods.score)
+    loaded = _loaded_bytes(problem)
     return settings._replace(stages=max(1, settings.stages - 1) if loaded <= 4 else 1) if loaded else settings
 
 
 def captured_gradient_settings(problem: Problem, card: Card) -> PortableSettings:
     return portable_backward_settings(problem, card).for_queries._replace(stages=1)
+
+
+def _loaded_bytes(problem: Problem) -> int:
+    """That the score function, or a bias, loads for each pair."""
+    return 0 if problem.mods is None or problem.mods.score is None else bytes_loaded_per_pair(problem.mods.score)
 
 
 def look_up(problem: Problem, *tables: Mapping[HeadDims, Settings]) -> Settings:

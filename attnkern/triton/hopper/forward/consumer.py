@@ -8,6 +8,7 @@ next. It also leaves one copy of the softmax in the code, which must fit the ins
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnkern.triton.device.lists import block_at
 from attnkern.triton.device.schedule import step_count
 from attnkern.triton.device.scoring import unit_of
 from attnkern.triton.device.softmax import raise_top, weigh
@@ -43,7 +44,8 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
         rows = rows_at(work, step, down, across, INDEX)
         tile = rows.tile
         queries = receive_queries(work, rows)
-        for block in range(rows.end - 1, rows.first - 1, -1):
+        for entry in range(rows.end - 1, rows.first - 1, -1):
+            block, clauses = block_at(work.mods, entry)
             wait(work.k, ticket)
             take_turn(INDEX)
             started_scores = start_scores(queries, tile_of(work.k, ticket))
@@ -51,14 +53,15 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
             started_values = start_values(weights, tile_of(work.v, ticket), acc)
             give_turn(NEXT)
 
-            scores = to_scores(work, rows, finish_scores(started_scores, started_values), block, ticket)
+            products = finish_scores(started_scores, started_values)
+            scores = to_scores(work, rows, products, entry, block, clauses, ticket)
             top, exponent, decay = raise_top(scores, top, unit_of(work.scoring, rows.descale), work.scoring.boost)
             # Already satisfied. It ends the basic block, so ptxas cannot lift the wait below above the maximum.
             wait(work.v, ticket)
             acc = finish_values(started_values, weights)
             release(work.v, ticket)
 
-            if block == rows.end - 1:
+            if entry == rows.end - 1:
                 write_tile(work, finished, acc, finished_top, total)
                 total, acc = no_total, zero_accumulator(work.v.buffers)
             # One basic block: the sums, casts and rescaling hide behind the slow exponentials.

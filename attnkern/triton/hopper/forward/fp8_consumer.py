@@ -10,6 +10,7 @@ A block of V is published only when the turn's K has landed too, and the last co
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnkern.triton.device.lists import block_at
 from attnkern.triton.device.schedule import step_count
 from attnkern.triton.device.scoring import unit_of
 from attnkern.triton.device.softmax import raise_top, weigh
@@ -38,7 +39,8 @@ def consume_fp8(work: Work, INDEX: gl.constexpr) -> None:
         rows = rows_at(work, step, down, across, INDEX)
         finished, finished_top, tile, top = tile, top, rows.tile, no_top
         queries = receive_queries(work, rows)
-        for block in range(rows.end - 1, rows.first - 1, -1):
+        for entry in range(rows.end - 1, rows.first - 1, -1):
+            block, clauses = block_at(work.mods, entry)
             take_turn(INDEX)
             if IN_SERIES:
                 acc = add_values_now(weights, tile_of(work.v, ticket), acc, late_decay)
@@ -49,7 +51,8 @@ def consume_fp8(work: Work, INDEX: gl.constexpr) -> None:
                 started_scores = start_scores(queries, tile_of(work.k, ticket))
                 started_values = start_values(weights, tile_of(work.v, ticket))
 
-            scores = to_scores(work, rows, finish_scores(started_scores, started_values), block, ticket)
+            products = finish_scores(started_scores, started_values)
+            scores = to_scores(work, rows, products, entry, block, clauses, ticket)
             unit = unit_of(work.scoring, rows.descale)
             top, exponent, decay = raise_top(maxima(scores), top, unit, work.scoring.boost)
             if not IN_SERIES:
@@ -61,7 +64,7 @@ def consume_fp8(work: Work, INDEX: gl.constexpr) -> None:
             sums = lane_sums(wide_weights)
             weights, late_decay = pack_weights(after_dropout(work, rows, wide_weights, block)), decay
 
-            if block == rows.end - 1:
+            if entry == rows.end - 1:
                 write_tile(work, finished, acc, finished_top, total)
                 total, acc = no_total, zero_accumulator(work.v.buffers)
             total = scale_rows(total, decay) + sums

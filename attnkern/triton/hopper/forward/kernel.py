@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from attnkern.triton.dealing import SIZE_PARAMETERS
 from attnkern.triton.device.cache import PageTable
 from attnkern.triton.device.dropout import Dropout
+from attnkern.triton.device.mods import Mods
 from attnkern.triton.device.schedule import Schedule
 from attnkern.triton.device.scoring import Scoring
 from attnkern.triton.device.tiles import Pointers
@@ -34,6 +35,7 @@ def hopper_forward(
     lse: gl.tensor,
     scoring: Scoring,
     dropout: "Dropout | None",
+    mods: "Mods | None",
     heads: gl.tensor,
     all_heads: gl.tensor,
     tiles_per_head: gl.tensor,
@@ -78,6 +80,7 @@ def hopper_forward(
             lse=lse,
             scoring=scoring,
             dropout=dropout,
+            mods=mods,
             schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory),
             group=group,
             left=left,

@@ -15,6 +15,7 @@ from attnkern.triton.hopper.forward.gather import COPY_BYTES
 from attnkern.triton.hopper.forward.kernel import hopper_forward
 from attnkern.triton.hopper.products import WARPGROUP_ROWS
 from attnkern.triton.launch import Launch, Plan, column_parts, dropout_of, least_width, register_limit, scoring_of
+from attnkern.triton.mods.lists import listed_mods
 from attnkern.triton.requests import page_table_of
 from attnkern.triton.sources import pointers_to
 from attnkern.triton.split.launcher import short_launches
@@ -22,7 +23,9 @@ from attnkern.triton.split.launcher import short_launches
 
 def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
     settings = tuning.hopper_settings(problem)
-    deal = deal_tiles(problem, settings.consumers * WARPGROUP_ROWS.value, card.multiprocessors, "pairs")
+    rows = settings.consumers * WARPGROUP_ROWS.value
+    deal = deal_tiles(problem, rows, card.multiprocessors, "pairs")
+    listed = listed_mods(problem, card, deal, rows, settings.keys)
     out, lse = problem.new_out(), problem.new_lse()
     is_fp8, least = problem.q.itemsize == 1, least_width(problem)
     widths, widths_v = column_parts(problem.dim, least), column_parts(problem.dim_v, least)
@@ -38,6 +41,7 @@ def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
         "lse": lse,
         "scoring": scoring_of(problem, fp8_weights=is_fp8),
         "dropout": dropout_of(problem),
+        "mods": listed.mods,
         **deal.arguments,
         "DIM_V": problem.dim_v,
         "KEYS": settings.keys,
@@ -51,7 +55,8 @@ def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
         "maxnreg": register_limit(4 * (settings.consumers + 1)),  # the producer counts as a whole warpgroup
     }
     launch = Launch(hopper_forward, deal.programs, arguments)
-    return Plan((*deal.preparation, launch, *short_launches(problem, card, out, lse)), lambda: (out, lse))
+    launches = (*deal.preparation, *listed.launches, launch, *short_launches(problem, card, out, lse))
+    return Plan(launches, lambda: (out, lse))
 
 
 def _source(

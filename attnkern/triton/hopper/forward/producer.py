@@ -6,6 +6,7 @@ It is one warp where TMA does all the work, and a warpgroup where it gathers or 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnkern.triton.device.lists import block_at
 from attnkern.triton.device.schedule import step_count
 from attnkern.triton.device.sequences import Span
 from attnkern.triton.hopper.forward.convert import convert
@@ -24,7 +25,8 @@ def produce(work: Work) -> None:
     for step in range(step_count(work.schedule)):
         tile, first, end = locate(work, step)
         kv_head = tile.head // work.group
-        for block in range(end - 1, first - 1, -1):
+        for entry in range(end - 1, first - 1, -1):
+            block, _ = block_at(work.mods, entry)
             corner = (tile.sequence.keys, kv_head, block * work.keys)
             # What is converted lands a turn early. The turn before is served first: Q's slot may wait for it.
             if work.k_feed.is_converted:
@@ -34,7 +36,7 @@ def produce(work: Work) -> None:
                 _convert_turn(work, ticket - 1)
             if not work.k_feed.is_converted:
                 fetch(work.k_feed, work.table, ticket, corner)
-            if block == end - 1:
+            if entry == end - 1:
                 for index in gl.static_range(work.consumers):
                     row = tile.row + index * WARPGROUP_ROWS
                     fill(work.q, step * work.consumers + index, tile.sequence.queries, tile.head, row)

@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.dropout import kept, stream_of
 from attnkern.triton.device.masking import Band, mask, position
+from attnkern.triton.device.mods import Site, modify
 from attnkern.triton.device.schedule import Tile
 from attnkern.triton.device.scoring import adjust, load_descale, load_slope
 from attnkern.triton.device.sequences import dense_sequence
@@ -17,7 +18,7 @@ from attnkern.triton.hopper.ring import release, tile_of, wait
 
 class Rows(NamedTuple):
     tile: Tile
-    first: gl.tensor  # the half-open range of its blocks of keys
+    first: gl.tensor  # the half-open range of the entries for its blocks of keys
     end: gl.tensor
     down: gl.tensor  # these two are the `indices`
     across: gl.tensor
@@ -61,16 +62,25 @@ def receive_queries(work: Work, rows: Rows) -> gl.tuple:
 
 
 @gluon.jit
-def to_scores(work: Work, rows: Rows, products: gl.tensor, block: gl.tensor, ticket: gl.tensor) -> gl.tensor:
+def to_scores(
+    work: Work,
+    rows: Rows,
+    products: gl.tensor,
+    entry: gl.tensor,
+    block: gl.tensor,
+    clauses: gl.tensor,
+    ticket: gl.tensor,
+) -> gl.tensor:
     """Also hands back the slots that the products were the last to read."""
     scores = gl.convert_layout(products, product_layout(work.keys), assert_trivial=True)
     release(work.k, ticket)
-    if block == (rows.end - 1 if work.queries_in_registers else rows.first):
+    if entry == (rows.end - 1 if work.queries_in_registers else rows.first):
         release(work.q, rows.q_ticket)
-    sequence, _, row = rows.tile
+    sequence, head, row = rows.tile
     band = Band(sequence.queries.length, sequence.keys.length, work.left, work.right)
     key, down, across = block * work.keys, rows.down, rows.across
     scores = adjust(scores, work.scoring, rows.descale, rows.slope, position(band, row) - key, down, across)
+    scores = modify(scores, work.mods, Site(sequence, head, clauses), row, key, down, across)
     return mask(scores, band, row, key, down, across)
 
 

@@ -7,7 +7,9 @@ from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.cache import PageTable
 from attnkern.triton.device.dropout import Dropout
-from attnkern.triton.device.masking import Band, seen_blocks
+from attnkern.triton.device.lists import listed_blocks
+from attnkern.triton.device.masking import Band
+from attnkern.triton.device.mods import Mods
 from attnkern.triton.device.schedule import Schedule, Tile, in_cache, tile_at
 from attnkern.triton.device.scoring import Scoring
 from attnkern.triton.hopper.forward.feed import Feed
@@ -28,6 +30,7 @@ class Work(NamedTuple):
     lse: gl.tensor  # pointer to contiguous [batch, heads, seq_q]
     scoring: Scoring
     dropout: Dropout | None
+    mods: Mods | None
     schedule: Schedule
     group: gl.tensor
     left: gl.tensor | None
@@ -41,13 +44,14 @@ class Work(NamedTuple):
 
 @gluon.jit
 def locate(work: Work, step: gl.tensor) -> tuple[Tile, gl.tensor, gl.tensor]:
-    """The tile of this step, and the half-open range of its key blocks."""
+    """The tile of this step, and the half-open range of its key blocks, as entries for `block_at`."""
     ROWS: gl.constexpr = work.consumers * WARPGROUP_ROWS
     tile = tile_at(work.schedule, step, ROWS, PERSISTENT=True)
     sequence, head, row = tile if work.k_feed.pool is None else in_cache(tile, work.is_packed)
-    # Spare consumers go before row 0 and not after the last row, where causal tiles are the longest.
-    needed = gl.cdiv(not_hoisted(sequence.queries.length).to(gl.uint32), WARPGROUP_ROWS)
-    row -= ((work.consumers - 1) * needed % work.consumers).to(gl.int32) * WARPGROUP_ROWS
+    if work.mods is None or not work.mods.has_mask:
+        # Spare consumers go before row 0 and not after the last row, where causal tiles are the longest.
+        needed = gl.cdiv(not_hoisted(sequence.queries.length).to(gl.uint32), WARPGROUP_ROWS)
+        row -= ((work.consumers - 1) * needed % work.consumers).to(gl.int32) * WARPGROUP_ROWS
     band = Band(sequence.queries.length, sequence.keys.length, work.left, work.right)
-    first, end = seen_blocks(band, row, ROWS, work.keys, AT_LEAST=1)
+    first, end = listed_blocks(work.mods, sequence, head, band, row, ROWS, work.keys, AT_LEAST=1)
     return Tile(sequence, head, row), first, end
