@@ -67,16 +67,16 @@ def _has_unaligned_cache(problem: Problem) -> bool:
 _append = as_append_op("triton", lambda problem, new: run_append(problem, new))
 
 
-def _variant(name: str, *, takes_mods: bool = True) -> Variant:
+def _variant(name: str) -> Variant:
     forward = as_op(
         name,
         lambda problem: KERNELS[name].run_forward(problem),
         lambda problem, outcome: KERNELS[name].run_backward(problem, outcome),
     )
-    return Variant(name, forward, partial(_objections, name), default_on="cuda", append=_append, takes_mods=takes_mods)
+    return Variant(name, forward, partial(_objections, name), default_on="cuda", append=_append, takes_mods=True)
 
 
-HOPPER = _variant("hopper", takes_mods=False)
+HOPPER = _variant("hopper")
 TRITON = replace(_variant("triton"), leads=_has_unaligned_cache)
 TRITON_TMA = _variant("triton_tma")
 TRITON_PERSISTENT = _variant("triton_persistent")

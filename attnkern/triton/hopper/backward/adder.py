@@ -8,10 +8,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from attnkern.triton.device.lists import block_at, turn_of
 from attnkern.triton.device.masking import seen_blocks, transposed
 from attnkern.triton.device.schedule import tile_count
 from attnkern.triton.hopper.backward.queue import receive
-from attnkern.triton.hopper.backward.work import KeyTile, Work, block_at, locate
+from attnkern.triton.hopper.backward.work import KeyTile, Work, entries_of, locate, workspace_block
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE_ROWS, scrambled
 from attnkern.triton.hopper.barriers import DQ_FREE, DQ_FULL, WARP, WARPGROUP, arrive, sync
 from attnkern.triton.hopper.versions import tma_add
@@ -34,8 +35,13 @@ def add_pieces(work: Work, INDEX: gl.constexpr) -> None:
     while number < tile_count(work.schedule):
         tile = locate(work, number)
         for head in range(tile.head * work.group, (tile.head + 1) * work.group):
-            for block in range(tile.end - 1, tile.first - 1, -1):
-                _add_block(work, block_at(work, tile, head, block), _tiles_before(work, tile, block), INDEX)
+            first, end = entries_of(work, tile, head)
+            for entry in range(end - 1, first - 1, -1):
+                block, _ = block_at(work.mods, entry)
+                place, turn = workspace_block(work, tile, head, block), _tiles_before(work, tile, block)
+                if work.workspace.turns is not None:
+                    turn = turn_of(work.mods, first, block, turn)
+                _add_block(work, place, turn, INDEX)
         step += 1
         number = receive(work.queue, step, WARPS=1)
 
@@ -56,7 +62,7 @@ def _add_block(work: Work, block: gl.tensor, turn: gl.tensor, INDEX: gl.constexp
 
 @gluon.jit
 def _tiles_before(work: Work, tile: KeyTile, block: gl.tensor) -> gl.tensor:
-    """How many tiles of keys before this one the block sees."""
+    """How many tiles of keys before this one the block sees through the band."""
     first, _ = seen_blocks(transposed(tile.band), block * work.rows, work.rows, work.keys)
     return tile.key // work.keys - first
 

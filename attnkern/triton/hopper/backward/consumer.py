@@ -11,12 +11,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from attnkern.triton.device.dropout import gain_of, kept, stream_of
 from attnkern.triton.device.gradient import drop, score_gradient, weigh_again
+from attnkern.triton.device.lists import block_at
+from attnkern.triton.device.mods import Site
 from attnkern.triton.device.schedule import tile_count
 from attnkern.triton.device.scoring import load_slope
 from attnkern.triton.hopper.backward.adder import hand_over
 from attnkern.triton.hopper.backward.queue import receive
 from attnkern.triton.hopper.backward.shares import own_columns, own_key, own_keys, start_late_piece, store_share
-from attnkern.triton.hopper.backward.work import KeyTile, Work, locate
+from attnkern.triton.hopper.backward.work import KeyTile, Work, entries_of, locate
 from attnkern.triton.hopper.backward.workspace import CONSUMERS
 from attnkern.triton.hopper.barriers import give_turn, take_turn
 from attnkern.triton.hopper.products import (
@@ -46,8 +48,11 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
         for head in range(tile.head * work.group, (tile.head + 1) * work.group):
             slope = load_slope(work.scoring, tile.sequence, head)
             stream = stream_of(work.dropout, tile.sequence.number, head)
-            for block in range(tile.end - 1, tile.first - 1, -1):
-                weights, d_scores = _differentiate(work, tile, block * work.rows, slope, stream, ticket, INDEX)
+            first, end = entries_of(work, tile, head)
+            for entry in range(end - 1, first - 1, -1):
+                block, clauses = block_at(work.mods, entry)
+                row, site = block * work.rows, Site(tile.sequence, head, clauses)
+                weights, d_scores = _differentiate(work, tile, row, site, slope, stream, ticket, INDEX)
                 dk, dv = _accumulate(work, dk, dv, weights, d_scores, step, ticket, ticket != first_ticket, INDEX)
                 ticket += 1
         release(work.v, step)
@@ -70,6 +75,7 @@ def _differentiate(
     work: Work,
     tile: KeyTile,
     row: gl.tensor,
+    site: Site,
     slope: gl.tensor,
     stream: gl.tensor,
     ticket: gl.tensor,
@@ -91,10 +97,12 @@ def _differentiate(
     terms = work.terms.index(slot_of(work.terms, ticket))
     products = warpgroup_mma_wait(0 if work.in_series else len(work.v.buffers), deps=[products])
     offset = terms.slice(0, work.rows).load(by_query)[None, :]
-    weights, sensitivity = weigh_again(products, offset, work.scoring, slope, tile.band, key, row, down, across)
+    weights, sensitivity = weigh_again(
+        products, offset, work.scoring, slope, tile.band, key, row, down, across, work.mods, site
+    )
     if work.dropout is not None:
         is_kept = kept(work.dropout, stream, (row + across)[None, :], (key + down)[:, None])
-        weights, sensitivity = drop(weights, sensitivity, is_kept)
+        weights, sensitivity = drop(weights, sensitivity, is_kept, work.mods)
     if work.in_series:
         weights, sensitivity = narrow(weights, work.k.descriptors[0]), narrow(sensitivity, work.k.descriptors[0])
         d_weights = _start_weight_gradient(work, ticket, INDEX)
@@ -104,7 +112,8 @@ def _differentiate(
 
     d_weights = warpgroup_mma_wait(0, deps=[d_weights])
     delta = terms.slice(work.rows, work.rows).load(by_query)[None, :]
-    d_scores = narrow(score_gradient(sensitivity, d_weights, delta, work.dropout), work.k.descriptors[0])
+    d_scores = score_gradient(sensitivity, d_weights, delta, work.dropout, work.mods, weights)
+    d_scores = narrow(d_scores, work.k.descriptors[0])
     return weights if work.in_series else narrow(weights, work.k.descriptors[0]), d_scores
 
 

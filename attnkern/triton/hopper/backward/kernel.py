@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from attnkern.triton.dealing import SIZE_PARAMETERS
 from attnkern.triton.device.dropout import Dropout
+from attnkern.triton.device.mods import Mods
 from attnkern.triton.device.schedule import Schedule
 from attnkern.triton.device.scoring import Scoring
 from attnkern.triton.hopper.backward.adder import add_pieces
@@ -42,6 +43,7 @@ def hopper_backward(
     scale: gl.tensor,
     scoring: Scoring,
     dropout: "Dropout | None",
+    mods: "Mods | None",
     heads: gl.tensor,
     all_heads: gl.tensor,
     tiles_per_head: gl.tensor,
@@ -79,6 +81,7 @@ def hopper_backward(
             scale=scale,
             scoring=scoring,
             dropout=dropout,
+            mods=mods,
             schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory),
             group=group,
             splits=splits,

@@ -16,6 +16,8 @@ from attnkern.triton.hopper.backward.kernel import hopper_backward
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS, PIECE_ROWS
 from attnkern.triton.hopper.descriptors import descriptors
 from attnkern.triton.launch import Launch, Plan, block_width, column_parts, dropout_of, register_limit, scoring_of
+from attnkern.triton.mods.gradients import with_captured_gradients
+from attnkern.triton.mods.lists import listed_mods
 from attnkern.triton.sources import pointers_to
 
 # Programs of the two small kernels that fit on a multiprocessor.
@@ -32,6 +34,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     query_deal = deal_tiles(problem, rows, _SMALL_RESIDENT * card.multiprocessors, "sections")
     laps = _DETERMINISTIC_SECTION if problem.deterministic else _SECTION
     key_deal = deal_key_tiles(problem, keys, splits, card.multiprocessors, "sections", laps)
+    listed = listed_mods(problem, card, key_deal, rows, keys, of_keys=True, turns=problem.deterministic)
 
     blocks_per_head = workspace.blocks_per_head(problem, rows)
     blocks, pieces = problem.heads * blocks_per_head, rows * settings.columns // PIECE.value
@@ -77,6 +80,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "scale": problem.scale,
         "scoring": scoring_of(problem),
         "dropout": dropout_of(problem),
+        "mods": listed.mods,
         **key_deal.arguments,
         "DIM": problem.dim,
         "DIM_V": problem.dim_v,
@@ -92,11 +96,13 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     launches = (
         *query_deal.preparation,
         *key_deal.preparation,
+        *listed.launches,
         Launch(workspace.prepare_workspace, query_deal.programs, before | by_block),
         Launch(hopper_backward, min(key_deal.programs, card.multiprocessors), main),
         Launch(workspace.finish_query_gradient, query_deal.programs, after | by_block),
     )
-    return Plan(launches, partial(targets.collect, problem.sinks, outcome.lse, delta))
+    collect = partial(targets.collect, problem.sinks, outcome.lse, delta)
+    return with_captured_gradients(Plan(launches, collect), problem, outcome, card)
 
 
 def _unswizzled(tensor: Tensor, block: list[int]) -> TensorDescriptor:

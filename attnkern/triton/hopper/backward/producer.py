@@ -3,9 +3,10 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnkern.triton.device.lists import block_at
 from attnkern.triton.device.schedule import tile_count
 from attnkern.triton.hopper.backward.queue import claim
-from attnkern.triton.hopper.backward.work import Work, block_at, locate
+from attnkern.triton.hopper.backward.work import Work, entries_of, locate, workspace_block
 from attnkern.triton.hopper.ring import fill, fill_beside
 
 
@@ -21,9 +22,11 @@ def produce(work: Work) -> None:
         fill(work.v, step, keys, kv_head, tile.key)
         fill(work.k, step, keys, kv_head, tile.key)
         for head in range(tile.head * work.group, (tile.head + 1) * work.group):
-            for block in range(tile.end - 1, tile.first - 1, -1):
+            first, end = entries_of(work, tile, head)
+            for entry in range(end - 1, first - 1, -1):
+                block, _ = block_at(work.mods, entry)
                 fill(work.q, ticket, queries, head, block * work.rows)
-                first_term = block_at(work, tile, head, block) * (2 * work.rows)
+                first_term = workspace_block(work, tile, head, block) * (2 * work.rows)
                 fill_beside(work.q, ticket, work.workspace.terms, first_term, work.terms)
                 fill(work.d_out, ticket, queries, head, block * work.rows)
                 ticket += 1

@@ -9,7 +9,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.dropout import Dropout
+from attnkern.triton.device.lists import listed_blocks
 from attnkern.triton.device.masking import Band, seen_blocks, transposed
+from attnkern.triton.device.mods import Mods
 from attnkern.triton.device.schedule import Schedule, first_key, tile_in_sections
 from attnkern.triton.device.scoring import Scoring
 from attnkern.triton.device.sequences import Sequence
@@ -41,6 +43,7 @@ class Work(NamedTuple):
     scale: gl.tensor
     scoring: Scoring
     dropout: Dropout | None
+    mods: Mods | None
     schedule: Schedule
     group: gl.tensor
     splits: gl.tensor
@@ -57,7 +60,7 @@ class KeyTile(NamedTuple):
     head: gl.tensor  # of dK and dV, which have one for each split of a KV head
     key: gl.tensor
     band: Band  # transposed
-    first: gl.tensor  # the half-open range of its blocks of queries
+    first: gl.tensor  # the half-open range of its blocks of queries in the band
     end: gl.tensor
 
 
@@ -71,6 +74,15 @@ def locate(work: Work, number: gl.tensor) -> KeyTile:
 
 
 @gluon.jit
-def block_at(work: Work, tile: KeyTile, head: gl.tensor, block: gl.tensor) -> gl.tensor:
+def entries_of(work: Work, tile: KeyTile, head: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The half-open range of one query head's blocks, as entries for `block_at`."""
+    first, end = tile.first, tile.end
+    if work.mods is not None:
+        first, end = listed_blocks(work.mods, tile.sequence, head, tile.band, tile.key, work.keys, work.rows)
+    return first, end
+
+
+@gluon.jit
+def workspace_block(work: Work, tile: KeyTile, head: gl.tensor, block: gl.tensor) -> gl.tensor:
     """The number in the workspace of one of the sequence's blocks."""
     return first_block(work.schedule, tile.sequence, head, work.workspace.blocks_per_head, work.rows) + block
