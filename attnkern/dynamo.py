@@ -51,7 +51,7 @@ def _is_dynamo_asking() -> bool:
 @torch.compiler.allow_in_graph
 def _inputs(q: Tensor) -> tuple[Any, ...]:
     if not _is_dynamo_asking():
-        return tuple(tracing.new_recorder(q, []).inputs[:5])
+        return tuple(tracing.new_recorder(q, []).new_inputs()[:5])
     score = q.new_zeros((), dtype=tracing.score_dtype(q), requires_grad=torch.is_grad_enabled()).clone()
     return score, *(q.new_zeros((), dtype=torch.int32) for _ in range(4))
 
