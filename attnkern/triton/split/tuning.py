@@ -70,10 +70,11 @@ def settings_for(problem: Problem, card: Card, queries: int, shares_keys: bool) 
     if problem.q.itemsize == 4:
         table = FLOAT32
     elif card.capability in ((9, 0), (10, 0)):
-        table = LARGE_FP8 if problem.k.itemsize == 1 else LARGE_LATENT if shares_keys else LARGE
+        wide = LARGE_UNCUT if _stays_uncut(problem, card, queries) else LARGE_LATENT if shares_keys else LARGE
+        table = LARGE_FP8 if problem.k.itemsize == 1 else wide
     else:
         table = SMALL
-    settings = look_up(problem, LARGE_UNCUT if table is LARGE and _stays_uncut(problem, card, queries) else table)
+    settings = look_up(problem, table)
     # Tiles of another height use other instructions, which sum in another order.
     needed = problem.group if problem.deterministic else queries * problem.group
     return settings._replace(rows=min(settings.rows, block_width(needed)))
