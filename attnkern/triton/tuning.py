@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from attnkern.problem import Problem
 from attnkern.triton.card import Card
-from attnkern.triton.mods.analysis import bytes_loaded_per_pair, has_slope
+from attnkern.triton.mods.analysis import bytes_loaded_per_pair, has_slope, loads_by_key
 
 MAX_HEAD_DIMS = (256, 256)
 
@@ -62,8 +62,10 @@ HOPPER_WIDENING: Mapping[HeadDims, HopperSettings] = {
 
 def hopper_settings(problem: Problem) -> HopperSettings:
     settings = _hopper_row(problem)
-    # The tile that a score function loads needs those registers.
-    return settings._replace(queries_in_registers=False) if _loaded_bytes(problem) else settings
+    if (mods := problem.mods) is not None and (loads_by_key(mods.score) or loads_by_key(mods.mask)):
+        # Without those registers, such loads wait for memory a few at a time.
+        return settings._replace(queries_in_registers=False)
+    return settings
 
 
 def _hopper_row(problem: Problem) -> HopperSettings:

@@ -36,6 +36,13 @@ def bytes_loaded_per_pair(program: Program) -> int:
 
 
 @functools.lru_cache(512)
+def loads_by_key(program: Program | None) -> bool:
+    """Whether a load varies from key to key."""
+    steps = () if program is None else zip(program.steps, program.depends, strict=True)
+    return any(step.op == "load" and not {"kv_idx", "score"}.isdisjoint(inputs) for step, inputs in steps)
+
+
+@functools.lru_cache(512)
 def has_slope(score: Program | None) -> bool:
     """Whether the derivative of the new score by the old one is anything but 1."""
     if score is None:
