@@ -29,16 +29,10 @@ class Variant:
     append: Callable[[Problem, NewTokens], None] | None = None
     # The problems for which it is tried before the others.
     leads: Callable[[Problem], bool] = lambda problem: False
-    takes_mods: bool = False
 
     def reasons(self, problem: Problem) -> tuple[str, ...]:
         """Why this variant cannot run `problem`. Empty when it can."""
-        reasons = (*self.objections(problem), *_derivative_objections(problem))
-        if problem.mods is None or self.takes_mods:
-            return reasons
-        if problem.mods.opaque is not None:
-            return (*reasons, problem.mods.opaque.reason)
-        return (*reasons, "it takes no bias, mask_mod, score_mod or block_mask")
+        return (*self.objections(problem), *_derivative_objections(problem))
 
 
 def _derivative_objections(problem: Problem) -> Iterator[str]:

@@ -35,7 +35,7 @@ def _variant(runner: str, objections: Callable[[Problem], Iterator[str]]) -> Var
         # The backward pass starts from the lse, and inside the op it is too late to tell that there will be one.
         return op(problem._replace(return_lse=True) if problem.needs_gradient else problem)
 
-    return Variant(f"flex_{runner}", call, objections, takes_mods=True)
+    return Variant(f"flex_{runner}", call, objections)
 
 
 FLEX_INDUCTOR = _variant("inductor", limits.inductor_objections)

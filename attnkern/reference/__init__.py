@@ -50,4 +50,4 @@ def _has_fp8(problem: Problem) -> bool:
     return problem.k.dtype in fp8.DTYPES or problem.result_dtype in fp8.DTYPES
 
 
-TORCH = Variant("torch", _call, append=as_append_op("torch", append.append), takes_mods=True)
+TORCH = Variant("torch", _call, append=as_append_op("torch", append.append))

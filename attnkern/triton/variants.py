@@ -73,7 +73,7 @@ def _variant(name: str) -> Variant:
         lambda problem: KERNELS[name].run_forward(problem),
         lambda problem, outcome: KERNELS[name].run_backward(problem, outcome),
     )
-    return Variant(name, forward, partial(_objections, name), default_on="cuda", append=_append, takes_mods=True)
+    return Variant(name, forward, partial(_objections, name), default_on="cuda", append=_append)
 
 
 HOPPER = _variant("hopper")
