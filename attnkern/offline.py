@@ -38,6 +38,9 @@ def compile_backward(
     problem, kernel, card = _checked(validate_either(q, k, v, **options), variant, capability)
     if kernel.plan_backward is None:
         raise Unsupported(f"variant {variant!r} has no backward pass")
+    if (mods := problem.mods) is not None:
+        wanted = tuple(slot for slot, tensor in enumerate(mods.tensors) if tensor.requires_grad)
+        problem = problem._replace(mods=mods._replace(wanted=wanted))
     out, lse = problem.new_out(), problem.new_lse()
     outcome = Outcome(out, lse, d_out=out, d_lse=lse if problem.return_lse else None)
     return () if problem.is_empty else _compiled(kernel.plan_backward(problem, outcome, card), card)
