@@ -12,11 +12,11 @@ from attnkern.triton.device.scoring import Scoring
 from attnkern.triton.hopper.backward.adder import add_pieces
 from attnkern.triton.hopper.backward.consumer import consume
 from attnkern.triton.hopper.backward.producer import produce
-from attnkern.triton.hopper.backward.queue import allocate_queue
 from attnkern.triton.hopper.backward.work import Work, Workspace
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, SIDE
-from attnkern.triton.hopper.barriers import D_OUT_FREE, Q_FREE, TILE_K_FREE, TILE_V_FREE
+from attnkern.triton.hopper.barriers import D_OUT_FREE, Q_FREE, TILE_K_FREE, TILE_V_FREE, WARP, WARPGROUP
 from attnkern.triton.hopper.descriptors import parts
+from attnkern.triton.hopper.queue import allocate_queue
 from attnkern.triton.hopper.ring import allocate_buffer, allocate_ring
 from attnkern.triton.hopper.stores import Target
 
@@ -67,7 +67,8 @@ def hopper_backward(
     # Not assigned to a name first: Triton would turn its constants into run-time values.
     _run_roles(
         Work(
-            queue=allocate_queue(claimed),
+            # Each consumer with its adder, and the producer.
+            queue=allocate_queue(claimed, THREADS=CONSUMERS * (WARPGROUP + WARP) + WARP),
             q=allocate_ring(parts(q, q_tail), SLOTS=_STAGES, READERS=CONSUMERS, FIRST_FREE=Q_FREE, BESIDE=1),
             k=allocate_ring(parts(k, k_tail), SLOTS=1, READERS=CONSUMERS, FIRST_FREE=TILE_K_FREE),
             v=allocate_ring(parts(v, v_tail), SLOTS=1, READERS=CONSUMERS, FIRST_FREE=TILE_V_FREE),

@@ -6,31 +6,29 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from attnkern.triton.hopper.backward.workspace import CONSUMERS
-from attnkern.triton.hopper.barriers import NUMBER_FREE, WARP, WARPGROUP, arrive, sync
-
-# Each consumer with its adder, and the producer.
-_THREADS = gl.constexpr(CONSUMERS * (WARPGROUP + WARP) + WARP)
+from attnkern.triton.hopper.barriers import NUMBER_FREE, arrive, sync
 
 
 class Queue(NamedTuple):
     claimed: gl.tensor  # pointer to the count of claims, which starts at 0
     number: gl.shared_memory_descriptor  # of this program's next tile
     full: gl.shared_memory_descriptor
+    threads: gl.tensor  # of all the roles. The producer is one warp
 
 
 @gluon.jit
-def allocate_queue(claimed: gl.tensor) -> Queue:
+def allocate_queue(claimed: gl.tensor, THREADS: gl.constexpr) -> Queue:
     full = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     mbarrier.init(full, count=1)
-    return Queue(claimed, gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])), full)
+    number = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Queue(claimed, number, full, THREADS)
 
 
 @gluon.jit
 def claim(queue: Queue, step: gl.tensor) -> gl.tensor:
     number = gl.atomic_add(queue.claimed, 1, sem="relaxed")
     if step > 0:
-        sync(NUMBER_FREE, _THREADS)
+        sync(NUMBER_FREE, queue.threads)
     queue.number.store(gl.full([1], number, gl.int32, _in_every_thread(1)))
     mbarrier.arrive(queue.full)
     return number
@@ -40,7 +38,7 @@ def claim(queue: Queue, step: gl.tensor) -> gl.tensor:
 def receive(queue: Queue, step: gl.tensor, WARPS: gl.constexpr) -> gl.tensor:
     mbarrier.wait(queue.full, step & 1)
     number = queue.number.load(_in_every_thread(WARPS)).item()
-    arrive(NUMBER_FREE, _THREADS)
+    arrive(NUMBER_FREE, queue.threads)
     return number
 
 
