@@ -56,6 +56,11 @@ class Problem(NamedTuple):
         return self.cache_seqlens is not None
 
     @property
+    def has_mask(self) -> bool:
+        """Whether a traced mask, a boolean bias or a BlockMask hides pairs."""
+        return self.mods is not None and (self.mods.mask is not None or self.mods.grid is not None)
+
+    @property
     def sequences(self) -> int:
         return self.batch if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 

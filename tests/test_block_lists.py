@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 import attnkern
 from attnkern.triton.card import card_of
 from attnkern.triton.dealing import deal_key_tiles, deal_tiles
-from attnkern.triton.device.lists import block_at, listed_blocks, turn_of
+from attnkern.triton.device.lists import FIRST_ROW, block_at, listed_blocks, turn_of
 from attnkern.triton.device.masking import Band, transposed
 from attnkern.triton.device.sequences import Sequence, Span
 from attnkern.triton.mods import cache, lists
@@ -159,7 +159,7 @@ def test_a_block_mask_of_any_size_lists_the_blocks_of_its_mask(block_size):
 
 def test_lists_have_no_axis_that_the_mask_ignores():
     def size(mask_mod):
-        return _plan(_dense(64, 64, batch=3, mask_mod=mask_mod))[1].mods.lists.base.numel() - 1
+        return _plan(_dense(64, 64, batch=3, mask_mod=mask_mod))[1].mods.lists.base.numel() - FIRST_ROW.value
 
     assert size(lambda b, h, q, k: q + b >= k) == 3 * size(_causal)
     assert size(lambda b, h, q, k: q + h >= k) == HEADS * size(_causal)
@@ -191,10 +191,10 @@ def _documents(end):
 def test_lists_are_built_again_only_for_new_values():
     ids, mask_mod, problem = _documents(32)
     first = _build(problem).mods.lists.base
-    # A build would repair this.
-    first[1] = 0
+    # A build would repair the first row. Before it, new memory may hold the number of the next call.
+    first[: FIRST_ROW.value + 1] = 0
     assert _build(_documents(32)[2]).mods.lists.base is first
-    assert first[1] == 0
+    assert first[FIRST_ROW.value] == 0
     ids.data[5] = 1
     _check(problem, _build(problem).mods, [mask_mod])
 
@@ -222,7 +222,7 @@ def test_each_thread_has_its_own_lists():
     assert others[0] is not own
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_ENTRIES", 2), ("MAX_BYTES", 24)])
+@pytest.mark.parametrize(("limit", "value"), [("MAX_ENTRIES", 2), ("MAX_BYTES", 32)])
 def test_the_least_recently_used_lists_go_first(monkeypatch, limit, value):
     monkeypatch.setattr(cache, limit, value)
     problems = [_dense(length, length, mask_mod=_causal) for length in (8, 9, 10)]

@@ -138,6 +138,24 @@ def test_inductors_own_cuda_graphs_follow_captured_values():
         check(Result(*model(call)), call)
 
 
+_MANY_HEADS = {"heads": 32, "kv_heads": 16}
+MORE_TILES_THAN_PROGRAMS = [
+    Modded(Step(1100, 1100, batch=2, **_MANY_HEADS), checkers),
+    Modded(Step(1100, 1100, batch=2, **_MANY_HEADS), documents),
+    Modded(Packed((900, 0, 70, 1300), **_MANY_HEADS), documents, curved),
+]
+
+
+@pytest.mark.gpu
+@each_variant(MORE_TILES_THAN_PROGRAMS, ["hopper"])
+def test_every_call_on_kept_lists_computes_every_tile(variant, case):
+    call, _ = case.call_and_mods()
+    # All are alive at once, so none inherits the memory of a right result.
+    results = [forward(variant, call) for _ in range(3)]
+    check(results[0], call)
+    assert_identical(results, results[:1] * 3)
+
+
 @pytest.mark.gpu
 @each_of(([IN_DOCUMENTS, Modded(Step(**GROUPED), learned), PACKED], MAIN_KERNELS))
 def test_new_values_and_sizes_compile_nothing(variant, case, monkeypatch):

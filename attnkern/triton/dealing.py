@@ -60,7 +60,7 @@ def _deal(
 
 def _is_uneven(problem: Problem) -> bool:
     # Most masks are causal at heart, and the order costs the others little.
-    if problem.mods is not None and (problem.mods.mask is not None or problem.mods.grid is not None):
+    if problem.has_mask:
         return True
     fewest, most = sorted(problem.keys_seen_at_ends)
     return most > 2 * fewest

@@ -15,8 +15,9 @@ from attnkern.triton.device.mods import ALL_CLAUSES, MOST_CLAUSES, Mods
 from attnkern.triton.device.primitives import reveal
 from attnkern.triton.device.sequences import Sequence
 
-# The array starts with the number of the last call that found the mask's tensors changed.
-FIRST_ROW = tl.constexpr(1)
+# The array starts with the number of the last call that found the mask's tensors changed. Next is the count of a queue
+# of tiles. A kernel leaves it at 0, so no launch is needed to clear it.
+CLAIMED, FIRST_ROW = tl.constexpr(1), tl.constexpr(2)
 # Without lists, the index of a block is its number less this.
 _UNLISTED = tl.constexpr(1 << 30)
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from attnkern.mods import traced
 from attnkern.triton.dealing import SIZE_PARAMETERS
-from attnkern.triton.device.lists import entry_of, has_lists, row_start
+from attnkern.triton.device.lists import CLAIMED, entry_of, has_lists, row_start
 from attnkern.triton.device.masking import Band, seen_blocks, sees, transposed
 from attnkern.triton.device.mods import ALL_CLAUSES, Mods, tile_pairs
 from attnkern.triton.device.primitives import reveal
@@ -42,6 +42,7 @@ def list_blocks(
 ) -> None:
     if (call != 0) & (tl.load(mods.lists.base) != call):
         return
+    tl.store(mods.lists.base + CLAIMED, 0)
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
     for number in range(tl.program_id(0), tile_count(schedule), tl.num_programs(0)):
         tile = tile_in_pairs(schedule, tl.cast(number, tl.int32), DOWN)

@@ -9,13 +9,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.lists import block_at
-from attnkern.triton.device.schedule import step_count
 from attnkern.triton.device.scoring import unit_of
 from attnkern.triton.device.softmax import raise_top, weigh
 from attnkern.triton.hopper.barriers import give_turn, take_turn
 from attnkern.triton.hopper.forward.output import write_tile
 from attnkern.triton.hopper.forward.rows import after_dropout, empty_tile, indices, receive_queries, rows_at, to_scores
-from attnkern.triton.hopper.forward.work import Work
+from attnkern.triton.hopper.forward.work import Work, next_place, places
 from attnkern.triton.hopper.products import (
     finish_scores,
     finish_values,
@@ -39,9 +38,11 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
     weights, ticket = narrow(zeros(work.keys), work.v.buffers[0]), 0
     if NEXT == 0:
         give_turn(NEXT)
-    for step in range(step_count(work.schedule)):
+    step = 0
+    place, end_place = places(work)
+    while place < end_place:
         finished, finished_top, top = tile, top, no_top
-        rows = rows_at(work, step, down, across, INDEX)
+        rows = rows_at(work, step, place, down, across, INDEX)
         tile = rows.tile
         queries = receive_queries(work, rows)
         for entry in range(rows.end - 1, rows.first - 1, -1):
@@ -70,6 +71,7 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
             weights = narrow(after_dropout(work, rows, wide_weights, block), work.v.buffers[0])
             acc = [scale_rows(part, decay) for part in acc]
             ticket += 1
+        place, step = next_place(work, step, end_place, IS_PRODUCER=False), step + 1
 
     wait(work.v, ticket)
     acc = finish_values(start_values(weights, tile_of(work.v, ticket), acc), weights)

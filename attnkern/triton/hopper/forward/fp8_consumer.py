@@ -36,7 +36,7 @@ def consume_fp8(work: Work, INDEX: gl.constexpr) -> None:
     if NEXT == 0:
         _pass_turn(work, ticket - 1, NEXT)
     for step in range(step_count(work.schedule)):
-        rows = rows_at(work, step, down, across, INDEX)
+        rows = rows_at(work, step, step, down, across, INDEX)
         finished, finished_top, tile, top = tile, top, rows.tile, no_top
         queries = receive_queries(work, rows)
         for entry in range(rows.end - 1, rows.first - 1, -1):

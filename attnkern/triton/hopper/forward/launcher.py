@@ -24,7 +24,8 @@ from attnkern.triton.split.launcher import short_launches
 def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
     settings = tuning.hopper_settings(problem)
     rows = settings.consumers * WARPGROUP_ROWS.value
-    deal = deal_tiles(problem, rows, card.multiprocessors, "pairs")
+    has_queue = _has_queue(problem)
+    deal = deal_tiles(problem, rows, card.multiprocessors, "sections" if has_queue else "pairs")
     listed = listed_mods(problem, card, deal, rows, settings.keys)
     out, lse = problem.new_out(), problem.new_lse()
     is_fp8, least = problem.q.itemsize == 1, least_width(problem)
@@ -51,12 +52,18 @@ def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
         "V_SWIZZLE": swizzle_v,
         "FP8_KEYS": problem.k.itemsize == 1,
         "PACKED": problem.is_packed,
+        "HAS_QUEUE": has_queue,
         "num_warps": 4,
         "maxnreg": register_limit(4 * (settings.consumers + 1)),  # the producer counts as a whole warpgroup
     }
-    launch = Launch(hopper_forward, deal.programs, arguments)
+    launch = Launch(hopper_forward, min(deal.programs, card.multiprocessors), arguments)
     launches = (*deal.preparation, *listed.launches, launch, *short_launches(problem, card, out, lse))
     return Plan(launches, lambda: (out, lse))
+
+
+def _has_queue(problem: Problem) -> bool:
+    """Only the lists know what a tile costs under a mask. A producer that gathers or converts cannot claim tiles."""
+    return problem.has_mask and not problem.is_cached and problem.k.itemsize > 1
 
 
 def _source(

@@ -7,11 +7,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.lists import block_at
-from attnkern.triton.device.schedule import step_count
 from attnkern.triton.device.sequences import Span
 from attnkern.triton.hopper.forward.convert import convert
 from attnkern.triton.hopper.forward.feed import fetch
-from attnkern.triton.hopper.forward.work import Work, locate
+from attnkern.triton.hopper.forward.work import Work, locate, next_place, places
 from attnkern.triton.hopper.products import WARPGROUP_ROWS
 from attnkern.triton.hopper.ring import fill, publish, wait
 
@@ -22,8 +21,10 @@ def produce(work: Work) -> None:
     # V runs one block behind K. Its first block lies past the last key, so it is filled with zeros.
     zero = gl.to_tensor(0)
     behind = (Span(zero, zero, zero), zero, work.schedule.seq_k)
-    for step in range(step_count(work.schedule)):
-        tile, first, end = locate(work, step)
+    step = 0
+    place, end_place = places(work)
+    while place < end_place:
+        tile, first, end = locate(work, place)
         kv_head = tile.head // work.group
         for entry in range(end - 1, first - 1, -1):
             block, _ = block_at(work.mods, entry)
@@ -44,6 +45,7 @@ def produce(work: Work) -> None:
                 fetch(work.v_feed, work.table, ticket, behind)
             behind = corner
             ticket += 1
+        place, step = next_place(work, step, end_place, IS_PRODUCER=True), step + 1
     fetch(work.v_feed, work.table, ticket, behind)
     if work.v_feed.is_converted:
         _convert_turn(work, ticket - 1)

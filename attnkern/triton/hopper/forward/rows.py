@@ -43,8 +43,10 @@ def indices(work: Work) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def rows_at(work: Work, step: gl.tensor, down: gl.tensor, across: gl.tensor, INDEX: gl.constexpr) -> Rows:
-    whole, first, end = locate(work, step)
+def rows_at(
+    work: Work, step: gl.tensor, place: gl.tensor, down: gl.tensor, across: gl.tensor, INDEX: gl.constexpr
+) -> Rows:
+    whole, first, end = locate(work, place)
     tile = Tile(whole.sequence, whole.head, whole.row + INDEX * WARPGROUP_ROWS)
     slope = load_slope(work.scoring, tile.sequence, tile.head)
     descale = load_descale(work.scoring, tile.sequence, tile.head // work.group)
