@@ -1,7 +1,7 @@
 """Derivatives of a score Program, as Programs.
 
 They are carried forward from the score or from one load. A `where` then selects between two derivatives, so a NaN in
-the branch that it does not take goes nowhere.
+the branch that it does not take goes nowhere. Nor does an infinite slope that follows a branch without a derivative.
 """
 
 import functools
@@ -27,6 +27,8 @@ _SLOPES: dict[str, Callable[[Value, Value], Value]] = {
     "tanh": lambda x, y: 1 - y * y,
     "erf": lambda x, y: (-(x * x)).apply("exp") * (2 / math.sqrt(math.pi)),
 }
+# Their slopes are infinite at a point, such as the one at which a clamp before them stops.
+_HAVE_POLES = ("sqrt", "log", "log2", "div")
 _BOUNDED = ("score", "tanh", "sin", "cos", "erf")
 _KEEP_FINITE = ("cast", "add", "sub", "mul", "neg", "abs", "min", "max", "where", "floor", "detach")
 
@@ -67,12 +69,15 @@ def load_gradients(score: Program, wanted: tuple[int, ...]) -> tuple[Program, tu
 def _derivative(score: Program, values: list[Value], source: int) -> Value | None:
     """Of the result by step `source`, in the result's dtype. None where it is always 0."""
     result = values[score.results[0]]
-    tangents = {source: result.like(1)}
+    tangents, selected = {source: result.like(1)}, set[int]()
     for index, step in enumerate(score.steps):
         given = [tangents.get(operand) for operand in step.operands]
         if step.dtype.is_floating_point and any(given) and step.op not in ("floor", "detach"):
             operands = [values[operand] for operand in step.operands]
-            tangents[index] = _tangent(values[index], operands, given, result.dtype)
+            if step.op in ("where", "min", "max") or not selected.isdisjoint(step.operands):
+                selected.add(index)
+            may_be_cut = [operand in selected for operand in step.operands]
+            tangents[index] = _tangent(values[index], operands, given, may_be_cut, result.dtype)
     tangent = tangents.get(score.results[0])
     if tangent is None or tangent.number is not None or _is_finite(score):
         return tangent
@@ -80,7 +85,10 @@ def _derivative(score: Program, values: list[Value], source: int) -> Value | Non
     return result.eq(-math.inf).where(0, tangent)
 
 
-def _tangent(y: Value, operands: list[Value], given: list[Value | None], dtype: torch.dtype) -> Value:
+def _tangent(
+    y: Value, operands: list[Value], given: list[Value | None], may_be_cut: list[bool], dtype: torch.dtype
+) -> Value:
+    """`may_be_cut` says of each given tangent whether a selection may have made it 0."""
     zero = y.builder.const(0, dtype)
     first, last = given[0] or zero, given[-1] or zero
     match y.op:
@@ -106,7 +114,13 @@ def _tangent(y: Value, operands: list[Value], given: list[Value | None], dtype: 
             factors = [y.builder.step(f"{op}/{index}", dtype, operands) for index in range(len(operands))]
         case _:
             factors = [_SLOPES[y.op](operands[0], y)]
-    return sum((_times(t, factor.to(dtype)) for t, factor in zip(given, factors, strict=True) if t), zero)
+    total = zero
+    for tangent, factor, is_cut in zip(given, factors, may_be_cut, strict=True):
+        if tangent is not None:
+            term = _times(tangent, factor.to(dtype))
+            has_pole = (y.op in _HAVE_POLES or y.op in FOREIGN) and factor.number is None
+            total += tangent.eq(0).where(0, term) if is_cut and has_pole else term
+    return total
 
 
 def _times(a: Value, b: Value) -> Value:

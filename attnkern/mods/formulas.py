@@ -101,7 +101,9 @@ def power(x: Value, y: Value) -> Value:
     if not x.dtype.is_floating_point:
         return _integer_power(x, y)
     if y.number is not None and abs(y.number) <= 16 and (2 * y.number) % 1 == 0:
-        size = _repeated(x, int(abs(y.number))) * (sqrt(x) if y.number % 1 else 1)
+        # From 1.5 up the slope at 0 is 0, which the product rule would make of 0 and infinity.
+        root = x.eq(0).where(0, sqrt(x)) if y.number > 1 else sqrt(x)
+        size = _repeated(x, int(abs(y.number))) * (root if y.number % 1 else 1)
         return size if y.number >= 0 else 1 / size
     if x.number is not None and x.number > 0:
         return (y * math.log2(x.number)).apply("exp2")
