@@ -112,6 +112,7 @@ MASKS = {
     "where of bools": lambda b, h, q, k: torch.where(h > 0, q >= k, True),
     "constants": lambda b, h, q, k: (q.new_zeros((), dtype=torch.bool) | (q > torch.tensor(2))) & torch.tensor(True),
     "numpy number": lambda b, h, q, k: q - k < numpy.int64(3),
+    "numpy number on the left": lambda b, h, q, k: numpy.int64(3) > numpy.sqrt(2) * q - numpy.float32(2) * k,
     "float limit": lambda b, h, q, k: q - k < 2.5,
     "nothing seen": lambda b, h, q, k: q.new_zeros((), dtype=torch.bool),
 }

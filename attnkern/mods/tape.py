@@ -40,6 +40,8 @@ class Symbol(Proxy):
 
     node: Any
     tracer: "Recorder"
+    # A NumPy number on the left of an operator then leaves it to this, and does not take it for an array.
+    __array_ufunc__ = None
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
