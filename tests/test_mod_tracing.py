@@ -264,8 +264,18 @@ def test_no_slope_is_nan_for_a_branch_not_taken_or_a_logit_without_weight(mod):
     assert evaluate(with_slope(mods.score), (), _pairs(torch.float32))[1].isfinite().all()
 
 
-def test_a_limit_beyond_int32_does_not_wrap():
-    mods = _traced(mask_mod=lambda b, h, q, k: q - k < sys.maxsize)
+@pytest.mark.parametrize(
+    "mod",
+    [
+        lambda b, h, q, k: q - k < sys.maxsize,
+        lambda b, h, q, k: (q.clamp(max=sys.maxsize) == q) & (k.clamp_min(-sys.maxsize) == k),
+        lambda b, h, q, k: (q % 2**32 == q) & (q.fmod(2**32) == q),
+        lambda b, h, q, k: (k // 2**40 == 0) & (k.div(2**40, rounding_mode="trunc") == 0),
+        lambda b, h, q, k: (torch.where(q < k, k, sys.maxsize) > q) & (k.masked_fill(k <= q, 2**31) > q),
+    ],
+)
+def test_a_limit_beyond_int32_does_not_wrap(mod):
+    mods = _traced(mask_mod=mod)
     assert evaluate(mods.mask, (), _pairs(torch.float32))[0].all()
 
 

@@ -10,7 +10,7 @@ import torch
 
 from attnkern.mods import formulas
 from attnkern.mods.builder import Builder, Value
-from attnkern.mods.promotion import builder_of, comparing, computed, on_bits, promoting, result_type
+from attnkern.mods.promotion import builder_of, comparing, computed, on_bits, promoting, result_type, without_wrapping
 
 Operation = Callable[..., Any]
 
@@ -96,6 +96,7 @@ def _new_full(x: Value, size: Any, fill_value: Any, **keywords: Any) -> Value:
     return _full_like(x, fill_value, **keywords)
 
 
+@without_wrapping
 def _where(condition: Value, input: Any, other: Any) -> Value:
     builder, dtype = builder_of(condition), result_type(input, other)
     if condition.dtype != torch.bool:
@@ -103,10 +104,12 @@ def _where(condition: Value, input: Any, other: Any) -> Value:
     return condition.where(computed(builder, input, dtype), computed(builder, other, dtype)).to(dtype)
 
 
+@without_wrapping
 def _masked_fill(x: Value, mask: Value, value: Any) -> Value:
     return _where(mask, _full_like(x, value), x)
 
 
+@without_wrapping
 def _clamp(x: Value, min: Any = None, max: Any = None) -> Value:
     x = x if min is None else promoting(formulas.at_least)(x, min)
     return x if max is None else promoting(formulas.at_most)(x, max)
@@ -120,6 +123,7 @@ def _sub(a: Any, other: Any, *, alpha: Any = 1) -> Value:
     return promoting(operator.sub)(a, other if alpha == 1 else promoting(operator.mul)(other, alpha))
 
 
+@without_wrapping
 def _div(a: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
     rounded = {None: operator.truediv, "floor": formulas.floor_divide, "trunc": formulas.trunc_divide}[rounding_mode]
     return promoting(rounded, to_float=rounding_mode is None)(a, other)
@@ -182,9 +186,9 @@ _OPERATIONS: dict[str, Operation] = {
     "rsub": lambda a, other: _sub(other, a),
     "mul multiply": promoting(operator.mul),
     "div divide truediv true_divide": _div,
-    "floordiv floor_divide": promoting(formulas.floor_divide),
-    "mod remainder": promoting(formulas.remainder),
-    "fmod": promoting(formulas.fmod),
+    "floordiv floor_divide": without_wrapping(promoting(formulas.floor_divide)),
+    "mod remainder": without_wrapping(promoting(formulas.remainder)),
+    "fmod": without_wrapping(promoting(formulas.fmod)),
     "pow": lambda x, exponent: promoting(formulas.power)(x, exponent),
     "neg negative": promoting(operator.neg),
     "abs absolute": promoting(abs),

@@ -56,6 +56,21 @@ def promoting(function: Callable[..., Value], *, to_float: bool = False) -> Call
     return promoted
 
 
+def without_wrapping(operation: Callable[..., Value]) -> Callable[..., Value]:
+    """For a limit, a divisor or a choice: beside a number that int32 cannot hold, integers become int64."""
+
+    def as_long(x: Any) -> Any:
+        is_integer = isinstance(x, Value) and not x.dtype.is_floating_point and x.dtype != torch.bool
+        return x.to(torch.int64) if is_integer else x
+
+    def widening(*operands: Any, **keywords: Any) -> Value:
+        if not any(isinstance(x, int) and not -1 << 31 <= x < 1 << 31 for x in (*operands, *keywords.values())):
+            return operation(*operands, **keywords)
+        return operation(*map(as_long, operands), **{name: as_long(x) for name, x in keywords.items()})
+
+    return widening
+
+
 def on_bits(function: Callable[..., Value]) -> Callable[..., Value]:
     def promoted(*operands: Any) -> Value:
         dtype, builder = result_type(*operands), builder_of(*operands)
