@@ -75,6 +75,8 @@ BAD = [
     ({"mask_mod": lambda b, h, q, k: q - k}, TypeError, "mask_mod returns torch.int32"),
     ({"mask_mod": lambda b, h, q, k: q - k, "bias": torch.tensor(True)}, TypeError, "mask_mod returns torch.int32"),
     ({"mask_mod": lambda b, h, q, k: _VECTORS[k].sum()}, TypeError, "mask_mod returns torch.float32"),
+    ({"mask_mod": lambda b, h, q, k: (q == k) | (torch.rand(()) < 0.5)}, ValueError, "mask_mod .*random numbers"),
+    ({"score_mod": lambda s, b, h, q, k: s + torch.randn(1)}, ValueError, "score_mod .*random numbers"),
     ({"mask_mod": _branches}, ValueError, "mask_mod raised .*torch.where"),
     ({"score_mod": lambda s, b, h, q, k: s + _VECTORS[k]}, ValueError, r"score_mod returns shape \(3,\)"),
     ({"score_mod": lambda s, b, h, q, k: s + _ELSEWHERE[k]}, ValueError, "tensor on device meta"),

@@ -12,6 +12,7 @@ from attnkern.mods.evaluate import inside
 
 _FROM_NUMBERS = (torch.tensor, torch.as_tensor, torch.scalar_tensor)
 _FROM_SHAPES = (torch.full, torch.zeros, torch.ones)
+_RANDOM = (torch.rand, torch.randn, torch.randint, torch.normal, torch.bernoulli)
 
 
 def index(tensor: Tensor, key: tuple[Any, ...]) -> Tensor:
@@ -44,6 +45,9 @@ class InsideMod(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in _RANDOM:
+            # A trace would hold one draw, and give it to every pair.
+            raise ValueError("a mod cannot draw random numbers")
         if func is Tensor.__getitem__:
             key = args[1] if isinstance(args[1], tuple) else (args[1],)
             if any(_is_scalar_index(item) for item in key):
