@@ -62,6 +62,12 @@ def _updated_in_place(b, h, q, k):
     return seen
 
 
+def _updated_under_another_name(b, h, q, k):
+    seen = alias = q + b + h >= k
+    alias &= k > 1
+    return seen
+
+
 def _unpacked(b, h, q, k):
     (q_x, q_y), (k_x, k_y) = POINTS[q], POINTS[k]
     return (q_x <= k_x) & (q_y != k_y)
@@ -106,6 +112,7 @@ MASKS = {
     "no axes": lambda b, h, q, k: (OFFSET + q >= k) & (IDS[OFFSET] < k) & (OFFSET * 2).gt(q),
     "unpacked": _unpacked,
     "in place": _updated_in_place,
+    "in place, by an alias": _updated_under_another_name,
     "product of bools": lambda b, h, q, k: (q > k) * (k > 2) + (q == 0),
     "order of bools": lambda b, h, q, k: (q > k) < (k > 2),
     "logical": lambda b, h, q, k: torch.logical_xor(q % 3, k > 4).logical_and(torch.logical_not(h)),

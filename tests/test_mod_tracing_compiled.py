@@ -84,6 +84,26 @@ def test_a_changed_number_is_never_missed():
         _assert_same(compiled, attend, torch.randn(1, 6, 2, 8))
 
 
+def test_augmented_assignments_are_lowered(monkeypatch):
+    def mask_mod(b, h, q_idx, kv_idx):
+        step = q_idx - kv_idx
+        step <<= 2
+        step //= 3
+        step %= 5
+        step **= 2
+        step ^= 1
+        seen = step > 0
+        seen &= q_idx >= kv_idx
+        seen |= kv_idx == 0
+        return seen
+
+    def attend(q):
+        return attention(q, q, q, mask_mod=mask_mod)
+
+    monkeypatch.setattr("attnkern.mods.tracing._probe", lambda *arguments: pytest.fail("it was not lowered"))
+    _assert_same(_compiled(attend)[0], attend, *_leaves((1, 9, 2, 8)))
+
+
 def test_packed_with_a_block_mask():
     def attend(q, offsets, block_mask):
         return varlen_attention(q, q, q, offsets, offsets, 6, 6, block_mask=block_mask, return_lse=True)[1]

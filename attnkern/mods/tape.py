@@ -20,6 +20,12 @@ Argument = Any
 # The function or the method's name, its arguments, and its keywords as pairs.
 Entry = tuple[Callable[..., Any] | str, tuple[Argument, ...], tuple[tuple[str, Argument], ...]]
 
+# Each augmented assignment, and the operator that leaves its operands as they are.
+_AUGMENTED = {
+    f"__i{name}__": f"__{name}__"
+    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
+}
+
 
 class Untraceable(Exception):
     def __init__(self, operation: str) -> None:
@@ -78,6 +84,14 @@ class Symbol(Proxy):
         return f"Symbol({self.node})"
 
 
+def _augmented(name: str) -> Callable[[Symbol, Any], Any]:
+    return lambda symbol, other: symbol.tracer.create_proxy("", name, (symbol, other), {})
+
+
+for _name in _AUGMENTED:
+    setattr(Symbol, _name, _augmented(_name))
+
+
 class Recorder(TracerBase):
     """`like` gives the device. `tensors` is the call's list of captured tensors, to which this adds."""
 
@@ -95,6 +109,8 @@ class Recorder(TracerBase):
         is_in_place = type(target) is str and target[-1] == "_" and target[-2] != "_"
         if is_in_place and not hasattr(Tensor, target := target[:-1]):
             raise Untraceable(f"{target}_")
+        if type(target) is str and target in _AUGMENTED:
+            is_in_place, target = True, _AUGMENTED[target]
         keywords = tuple((name, self.encode(value)) for name, value in kwargs.items()) if kwargs else ()
         self.tape.append((target, tuple(map(self.encode, args)), keywords))
         if self._tracks_gradients and not torch.is_grad_enabled():
