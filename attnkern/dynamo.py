@@ -23,6 +23,9 @@ from attnkern.validation.mods import with_traced
 
 def run(problem: Problem, request: Request, variant: str | None, new: NewTokens | None) -> Any:
     def whole() -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            # After a graph break. The eager path has an answer for a mod that proxies cannot run.
+            return dispatch.run(with_traced(problem, request), variant, new)
         # In a nested graph, entering a mode counts as a side effect, though it is left again.
         mask = allowing_side_effects(_called, request.mask_mod, problem.q, 1)
         score = allowing_side_effects(_called, request.score_mod, problem.q, 0)

@@ -148,6 +148,14 @@ def test_a_graph_break_inside_a_mod_leaves_the_call_eager():
     _assert_same(torch.compile(attend, backend="aot_eager"), attend, *_leaves((1, 5, 2, 8)))
 
 
+def test_control_flow_in_a_mod_is_the_error_that_it_is_in_an_eager_call():
+    def attend(q):
+        return attention(q, q, q, mask_mod=lambda b, h, q_idx, kv_idx: q_idx >= kv_idx and kv_idx > 0)
+
+    with pytest.raises(ValueError, match=r"mask_mod raised .*torch\.where"):
+        torch.compile(attend, backend="aot_eager")(torch.randn(1, 5, 2, 8))
+
+
 def test_export():
     layer, inputs = _Layer(), _inputs(5, 9)
     _assert_same(torch.export.export(layer, inputs).module(), layer, *inputs)
