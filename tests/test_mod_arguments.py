@@ -233,6 +233,15 @@ def test_autograd_refuses_a_changed_tensor_and_a_second_derivative(wrapper):
         out.sum().backward()
 
 
+@pytest.mark.parametrize("name", ["mask_mod", "score_mod"])
+def test_autograd_refuses_a_changed_tensor_without_a_gradient_in_a_mod_that_cannot_be_lowered(name):
+    ends = torch.tensor([3, 8])
+    out = attention(*_qkv(), **{name: lambda *inputs: torch.bucketize(inputs[-1], ends) == 1})
+    ends += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
 @pytest.mark.parametrize("shape", [(), (SEQ_K,), (BATCH, 1, SEQ_Q, 1), (BATCH, HEADS, SEQ_Q, SEQ_K)])
 def test_the_gradient_of_a_bias_has_its_shape_and_dtype(shape):
     qkv, bias = _qkv(), torch.randn(shape[::-1]).permute(tuple(reversed(range(len(shape))))).requires_grad_()

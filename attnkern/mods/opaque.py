@@ -26,14 +26,14 @@ def mapped(mod: Callable[..., Any], *inputs: Tensor) -> Tensor:
 
 
 class Watch(TorchFunctionMode):
-    """Notes the tensors that require grad and come from outside, and puts stand-ins in the place of some."""
+    """Notes the tensors that come from outside, and puts stand-ins in the place of some."""
 
     def __init__(self, originals: Sequence[Tensor] = (), stand_ins: Sequence[Tensor] = ()) -> None:
         super().__init__()
         self._stand_ins = {id(original): stand_in for original, stand_in in zip(originals, stand_ins, strict=True)}
         # By id. Holding them keeps an id from being used again.
         self._made: dict[int, Tensor] = {}
-        self.learned: dict[int, Tensor] = {}
+        self.read: dict[int, Tensor] = {}
 
     def around(self, mod: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*inputs: Tensor) -> Any:
@@ -46,12 +46,12 @@ class Watch(TorchFunctionMode):
         args, kwargs = tree_map_only(Tensor, self._seen, (args, kwargs or {}))
         result = func(*args, **kwargs)
         if not self._stand_ins:
-            made = [x for x in tree_leaves(result) if isinstance(x, Tensor) and id(x) not in self.learned]
+            made = [x for x in tree_leaves(result) if isinstance(x, Tensor) and id(x) not in self.read]
             self._made.update((id(x), x) for x in made)
         return result
 
     def _seen(self, tensor: Tensor) -> Tensor:
         is_mapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        if tensor.requires_grad and not is_mapped and id(tensor) not in self._made:
-            self.learned[id(tensor)] = tensor
+        if not is_mapped and id(tensor) not in self._made:
+            self.read[id(tensor)] = tensor
         return self._stand_ins.get(id(tensor), tensor)

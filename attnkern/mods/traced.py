@@ -28,6 +28,7 @@ class Opaque(NamedTuple):
     mask_mod: MaskMod | None
     score_mod: ScoreMod | None
     learned: tuple[Tensor, ...]  # what score_mod reads that requires grad
+    read: tuple[Tensor, ...]  # all that either reads
 
 
 class Request(NamedTuple):

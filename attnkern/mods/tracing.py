@@ -23,7 +23,7 @@ class _Traced(NamedTuple):
     # Of a mod without a Program:
     reason: str | None = None
     callable: Mod | None = None
-    learned: tuple[Tensor, ...] = ()
+    read: tuple[Tensor, ...] = ()
 
 
 def trace(request: Request, q: Tensor) -> TracedMods | None:
@@ -39,7 +39,8 @@ def trace(request: Request, q: Tensor) -> TracedMods | None:
     score = _trace("score_mod", score_mod, term, q, tensors)
     reasons = [traced.reason for traced in (mask, score) if traced.reason is not None]
     if reasons:
-        rest = Opaque("; ".join(reasons), mask.callable, score.callable, score.learned)
+        learned = tuple(tensor for tensor in score.read if tensor.requires_grad)
+        rest = Opaque("; ".join(reasons), mask.callable, score.callable, learned, mask.read + score.read)
     elif mask.program is None and score.program is None and grid is None:
         return None
     differentiable = () if score.program is None else score.program.slots
@@ -136,7 +137,7 @@ def replay_of(name: str, recorder: Recorder, result: Any, *, keeps_symbols: bool
 
 
 def _probe(name: str, mod: Mod, q: Tensor) -> tuple[Tensor, ...]:
-    """Runs the mod on one pair, to check it. Returns what it reads that requires grad."""
+    """Runs the mod on one pair, to check it. Returns the tensors that it reads."""
     inputs = [q.new_zeros(1, dtype=score_dtype(q)), *[q.new_zeros(1, dtype=torch.int32) for _ in range(4)]]
     watch = opaque.Watch()
     try:
@@ -151,7 +152,7 @@ def _probe(name: str, mod: Mod, q: Tensor) -> tuple[Tensor, ...]:
         raise ValueError(f"{name} returns shape {tuple(result.shape[1:])} for one pair; expected a single element")
     if name == "mask_mod":
         _check_mask_dtype(result.dtype)
-    return tuple(watch.learned.values()) if name == "score_mod" else ()
+    return tuple(watch.read.values())
 
 
 def _check_mask_dtype(dtype: torch.dtype) -> None:

@@ -136,9 +136,9 @@ def _save(ctx: Any, problem: Problem, output: tuple[Tensor, Tensor]) -> None:
     mods = problem.mods
     assert mods is not None
     # Saved like the others, a captured tensor cannot be changed unnoticed before the backward pass.
-    shared.save(
-        ctx, problem[:-1], output, (None if mods.grid is None else mods.grid.kinds, *mods.tensors, *_learned(mods))
-    )
+    # An inference tensor has no version to check, and cannot be saved.
+    read = () if mods.opaque is None else [tensor for tensor in mods.opaque.read if not tensor.is_inference()]
+    shared.save(ctx, problem[:-1], output, (None if mods.grid is None else mods.grid.kinds, *mods.tensors, *read))
     ctx.mods, ctx.captured = mods._replace(tensors=(), grid=None), len(mods.tensors)
     ctx.block_size = None if mods.grid is None else mods.grid[1:]
 
@@ -152,5 +152,6 @@ def _differentiate(
     grid = None if kinds is None else BlockGrid(kinds, *ctx.block_size)
     mods = ctx.mods._replace(tensors=tuple(tensors[: ctx.captured]), grid=grid, wanted=wanted)
     gradients = backward(problem._replace(mods=mods), outcome)
-    by_slot = dict(zip((*wanted, *range(ctx.captured, len(tensors))), gradients.captured, strict=True))
-    return gradients, [by_slot.get(slot) for slot in range(len(tensors))]
+    slots = ctx.captured + len(_learned(mods))
+    by_slot = dict(zip((*wanted, *range(ctx.captured, slots)), gradients.captured, strict=True))
+    return gradients, [by_slot.get(slot) for slot in range(slots)]
