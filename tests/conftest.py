@@ -32,7 +32,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if ON_GPU and (needs_gpu or _parameter(item, "variant")) and not item.get_closest_marker("timeout"):
             # No signal interrupts a wait for a hung kernel. The thread method ends the worker instead.
-            item.add_marker(pytest.mark.timeout(HANG_SECONDS, method="thread"))
+            is_slow_to_compile = _parameter(item, "variant") == "flex_inductor"
+            item.add_marker(pytest.mark.timeout(HANG_SECONDS * (3 if is_slow_to_compile else 1), method="thread"))
     if ON_GPU:
         items.sort(key=_place)
 
