@@ -192,13 +192,18 @@ def test_what_mods_load_fits_each_card(without_interpreter, compile_pass, varian
     )
 
 
-def _spills_with_causal_as_a_mask():
-    _, kernel = _kernels(compile_attention, "hopper", mask_mod=lambda b, h, q, k: q >= k)
+def _alibi(score, b, h, q_idx, kv_idx):
+    return score + (kv_idx - q_idx) * torch.exp2(-0.5 * (h + 1))
+
+
+def _spills_with_causal_as_a_mask(score_mod):
+    _, kernel = _kernels(compile_attention, "hopper", mask_mod=lambda b, h, q, k: q >= k, score_mod=score_mod)
     return read_resources(kernel).spill_bytes
 
 
-def test_causal_as_a_mask_leaves_hopper_without_spills(without_interpreter):
-    assert without_interpreter(_spills_with_causal_as_a_mask) == 0
+@pytest.mark.parametrize("score_mod", [None, _alibi])
+def test_causal_as_a_mask_leaves_hopper_without_spills(without_interpreter, score_mod):
+    assert without_interpreter(_spills_with_causal_as_a_mask, score_mod) == 0
 
 
 def _compiles_distance_under_a_mask():

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from attnkern.triton.device.masking import relative
+from attnkern.triton.device.primitives import settled
 from attnkern.triton.device.sequences import Sequence
 
 MOST_CLAUSES = tl.constexpr(4)
@@ -62,6 +63,8 @@ def modify(
     """The band's mask must follow, since a score function may return anything for what that hides."""
     if mods is not None:
         scores = _rescore(scores, mods, tile_pairs(mods, site.sequence, site.head, row, column, down, across))
+        if mods.has_score:
+            scores = settled(scores)
         scores = hide(scores, mods, site, row, column, down, across)
     return scores
 

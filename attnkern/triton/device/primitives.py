@@ -6,6 +6,7 @@ import triton.language as tl
 from attnkern.triton.card import INTERPRETED
 
 _IS_INTERPRETED = tl.constexpr(INTERPRETED)
+_VECTORISES_TILES = tl.constexpr(not (INTERPRETED or triton.__version__.startswith("3.6.")))
 
 
 def disguise(number: int) -> int:
@@ -84,3 +85,11 @@ def to_bfloat16(x: tl.tensor) -> tl.tensor:
 def from_bfloat16(x: tl.tensor) -> tl.tensor:
     """Unlike a cast, this is exact in the interpreter too."""
     return (x.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def settled(x: tl.tensor) -> tl.tensor:
+    """The same float32. From 3.7 on, Triton would compute it again as one vector for a mask's branch, and spill."""
+    if _VECTORISES_TILES:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    return x
