@@ -1,0 +1,25 @@
+"""The asv plugin. Every use of asv's internals is in this package, which is why requirements.txt pins asv."""
+
+import asv
+from asv import util
+from asv.commands import find, publish, run
+from asv.environment import ExistingEnvironment
+from asv.machine import Machine
+
+from tracking.plugin import environment, publishing, results, running
+
+ASV_VERSION = "0.6.6"
+
+
+def setup() -> None:
+    """asv calls this before any command."""
+    if asv.__version__ != ASV_VERSION:
+        raise util.UserError(f"This is asv {asv.__version__}; tracking/ needs `pip install asv=={ASV_VERSION}`.")
+    util.write_json = results.write_json
+    Machine.load = environment.load_machine
+    ExistingEnvironment.run = environment.run_python
+    run.Run.run = running.run
+    publish.Publish.run = publishing.publish
+    for command in (run, find):
+        command.Results = results.StoredResults
+        command.run_benchmarks = running.run_benchmarks

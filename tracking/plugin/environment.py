@@ -1,0 +1,66 @@
+"""What asv measures in: the interpreter, the commit and the machine."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from asv import util
+from asv.environment import Environment, ExistingEnvironment
+from asv.machine import Machine
+
+from tracking import checkout, files
+from tracking.interpreter import interpreter
+from tracking.plugin.errors import as_user_errors
+
+
+class Checkout(Environment):
+    """The measuring interpreter, with one commit's package first on its path."""
+
+    tool_name = "checkout"
+
+    @as_user_errors()
+    def __init__(self, conf: Any, python: str, requirements: dict[str, str], tagged_env_vars: dict[Any, str]) -> None:
+        found = interpreter().setup
+        version = found["python"].rpartition(".")[0]
+        if python != version:
+            raise util.UserError(f"Python {python} was asked for, and asv runs on {version}: run asv from {python}.")
+        # As requirements these name the result file and the curve, so an upgrade never passes for a commit's work.
+        self._requirements = {name: found[name] for name in ("torch", "triton") if name in found}
+        super().__init__(conf, version, self._requirements, tagged_env_vars)
+
+    @property
+    def installed_commit_hash(self) -> None:
+        return None  # Exporting again is cheaper than being sure.
+
+    def create(self) -> None:
+        """`interpreter()` has made whatever was needed."""
+
+    @as_user_errors()
+    def install_project(self, conf: Any, repo: Any, commit_hash: str) -> None:
+        checkout.export(commit_hash)
+
+    def run(self, args: list[str], **kwargs: Any) -> Any:
+        return run_python(self, args, **kwargs)
+
+
+def package_root(env: Environment) -> Path:
+    if isinstance(env, Checkout):
+        return checkout.CHECKOUT
+    if isinstance(env, ExistingEnvironment) and env.python == os.path.abspath(sys.executable):
+        return files.ROOT
+    raise util.UserError(f"Cannot measure in {env.name}. Name no environment, or --python=same for the working tree.")
+
+
+def run_python(env: Environment, args: list[str], /, **kwargs: Any) -> Any:
+    """How asv starts its own scripts, such as the one that discovers the suites."""
+    kwargs["env"] = interpreter().environment(package_root(env))
+    return util.check_output([interpreter().python, *args], **kwargs)
+
+
+@as_user_errors()
+def load_machine(machine_name: str | None = None, **_: Any) -> Machine:
+    """Asks nothing. Every field would be a key of the curves, so the name is the only one."""
+    machine = Machine()
+    machine.machine = machine_name or interpreter().machine_name
+    return machine
