@@ -4,6 +4,7 @@ import fcntl
 import functools
 import shutil
 import subprocess
+from pathlib import Path
 from typing import IO
 
 from tracking.files import ROOT, STATE
@@ -14,14 +15,14 @@ PACKAGE = "attnkern"
 CHECKOUT = STATE / "checkout"
 
 
-def export(commit: str) -> None:
-    """Leaves that commit's package in CHECKOUT, and nothing else of it: today's harness does the grading."""
-    _claim()
-    if CHECKOUT.exists():
-        shutil.rmtree(CHECKOUT)
-    CHECKOUT.mkdir()
+def export(commit: str, into: Path = CHECKOUT) -> None:
+    """Leaves that commit's package in `into`, and nothing else of it: today's harness does the grading."""
+    claim()
+    if into.exists():
+        shutil.rmtree(into)
+    into.mkdir(parents=True)
     if _git("ls-tree", commit, PACKAGE):
-        subprocess.run(["tar", "-x", "-C", CHECKOUT], input=_git("archive", commit, PACKAGE), check=True)
+        subprocess.run(["tar", "-x", "-C", into], input=_git("archive", commit, PACKAGE), check=True)
 
 
 def _git(*arguments: str) -> bytes:
@@ -29,7 +30,7 @@ def _git(*arguments: str) -> bytes:
 
 
 @functools.cache
-def _claim() -> IO[str]:
+def claim() -> IO[str]:
     """Held until the process ends. A second run would swap the package under the first, and disturb its times."""
     STATE.mkdir(exist_ok=True)
     lock = (STATE / "lock").open("w")

@@ -208,3 +208,9 @@ _WITHOUT_A_CACHE = (
     | (KERNELS | TRAINING_KERNELS | DTYPE_KERNELS)
 )
 CASES: dict[str, AnyCase] = {**_WITHOUT_A_CACHE, **CACHE_CASES}
+
+
+def case_named(name: str) -> AnyCase:
+    if name not in CASES:
+        raise ValueError(f"there is no case {name!r}")
+    return CASES[name]
