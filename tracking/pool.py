@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections import defaultdict, deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 
 from tracking import demands
@@ -26,7 +26,10 @@ _START_SECONDS = 600.0
 
 
 def measure(
-    points: Sequence[Point], python: Interpreter, package_root: Path
+    points: Sequence[Point],
+    python: Interpreter,
+    package_root: Path,
+    on_prepared: Callable[[Point], None] = lambda _: None,
 ) -> Generator[tuple[Point, Readings], None, None]:
     """Yields each point as soon as it is known.
 
@@ -42,6 +45,8 @@ def measure(
             if readings:
                 del ready[point]
                 yield point, readings
+            else:
+                on_prepared(point)
         for point in points:
             if point in ready:
                 yield from _run("measure", {ready[point]: deque([point])}, room)

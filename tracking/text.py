@@ -1,0 +1,34 @@
+"""Keeps commit subjects, labels and reasons as text, whatever reads the output."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+# Line breaks, escape sequences, and the marks that reorder text.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]+")
+# Markup, and what GitHub makes links, mentions, emoji or formulas of. An underscore inside a word is plain.
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|~&!#@$:]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", re.IGNORECASE)
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def terminal_text(text: str) -> str:
+    """One line, with nothing that a terminal would act on."""
+    return _CONTROLS.sub(" ", text)
+
+
+def markdown_text(text: str) -> str:
+    """For a table's cell, or for a line that has already begun."""
+    return _MARKDOWN.sub(r"\\\g<0>", terminal_text(text))
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Escapes every cell, and pads the columns so that the table also reads well in a terminal."""
+    cells = [[markdown_text(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+
+
+def csv_text(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula. Quoting is the `csv` module's job."""
+    line = terminal_text(text)
+    return f"'{line}" if line.lstrip().startswith(_FORMULA_STARTS) else line
