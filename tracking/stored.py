@@ -59,6 +59,11 @@ class ResultFile:
     params: dict[str, str] = field(default_factory=dict)
     damaged_notes: Damaged | None = None  # if so, `setups` and `missing` are empty
 
+    @property
+    def outdated(self) -> frozenset[str]:
+        """The benchmarks whose readings a History has dropped, since today's suites measure them otherwise."""
+        return frozenset(self.versions.keys() - self.readings.keys())
+
 
 def read(path: Path) -> ResultFile:
     """Raises Damaged unless the file is whole. Damaged notes cost only the notes."""
@@ -66,7 +71,10 @@ def read(path: Path) -> ResultFile:
         commit, environment = _text(data["commit_hash"]), _text(data["env_name"])
         if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", commit):
             raise ValueError("its commit is not a hash")
-        params = {_name(key): _name("" if value is None else value) for key, value in data["params"].items()}
+        params = {key: _text("" if value is None else value) for key, value in data["params"].items()}
+        # asv's site has a directory for each.
+        if not all(re.fullmatch(r"\w[\w.+-]*", key) and len(f"{key}{params[key]}".encode()) < 200 for key in params):
+            raise ValueError("it names its machine or libraries in a way that no directory can be named")
         machine, columns = params["machine"], _expect(list, data["result_columns"])
         # asv leaves off trailing columns that are empty.
         rows = {
@@ -204,13 +212,6 @@ def _number(value: Any) -> float:
 def _text(value: Any) -> str:
     """JSON can spell half a surrogate pair, which no page or terminal can be given."""
     _expect(str, value).encode()
-    return value
-
-
-def _name(value: Any) -> str:
-    """asv's site has a directory for each of these."""
-    if len(_text(value).encode()) > 120:
-        raise ValueError("the name of its machine or of a library is too long")
     return value
 
 

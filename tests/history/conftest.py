@@ -17,7 +17,7 @@ class Scratch:
         self.path = path
         for name in ("benchmarks", "tracking"):
             shutil.copytree(ROOT / name, path / name, ignore=shutil.ignore_patterns("__pycache__"))
-        for name in ("asv.conf.json", ".gitignore", "html/.gitignore", "results/benchmarks.json"):
+        for name in ("asv.conf.json", ".gitignore", "results/benchmarks.json"):
             (path / name).parent.mkdir(exist_ok=True)
             shutil.copy(ROOT / name, path / name)
         self.git("init", "--initial-branch=main")
