@@ -21,7 +21,7 @@ _HEADLINE = "Causal, bf16, batch 8, 16 heads of dim 128"
 _TRACKED_LENGTH = 4096
 # Below this, a call is too short to say much about a kernel.
 _SHORTEST_MOD = 1024
-_FORWARD, _BACKWARD = colour(_KERNEL), colour(DEFAULT)
+_FORWARD, _BACKWARD = colour(DEFAULT), colour(_KERNEL)
 
 
 def write(history: History, html_dir: Path) -> None:
@@ -63,7 +63,7 @@ def _throughput(results: list[ResultFile], suite: str, title: str) -> str | None
     series = [
         svg.Series(
             _RIVALS.get(variant, "attnkern"),
-            colour(variant),
+            colour(DEFAULT if variant == _KERNEL else variant),
             [amount / times[case] if case in times else None for case, amount in work.items()],
             is_main=variant == _KERNEL,
         )
@@ -117,8 +117,8 @@ def _history(results: list[ResultFile]) -> str | None:
     curves = [
         ("Hopper forward", _FORWARD, "forward.Gpu", _KERNEL),
         ("Hopper backward", _BACKWARD, "backward.Gpu", _KERNEL),
-        ("Portable forward", colour("triton_tma"), "forward.Gpu", "triton_tma"),
-        ("Portable backward", colour("triton"), "backward.Gpu", "triton_tma"),
+        ("Portable forward", colour("triton"), "forward.Gpu", "triton_tma"),
+        ("Portable backward", colour("triton_persistent_tma"), "backward.Gpu", "triton_tma"),
     ]
     # An upgrade of torch must not pass for a commit's work, so one environment is drawn.
     rows: dict[str, list[tuple[ResultFile, list[float | None]]]] = {}

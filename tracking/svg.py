@@ -55,7 +55,7 @@ def line_chart(
     level: Level | None = None,
     from_zero: bool = True,
 ) -> str:
-    """`names` are evenly spaced along `axis`. The last value of each main line is written beside it."""
+    """`names` are evenly spaced along `axis`. The values at the last are written out."""
     values = _values(series) + ([level.value] if level else [])
     ticks = _ticks(0 if from_zero else min(values), max(values))
     left = _MARGIN + 8 + _CHARACTER * max(len(style(tick)) for tick in ticks)
@@ -75,11 +75,12 @@ def line_chart(
     for line in reversed(series):
         points = [(x(index), y(value)) for index, value in enumerate(line.values) if value is not None]
         parts += _line(line, points, has_markers=len(names) <= _MOST_MARKERS)
-        if line.is_main:
-            ends.append((points[-1][1] + 4, points[-1][0] + 9, style(_values([line])[-1])))
+        if (last := line.values[-1]) is not None:
+            ends.append((y(last) + 4, style(last), line.colour))
     free = -math.inf
-    for height, across, label in sorted(ends):
-        parts.append(_text(across, max(height, free), label, kind="strong"))
+    for height, label, colour in sorted(ends):
+        look = f"fill:{colour};font-weight:600"
+        parts.append(_element("text", _escaped(label), x=x(len(names) - 1) + 9, y=max(height, free), style=look))
         free = max(height, free) + 14
     return _chart(heading, series, parts)
 
@@ -104,7 +105,7 @@ def bar_chart(
                 edge = middle + thickness * (place - len(series) / 2)
                 size = {"width": x(value) - left, "height": thickness - 1}
                 parts.append(_element("rect", x=left, y=edge, **size, rx=2, fill=bars.colour))
-                label = {"x": x(value) + 5, "y": edge + thickness / 2 + 3, "style": "font-size:11px"}
+                label = {"x": x(value) + 5, "y": edge + thickness / 2 + 3, "style": "font-size:10px"}
                 parts.append(_element("text", _escaped(style(value)), **label))
     parts.append(_rule(x(level.value), top, x(level.value), _BOTTOM, "level"))
     parts.append(_text(_RIGHT, _HEIGHT - 14, level.label, "end"))
@@ -120,11 +121,13 @@ def _chart(heading: Heading, series: Sequence[Series], parts: list[str]) -> str:
         _text(_MARGIN, 52, heading.subtitle),
         _text(_MARGIN, _HEIGHT - 14, heading.source),
     ]
-    across: float = _MARGIN
-    for entry in series:
-        frame += _line(entry, [(across + 1, 74), (across + 17, 74)], has_markers=False)
-        frame.append(_text(across + 23, 78, entry.label, kind="strong"))
-        across += 23 + _CHARACTER * len(entry.label) + 8
+    # One run of text, so that the reader's font decides how far apart the entries lie.
+    legend = (
+        _element("tspan", "\N{BLACK CIRCLE}", dx=14 if place else 0, dy=1, fill=entry.colour, font_size=19)
+        + _element("tspan", _escaped(entry.label), dx=4, dy=-1)
+        for place, entry in enumerate(series)
+    )
+    frame.append(_element("text", "".join(legend), x=_MARGIN, y=78, class_="strong"))
     size = {"width": _WIDTH, "height": _HEIGHT, "viewBox": f"0 0 {_WIDTH} {_HEIGHT}"}
     body = "\n".join(["", *frame, *parts, ""])
     return _element("svg", body, xmlns="http://www.w3.org/2000/svg", **size, role="img") + "\n"
