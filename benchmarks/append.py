@@ -18,3 +18,9 @@ class Cpu(timed.OnCpu):
     version = "1"
     grid = sets.APPEND_CPU
     params = grid.axes
+
+
+class Fp16Gpu(Gpu):
+    version = "1"
+    grid = sets.GRIDS["append.Fp16Gpu"]
+    params = grid.axes

@@ -48,3 +48,9 @@ class BandwidthGpu(timed.OnGpu):
     @unit("time / a copy's")
     def track_ratio_to_copy(self, case: str, variant: str) -> Samples:
         return samples(self.timing(case, variant).copy_ratios())
+
+
+class Fp16Gpu(timed.OnGpu):
+    version = "1"
+    grid = sets.GRIDS["decode.Fp16Gpu"]
+    params = grid.axes

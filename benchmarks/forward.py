@@ -14,3 +14,11 @@ class Cpu(timed.OnCpu):
     version = "1"
     grid = sets.FORWARD_CPU
     params = grid.axes
+
+
+class SplitKvGpu(timed.OnGpu):
+    """The kernel for few queries, on whole sequences."""
+
+    version = "1"
+    grid = sets.GRIDS["forward.SplitKvGpu"]
+    params = grid.axes

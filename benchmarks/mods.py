@@ -48,6 +48,14 @@ class PagedGpu(timed.OnGpu):
     params = grid.axes
 
 
+class PagedBackwardGpu(ForwardGpu):
+    """A cache has no gradients, so here every variant reads the pages through a mask."""
+
+    version = "1"
+    grid = sets.GRIDS["mods.PagedBackwardGpu"]
+    params = grid.axes
+
+
 class Cpu(timed.OnCpu):
     version = "1"
     grid = sets.MODS_CPU

@@ -38,3 +38,21 @@ class BackwardCpu(ForwardCpu):
     version = "1"
     grid = sets.PACKED_BACKWARD_CPU
     params = grid.axes
+
+
+class Fp16ForwardGpu(timed.OnGpu):
+    """In fp16, and without the dense batch."""
+
+    version = "1"
+    grid = sets.GRIDS["packed.Fp16ForwardGpu"]
+    params = grid.axes
+
+    @unit("time / FlashAttention-2's")
+    def track_ratio(self, case: str, variant: str) -> Samples:
+        return super().track_ratio(case, variant)
+
+
+class Fp16BackwardGpu(Fp16ForwardGpu):
+    version = "1"
+    grid = sets.GRIDS["packed.Fp16BackwardGpu"]
+    params = grid.axes

@@ -1,9 +1,11 @@
 """What preparing a point asks of the machine, so that the pool can share the points out."""
 
 from benchmarks.harness.cache_cases import CacheCase
-from benchmarks.harness.cases import CASES, Pass
-from benchmarks.harness.sets import GRIDS
+from benchmarks.harness.cases import Case, Pass, case_named
+from benchmarks.harness.dtypes import ITEMSIZE
+from benchmarks.harness.sets import DEFAULT, GRIDS
 from tracking.messages import Point
+from tracking.rates import LIMIT_SUITES
 
 _BYTES_PER_ELEMENT = 2
 # How many times q, k, v and the output are held. A backward pass adds their gradients and float32 accumulators.
@@ -11,31 +13,52 @@ _FORWARD_COPIES, _BACKWARD_COPIES = 2, 6
 _GRADIENT_CHECK_BYTES = 3 << 30
 _CACHE_CHECK_BYTES = 2 << 30
 _BLOCK_MASK_BYTES = 1 << 30
+_LIMIT_BYTES = 3 << 30
 
 
 def team(point: Point) -> tuple[str, ...]:
     """Points of one team share compilations or checks, and other teams can be prepared meanwhile."""
-    case = CASES[point.case]
+    if point.suite in LIMIT_SUITES.values():
+        return (point.variant,)
+    grid, case = GRIDS[point.suite], case_named(point.case)
+    # cuDNN builds a plan for each shape in each process. As the reference of our default variant, it has them already.
+    ours = DEFAULT if DEFAULT in grid.variants else "hopper"
+    variant = ours if point.variant == "cudnn" else point.variant
     if isinstance(case, CacheCase):
         # Heads and queries decide the kernel, and there are too many shapes for one worker to build cuDNN's plans.
-        return point.variant, f"{max(case.queries)} queries of {case.heads} heads on {case.kv_heads}"
+        return variant, f"{max(case.queries)} queries of {case.heads} heads on {case.kv_heads}", case.dtype
     if case.mod is not None:
         # FlexAttention is compiled for each case, once for all variants, and our kernels for each mod.
-        return point.case.rpartition("-")[0], "lists" if GRIDS[point.suite].pass_ is Pass.BOTH else "passes"
-    if GRIDS[point.suite].pass_ is Pass.FORWARD and not case.is_packed:
-        return (point.variant,)
+        return point.case.rpartition("-")[0], "lists" if grid.pass_ is Pass.BOTH else "passes"
+    if ours == DEFAULT:
+        return variant, *_kernel_and_plans(case, grid.pass_)
+    if case.out_dtype is not None:
+        return variant, case.dtype, str(case.dim)
+    if grid.pass_ is Pass.FORWARD and not case.is_packed:
+        return (variant,) if case.dtype == "bfloat16" else (variant, case.dtype)
     # A backward kernel is slow to compile, and so is cuDNN's plan for each shape: one grid is enough for a worker.
-    return point.variant, point.case.rpartition("-")[0]
+    return variant, point.case.rpartition("-")[0]
+
+
+def _kernel_and_plans(case: Case, pass_: Pass) -> tuple[str, ...]:
+    """In a large grid, a team has a kernel or two, and about a dozen shapes for cuDNN to plan."""
+    kernel = (pass_.name, case.dtype, f"{case.dim} and {case.dim_v}", "packed" if case.is_packed else "dense")
+    # The reference of packed sequences has no plans. The fp16 grids have the most shapes for each kernel.
+    return (*kernel, f"{case.heads} heads") if case.dtype == "float16" and not case.is_packed else kernel
 
 
 def gpu_bytes(point: Point) -> int:
     """A generous estimate of the most that the point holds on the card."""
-    case = CASES[point.case]
+    if point.suite in LIMIT_SUITES.values():
+        return _LIMIT_BYTES
+    case = case_named(point.case)
     if isinstance(case, CacheCase):
         # An fp8 tensor is drawn in 16 bits first.
         largest = case.for_reference.bytes_held
         return largest + _FORWARD_COPIES * case.bytes_held + _CACHE_CHECK_BYTES
-    tensors = case.elements * _BYTES_PER_ELEMENT
-    if GRIDS[point.suite].pass_ is Pass.FORWARD:
-        return _FORWARD_COPIES * tensors + (0 if case.mod is None else _BLOCK_MASK_BYTES)
-    return _BACKWARD_COPIES * tensors + _GRADIENT_CHECK_BYTES
+    tensors = case.elements * max(_BYTES_PER_ELEMENT, ITEMSIZE[case.dtype])
+    if GRIDS[point.suite].pass_ is not Pass.FORWARD:
+        return _BACKWARD_COPIES * tensors + _GRADIENT_CHECK_BYTES
+    # The check holds an output of another dtype in float32, twice.
+    copies = _FORWARD_COPIES + (case.out_dtype is not None)
+    return copies * tensors + (0 if case.mod is None else _BLOCK_MASK_BYTES)

@@ -7,15 +7,15 @@ import json
 import math
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate  # type: ignore[import-untyped]
 
-from benchmarks.harness.cache_cases import CacheCase
-from benchmarks.harness.cases import CASES
 from benchmarks.harness.sets import GRIDS, Point
+from tracking import rates
 
 Figures = dict[Point, float | None]  # None is a failure
 
@@ -119,15 +119,12 @@ def tables(
 
 def _rates(seconds: Figures, suite: str) -> Iterator[tuple[str, str]]:
     """Bytes a second where memory is the limit, and otherwise FLOP/s."""
-    flop_unit, flops_each = ("TFLOP/s", 1e12) if GRIDS[suite].device == "cuda" else ("GFLOP/s", 1e9)
-    rates: dict[str, Figures] = {flop_unit: {}, "GB/s": {}}
+    by_unit: dict[str, Figures] = defaultdict(dict)
     for point, time in seconds.items():
-        case = CASES.get(point[0])  # A file from newer suites may hold cases that these lack.
-        if isinstance(case, CacheCase) and case.is_limited_by_memory:
-            rates["GB/s"][point] = time and case.bytes_moved / time / 1e9
-        elif case is not None:
-            rates[flop_unit][point] = time and GRIDS[suite].pass_.value * case.flops / time / flops_each
-    return ((unit, _table(figures, ".1f", {"best": max})) for unit, figures in rates.items() if figures)
+        if work := rates.work(suite, point[0]):
+            by_unit[work.unit][point] = time and work.amount / time
+    for unit in sorted(by_unit, key=lambda unit: unit == "GB/s"):
+        yield unit, _table(by_unit[unit], ".1f", {"best": max})
 
 
 def _in_units_of(size: float, figures: Figures) -> Figures:

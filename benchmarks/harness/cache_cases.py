@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
-ITEMSIZE = {E4M3: 1, E5M2: 1, "bfloat16": 2, "float16": 2, "float32": 4}
+from benchmarks.harness.dtypes import E4M3, ITEMSIZE, result_itemsize
 
 # An H100's peak FLOP/s over its peak bytes a second.
 _FLOPS_A_BYTE = 300
@@ -15,7 +14,7 @@ CONSTANT_TOKENS = [
 
 @dataclass(frozen=True, kw_only=True)
 class CacheCase:
-    """Requests whose queries are their last tokens. The output has 16 bits."""
+    """Requests whose queries are their last tokens."""
 
     queries: tuple[int, ...]  # of each request
     keys: tuple[int, ...]  # of each request, those of its queries included
@@ -33,6 +32,8 @@ class CacheCase:
     writes: bool = False
     # A copy that moves as many bytes is timed in the same rounds.
     beside_copy: bool = False
+    # Whether `twin` is checked and timed too, which about doubles the cost of a point.
+    beside_twin: bool = True
 
     @property
     def batch(self) -> int:
@@ -45,6 +46,8 @@ class CacheCase:
     @property
     def twin(self) -> "CacheCase | None":
         """The case that shows what pages cost or, on a contiguous cache, what fp8 gains."""
+        if not self.beside_twin:
+            return None
         if self.page_size is not None:
             return replace(self, page_size=None)
         return None if self.cache_dtype == "bfloat16" else replace(self, dtype="bfloat16", cache_dtype="bfloat16")
@@ -52,7 +55,7 @@ class CacheCase:
     @property
     def for_reference(self) -> "CacheCase":
         """Without what the reference lacks."""
-        if self.twin is None and not self.writes:
+        if self.page_size is None and ITEMSIZE[self.cache_dtype] == 2 and not self.writes:
             return self
         return replace(self, page_size=None, dtype="bfloat16", cache_dtype="bfloat16", writes=False)
 
@@ -85,7 +88,7 @@ class CacheCase:
         return tuple(-(-keys // self.page_size) for keys in self.keys)
 
     def _bytes_with(self, slots: int) -> int:
-        query = self.heads * (self.dim * ITEMSIZE[self.dtype] + self.dim_v * ITEMSIZE["bfloat16"])
+        query = self.heads * (self.dim * ITEMSIZE[self.dtype] + self.dim_v * result_itemsize(self.dtype))
         slot = self.kv_heads * (self.dim + (0 if self.latent else self.dim_v)) * ITEMSIZE[self.cache_dtype]
         return sum(self.queries) * query + slots * slot
 
@@ -132,11 +135,21 @@ FP8_CACHE = {f"fp8kv-{name}": replace(case, cache_dtype=E4M3) for name, case in 
 BANDWIDTH = {
     f"bandwidth-{model}-b64-8192": replace(even(model, 64, 1, 8192), beside_copy=True) for model in ("mla16", "32on8")
 }
+_MODEL_APPENDS = {
+    f"append-{model}-b{batch}": even(model, batch, 512, 1664) for model in _FIVE_MODELS for batch in (1, 16)
+}
 APPEND = {
-    **{f"append-{model}-b{batch}": even(model, batch, 512, 1664) for model in _FIVE_MODELS for batch in (1, 16)},
+    **_MODEL_APPENDS,
     "write-append-32on8-b16": replace(even("32on8", 16, 512, 1664), writes=True),
     "write-decode-32on8-b16-4096": replace(even("32on8", 16, 1, 4096), writes=True),
 }
+FP16_DECODE, FP16_APPEND = (
+    {
+        f"fp16-{name}": replace(case, dtype="float16", cache_dtype="float16", beside_twin=False)
+        for name, case in grid.items()
+    }
+    for grid in (_MODEL_DECODES, _MODEL_APPENDS)
+)
 
 _UNEVEN = (1513, 4100, 530, 123, 4803, 434, 3015, 34)
 # Queries and keys of each request. In `mixed`, every 31 decodes are followed by a prefill.
@@ -199,7 +212,7 @@ PREFILL_KERNELS = {
 }
 
 CACHE_CASES = (
-    (DECODE | FP8_CACHE | BANDWIDTH | APPEND | PAGED | PAGED_PREFILL)
+    (DECODE | FP8_CACHE | BANDWIDTH | APPEND | PAGED | PAGED_PREFILL | FP16_DECODE | FP16_APPEND)
     | (SMALL_DECODE | SMALL_FP8_CACHE | SMALL_APPEND | SMALL_PAGED)
     | (DECODE_KERNELS | PREFILL_KERNELS)
 )

@@ -12,7 +12,7 @@ from torch import Tensor
 from benchmarks.harness import peers
 from benchmarks.harness.compiling import forbid_eager_fallback
 from benchmarks.harness.inputs import Inputs, offsets_of
-from benchmarks.harness.peers import Call, require_options
+from benchmarks.harness.peers import Call, require_options, tried
 from benchmarks.harness.suite import Skip
 
 _ALWAYS = ("cache_seqlens", "causal")
@@ -25,7 +25,7 @@ def cudnn(inputs: Inputs) -> Call:
     require_options("cuDNN", inputs, *_ALWAYS)
     if not _is_full(inputs):
         raise Skip("cuDNN is not called with uneven lengths")
-    return _tried("cuDNN", peers.cudnn(inputs._replace(options={"causal": _is_masked(inputs)})))
+    return tried("cuDNN", peers.cudnn(inputs._replace(options={"causal": _is_masked(inputs)})))
 
 
 def fa2(inputs: Inputs) -> Call:
@@ -37,22 +37,22 @@ def fa2(inputs: Inputs) -> Call:
     op, queries = torch.ops.aten._flash_attention_forward, _queries(inputs)
     shared = (max(queries), k.shape[1], 0.0, _is_masked(inputs), False)  # the longest, dropout, causal, debug mask
     if _is_full(inputs):
-        return _tried("FlashAttention-2", lambda: op(q, k, v, None, None, *shared)[0])
+        return tried("FlashAttention-2", lambda: op(q, k, v, None, None, *shared)[0])
     packed = [tensor.flatten(0, -3) for tensor in (q, k, v)]
     offsets = [offsets_of(lengths, q.device) for lengths in (queries, [k.shape[1]] * len(k))]
     used = options["cache_seqlens"]
-    return _tried("FlashAttention-2", lambda: op(*packed, *offsets, *shared, seqused_k=used)[0].reshape(q.shape))
+    return tried("FlashAttention-2", lambda: op(*packed, *offsets, *shared, seqused_k=used)[0].reshape(q.shape))
 
 
 def fa4(inputs: Inputs) -> Call:
     require_options("FlashAttention-4", inputs, *_ALWAYS, *_PACKING, "page_table")
     q, k, v, options = inputs
     if _is_full(inputs):
-        return _tried("FlashAttention-4", peers.fa4(Inputs(q, k, v, {"causal": _is_masked(inputs)})))
+        return peers.fa4(Inputs(q, k, v, {"causal": _is_masked(inputs)}))
     function = peers.fa4_module().flash_attn_varlen_func
     keywords = {"seqused_k" if name == "cache_seqlens" else name: value for name, value in options.items()}
     keywords["causal"] = _is_masked(inputs)
-    return _tried("FlashAttention-4", lambda: function(q, k, v, **keywords)[0])
+    return tried("FlashAttention-4", lambda: function(q, k, v, **keywords)[0])
 
 
 def flex(inputs: Inputs) -> Call:
@@ -71,7 +71,7 @@ def flex(inputs: Inputs) -> Call:
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
     forbid_eager_fallback()
     compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    return _tried("FlexAttention", lambda: compiled(q, k, v, **keywords).transpose(1, 2))
+    return tried("FlexAttention", lambda: compiled(q, k, v, **keywords).transpose(1, 2))
 
 
 def sdpa(inputs: Inputs) -> Call:
@@ -118,18 +118,6 @@ def flex_block_mask(inputs: Inputs) -> Any:
     capacity, block = len(columns) * page_size, (_FLEX_ROWS, page_size)
     logical = create_block_mask(sees, batch, None, seq_q, capacity, device=q.device, BLOCK_SIZE=block)
     return paging.convert_logical_block_mask(logical)
-
-
-def _tried(name: str, call: Call) -> Call:
-    """These libraries refuse a shape only when they are called, and have no exception of their own for it."""
-    try:
-        call()
-    except (Skip, torch.OutOfMemoryError, torch.AcceleratorError):
-        raise
-    except Exception as error:
-        reason = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise Skip(f"{name} does not take these tensors: {reason}") from None
-    return call
 
 
 def _queries(inputs: Inputs) -> list[int]:

@@ -1,13 +1,16 @@
 """Every shape that is measured, by name. A name is a key of the stored results: add names, never change one."""
 
+import difflib
 import enum
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from benchmarks.harness.cache_cases import CACHE_CASES, CONSTANT_TOKENS, E4M3, E5M2, CacheCase
-from benchmarks.harness.documents import document_lengths
-from benchmarks.harness.mod_cases import CUSTOM_MASKS, DOCUMENT, FLEX_MODS, Mod, triangle
-
-_VARIATION_UNDER_A_MASK = 0.5
+from benchmarks.harness import own_shapes
+from benchmarks.harness.cache_cases import CACHE_CASES, CONSTANT_TOKENS, CacheCase
+from benchmarks.harness.dense_case import Case as Case
+from benchmarks.harness.dense_case import shape as shape
+from benchmarks.harness.dtypes import DTYPES, E4M3, E5M2, PAIRS
+from benchmarks.harness.mod_cases import CUSTOM_MASKS, FLEX_MODS, Mod
+from benchmarks.harness.prefill_cases import PREFILL_CASES
 
 
 class Pass(enum.Enum):
@@ -18,87 +21,7 @@ class Pass(enum.Enum):
     BOTH = 3.5
 
 
-@dataclass(frozen=True, kw_only=True)
-class Case:
-    """Self-attention: as many keys as queries."""
-
-    batch: int
-    heads: int
-    kv_heads: int
-    seq: int
-    dim: int
-    dim_v: int
-    dtype: str = "bfloat16"
-    out_dtype: str | None = None
-    causal: bool = True
-    # How many keys to the left of its own a query sees.
-    left: int | None = None
-    softcap: float | None = None
-    alibi: bool = False
-    sinks: bool = False
-    dropout_p: float = 0.0
-    deterministic: bool = False
-    # Packs `batch` documents end to end. Their lengths have the mean `seq` and this coefficient of variation.
-    variation: float | None = None
-    # Takes the place of `causal` and the other options.
-    mod: Mod | None = None
-    # The same call with `causal=True` in place of the mod is timed in the same rounds, and FlexAttention is not.
-    beside_built_in: bool = False
-
-    @property
-    def is_packed(self) -> bool:
-        return self.variation is not None
-
-    @property
-    def has_documents(self) -> bool:
-        """Whether `batch` documents of the mean length `seq` lie in one row, where only a mask parts them."""
-        return self.mod == DOCUMENT
-
-    @property
-    def lengths(self) -> tuple[int, ...]:
-        if self.has_documents:
-            return document_lengths(self.batch, self.seq, _VARIATION_UNDER_A_MASK)
-        if self.variation is None:
-            return (self.seq,) * self.batch
-        return document_lengths(self.batch, self.seq, self.variation)
-
-    @property
-    def twin(self) -> "Case | None":
-        """The case that shows what packing, determinism, another dtype or a mod costs: the same without them."""
-        if self.mod is not None:
-            return replace(self, mod=None, causal=True, beside_built_in=False) if self.beside_built_in else None
-        plain = replace(self, variation=None, deterministic=False, dtype="bfloat16", out_dtype=None)
-        return None if plain == self else plain
-
-    @property
-    def for_reference(self) -> "Case":
-        """In a dtype that the reference takes."""
-        return replace(self, dtype="bfloat16", out_dtype=None) if self.dtype in (E4M3, E5M2) else self
-
-    @property
-    def flops(self) -> int:
-        """The two matrix products of the forward pass, over visible pairs only."""
-        return 2 * self.heads * sum(map(self.visible_pairs, self.lengths)) * (self.dim + self.dim_v)
-
-    @property
-    def elements(self) -> int:
-        """In q, k, v and the output together."""
-        return self.batch * self.seq * (self.heads + self.kv_heads) * (self.dim + self.dim_v)
-
-    def visible_pairs(self, length: int) -> int:
-        if self.mod is not None:
-            return self.mod.visible_pairs(length)
-        ahead = triangle(length - 1) if self.causal else 0
-        behind = 0 if self.left is None else triangle(length - 1 - self.left)
-        return length**2 - ahead - behind
-
-
 AnyCase = Case | CacheCase
-
-
-def shape(batch: int, heads: int, seq: int, dim: int, *, causal: bool = True) -> Case:
-    return Case(batch=batch, heads=heads, kv_heads=heads, seq=seq, dim=dim, dim_v=dim, causal=causal)
-
 
 _LENGTHS = (128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 
@@ -132,14 +55,12 @@ DETERMINISTIC = {
 }
 PACKED = {f"packed-cv{cv:g}": replace(shape(256, 8, 1129, 64), variation=cv) for cv in (0.5, 1.0, 2.0, 5.0)}
 FP8 = {f"fp8-{name}": replace(case, dtype=E4M3) for name, case in (HEADLINE | FLASH).items()}
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "e4m3": E4M3, "e5m2": E5M2}
 DTYPE_PAIRS = {
     f"{source}-to-{target}-dim{dim}": replace(
-        shape(batch, heads, seq, dim), dtype=_DTYPES[source], out_dtype=_DTYPES[target]
+        shape(batch, heads, seq, dim), dtype=DTYPES[source], out_dtype=DTYPES[target]
     )
     for batch, seq, heads, dim in ((4, 1024, 48, 64), (8, 1024, 32, 96), (16, 2048, 8, 128))
-    for source in ("bf16", "fp16", "e4m3", "e5m2")
-    for target in (source, "fp32")
+    for source, target in PAIRS
 }
 
 
@@ -203,7 +124,7 @@ DTYPE_KERNELS = {
 
 _WITHOUT_A_CACHE = (
     (HEADLINE | FLASH | GROUPED | HEAD_DIMS | OPTIONS | DROPOUT | LONG | DETERMINISTIC | PACKED)
-    | (FP8 | DTYPE_PAIRS | MOD_CASES)
+    | (FP8 | DTYPE_PAIRS | MOD_CASES | PREFILL_CASES)
     | (SMALL | SMALL_PACKED | SMALL_DTYPES)
     | (KERNELS | TRAINING_KERNELS | DTYPE_KERNELS)
 )
@@ -211,6 +132,14 @@ CASES: dict[str, AnyCase] = {**_WITHOUT_A_CACHE, **CACHE_CASES}
 
 
 def case_named(name: str) -> AnyCase:
-    if name not in CASES:
-        raise ValueError(f"there is no case {name!r}")
-    return CASES[name]
+    """One of `CASES`, or a shape in the words of `own_shapes.GRAMMAR`. Raises ValueError, which says what is wrong."""
+    if name in CASES:
+        return CASES[name]
+    try:
+        return own_shapes.parse(name)
+    except ValueError as error:
+        if own_shapes.is_meant_as_a_shape(name):
+            raise ValueError(f"cannot read the shape {name!r}: {error}") from None
+    close = difflib.get_close_matches(name, CASES)
+    hint = f"; did you mean {' or '.join(close)}?" if close else "."
+    raise ValueError(f"there is no case {name!r}{hint} A shape of your own reads like b4-h32-kv8-s4096-d128-causal")

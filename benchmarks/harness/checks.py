@@ -1,6 +1,5 @@
 """Runs a point once and holds its result to the oracles, on as much of it as float64 can afford."""
 
-import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.harness import cache_oracle, gradient_oracle, oracle
+from benchmarks.harness import cache_oracle, gradient_oracle, mods, oracle
 from benchmarks.harness.cache_cases import CacheCase
 from benchmarks.harness.cases import Case, Pass
 from benchmarks.harness.inputs import PACKING, Inputs, make_output_gradient
@@ -26,16 +25,18 @@ _DEVIATIONS_OF_THE_KEPT_SHARE = 6
 class _Piece(NamedTuple):
     """One sequence and one KV head with its query heads: a whole problem of its own."""
 
-    sequence: tuple[slice | None, slice]  # indexes a dense or a packed tensor, and gives a batch of one
+    # Each indexes a dense or a packed tensor, and gives a batch of one.
+    queries: tuple[slice | None, slice]
+    keys: tuple[slice | None, slice | Tensor]
     heads: slice
     kv_heads: slice
     origin: Origin
 
     def of_queries(self, tensor: Tensor) -> Tensor:
-        return tensor[self.sequence][:, :, self.heads]
+        return tensor[self.queries][:, :, self.heads]
 
     def of_inputs(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
-        return self.of_queries(q), *(tensor[self.sequence][:, :, self.kv_heads] for tensor in (k, v))
+        return self.of_queries(q), *(tensor[self.keys][:, :, self.kv_heads] for tensor in (k, v))
 
 
 def output_error(case: Case, variant: str, inputs: Inputs) -> float:
@@ -43,13 +44,14 @@ def output_error(case: Case, variant: str, inputs: Inputs) -> float:
     out = _finished(make_call(variant, inputs, Pass.FORWARD), inputs)
     q, k, v, options = inputs
     if not case.is_packed and case.mod is None:
+        options = {name: value for name, value in options.items() if name != "deterministic"}
         return oracle.check(out, None, q, k, v, rows=checked_rows(case.seq), **options)
-    _require_finite_like("out", out, (*q.shape[:-1], case.dim_v), q)
+    _require_finite("out", out, (*q.shape[:-1], case.dim_v), oracle.result_dtype(q, options.get("out_dtype")), q.device)
     errors = []
     for piece in _pieces(case):
         found, tensors = piece.of_queries(out), piece.of_inputs(q, k, v)
         rows = checked_rows(found.shape[1])
-        errors.append(oracle.check(found, None, *tensors, rows=rows, **_oracle_options(inputs, piece)))
+        errors.append(oracle.check(found, None, *tensors, rows=rows, **_oracle_options(case, inputs, piece)))
     return errors[0]
 
 
@@ -72,11 +74,12 @@ def gradient_error(case: Case, variant: str, inputs: Inputs) -> float:
     del call, first
     q, k, v, _ = inputs
     for name, gradient, tensor in zip(("dq", "dk", "dv"), gradients, (q, k, v), strict=True):
-        _require_finite_like(name, gradient, tensor.shape, tensor)
+        _require_finite(name, gradient, tensor.shape, tensor.dtype, tensor.device)
 
     d_out, errors = make_output_gradient(inputs), []
     for piece in _pieces(case):
-        options = _oracle_options(inputs, piece)
+        options = _oracle_options(case, inputs, piece)
+        options.pop("out_dtype", None)  # With gradients it is that of q.
         if case.dropout_p:
             options["keep"] = _kept_weights(case, variant, inputs, piece)
         tensors = (*piece.of_inputs(q, k, v), piece.of_queries(d_out))
@@ -92,26 +95,33 @@ def checked_rows(seq: int) -> Tensor:
 
 def _pieces(case: Case) -> list[_Piece]:
     """The longest sequence, whose error is the steadiest and is stored, then the shortest, the first and the last."""
-    lengths, group = case.lengths, case.heads // case.kv_heads
-    offsets = [0, *itertools.accumulate(lengths)]
-    pieces = []
-    for index in dict.fromkeys([lengths.index(max(lengths)), lengths.index(min(lengths)), 0, case.batch - 1]):
-        packed, dense = (None, slice(*offsets[index : index + 2])), (slice(index, index + 1), slice(None))
-        # The first sequence has the first head, and the last the last.
-        head = index * (case.kv_heads - 1) // max(1, case.batch - 1)
-        heads = slice(head * group, (head + 1) * group)
-        sequence, origin = packed if case.is_packed else dense, Origin(index, heads.start)
-        if case.has_documents:
-            sequence, origin = (slice(None), packed[1]), Origin(0, heads.start, offsets[index], offsets[index])
-        pieces.append(_Piece(sequence, heads, slice(head, head + 1), origin))
-    return pieces
+    lengths = case.lengths
+    chosen = dict.fromkeys([lengths.index(max(lengths)), lengths.index(min(lengths)), 0, case.batch - 1])
+    return [_piece(case, index) for index in chosen]
 
 
-def _oracle_options(inputs: Inputs, piece: _Piece) -> dict[str, Any]:
+def _piece(case: Case, index: int) -> _Piece:
+    # The first sequence has the first head, and the last the last.
+    head, group = index * (case.kv_heads - 1) // max(1, case.batch - 1), case.heads // case.kv_heads
+    heads, kv_heads = slice(head * group, (head + 1) * group), slice(head, head + 1)
+    queries, keys = (slice(sum(each[:index]), sum(each[: index + 1])) for each in (case.lengths, case.key_lengths))
+    if case.is_packed:
+        return _Piece((None, queries), (None, keys), heads, kv_heads, Origin(index, heads.start))
+    if case.is_one_row:
+        own = (mods.key_owners(case) == index).nonzero().flatten() if case.has_pages else keys
+        origin = Origin(0, heads.start, queries.start, keys.start)
+        return _Piece((slice(None), queries), (slice(None), own), heads, kv_heads, origin)
+    sequence = (slice(index, index + 1), slice(None))
+    return _Piece(sequence, sequence, heads, kv_heads, Origin(index, heads.start))
+
+
+def _oracle_options(case: Case, inputs: Inputs, piece: _Piece) -> dict[str, Any]:
+    # A piece has gathered its own pages, and sees all of them.
+    spent = (*PACKING, "deterministic", *(["mask_mod"] if case.has_pages else []))
     return {
-        name: value[piece.heads] if isinstance(value, Tensor) else value
+        name: value[piece.heads] if name in ("alibi_slopes", "sinks") else value
         for name, value in inputs.options.items()
-        if name not in (*PACKING, "deterministic")
+        if name not in spent
     } | {"origin": piece.origin}
 
 
@@ -136,9 +146,9 @@ def _kept_weights(case: Case, variant: str, inputs: Inputs, piece: _Piece) -> Te
     return keep
 
 
-def _require_finite_like(name: str, tensor: Tensor, shape: Sequence[int], like: Tensor) -> None:
-    oracle.check_form(name, tensor, tuple(shape), like.dtype, like.device)
-    oracle.require(bool(tensor.isfinite().all()), f"{name} holds NaN or infinity")
+def _require_finite(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    oracle.check_form(name, tensor, tuple(shape), dtype, device)
+    oracle.require(bool(oracle.widened(tensor).isfinite().all()), f"{name} holds NaN or infinity")
 
 
 def _finished(call: Callable[[], Any], inputs: Inputs) -> Any:

@@ -10,16 +10,17 @@ _WIDEST_SIGMA = 8.0
 
 
 @functools.cache
-def document_lengths(count: int, mean: int, variation: float) -> tuple[int, ...]:
-    """Shuffled quantiles of a log-normal, with exactly that mean and with that deviation ÷ mean.
+def document_lengths(count: int, mean: int, variation: float, *, normal: bool = False) -> tuple[int, ...]:
+    """Shuffled quantiles of a log-normal, or of a normal cut off at one token, with that mean and deviation ÷ mean.
 
-    A random sample would miss a high coefficient of variation by far, since its few longest documents decide it.
+    The mean is exact. A random sample would miss a high coefficient of variation by far, since its few longest
+    documents decide it.
     """
     scores = [statistics.NormalDist().inv_cdf((rank + 0.5) / count) for rank in range(count)]
     low, high = 0.0, _WIDEST_SIGMA
     for _ in range(_HALVINGS):
         sigma = (low + high) / 2
-        shares = [math.exp(sigma * score) for score in scores]
+        shares = [max(0.0, 1 + sigma * score) if normal else math.exp(sigma * score) for score in scores]
         if statistics.pstdev(shares) < variation * statistics.fmean(shares):
             low = sigma
         else:

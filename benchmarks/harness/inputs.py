@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import mods
-from benchmarks.harness.cache_cases import ITEMSIZE, CacheCase
+from benchmarks.harness.cache_cases import CacheCase
 from benchmarks.harness.cases import AnyCase, Case
+from benchmarks.harness.dtypes import ITEMSIZE
 
 # A packed case has these among its options.
 PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
@@ -66,12 +67,14 @@ def _uncached(case: Case, generator: torch.Generator) -> Inputs:
     def normal(*size: int, dtype: str = case.dtype) -> Tensor:
         return _normal(size, dtype, generator)
 
-    tokens = (case.batch * case.seq,) if case.is_packed else (case.batch, case.seq)
-    if case.has_documents:
-        tokens = (1, case.batch * case.seq)
-    q = normal(*tokens, case.heads, case.dim)
-    k = normal(*tokens, case.kv_heads, case.dim)
-    v = normal(*tokens, case.kv_heads, case.dim_v)
+    def tokens(lengths: tuple[int, ...]) -> tuple[int, ...]:
+        if case.is_packed:
+            return (sum(lengths),)
+        return (1, sum(lengths)) if case.is_one_row else (case.batch, lengths[0])
+
+    q = normal(*tokens(case.lengths), case.heads, case.dim)
+    k = normal(*tokens(case.key_lengths), case.kv_heads, case.dim)
+    v = normal(*tokens(case.key_lengths), case.kv_heads, case.dim_v)
     options: dict[str, Any] = {"causal": True} if case.causal else {}
     if case.left is not None:
         options["window"] = (case.left, None)
@@ -91,7 +94,8 @@ def _uncached(case: Case, generator: torch.Generator) -> Inputs:
         options |= mods.keywords(case, device)
     if case.is_packed:
         offsets = offsets_of(case.lengths, device)
-        options |= zip(PACKING, (offsets, offsets, max(case.lengths), max(case.lengths)), strict=True)
+        key_offsets = offsets if case.seq_k is None else offsets_of(case.key_lengths, device)
+        options |= zip(PACKING, (offsets, key_offsets, max(case.lengths), max(case.key_lengths)), strict=True)
     return Inputs(q, k, v, options)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.harness import cache_peers, checks, timer
+from benchmarks.harness import cache_peers, checks, peers, timer
 from benchmarks.harness.cache_cases import CacheCase
 from benchmarks.harness.cases import AnyCase, Case, Pass
 from benchmarks.harness.inputs import MODS, PACKING, Inputs, make_inputs
@@ -124,8 +124,7 @@ def _reference(case: AnyCase, inputs: Inputs, pass_: Pass) -> timer.Call | None:
     elif inputs.is_cached:
         peer = cache_peers.gpu_reference(inputs)
     else:
-        # PyTorch's own call for packed sequences is FlashAttention-2, and never cuDNN.
-        peer = "fa2" if inputs.is_packed else "cudnn"
+        peer = peers.gpu_reference(inputs)
     options = {name: value for name, value in inputs.options.items() if name in known}
     try:
         call = make_call(peer, inputs._replace(options=options), pass_)
@@ -147,5 +146,7 @@ def _fills_the_card(case: AnyCase, variant: str) -> bool:
     """Eager FlexAttention holds several float32 copies of the scores. It refuses a case that cannot fit at all."""
     if variant != "flex_eager" or not isinstance(case, Case):
         return False
-    scores_bytes = 4 * case.batch * case.heads * case.seq**2 * (case.batch if case.has_documents else 1)
+    scores_bytes = (
+        4 * case.batch * case.heads * case.seq * max(case.key_lengths) * (case.batch if case.is_one_row else 1)
+    )
     return scores_bytes > torch.cuda.get_device_properties(0).total_memory / 64

@@ -9,13 +9,13 @@ CANVAS = 128
 class Mod(NamedTuple):
     mask: str | None = None
     score: str | None = None
-    size: int = 0  # of the window, the prefix, the neighbourhood or the cap
+    size: int = 0  # of the window, the prefix, the neighbourhood, the page or the cap
 
     def visible_pairs(self, length: int) -> int:
         """In one sequence, or in one document."""
         causal = triangle(length)
         match self.mask:
-            case None:
+            case None | "pages":
                 return length**2
             case "causal" | "document":
                 return causal
@@ -37,6 +37,7 @@ def triangle(side: int) -> int:
 
 
 DOCUMENT = Mod("document")
+PAGES = Mod("pages", size=64)
 FLEX_MODS = {
     "noop": Mod(score="noop"),
     "causal": Mod("causal"),

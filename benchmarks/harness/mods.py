@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness.cases import Case
-from benchmarks.harness.mod_cases import CANVAS, Mod
+from benchmarks.harness.mod_cases import CANVAS, PAGES, Mod
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -18,6 +18,9 @@ def keywords(case: Case, device: torch.device) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if case.has_documents:
         found["mask_mod"] = document_mask(document_ids(case, device))
+    elif case.has_pages:
+        ids, owners = document_ids(case, device), key_owners(case).to(device)
+        found["mask_mod"] = lambda b, h, q_idx, kv_idx: ids[q_idx] == owners[kv_idx]
     elif case.mod.mask is not None:
         found["mask_mod"] = _mask(case.mod)
     if case.mod.score is not None:
@@ -27,6 +30,12 @@ def keywords(case: Case, device: torch.device) -> dict[str, Any]:
 
 def document_ids(case: Case, device: torch.device) -> Tensor:
     return torch.repeat_interleave(torch.tensor(case.lengths)).to(device, torch.int32)
+
+
+def key_owners(case: Case) -> Tensor:
+    """The sequence that each key of the row belongs to, when whole pages are shuffled."""
+    pages = document_ids(case, torch.device("cpu")).view(-1, PAGES.size)
+    return pages[torch.randperm(len(pages), generator=torch.Generator().manual_seed(0))].flatten()
 
 
 def document_mask(ids: Tensor) -> MaskMod:

@@ -22,6 +22,9 @@ def make_call(variant: str, inputs: Inputs, pass_: Pass) -> Callable[[], Any]:
         with peers.cudnn_refusals_as_skips():
             return torch.autograd.grad(out, (q, k, v), d_out, retain_graph=pass_ is Pass.BACKWARD)
 
+    if variant == "fa4":
+        # Its backward pass takes fewer head dims and options than its forward pass.
+        peers.tried("FlashAttention-4's backward pass", lambda: differentiate(forward()))
     if pass_ is Pass.BOTH:
         return lambda: differentiate(forward())
     out = forward()

@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from benchmarks.harness.inputs import MODS, PACKING, Inputs
 from benchmarks.harness.suite import Skip
 
 Call = Callable[[], Tensor]
+_Result = TypeVar("_Result")
 
 
 def cudnn(inputs: Inputs) -> Call:
@@ -27,8 +28,8 @@ def cudnn(inputs: Inputs) -> Call:
 
 def fa2(inputs: Inputs) -> Call:
     """FlashAttention-2, as built into PyTorch."""
-    if inputs.is_packed:
-        return _packed_fa2(inputs)
+    if inputs.is_packed or is_shifted(inputs):
+        return _fa2_op(inputs)
     return _sdpa("FlashAttention-2", inputs, SDPBackend.FLASH_ATTENTION, can_use_flash_attention)
 
 
@@ -46,7 +47,7 @@ def fa4(inputs: Inputs) -> Call:
     module = fa4_module()
     keywords = {"window_size" if name == "window" else name: value for name, value in inputs.options.items()}
     function = module.flash_attn_varlen_func if inputs.is_packed else module.flash_attn_func
-    return lambda: function(inputs.q, inputs.k, inputs.v, **keywords)[0]
+    return tried("FlashAttention-4", lambda: function(inputs.q, inputs.k, inputs.v, **keywords)[0])
 
 
 def flex(inputs: Inputs) -> Call:
@@ -55,6 +56,32 @@ def flex(inputs: Inputs) -> Call:
 
 
 PEERS: dict[str, Callable[[Inputs], Call]] = {"cudnn": cudnn, "fa2": fa2, "fa4": fa4, "flex": flex, "sdpa": sdpa}
+
+
+def gpu_reference(inputs: Inputs) -> str:
+    """cuDNN, unless it would have to read its mask from memory. PyTorch never gives it packed sequences."""
+    return "fa2" if inputs.is_packed or is_shifted(inputs) else "cudnn"
+
+
+def is_shifted(inputs: Inputs) -> bool:
+    """Whether a causal mask at the bottom right differs from one at the top left."""
+    if not inputs.options.get("causal"):
+        return False
+    if inputs.is_packed:
+        return not torch.equal(inputs.options["cu_seqlens_q"], inputs.options["cu_seqlens_k"])
+    return inputs.q.shape[1] != inputs.k.shape[1]
+
+
+def tried(name: str, call: Callable[[], _Result]) -> Callable[[], _Result]:
+    """These libraries refuse a shape only when they are called, and have no exception of their own for it."""
+    try:
+        call()
+    except (Skip, torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise Skip(f"{name} does not take these tensors: {reason}") from None
+    return call
 
 
 def fa4_module() -> Any:
@@ -82,7 +109,9 @@ def _sdpa(name: str, inputs: Inputs, backend: SDPBackend, can_use: Callable[[Any
     dropout_p = inputs.options.get("dropout_p", 0.0)
     mask, seq_q, seq_k = None, q.shape[2], k.shape[2]
     # SDPA aligns a causal mask top-left. Only with equal lengths is that the same mask.
-    if causal and seq_q != seq_k:
+    if causal and seq_q > seq_k:
+        raise Skip(f"{name} is not called with queries that see no key")
+    if is_shifted(inputs):
         mask, causal = q.new_full((seq_q, seq_k), -math.inf).triu(seq_k - seq_q + 1), False
     with sdpa_kernel(backend):
         if not can_use(SDPAParams(q, k, v, mask, dropout_p, causal, grouped)):
@@ -96,37 +125,40 @@ def _sdpa(name: str, inputs: Inputs, backend: SDPBackend, can_use: Callable[[Any
     return call
 
 
-def _packed_fa2(inputs: Inputs) -> Call:
-    """The op behind `torch.nn.attention.varlen`, whose own wrapper would add launches."""
-    packing, causal = _packed_arguments("FlashAttention-2", inputs)
-    op = torch.ops.aten._flash_attention_forward
-    return lambda: op(inputs.q, inputs.k, inputs.v, *packing, dropout_p=0.0, is_causal=causal, return_debug_mask=False)[
-        0
-    ]
+def _fa2_op(inputs: Inputs) -> Call:
+    """The op behind SDPA and `torch.nn.attention.varlen`. It adds no launches, and aligns a mask bottom right."""
+    lengths, causal = _op_arguments("FlashAttention-2", inputs)
+    op, (q, k, v, _) = torch.ops.aten._flash_attention_forward, inputs
+    keywords = {"dropout_p": 0.0, "is_causal": causal, "return_debug_mask": False}
+    return tried("FlashAttention-2", lambda: op(q, k, v, *lengths, **keywords)[0])
 
 
 def _packed_cudnn(inputs: Inputs) -> Call:
     """`torch.nn.attention.varlen` has a branch for this op, and keeps it switched off."""
-    packing, causal = _packed_arguments("cuDNN", inputs)
-    op = torch.ops.aten._cudnn_attention_forward
+    if inputs.q.requires_grad:
+        raise Skip("cuDNN's gradients of packed sequences fail the check in torch 2.11")
+    if is_shifted(inputs):
+        raise Skip("cuDNN aligns the causal mask of packed sequences top left")
+    lengths, causal = _op_arguments("cuDNN", inputs)
+    op, (q, k, v, _) = torch.ops.aten._cudnn_attention_forward, inputs
+    return tried("cuDNN", lambda: op(q, k, v, None, *lengths, compute_log_sumexp=True, is_causal=causal)[0])
 
-    def call() -> Tensor:
-        with cudnn_refusals_as_skips():
-            return op(inputs.q, inputs.k, inputs.v, None, *packing, compute_log_sumexp=True, is_causal=causal)[0]
 
-    return call
-
-
-def _packed_arguments(name: str, inputs: Inputs) -> tuple[list[Any], bool]:
+def _op_arguments(name: str, inputs: Inputs) -> tuple[list[Any], bool]:
+    """The offsets and longest lengths of queries and keys, and whether the mask is causal."""
     require_options(name, inputs, "causal", *PACKING)
-    if inputs.q.is_cpu:
+    q, k, v, options = inputs
+    # Nothing stands before these ops to refuse what their kernels were not written for.
+    if q.is_cpu or q.itemsize != 2 or q.shape[-1] != v.shape[-1]:
         raise Skip(f"{name} does not take these tensors on this device")
-    return [inputs.options[keyword] for keyword in PACKING], inputs.options.get("causal", False)
+    lengths = [options[keyword] for keyword in PACKING] if inputs.is_packed else [None, None, q.shape[1], k.shape[1]]
+    return lengths, options.get("causal", False)
 
 
 def _sdpa_on_each_document(inputs: Inputs) -> Call:
-    lengths = inputs.options["cu_seqlens_q"].diff().tolist()
-    documents = zip(*(tensor[None].split(lengths, dim=1) for tensor in (inputs.q, inputs.k, inputs.v)), strict=True)
+    queries, keys = (inputs.options[name].diff().tolist() for name in ("cu_seqlens_q", "cu_seqlens_k"))
+    sides = (inputs.q, queries), (inputs.k, keys), (inputs.v, keys)
+    documents = zip(*(tensor[None].split(lengths, dim=1) for tensor, lengths in sides), strict=True)
     calls = [sdpa(Inputs(q, k, v, {"causal": inputs.options.get("causal", False)})) for q, k, v in documents]
     return lambda: torch.cat([call() for call in calls], dim=1).squeeze(0)
 

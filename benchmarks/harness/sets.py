@@ -3,39 +3,20 @@
 A suite's axes are the same on every machine and commit, or asv would drop stored results from the site.
 """
 
-import itertools
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from benchmarks.harness import cache_cases, cases
 from benchmarks.harness.cases import Pass
+from benchmarks.harness.full_set import FULL_GRIDS
+from benchmarks.harness.grid import DEFAULT as DEFAULT
+from benchmarks.harness.grid import Grid as Grid
+from benchmarks.harness.grid import Point as Point
+from benchmarks.harness.grid import cross
+from benchmarks.harness.limit_cases import LIMITS
 
 SET_VARIABLE = "ATTNKERN_BENCH_SET"
-SET_NAMES = ("default", "large")
-# On the axis of variants, this stands for `variant=None`.
-DEFAULT = "default"
-
-Point = tuple[str, str]  # case, variant
-
-
-@dataclass(frozen=True)
-class Grid:
-    device: str  # "cuda" runs where there is a GPU, and "cpu" where there is none
-    cases: tuple[str, ...]
-    variants: tuple[str, ...]
-    default: frozenset[Point] = frozenset()
-    never: frozenset[Point] = frozenset()
-    pass_: Pass = Pass.FORWARD
-
-    @property
-    def axes(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        return self.cases, self.variants
-
-    def points(self, set_name: str, device: str) -> frozenset[Point]:
-        if device != self.device:
-            return frozenset()
-        return self.default if set_name == "default" else _cross(*self.axes) - self.never
+SET_NAMES = ("default", "large", "full")
 
 
 def chosen_set() -> str:
@@ -43,10 +24,6 @@ def chosen_set() -> str:
     if name not in SET_NAMES:
         raise ValueError(f"{SET_VARIABLE} is {name!r}; expected one of {', '.join(SET_NAMES)}")
     return name
-
-
-def _cross(case_names: Iterable[str], variants: Iterable[str]) -> frozenset[Point]:
-    return frozenset(itertools.product(case_names, variants))
 
 
 def _is_long(name: str) -> bool:
@@ -62,30 +39,30 @@ FORWARD_GPU = Grid(
     cases=_GPU_CASES,
     variants=(*_KERNELS, "flex_inductor", "flex_eager", "torch", "cudnn", "fa2", "fa4"),
     default=(
-        _cross(
+        cross(
             ("headline-1024", "headline-4096", "headline-16384"),
             (*_KERNELS, "flex_inductor", "flex_eager", "cudnn", "fa2"),
         )
-        | _cross(["headline-1024"], ["torch"])
-        | _cross(["flash-full-4096"], (*_KERNELS, "cudnn", "fa2"))
-        | _cross(("flash-causal-1024", "flash-causal-4096", "gqa-4096"), ("hopper", "cudnn"))
+        | cross(["headline-1024"], ["torch"])
+        | cross(["flash-full-4096"], (*_KERNELS, "cudnn", "fa2"))
+        | cross(("flash-causal-1024", "flash-causal-4096", "gqa-4096"), ("hopper", "cudnn"))
     ),
     # Nobody picks the plain variant for speed, and at these lengths it would take most of the run.
-    never=_cross((name for name in _GPU_CASES if _is_long(name)), ["torch"]),
+    only_full=cross((name for name in _GPU_CASES if _is_long(name)), ["torch"]),
 )
 
 FORWARD_CPU = Grid(
     device="cpu",
     cases=tuple(cases.SMALL),
     variants=("torch", "flex_eager", "flex_inductor", "sdpa"),
-    default=_cross(("small-causal-256", "small-causal-1024", "small-full-512"), ("torch", "flex_eager", "sdpa")),
+    default=cross(("small-causal-256", "small-causal-1024", "small-full-512"), ("torch", "flex_eager", "sdpa")),
 )
 
 COMPILED_SM90 = Grid(
     device="cpu",
     cases=(*cases.KERNELS, *cases.MOD_KERNELS),
     variants=_KERNELS,
-    default=_cross(["bf16-dim128"], _KERNELS),
+    default=cross(["bf16-dim128"], _KERNELS),
 )
 
 _GRADIENT_CASES = (*_GPU_CASES, *cases.DROPOUT, *cases.LONG)
@@ -96,41 +73,41 @@ BACKWARD_GPU = Grid(
     cases=_GRADIENT_CASES,
     variants=FORWARD_GPU.variants,
     default=(
-        _cross(("headline-1024", "headline-4096", "flash-causal-4096"), ["hopper"])
-        | _cross(["headline-4096"], ["triton_tma"])
+        cross(("headline-1024", "headline-4096", "flash-causal-4096"), ["hopper"])
+        | cross(["headline-4096"], ["triton_tma"])
     ),
-    never=_cross((name for name in _GRADIENT_CASES if _is_long(name)), ("torch", "flex_eager")),
+    only_full=cross((name for name in _GRADIENT_CASES if _is_long(name)), ("torch", "flex_eager")),
 )
 
-BACKWARD_CPU = replace(FORWARD_CPU, pass_=Pass.BACKWARD, default=_cross(["small-causal-256"], ("torch", "sdpa")))
+BACKWARD_CPU = replace(FORWARD_CPU, pass_=Pass.BACKWARD, default=cross(["small-causal-256"], ("torch", "sdpa")))
 
 DETERMINISTIC_GPU = Grid(
     device="cuda",
     pass_=Pass.BACKWARD,
     cases=tuple(cases.DETERMINISTIC),
     variants=(*_KERNELS, "flex_inductor", "fa4"),
-    default=_cross(["deterministic-headline-4096"], ["hopper"]),
+    default=cross(["deterministic-headline-4096"], ["hopper"]),
 )
 
-TRAINING_GPU = replace(BACKWARD_GPU, pass_=Pass.BOTH, default=_cross(["headline-4096"], ["hopper"]))
-TRAINING_CPU = replace(FORWARD_CPU, pass_=Pass.BOTH, default=_cross(["small-causal-256"], ["torch"]))
+TRAINING_GPU = replace(BACKWARD_GPU, pass_=Pass.BOTH, default=cross(["headline-4096"], ["hopper"]))
+TRAINING_CPU = replace(FORWARD_CPU, pass_=Pass.BOTH, default=cross(["small-causal-256"], ["torch"]))
 
 PACKED_FORWARD_GPU = Grid(
     device="cuda",
     cases=tuple(cases.PACKED),
     variants=(*_KERNELS, "flex_inductor", "cudnn", "fa2", "fa4"),
-    default=_cross(["packed-cv1"], ["hopper"]),
+    default=cross(["packed-cv1"], ["hopper"]),
 )
 
 PACKED_FORWARD_CPU = Grid(
     device="cpu",
     cases=tuple(cases.SMALL_PACKED),
     variants=FORWARD_CPU.variants,
-    default=_cross(["small-packed-cv2"], ["torch"]),
+    default=cross(["small-packed-cv2"], ["torch"]),
 )
 
-# The op behind the packed `cudnn` fails the check of its gradients in torch 2.11.
-PACKED_BACKWARD_GPU = replace(PACKED_FORWARD_GPU, pass_=Pass.BACKWARD, never=_cross(cases.PACKED, ["cudnn"]))
+# The packed `cudnn` only skips here: see `peers.py`.
+PACKED_BACKWARD_GPU = replace(PACKED_FORWARD_GPU, pass_=Pass.BACKWARD, only_full=cross(cases.PACKED, ["cudnn"]))
 PACKED_BACKWARD_CPU = replace(PACKED_FORWARD_CPU, pass_=Pass.BACKWARD)
 
 COMPILED_BACKWARD_SM90 = Grid(
@@ -138,7 +115,7 @@ COMPILED_BACKWARD_SM90 = Grid(
     pass_=Pass.BACKWARD,
     cases=(*cases.KERNELS, *cases.TRAINING_KERNELS, *cases.MOD_KERNELS),
     variants=_KERNELS,
-    default=_cross(["bf16-dim128"], ["hopper"]),
+    default=cross(["bf16-dim128"], ["hopper"]),
 )
 
 # A result file has a slot for every case and variant of every figure, so these axes of variants are short.
@@ -148,14 +125,14 @@ DECODE_GPU = Grid(
     device="cuda",
     cases=tuple(cache_cases.DECODE),
     variants=(DEFAULT, "split_kv", "hopper", *_CACHE_PEERS),
-    default=_cross(("decode-32on8-b1-32768", "decode-32on8-b16-4096"), [DEFAULT]),
+    default=cross(("decode-32on8-b1-32768", "decode-32on8-b16-4096"), [DEFAULT]),
 )
 
 DECODE_FP8_GPU = Grid(
     device="cuda",
     cases=tuple(cache_cases.FP8_CACHE),
     variants=(DEFAULT,),
-    default=_cross(["fp8kv-decode-32on8-b16-4096"], [DEFAULT]),
+    default=cross(["fp8kv-decode-32on8-b16-4096"], [DEFAULT]),
 )
 
 DECODE_BANDWIDTH_GPU = Grid(device="cuda", cases=tuple(cache_cases.BANDWIDTH), variants=(DEFAULT,))
@@ -170,14 +147,14 @@ PAGED_GPU = Grid(
     device="cuda",
     cases=tuple(cache_cases.PAGED),
     variants=(DEFAULT, "triton", "fa4", "flex"),
-    default=_cross(["page16-decode-32on8-b16-4096"], [DEFAULT]),
+    default=cross(["page16-decode-32on8-b16-4096"], [DEFAULT]),
 )
 
 FP8_GPU = Grid(
     device="cuda",
     cases=tuple(cases.FP8),
     variants=_KERNELS,
-    default=_cross(["fp8-headline-4096"], ["hopper"]),
+    default=cross(["fp8-headline-4096"], ["hopper"]),
 )
 
 DTYPE_PAIRS_GPU = Grid(device="cuda", cases=tuple(cases.DTYPE_PAIRS), variants=("hopper", "triton_tma"))
@@ -191,14 +168,14 @@ PAGED_CPU = Grid(
     device="cpu",
     cases=tuple(cache_cases.SMALL_PAGED),
     variants=(DEFAULT, "flex"),
-    default=_cross(["small-page16-decode"], [DEFAULT]),
+    default=cross(["small-page16-decode"], [DEFAULT]),
 )
 
 COMPILED_DECODE_SM90 = Grid(
     device="cpu",
     cases=tuple(cache_cases.DECODE_KERNELS),
     variants=("split_kv",),
-    default=_cross(["bf16-decode-page16"], ["split_kv"]),
+    default=cross(["bf16-decode-page16"], ["split_kv"]),
 )
 
 COMPILED_PREFILL_SM90 = Grid(
@@ -211,18 +188,18 @@ MODS_FORWARD_GPU = Grid(
     device="cuda",
     cases=tuple(cases.MODS),
     variants=(DEFAULT, "triton_tma", "flex_inductor", "flex_eager", "flex"),
-    default=_cross(["mod-document-4096"], [DEFAULT]),
+    default=cross(["mod-document-4096"], [DEFAULT]),
 )
 
 MODS_BACKWARD_GPU = replace(
-    MODS_FORWARD_GPU, pass_=Pass.BACKWARD, never=_cross(filter(_is_long, cases.MODS), ["flex_eager"])
+    MODS_FORWARD_GPU, pass_=Pass.BACKWARD, only_full=cross(filter(_is_long, cases.MODS), ["flex_eager"])
 )
 
 CAUSAL_MOD_FORWARD_GPU = Grid(
     device="cuda",
     cases=tuple(cases.CAUSAL_MOD),
     variants=(DEFAULT, "triton_tma"),
-    default=_cross(["causal-mod-4096"], [DEFAULT]),
+    default=cross(["causal-mod-4096"], [DEFAULT]),
 )
 
 CAUSAL_MOD_BACKWARD_GPU = replace(CAUSAL_MOD_FORWARD_GPU, pass_=Pass.BACKWARD, default=frozenset())
@@ -241,6 +218,11 @@ MODS_BUILD_GPU = Grid(
 )
 
 MODS_MEMORY_GPU = Grid(device="cuda", pass_=Pass.BOTH, cases=("mod-document-16384",), variants=(DEFAULT, "triton_tma"))
+
+LIMITS_GPU, LIMITS_CPU = (
+    Grid(device=device, cases=tuple(LIMITS[device]), variants=("torch",), default=cross(LIMITS[device], ["torch"]))
+    for device in ("cuda", "cpu")
+)
 
 # By the name that asv gives the suite's class.
 GRIDS = {
@@ -279,4 +261,7 @@ GRIDS = {
     "compiled.BackwardSm90": COMPILED_BACKWARD_SM90,
     "compiled.DecodeSm90": COMPILED_DECODE_SM90,
     "compiled.PrefillSm90": COMPILED_PREFILL_SM90,
+    "limits.Gpu": LIMITS_GPU,
+    "limits.Cpu": LIMITS_CPU,
+    **FULL_GRIDS,
 }

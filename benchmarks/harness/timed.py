@@ -3,7 +3,7 @@
 import abc
 
 from benchmarks.harness import measure
-from benchmarks.harness.cases import CASES
+from benchmarks.harness.cases import case_named
 from benchmarks.harness.sets import Grid
 from benchmarks.harness.suite import Samples, samples, unit
 
@@ -18,13 +18,13 @@ class Timed(abc.ABC):
     def grid(self) -> Grid: ...
 
     def prepare(self, case: str, variant: str) -> None:
-        measure.prepare(CASES[case], variant, self.grid.device, self.grid.pass_)
+        measure.prepare(case_named(case), variant, self.grid.device, self.grid.pass_)
 
     def trial(self, case: str, variant: str) -> measure.Trial:
-        return measure.trial(CASES[case], variant, self.grid.device, self.grid.pass_)
+        return measure.trial(case_named(case), variant, self.grid.device, self.grid.pass_)
 
     def timing(self, case: str, variant: str) -> measure.Timing:
-        return measure.timing(CASES[case], variant, self.grid.device, self.grid.pass_)
+        return measure.timing(case_named(case), variant, self.grid.device, self.grid.pass_)
 
     @unit("seconds")
     def track_seconds(self, case: str, variant: str) -> Samples:

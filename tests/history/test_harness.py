@@ -10,6 +10,7 @@ import torch
 from benchmarks.harness import checks, measure, oracle, peers, sets, timer
 from benchmarks.harness.cases import CASES, Pass, shape
 from benchmarks.harness.inputs import make_inputs
+from benchmarks.harness.limit_cases import LIMITS
 from benchmarks.harness.suite import Skip
 
 
@@ -27,7 +28,7 @@ def test_flops_count_the_pairs_that_the_oracle_lets_through(seq, causal, left):
 @pytest.mark.parametrize("grid", sets.GRIDS.values(), ids=sets.GRIDS)
 def test_the_default_set_lies_inside_the_large_one(grid):
     assert grid.points("default", grid.device) <= grid.points("large", grid.device)
-    assert set(grid.cases) <= CASES.keys()
+    assert set(grid.cases) <= CASES.keys() | LIMITS[grid.device].keys()
 
 
 def test_the_default_gpu_set_holds_the_headline_grid():

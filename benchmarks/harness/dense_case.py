@@ -1,0 +1,127 @@
+"""A call without a cache: its shape, its options and the work that it does."""
+
+from dataclasses import dataclass, replace
+
+from benchmarks.harness.documents import document_lengths
+from benchmarks.harness.dtypes import E4M3, E5M2, ITEMSIZE, result_itemsize
+from benchmarks.harness.mod_cases import DOCUMENT, PAGES, Mod, triangle
+
+_VARIATION_UNDER_A_MASK = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    batch: int
+    heads: int
+    kv_heads: int
+    seq: int
+    dim: int
+    dim_v: int
+    # Where there are not as many keys as queries. Masks then align at the bottom right.
+    seq_k: int | None = None
+    dtype: str = "bfloat16"
+    out_dtype: str | None = None
+    causal: bool = True
+    # How many keys to the left of its own a query sees.
+    left: int | None = None
+    softcap: float | None = None
+    alibi: bool = False
+    sinks: bool = False
+    dropout_p: float = 0.0
+    deterministic: bool = False
+    # Packs `batch` documents end to end. Their lengths have the mean `seq` and this coefficient of variation.
+    variation: float | None = None
+    # Those lengths are normal, and not log-normal.
+    normal_lengths: bool = False
+    # Takes the place of `causal` and the other options.
+    mod: Mod | None = None
+    # The same call with `causal=True` in place of the mod is timed in the same rounds, and FlexAttention is not.
+    beside_built_in: bool = False
+    # Whether `twin` is checked and timed too, which about doubles the cost of a point.
+    beside_twin: bool = True
+
+    @property
+    def is_packed(self) -> bool:
+        return self.variation is not None
+
+    @property
+    def has_documents(self) -> bool:
+        """Whether `batch` documents of the mean length `seq` lie in one row, where only a mask parts them."""
+        return self.mod == DOCUMENT
+
+    @property
+    def has_pages(self) -> bool:
+        """Whether `batch` sequences lie in one row, with their keys on shuffled pages that only a mask tells apart."""
+        return self.mod == PAGES
+
+    @property
+    def is_one_row(self) -> bool:
+        return self.has_documents or self.has_pages
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """The queries of each sequence."""
+        return self._lengths_around(self.seq)
+
+    @property
+    def key_lengths(self) -> tuple[int, ...]:
+        return self._lengths_around(self.seq_k or self.seq)
+
+    @property
+    def twin(self) -> "Case | None":
+        """The case that shows what packing, determinism, another dtype or a mod costs: the same without them."""
+        if self.mod is not None:
+            return replace(self, mod=None, causal=True, beside_built_in=False) if self.beside_built_in else None
+        plain = replace(self, variation=None, deterministic=False, dtype="bfloat16", out_dtype=None)
+        return plain if self.beside_twin and plain != self else None
+
+    @property
+    def for_reference(self) -> "Case":
+        """In a dtype that the reference takes."""
+        return replace(self, dtype="bfloat16", out_dtype=None) if self.dtype in (E4M3, E5M2) else self
+
+    @property
+    def flops(self) -> int:
+        """The two matrix products of the forward pass, over visible pairs only."""
+        pairs = sum(map(self.visible_pairs, self.lengths, self.key_lengths))
+        return 2 * self.heads * pairs * (self.dim + self.dim_v)
+
+    @property
+    def bytes_moved(self) -> int:
+        """In the forward pass q and the keys that some query sees are read once, and the output is written once."""
+        query = self.dim * ITEMSIZE[self.dtype] + self.dim_v * result_itemsize(self.dtype, self.out_dtype)
+        key = (self.dim + self.dim_v) * ITEMSIZE[self.dtype]
+        seen = sum(map(self._visible_keys, self.lengths, self.key_lengths))
+        return self.batch * self.seq * self.heads * query + seen * self.kv_heads * key
+
+    @property
+    def elements(self) -> int:
+        """In q, k, v and the output together."""
+        rows = self.seq * self.heads + (self.seq_k or self.seq) * self.kv_heads
+        return self.batch * rows * (self.dim + self.dim_v)
+
+    def visible_pairs(self, queries: int, keys: int | None = None) -> int:
+        """In one sequence."""
+        if self.mod is not None:
+            return self.mod.visible_pairs(queries)
+        keys = keys or queries
+
+        def at_least_behind(distance: int) -> int:
+            return triangle(keys - distance) - triangle(keys - queries - distance)
+
+        outside_the_window = 0 if self.left is None else at_least_behind(self.left + 1)
+        return (at_least_behind(0) if self.causal else queries * keys) - outside_the_window
+
+    def _visible_keys(self, queries: int, keys: int) -> int:
+        return keys if self.left is None else min(keys, queries + self.left)
+
+    def _lengths_around(self, mean: int) -> tuple[int, ...]:
+        if self.has_documents:
+            return document_lengths(self.batch, mean, _VARIATION_UNDER_A_MASK)
+        if self.variation is None:
+            return (mean,) * self.batch
+        return document_lengths(self.batch, mean, self.variation, normal=self.normal_lengths)
+
+
+def shape(batch: int, heads: int, seq: int, dim: int, *, causal: bool = True) -> Case:
+    return Case(batch=batch, heads=heads, kv_heads=heads, seq=seq, dim=dim, dim_v=dim, causal=causal)

@@ -1,0 +1,106 @@
+"""The further grids of the `full` set, by name. As in `cases.py`: add names, never change one.
+
+None has a twin: these grids are large, and hold their own plain cases to compare with.
+"""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
+
+from benchmarks.harness.cache_cases import CONSTANT_TOKENS
+from benchmarks.harness.dense_case import Case, shape
+from benchmarks.harness.dtypes import DTYPES, PAIRS
+from benchmarks.harness.mod_cases import PAGES
+
+_MASKS = {"causal": True, "full": False}
+_BATCHES = (1, 2, 4, 8, 16, 32, 64)
+
+
+def _alone(batch: int, heads: int, seq: int, dim: int, dtype: str = "bfloat16") -> Case:
+    return replace(shape(batch, heads, seq, dim), dtype=dtype, beside_twin=False)
+
+
+ODD_LENGTHS = {
+    f"odd-{mask}-{seq}": replace(_alone(4, 32, seq, 128), causal=causal)
+    for mask, causal in _MASKS.items()
+    for seq in (1, 19, 511)
+}
+CONSTANT = {
+    f"constant-{mask}-{heads}x{dim}-{seq}": replace(_alone(batch, heads, seq, dim, "float16"), causal=causal)
+    for mask, causal in _MASKS.items()
+    for batch, heads, seq, dim in CONSTANT_TOKENS
+}
+LLM = {
+    f"llm-{heads}x{dim}-b{batch}-{seq}": _alone(batch, heads, seq, dim, "float16")
+    for heads, dim in ((8, 128), (32, 96), (4, 128))
+    for batch in _BATCHES
+    for seq in (1024, 1088, 1664)
+    if batch < 64 or seq == 1024
+}
+MODELS = {
+    f"model-{model}-b{batch}-1024": replace(_alone(batch, heads, 1024, dim, "float16"), kv_heads=kv_heads, dim_v=dim_v)
+    for model, heads, kv_heads, dim, dim_v in (
+        ("32on32d96", 32, 32, 96, 96),
+        ("32on32", 32, 32, 128, 128),
+        ("128on128d192v128", 128, 128, 192, 128),
+        ("32on8", 32, 8, 128, 128),
+        ("24on8", 24, 8, 128, 128),
+        ("40on8", 40, 8, 128, 128),
+    )
+    for batch in (1, 16)
+}
+FP16_PACKED = {
+    f"fp16-packed-cv{cv:g}": replace(_alone(256, 8, 1129, 64, "float16"), variation=cv) for cv in (0.5, 1.0, 2.0, 5.0)
+}
+PAGE_MASK = {
+    f"custom-pagemask-{heads}x{dim}-{seq}": replace(_alone(batch, heads, seq, dim, "float16"), causal=False, mod=PAGES)
+    for batch, heads, seq, dim in CONSTANT_TOKENS
+}
+
+
+def _crossed(prefix: str, shapes: Iterable[tuple[str, Case]]) -> dict[str, Case]:
+    """Causal or not, with fixed or variable lengths. One sequence alone has nothing to vary from."""
+    return {
+        f"{prefix}-{mask}-{'varlen-' * varies}{name}": replace(
+            case, causal=causal, variation=0.5 if varies else None, normal_lengths=varies
+        )
+        for (name, case), (mask, causal), varies in itertools.product(shapes, _MASKS.items(), (False, True))
+        if case.batch > 1 or not varies
+    }
+
+
+_BY_HEAD_DIM = [
+    (f"{heads}x{dim}-{seq}", _alone(batch, heads, seq, dim))
+    for dim, sizes in (
+        (64, ((32, 512, 32), (4, 1024, 48), (32, 2048, 8))),
+        (96, ((8, 1024, 32),)),
+        (128, ((32, 512, 16), (16, 2048, 8), (16, 8192, 2))),
+        (192, ((16, 1024, 128),)),
+    )
+    for batch, seq, heads in sizes
+]
+
+
+def _on_more_keys(*dims: int) -> list[tuple[str, Case]]:
+    return [(f"32on8x{dim}-1024on2048", replace(_alone(8, 32, 1024, dim), kv_heads=8, seq_k=2048)) for dim in dims]
+
+
+def _pair(source: str, target: str) -> dict[str, Case]:
+    shapes = _BY_HEAD_DIM + (_on_more_keys(64, 96, 128, 192) if source == target == "bf16" else _on_more_keys(128))
+    # 16-bit inputs give their own dtype unasked, which is the only way to ask a peer for it.
+    out_dtype = None if source == target and source in ("bf16", "fp16") else DTYPES[target]
+    typed = ((name, replace(case, dtype=DTYPES[source], out_dtype=out_dtype)) for name, case in shapes)
+    return _crossed(f"{source}-to-{target}", typed)
+
+
+TABLE = {name: case for pair in PAIRS for name, case in _pair(*pair).items()}
+DIFFUSION = _crossed(
+    "diffusion",
+    (
+        (f"dim{dim}-b{batch}-{seq}", _alone(batch, 8, seq, dim))
+        for seq, dim in ((4096, 40), (1024, 80), (256, 160), (64, 160))
+        for batch in _BATCHES
+    ),
+)
+
+PREFILL_CASES = ODD_LENGTHS | CONSTANT | LLM | MODELS | FP16_PACKED | PAGE_MASK | TABLE | DIFFUSION
