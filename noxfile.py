@@ -1,10 +1,11 @@
-"""The project's checks. `nox` runs lint and tests; arguments after `--` go to pytest."""
+"""The project's checks and tools. `nox` runs lint and tests; arguments after `--` go to pytest or to the tool."""
 
 from importlib.util import find_spec
 from pathlib import Path
-from sys import executable
+from sys import executable, stderr
 
 import nox
+from nox.command import CommandFailed
 
 nox.options.sessions = ["lint", "tests"]
 
@@ -19,16 +20,26 @@ def _backend(*modules: str) -> str:
     return "none" if all(find_spec(module) for module in modules) else "virtualenv"
 
 
-def _python(session: nox.Session) -> str:
+def _python(session: nox.Session, requirements: str = "requirements-dev.txt") -> str:
     """The session's interpreter, with the requirements installed."""
     if session.venv_backend == "none":
         return executable
-    session.install("-r", "requirements-dev.txt")
+    session.install("-r", requirements)
     return "python"
 
 
 def _pytest(session: nox.Session, *args: str) -> None:
     session.run(_python(session), "-m", "pytest", "--numprocesses=auto", "--maxprocesses=16", *args, *session.posargs)
+
+
+def _tool(session: nox.Session, module: str) -> None:
+    python = _python(session, "requirements.txt")
+    try:
+        # nox would send the tool's stderr to stdout, where it would spoil a table that is piped.
+        session.run(python, "-m", module, *session.posargs, stderr=stderr)
+    except CommandFailed as failure:
+        # nox would exit with 1, and a script could not tell a regression from a mistake.
+        raise SystemExit(failure.return_code if (failure.return_code or 0) > 0 else 1) from None
 
 
 @nox.session(venv_backend=_backend(*_RUNTIME, *_TEST_TOOLS), reuse_venv=True)
@@ -58,3 +69,21 @@ def lint(session: nox.Session) -> None:
     session.run(python, "-m", "mypy", *(path for path in _SOURCE if Path(path).exists()))
     # import-linter has no __main__, and its script need not be on PATH.
     session.run(python, "-c", "from importlinter.cli import lint_imports_command; lint_imports_command()")
+
+
+@nox.session(venv_backend=_backend(*_RUNTIME, "asv"), reuse_venv=True)
+def measure(session: nox.Session) -> None:
+    """Measure HEAD and store the results: `asv run` with --set and --shard I/N."""
+    _tool(session, "tracking.measure")
+
+
+@nox.session(venv_backend=_backend("asv_runner"), reuse_venv=True)
+def merge(session: nox.Session) -> None:
+    """Add the results of shards, or of another clone, to results/."""
+    _tool(session, "tracking.merge")
+
+
+@nox.session(venv_backend=_backend(*_RUNTIME, "asv"), reuse_venv=True)
+def gate(session: nox.Session) -> None:
+    """Time two commits in alternation, by default HEAD and the working tree, and fail on a regression."""
+    _tool(session, "tracking.gate")

@@ -1,28 +1,35 @@
 """The package as it was at one commit. Nothing is built or installed."""
 
-import fcntl
 import functools
+import os
 import shutil
+import socket
 import subprocess
 from pathlib import Path
 from typing import IO
 
+from tracking import locks, shards
 from tracking.files import ROOT, STATE
-from tracking.interpreter import SetupError
+from tracking.interpreter import interpreter
 
 PACKAGE = "attnkern"
-# One path for every commit, so that the compilers' caches see only changes of content.
-CHECKOUT = STATE / "checkout"
 
 
-def export(commit: str, into: Path = CHECKOUT) -> None:
+def directory() -> Path:
+    """One path for every commit that this card measures, so that the compilers' caches see only changes of content."""
+    return STATE / "checkouts" / locks.digest(_seat())
+
+
+def export(commit: str, into: Path | None = None) -> Path:
     """Leaves that commit's package in `into`, and nothing else of it: today's harness does the grading."""
     claim()
+    into = into or directory()
     if into.exists():
         shutil.rmtree(into)
     into.mkdir(parents=True)
     if _git("ls-tree", commit, PACKAGE):
         subprocess.run(["tar", "-x", "-C", into], input=_git("archive", commit, PACKAGE), check=True)
+    return into
 
 
 def _git(*arguments: str) -> bytes:
@@ -32,10 +39,16 @@ def _git(*arguments: str) -> bytes:
 @functools.cache
 def claim() -> IO[str]:
     """Held until the process ends. A second run would swap the package under the first, and disturb its times."""
-    STATE.mkdir(exist_ok=True)
-    lock = (STATE / "lock").open("w")
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise SetupError(f"Another asv command is measuring in {ROOT}.") from None
-    return lock
+    where = "this card" if interpreter().device == "cuda" else "this machine"
+    return locks.hold(_seat(), f"Another asv command is measuring in {ROOT} on {where}, or a gate or bench is.")
+
+
+def _seat() -> str:
+    """What a run needs to itself."""
+    python, host = interpreter(), socket.gethostname()
+    if python.device == "cpu":
+        # A point takes one thread, so shards can share a processor.
+        return f"processor {host} {shards.chosen_shard() or ''}"
+    # Slurm may show each task its own card as number 0.
+    number = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    return f"card {python.setup.get('gpu_uuid') or f'{host} {number}'}"

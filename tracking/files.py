@@ -1,7 +1,9 @@
 """Where things are kept, and how they are written."""
 
+import itertools
 import json
 import os
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +15,28 @@ STATE = ROOT / ".asv"
 def write_atomically(path: Path, text: str) -> None:
     """Whenever the process dies, the file holds either its old text or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
-def set_aside_if_damaged(path: Path) -> Path | None:
-    """Renames a file that is not JSON, so that it can be written anew. Returns its new name."""
+    # The tasks of an array may write one file at once, from several hosts.
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return None
-    except ValueError:
-        return path.replace(path.with_name(f"{path.name}.damaged"))
-    return None
+        with partial.open("w", encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+
+
+def set_aside(path: Path) -> Path:
+    """Renames a damaged file, so that it can be written anew. Returns its new name."""
+    names = (f"{path.name}.damaged{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
+    return path.replace(next(other for other in map(path.with_name, names) if not other.exists()))
+
+
+def shown(path: Path) -> Path:
+    """For a message: from the repository's root, if it lies there."""
+    return path.relative_to(ROOT) if path.is_relative_to(ROOT) else path
 
 
 def to_json(data: Any, *, compact: bool = False) -> str:

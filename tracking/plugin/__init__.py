@@ -5,6 +5,7 @@ from asv import util
 from asv.commands import find, publish, run
 from asv.environment import ExistingEnvironment
 from asv.machine import Machine
+from asv.results import Results
 
 from tracking.plugin import environment, publishing, results, running
 
@@ -16,6 +17,7 @@ def setup() -> None:
     if asv.__version__ != ASV_VERSION:
         raise util.UserError(f"This is asv {asv.__version__}; tracking/ needs `pip install asv=={ASV_VERSION}`.")
     util.write_json = results.write_json
+    Results.get_result_value = results.get_result_value
     Machine.load = environment.load_machine
     ExistingEnvironment.run = environment.run_python
     run.Run.run = running.run

@@ -46,7 +46,7 @@ class Checkout(Environment):
 
 def package_root(env: Environment) -> Path:
     if isinstance(env, Checkout):
-        return checkout.CHECKOUT
+        return checkout.directory()
     if isinstance(env, ExistingEnvironment) and env.python == os.path.abspath(sys.executable):
         return files.ROOT
     raise util.UserError(f"Cannot measure in {env.name}. Name no environment, or --python=same for the working tree.")

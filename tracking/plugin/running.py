@@ -1,31 +1,44 @@
 """`asv run`: which points are measured, and what is printed of them."""
 
-import ast
 import contextlib
+import functools
 import itertools
+import re
+import statistics
 from typing import Any
 
 from asv import util
-from asv.commands.run import Run
+from asv.commands import run as run_command
 from asv.console import log
 from asv.environment import Environment
-from asv.results import Results
 
 from benchmarks.harness import sets
-from tracking import pool
+from tracking import checkout, files, pool, shards
 from tracking.interpreter import interpreter
 from tracking.messages import Missing, Point, Readings, has_failed
 from tracking.plugin.environment import package_root
 from tracking.plugin.errors import as_user_errors
-from tracking.plugin.results import Benchmark, StoredResults
+from tracking.plugin.results import StoredResults, axes
+from tracking.progress import Progress
+from tracking.text import terminal_text
 
-_stock_run = Run.run
+Selection = dict[str, set[sets.Point]]  # by benchmark
+
+_stock_run = run_command.Run.run
 
 
+@as_user_errors()
 def run(conf: Any, **options: Any) -> int | None:
-    _chosen_set()  # A typo should not wait for torch to load.
-    # Measured points are always left alone. asv's own test would pass over a suite that was cut short.
-    return _stock_run(conf, **options | {"skip_successful": False})
+    # A typo should not wait for torch to load.
+    chosen_set()
+    shard = shards.chosen_shard()
+    check_patterns(options.get("bench") or ())
+    # asv's own tests of what to skip would pass over a whole suite that was cut short, or had one failure.
+    run_command.run_benchmarks = functools.partial(run_benchmarks, skip_failed=options.get("skip_failed", False))
+    status = _stock_run(conf, **options | {"skip_successful": False, "skip_failed": False})
+    if shard and any(shard.directory.glob("*/*-*.json")):
+        log.info(f"Shard {shard} is in {files.shown(shard.directory)}. `nox -s merge` adds it to {conf.results_dir}.")
+    return status
 
 
 @as_user_errors()
@@ -37,93 +50,135 @@ def run_benchmarks(
     extra_params: dict[str, Any] | None = None,
     append_samples: bool = False,
     profile: bool = False,
+    skip_failed: bool = False,
     **_: Any,
 ) -> StoredResults:
     """Stands in for asv's loop, which starts a process for each reading of each point and saves only at the end."""
     if profile:
         raise util.UserError("--profile is not supported: it would profile the harness, and not a kernel.")
-    python, root = interpreter(), package_root(env)
-    for benchmark in benchmarks.values():
-        results.make_room(benchmark)
-
-    wanted = _wanted(benchmarks, python.device)
-    if not any(wanted.values()):
-        raise util.UserError(
-            f"No selected point is in the {_chosen_set()} set for {python.machine_name}. See {sets.SET_VARIABLE} "
-            "in docs/measuring.md."
-        )
-    todo = {
-        name: indices if append_samples else indices - results.measured(benchmarks[name])
-        for name, indices in wanted.items()
-    }
+    wanted = selected(benchmarks)
+    todo = {}
+    for name, points in wanted.items():
+        results.check(benchmarks[name])
+        cells = results.cells(benchmarks[name]).items()
+        todo[name] = points - {
+            key for key, cell in cells if (skip_failed if cell.value is None else not append_samples)
+        }
     if todo != wanted:
         log.info("Points that were measured before are kept; --append-samples measures them again.")
-
-    failed: set[str] = set()
-    points = _points(benchmarks, todo, (extra_params or {}).get("timeout"))
-    with contextlib.closing(pool.measure(points, python, root)) as measurements:
-        for point, readings in measurements:
-            results.record(benchmarks, point, readings, python.setup)
-            _report(benchmarks, results, point, readings)
-            if has_failed(readings):
-                failed.update(readings)
+    elif not wanted:
+        log.info(f"Shard {shards.chosen_shard()} has none of the selected points.")
+    failed = measure(benchmarks, env, results, todo, (extra_params or {}).get("timeout"))
     for name in benchmarks:
         results.errcode[name] = int(name in failed)
-        log.step()
     return results
 
 
-def _chosen_set() -> str:
+def measure(
+    benchmarks: Any, env: Environment, results: StoredResults, todo: Selection, timeout: float | None = None
+) -> set[str]:
+    """Records each point as it comes. Returns the benchmarks that had a failure."""
+    python, root = interpreter(), package_root(env)
+    checkout.claim()
+    for name in filter(todo.get, todo):
+        results.make_room(benchmarks[name], todo[name])
+    failed: set[str] = set()
+    steps = 0
+    if points := _points(benchmarks, todo, timeout):
+        progress = Progress(len(points), _say)
+        with contextlib.closing(pool.measure(points, python, root, on_prepared=progress.prepared)) as measurements:
+            for point, readings in measurements:
+                readings = {name: _checked(name, reading) for name, reading in readings.items()}
+                results.record(point, readings, python.setup)
+                count = progress.finished(point)
+                # asv's percentage expects a step for each benchmark.
+                while steps < len(benchmarks) * progress.done // progress.total:
+                    log.step()
+                    steps += 1
+                _report(benchmarks, results, count, point, readings)
+                if has_failed(readings):
+                    failed.update(readings)
+    for _ in range(steps, len(benchmarks)):
+        log.step()
+    return failed
+
+
+def chosen_set() -> str:
     try:
         return sets.chosen_set()
     except ValueError as error:
         raise util.UserError(str(error)) from None
 
 
-def _labels(benchmark: Benchmark) -> list[sets.Point]:
-    """The case and variant at each index. asv keeps parameters as their reprs."""
-    cases, variants = ([ast.literal_eval(text) for text in axis] for axis in benchmark["params"])
-    return list(itertools.product(cases, variants))
+def check_patterns(patterns: Any) -> None:
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise util.UserError(f"{pattern!r} is not a regular expression: {error}") from None
 
 
-def _wanted(benchmarks: Any, device: str) -> dict[str, set[int]]:
-    """For each benchmark, the indices that both `--bench` and the set of cases select."""
-    wanted = {}
+def selected(benchmarks: Any) -> Selection:
+    """The points that `--bench`, the set and the shard all select. Benchmarks without any are left out."""
+    python, wanted = interpreter(), {}
     for name, benchmark in benchmarks.items():
         suite, _, method = name.rpartition(".")
         if suite not in sets.GRIDS or not method.startswith("track_"):
             raise util.UserError(f"{name} is not a track_ method of a suite in benchmarks.harness.sets.GRIDS.")
-        in_set, labels = sets.GRIDS[suite].points(_chosen_set(), device), _labels(benchmark)
-        wanted[name] = {index for index in benchmarks.benchmark_selection[name] if labels[index] in in_set}
-    return wanted
+        labels = list(itertools.product(*axes(benchmark)))
+        in_set = sets.GRIDS[suite].points(chosen_set(), python.device)
+        wanted[name] = {labels[index] for index in benchmarks.benchmark_selection[name]} & in_set
+    if not any(wanted.values()):
+        raise util.UserError(
+            f"No selected point is in the {chosen_set()} set for {python.machine_name}. See {sets.SET_VARIABLE} "
+            "in docs/measuring.md."
+        )
+    if shard := shards.chosen_shard():
+        cases = shard.cases(chosen_set(), python.device)
+        wanted = {name: {point for point in points if point[0] in cases} for name, points in wanted.items()}
+    return {name: points for name, points in wanted.items() if points}
 
 
-def _points(benchmarks: Any, todo: dict[str, set[int]], timeout: float | None) -> list[Point]:
+def _points(benchmarks: Any, todo: Selection, timeout: float | None) -> list[Point]:
     points = []
     for suite, group in itertools.groupby(sorted(todo), key=lambda name: name.rpartition(".")[0]):
         names = list(group)
         limit = float(timeout or benchmarks[names[0]]["timeout"])
-        for index, (case, variant) in enumerate(_labels(benchmarks[names[0]])):
-            if needed := tuple(name for name in names if index in todo[name]):
+        for index, (case, variant) in enumerate(itertools.product(*axes(benchmarks[names[0]]))):
+            if needed := tuple(name for name in names if (case, variant) in todo[name]):
                 points.append(Point(suite, index, case, variant, needed, limit))
     return points
 
 
-def _report(benchmarks: Any, results: Results, point: Point, readings: Readings) -> None:
+def _checked(name: str, reading: Any) -> Any:
+    """One impossible figure, such as a difference of times that came out negative, would spoil the whole file."""
+    if isinstance(reading, Missing):
+        return reading
+    value = statistics.median(reading["samples"]) if isinstance(reading, dict) else reading
+    if value is None or value < 0 or (value == 0 and re.search(r"\.track_(\w*seconds|ratio\w*)$", name)):
+        return Missing("failed", f"{name.rpartition('.')[2]} gave the impossible value {value}")
+    return reading
+
+
+def _say(line: str) -> None:
+    log.info(line)
+    log.flush()  # asv would hold the end of the line back until the next one.
+
+
+def _report(benchmarks: Any, results: StoredResults, count: str, point: Point, readings: Readings) -> None:
     """One line a point. asv's tables would print every point of every set."""
     parts = []
     for name, reading in readings.items():
         if not isinstance(reading, Missing):
-            value, unit = (
-                results.get_result_value(name, benchmarks[name]["params"])[point.index],
-                benchmarks[name]["unit"],
-            )
+            value, unit = results.ledger.rows[name].cells[point.case, point.variant].value, benchmarks[name]["unit"]
             shown = util.human_value(value, unit) if unit in ("seconds", "bytes") else f"{value:.4g}"
             parts.append(f"{name.rpartition('.track_')[2]} {shown}")
     missing = next((reading for reading in readings.values() if isinstance(reading, Missing)), None)
     if missing:
         parts.append(f"{missing.status}: {missing.reason}")
+    line = terminal_text(f"{count} {point}: {', '.join(parts)}")
     if missing and missing.status == "failed":
-        log.error(f"{point}: {', '.join(parts)}\n{missing.output}".rstrip())
+        log.error("\n".join([line, *map(terminal_text, missing.output.splitlines())]))
+        log.flush()
     else:
-        log.info(f"{point}: {', '.join(parts)}")
+        _say(line)

@@ -1,0 +1,255 @@
+"""Saving, splitting and merging, without running asv."""
+
+import itertools
+import json
+import math
+import random
+import shutil
+from collections import Counter
+
+import pytest
+
+pytest.importorskip("asv")
+
+from asv.results import Results
+
+from benchmarks.harness.sets import GRIDS, SET_NAMES
+from tracking import checkout, locks, merge, selection, shards, stored
+from tracking.files import to_json
+from tracking.interpreter import Interpreter, SetupError
+from tracking.ledger import Cell, Ledger
+from tracking.messages import Missing, Point, all_missing
+from tracking.plugin.results import StoredResults, get_result_value
+
+COMMIT, SUITE = "ab" * 20, "forward.Gpu"
+SECONDS, RATIO, ERROR = (f"{SUITE}.track_{name}" for name in ("seconds", "ratio", "error"))
+BENCHMARKS = {name: entry for suite in GRIDS for name, entry in selection.benchmarks_of(suite).items()}
+
+
+@pytest.fixture(autouse=True)
+def _own_state(tmp_path, monkeypatch):
+    monkeypatch.setattr(locks, "STATE", tmp_path / "state")
+    monkeypatch.delenv(shards.SHARD_VARIABLE, raising=False)
+
+
+def point(case="headline-1024", variant="hopper"):
+    return Point(SUITE, 0, case, variant, (SECONDS, RATIO, ERROR), 1.0)
+
+
+def readings(point, draw):
+    def reading(name):
+        if not (name.endswith("seconds") or ".track_ratio" in name):
+            return draw.random()
+        return {"samples": [float(f"{draw.uniform(1e-4, 2e-4):.5g}") for _ in range(10)], "number": 1}
+
+    return {name: reading(name) for name in point.benchmarks}
+
+
+def store(directory, measurements, *, setup=None, version=None, machine="Card", at_once=False):
+    """Records (point, readings) as a run does, and returns the file's path."""
+    results = StoredResults({"machine": machine}, {}, COMMIT, 1, "3.12", "checkout-py3.12", {})
+    results.load_data(str(directory))
+    path, wanted = results.path, {}
+    for measured, _ in measurements:
+        for name in measured.benchmarks:
+            wanted.setdefault(name, set()).add((measured.case, measured.variant))
+    for name, points in wanted.items():
+        results.make_room(BENCHMARKS[name] | ({"version": version} if version else {}), points)
+    results.path = None if at_once else path
+    for measured, found in measurements:
+        results.record(measured, found, setup or {"gpu": "Card"})
+    results.ledger.write(path)
+    results.save(str(directory))
+    return path
+
+
+def contents(directory):
+    return {path.relative_to(directory): path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+
+
+def merged(results, *directories):
+    assert merge.merge(directories, results) == []
+    (path,) = results.glob("*/*-*.json")
+    return path
+
+
+def test_the_default_set_of_a_gpu_takes_little_room_and_asv_reads_it(tmp_path):
+    draw = random.Random(0)
+    measurements = [(chosen, readings(chosen, draw)) for chosen in selection.select("default", "cuda")]
+    path = store(tmp_path, measurements, at_once=True)
+    assert path.stat().st_size < 100_000
+
+    theirs = Results.load(str(path))
+    assert set(theirs.get_all_result_keys()) == {name for chosen, _ in measurements for name in chosen.benchmarks}
+    params = BENCHMARKS[SECONDS]["params"]
+    values, samples = get_result_value(theirs, SECONDS, params), theirs.get_result_samples(SECONDS, params)
+    expected = {chosen.index: found[SECONDS]["samples"] for chosen, found in measurements if chosen.suite == SUITE}
+    assert {index: samples[index] for index, value in enumerate(values) if not math.isnan(value)} == expected
+
+
+def test_saving_a_point_turns_no_other_case_into_text(tmp_path, monkeypatch):
+    draw = random.Random(0)
+    path = store(tmp_path, [(chosen, readings(chosen, draw)) for chosen in (point(), point("gqa-4096"))])
+    ledger = Ledger.read(path)
+    ledger.text()
+    converted = []
+    monkeypatch.setattr("tracking.ledger.to_json", lambda data, **how: converted.append(data) or to_json(data, **how))
+    ledger.rows[SECONDS].put(("headline-1024", "fa2"), Cell.of_samples([1.0, 2.0, 3.0]))
+    ledger.write(path)
+    assert [data.repeat for data in converted if isinstance(data, Cell)] == [10, 3]
+    assert len(stored.read(path).readings[SECONDS]) == 3
+
+
+def test_committed_results_are_written_back_whole(tmp_path):
+    path = max((selection.ROOT / "results").glob("NVIDIA*/*-*.json"), key=lambda path: path.stat().st_size)
+    Ledger.read(path).write(copy := tmp_path / path.name)
+    assert json.dumps(json.loads(copy.read_text()), sort_keys=True) == (
+        json.dumps(json.loads(path.read_text()), sort_keys=True)
+    )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_split_is_whole_balanced_and_blind_to_order(seed):
+    draw = random.Random(seed)
+    weights = {f"case-{draw.random()}": draw.randint(1, 33) for _ in range(draw.randint(1, 200))}
+    total = draw.randint(1, 40)
+    parts = shards.split(weights, total)
+    assert len(parts) == total
+    assert Counter(itertools.chain(*parts)) == Counter(list(weights))
+    assert max(sum(map(weights.get, part)) for part in parts) <= sum(weights.values()) / total + max(weights.values())
+    assert shards.split(dict(draw.sample(list(weights.items()), len(weights))), total) == parts
+
+
+def test_a_split_is_the_same_everywhere_and_a_new_case_moves_few_others():
+    assert shards.split(dict.fromkeys("abcdef", 1), 3) == [{"f", "e"}, {"a", "b"}, {"c", "d"}]
+    weights = {f"case-{number}": 1 + number % 11 for number in range(400)}
+    before, after = shards.split(weights, 8), shards.split(weights | {"new": 11}, 8)
+    assert sum(len(old - new) for old, new in zip(before, after, strict=True)) < 40
+
+
+@pytest.mark.parametrize(("set_name", "device"), list(itertools.product(SET_NAMES, ("cpu", "cuda"))))
+def test_the_shards_of_a_set_hold_each_of_its_cases_once(set_name, device):
+    cases = {case for grid in GRIDS.values() for case, _ in grid.points(set_name, device)}
+    parts = [shards.Shard(number, 5).cases(set_name, device) for number in range(1, 6)]
+    assert Counter(itertools.chain(*parts)) == Counter(cases)
+
+
+@pytest.mark.parametrize("text", ["0/4", "5/4", "1/0", "1", "-1/4", "1/4/2", "a/b", "/4", "1/99999999999"])
+def test_a_bad_shard_is_named(text):
+    with pytest.raises(SetupError, match="is not a shard; expected I/N"):
+        shards.parse_shard(text)
+
+
+def test_a_card_takes_one_run_whatever_its_number_and_another_card_is_free(monkeypatch):
+    def claim(uuid, number, shard):
+        python = Interpreter("python")
+        vars(python)["setup"] = {"gpu": "Card", "gpu_uuid": uuid}
+        monkeypatch.setattr(checkout, "interpreter", lambda: python)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", number)
+        monkeypatch.setenv(shards.SHARD_VARIABLE, shard)
+        return checkout.claim.__wrapped__(), checkout.directory()
+
+    (first, here), (second, there) = claim("a", "0", "1/3"), claim("b", "0", "2/3")
+    with first, second, pytest.raises(SetupError, match="on this card"):
+        claim("a", "1", "3/3")
+    assert here != there
+
+
+def random_clone(directory, draw):
+    """Measures some of a few points, so that clones overlap. Returns what it stored."""
+    points = itertools.product(("headline-1024", "headline-128", "gqa-4096"), ("hopper", "cudnn"))
+    measurements = []
+    for chosen in itertools.starmap(point, draw.sample(list(points), draw.randint(1, 5))):
+        found = readings(chosen, draw)
+        outcomes = [all_missing(chosen, Missing(status, f"{draw.random()}")) for status in ("skipped", "failed")]
+        measurements.append((chosen, draw.choice([found, found | {RATIO: Missing("skipped", "alone")}, *outcomes])))
+    store(directory, measurements, setup={"driver": draw.choice("abc"), "gpu_uuid": "private"})
+    return measurements
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_merging_loses_nothing_whatever_the_order_and_however_often(tmp_path, seed):
+    draw = random.Random(seed)
+    clones = [tmp_path / f"clone-{number}" for number in range(3)]
+    measurements = [entry for clone in clones for entry in random_clone(clone, draw)]
+    inputs = list(map(contents, clones))
+
+    path = merged(tmp_path / "at-once", *clones)
+    for clone in draw.choices(clones, k=2) + draw.sample(clones, 3):
+        merged(tmp_path / "in-turn", clone)
+    expected = contents(tmp_path / "at-once")
+    merged(tmp_path / "at-once", tmp_path / "in-turn", *clones)
+    assert contents(tmp_path / "in-turn") == contents(tmp_path / "at-once") == expected
+    assert list(map(contents, clones)) == inputs
+
+    rows, result = Ledger.read(path).rows, stored.read(path)
+    for chosen in {chosen for chosen, _ in measurements}:
+        key, found = (chosen.case, chosen.variant), [found for other, found in measurements if other == chosen]
+        for name in (SECONDS, RATIO):
+            samples = [sample for each in found if isinstance(each[name], dict) for sample in each[name]["samples"]]
+            has_failed = any(getattr(each[name], "status", None) == "failed" for each in found)
+            if samples:
+                assert sorted(rows[name].cells[key].samples) == sorted(samples)
+                assert rows[name].cells[key].value == pytest.approx(Cell.of_samples(samples).value)
+            else:
+                assert rows[name].cells.get(key) == (Cell(None) if has_failed else None)
+        assert (str(chosen) in result.missing) == (key not in rows[RATIO].measured)
+    setups = [setup for clone in clones for file in stored.read_all(clone)[0] for setup in file.setups]
+    assert result.setups == [{"driver": name} for name in sorted({setup["driver"] for setup in setups})]
+    assert json.loads(path.with_name("machine.json").read_text()) == {"machine": "Card", "version": 1}
+
+
+def test_samples_that_two_clones_inherited_count_once(tmp_path):
+    draw, (ours, theirs) = random.Random(0), (tmp_path / "ours", tmp_path / "theirs")
+    store(ours, [(point(), readings(point(), draw))])
+    shutil.copytree(ours, theirs)
+    for clone in (ours, theirs):
+        store(clone, [(point(), readings(point(), draw))])
+    assert Ledger.read(merged(ours, theirs)).rows[SECONDS].cells["headline-1024", "hopper"].repeat == 30
+
+
+def test_a_case_from_newer_suites_is_kept(tmp_path):
+    draw = random.Random(0)
+    for directory, case in (("results", "headline-1024"), ("other", "a-later-case")):
+        store(tmp_path / directory, [(point(case), readings(point(), draw))])
+    path = merged(tmp_path / "results", tmp_path / "other")
+    assert list(stored.read(path).readings[SECONDS]) == [("headline-1024", "hopper"), ("a-later-case", "hopper")]
+
+
+def test_other_versions_and_damaged_inputs_are_named_and_the_rest_is_merged(tmp_path):
+    def measured(directory, case, **options):
+        return store(tmp_path / directory, [(point(case), readings(point(), random.Random(case)))], **options)
+
+    target = measured("results", "headline-128")
+    newer = measured("in/newer", "headline-256", version="99")
+    (cut := measured("in/cut", "headline-512")).write_text(cut.read_text()[:200])
+    (notes := measured("in/notes", "headline-1024").with_suffix(".notes")).write_text("[]")
+    (astray := measured("in/astray", "headline-2048")).write_text(astray.read_text().replace('"Card"', '"../Card"'))
+    inputs = contents(tmp_path / "in")
+
+    problems = "\n".join(merge.merge([tmp_path / "in"], tmp_path / "results"))
+    assert f"{newer} has version 99 of {SECONDS}" in problems
+    assert all(f"{path} is damaged" in problems for path in (cut, notes, astray))
+    assert [case for case, _ in stored.read(target).readings[SECONDS]] == ["headline-128", "headline-1024"]
+    assert contents(tmp_path / "in") == inputs
+    assert not (tmp_path / "Card").exists()
+
+
+def test_a_target_that_is_damaged_is_set_aside_and_one_in_use_is_left_alone(tmp_path):
+    measurements = [(point(), readings(point(), random.Random(0)))]
+    target = store(tmp_path / "results", measurements)
+    store(tmp_path / "shard", measurements)
+    for text, name in (("{", "damaged"), ("[]", "damaged-2")):
+        target.write_text(text)
+        with locks.hold_result_file(target):
+            assert "Another command is writing" in merge.merge([tmp_path / "shard"], tmp_path / "results")[0]
+        assert f"is now {target.name}.{name}" in merge.merge([tmp_path / "shard"], tmp_path / "results")[0]
+        assert target.with_name(f"{target.name}.{name}").read_text() == text
+        assert stored.read(target).readings[SECONDS]
+
+
+def test_a_directory_without_results_is_refused(tmp_path, capsys):
+    for directory, message in ((tmp_path, "holds no result files"), (tmp_path / "absent", "is not a directory")):
+        with pytest.raises(SystemExit, match="2"):
+            merge.main([str(directory)])
+        assert message in capsys.readouterr().err
