@@ -21,6 +21,7 @@ def describe() -> dict[str, Any]:
         card = torch.cuda.get_device_properties(0)
         setup |= {
             "gpu": card.name,
+            "gpu_uuid": str(card.uuid),
             "gpu_bytes": card.total_memory,
             "driver": _driver(),
             "cuda": torch.version.cuda,

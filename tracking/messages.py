@@ -26,8 +26,9 @@ class Missing:
     output: str = ""  # the traceback, and whatever else the worker printed
 
 
-Step = Literal["prepare", "measure"]
-# By benchmark: a number, its samples, or Missing. Empty after a "prepare" that went well.
+# asv prepares a point and measures it. The gate checks it, and holds its call while it asks for bursts.
+Step = Literal["prepare", "measure", "check", "hold", "burst", "release"]
+# By benchmark: a number, its samples, or Missing. Empty after a step that went well and measures nothing.
 Readings = dict[str, Any]
 
 

@@ -1,13 +1,8 @@
-"""Gets the points of one commit measured by worker processes, whatever those points do to them."""
+"""Shares the points of a commit among worker processes, which prepare them at once and measure them in turn."""
 
 import contextlib
-import dataclasses
 import math
-import multiprocessing.connection
 import os
-import signal
-import subprocess
-import tempfile
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -15,14 +10,15 @@ from pathlib import Path
 
 from tracking import demands
 from tracking.interpreter import Interpreter, SetupError
-from tracking.messages import Missing, Point, Readings, Step, all_missing, has_failed
+from tracking.messages import Point, Readings, Step
+from tracking.process import WorkerProcess, wait_for_any
 
 WORKERS_VARIABLE = "ATTNKERN_BENCH_WORKERS"
 # A CUDA context and a case of the usual size. Larger ones wait their turn. A card of 80 GB has room for 16.
 _GPU_BYTES_PER_WORKER = 4864 << 20
 _GPU_BYTES_PER_CONTEXT = 1 << 30
-# Importing torch from a cold network disk. It does not count against a point's timeout.
-_START_SECONDS = 600.0
+# An interruption loses about this much preparing. Each wave ends with idle workers, so shorter ones would cost time.
+_WAVE_SECONDS = 150.0
 
 
 def measure(
@@ -33,29 +29,21 @@ def measure(
 ) -> Generator[tuple[Point, Readings], None, None]:
     """Yields each point as soon as it is known.
 
-    Importing, compiling and checking take most of the time, so the workers do that all at once. Then the points
-    are measured one at a time, each by the worker that prepared it.
+    Importing, compiling and checking take most of the time, so the workers do that all at once. After each wave of
+    it the points that are ready are measured one at a time, each by the worker that prepared it.
     """
-    shares = _share_out(points, worker_limit(python))
-    workers = {_Worker(python, package_root): share for share in shares}
-    room = python.setup.get("gpu_bytes", math.inf) - len(workers) * _GPU_BYTES_PER_CONTEXT
-    try:
-        ready = {point: worker for worker, share in workers.items() for point in share}
-        for point, readings in _run("prepare", {worker: deque(share) for worker, share in workers.items()}, room):
-            if readings:
-                del ready[point]
-                yield point, readings
-            else:
-                on_prepared(point)
-        for point in points:
-            if point in ready:
-                yield from _run("measure", {ready[point]: deque([point])}, room)
-    finally:
-        # A CUDA context takes a while to go, so they all go together.
-        for worker in workers:
-            worker.kill()
-        for worker in workers:
-            worker.stop()
+    crew = Crew(points, python, package_root, worker_limit(python))
+    with dismissing([crew]):
+        while crew.has_work:
+            ready = {}
+            for _, point, readings in prepare([crew], "prepare", python, seconds=_WAVE_SECONDS):
+                if readings:
+                    yield point, readings
+                else:
+                    ready[point] = crew.worker_of[point]
+                    on_prepared(point)
+            for point in filter(ready.__contains__, points):
+                yield point, ready[point].call("measure", point)
 
 
 def worker_limit(python: Interpreter) -> int:
@@ -69,110 +57,81 @@ def worker_limit(python: Interpreter) -> int:
     return cores
 
 
-def _share_out(points: Sequence[Point], limit: int) -> list[list[Point]]:
-    """A team stays with one worker, which then imports and compiles once what its points have in common."""
-    teams = defaultdict(list)
-    for point in points:
-        teams[demands.team(point)].append(point)
-    shares: list[list[Point]] = [[] for _ in range(min(limit, len(teams)))]
-    # The largest teams go first, each to the worker with the fewest points so far.
-    for team in sorted(teams.values(), key=len, reverse=True):
-        min(shares, key=len).extend(team)
-    return shares
+class Crew:
+    """The workers of one commit, and the points that they have yet to prepare.
+
+    A worker takes a whole team, and so imports and compiles once what its points have in common.
+    """
+
+    def __init__(self, points: Sequence[Point], python: Interpreter, package_root: Path, limit: int) -> None:
+        self.gpu_bytes = {point: demands.gpu_bytes(point) for point in points}
+        teams = defaultdict(list)
+        # Large points go first, and small ones then fill the room that is left.
+        for point in sorted(points, key=self.gpu_bytes.__getitem__, reverse=True):
+            teams[demands.team(point)].append(point)
+        self._teams = deque(sorted(teams.values(), key=len, reverse=True))
+        self._queues: dict[WorkerProcess, list[Point]] = {
+            WorkerProcess(python, package_root): [] for _ in range(min(limit, len(teams)))
+        }
+        self.worker_of: dict[Point, WorkerProcess] = {}
+
+    @property
+    def workers(self) -> list[WorkerProcess]:
+        return list(self._queues)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._teams) or any(self._queues.values())
+
+    def next_for(self, worker: WorkerProcess, room: float) -> Point | None:
+        """A point of the worker's team, or of a new one, that fits in `room` bytes of the card."""
+        queue = self._queues[worker]
+        if not queue and self._teams:
+            queue.extend(self._teams.popleft())
+        if point := next((point for point in queue if self.gpu_bytes[point] <= room), None):
+            queue.remove(point)
+            self.worker_of[point] = worker
+        return point
 
 
-def _run(step: Step, queues: dict["_Worker", deque[Point]], room: float) -> Iterator[tuple[Point, Readings]]:
-    """Takes every worker through its queue, as many at a time as fit in `room` bytes of the card, and at least one."""
-    busy: dict[_Worker, int] = {}  # the bytes that each may hold
-    while any(queues.values()):
-        for worker, queue in queues.items():
-            if queue and worker not in busy:
-                needed = demands.gpu_bytes(queue[0])
-                if not busy or sum(busy.values()) + needed <= room:
-                    worker.ask(step, queue[0])
-                    busy[worker] = needed
-        multiprocessing.connection.wait([worker.connection for worker in busy], timeout=0.25)
-        for worker in list(busy):
-            if (readings := worker.answer(queues[worker][0])) is not None:
+def prepare(
+    crews: Sequence[Crew], step: Step, python: Interpreter, seconds: float = math.inf
+) -> Iterator[tuple[Crew, Point, Readings]]:
+    """Takes points through `step`, as many at a time as fit on the card, and at least one.
+
+    After `seconds` it starts no more of them. When it ends, every worker is idle.
+    """
+    workers = {worker: crew for crew in crews for worker in crew.workers}
+    room = python.setup.get("gpu_bytes", math.inf) - len(workers) * _GPU_BYTES_PER_CONTEXT
+    busy: dict[WorkerProcess, Point] = {}
+
+    def start_idle_workers() -> None:
+        for worker, crew in workers.items():
+            left = room - sum(workers[other].gpu_bytes[point] for other, point in busy.items()) if busy else math.inf
+            if worker not in busy and (point := crew.next_for(worker, left)):
+                worker.ask(step, point)
+                busy[worker] = point
+
+    deadline = time.monotonic() + seconds
+    start_idle_workers()
+    while busy:
+        wait_for_any(busy)
+        for worker, point in list(busy.items()):
+            if (readings := worker.answer(point)) is not None:
                 del busy[worker]
-                yield queues[worker].popleft(), readings
+                yield workers[worker], point, readings
+        if time.monotonic() < deadline:
+            start_idle_workers()
 
 
-class _Worker:
-    """A worker process, replaced after any failure: a CUDA error stays with its process."""
-
-    def __init__(self, python: Interpreter, package_root: Path) -> None:
-        self._python, self._package_root = python, package_root
-        self._process: subprocess.Popen[bytes] | None = None
-
-    def ask(self, step: Step, point: Point) -> None:
-        if self._process is None or self._process.poll() is not None:
-            self.stop()
-            self._start()
-        self._output.truncate(0)
-        self._deadline = time.monotonic() + _START_SECONDS
-        self.connection.send((step, point))
-
-    def answer(self, point: Point) -> Readings | None:
-        """None while the worker is still at it."""
-        assert self._process is not None
-        try:
-            if self.connection.poll():
-                readings = self.connection.recv()
-                if readings is None:  # It has taken the point up.
-                    self._deadline = time.monotonic() + point.timeout
-                    return None
-            elif self._process.poll() is not None:
-                raise EOFError
-            elif time.monotonic() > self._deadline:
-                readings = all_missing(point, Missing("failed", f"timed out after {point.timeout:g} s"))
-            else:
-                return None
-        except (EOFError, ConnectionError):
-            readings = all_missing(point, Missing("failed", _cause_of_death(self._process)))
-        if has_failed(readings):
-            self._output.seek(0)
-            output = self._output.read().decode(errors="replace")
-            readings = {name: dataclasses.replace(missing, output=output) for name, missing in readings.items()}
-            self.stop()
-        return readings
-
-    def kill(self) -> None:
-        if self._process is not None:
-            # The whole group: a compiler that the worker started may be what hangs.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-
-    def stop(self) -> None:
-        if self._process is not None:
-            self.kill()
-            self._process.wait()
-            self._process = None
-            self._resources.close()
-
-    def _start(self) -> None:
-        self._resources = contextlib.ExitStack()
-        self._output = self._resources.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
-        scratch = self._resources.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        self.connection, theirs = multiprocessing.connection.Pipe()
-        self._resources.enter_context(self.connection)
-        with theirs:
-            arguments = [str(os.getpid()), str(theirs.fileno()), str(self._package_root)]
-            self._process = subprocess.Popen(
-                [self._python.python, "-P", "-u", "-X", "faulthandler", "-m", "tracking.worker", *arguments],
-                env=self._python.environment(self._package_root),
-                cwd=scratch,
-                stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-
-
-def _cause_of_death(process: subprocess.Popen[bytes]) -> str:
+@contextlib.contextmanager
+def dismissing(crews: Sequence[Crew]) -> Iterator[None]:
     try:
-        status = process.wait(timeout=10)
-    except subprocess.TimeoutExpired:
-        return "the worker stopped answering"
-    return f"the worker died: {signal.strsignal(-status) if status < 0 else f'exit status {status}'}"
+        yield
+    finally:
+        workers = [worker for crew in crews for worker in crew.workers]
+        # A CUDA context takes a while to go, so they all go together.
+        for worker in workers:
+            worker.kill()
+        for worker in workers:
+            worker.stop()

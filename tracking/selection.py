@@ -1,5 +1,6 @@
 """Chooses points as `asv run` would, for commands that run without it."""
 
+import argparse
 import json
 import re
 from collections import defaultdict
@@ -30,6 +31,14 @@ def select(set_name: str, device: str, patterns: Sequence[re.Pattern[str]] = ())
             if names:
                 points.append(Point(suite, index, case, variant, names, float(benchmarks[names[0]]["timeout"])))
     return points
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    """For argparse."""
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
 
 
 def benchmarks_of(suite: str) -> dict[str, dict[str, Any]]:

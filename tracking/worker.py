@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from multiprocessing.connection import Connection
 from types import ModuleType
@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 
+from benchmarks.harness import alternate
+from benchmarks.harness.sets import GRIDS
 from benchmarks.harness.suite import Skip
 from tracking.checkout import PACKAGE
 from tracking.messages import Missing, Point, Readings, Step, all_missing
@@ -41,11 +43,13 @@ class _OnlyFrom:
 def serve(connection: Connection, package_root: str) -> None:
     sys.meta_path.insert(0, _OnlyFrom(package_root))
     while True:
-        step, point = connection.recv()
+        step, point, arguments = connection.recv()
         connection.send(None)  # The point's timeout starts now.
         try:
-            readings = _answer(step, point)
-            torch.cuda.empty_cache()  # Other workers share the card.
+            readings = _answer(step, point, *arguments)
+            # Other workers share the card. Between bursts, though, memory must stay where it is.
+            if step not in ("hold", "burst"):
+                torch.cuda.empty_cache()
         except Exception as error:
             traceback.print_exc()
             summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
@@ -53,17 +57,19 @@ def serve(connection: Connection, package_root: str) -> None:
         connection.send(readings)
 
 
-def _answer(step: Step, point: Point) -> Readings:
+def _answer(step: Step, point: Point, *arguments: int) -> Readings:
     suite = _suite(point.suite)
     if step == "measure":
-        return {name: _read(suite, name.rpartition(".")[2], point) for name in point.benchmarks}
-    skipped = _read(suite, "prepare", point)
-    return all_missing(point, skipped) if skipped else {}
+        return {name: _read(getattr(suite, name.rpartition(".")[2]), point) for name in point.benchmarks}
+    # A suite that times nothing is checked by being prepared.
+    owner = _alternation(point.suite) if step != "prepare" and hasattr(suite, "track_seconds") else None
+    value = _read(getattr(owner, step) if owner else suite.prepare, point, *arguments)
+    return {} if value is None else dict.fromkeys(point.benchmarks, value)
 
 
-def _read(suite: object, method: str, point: Point) -> Any:
+def _read(method: Callable[..., Any], point: Point, *arguments: int) -> Any:
     try:
-        value = getattr(suite, method)(point.case, point.variant)
+        value = method(point.case, point.variant, *arguments)
     except Skip as skip:
         return Missing("skipped", str(skip))
     # Only plain, finite numbers pass: asv would read a NaN as a skip.
@@ -71,9 +77,14 @@ def _read(suite: object, method: str, point: Point) -> Any:
 
 
 @functools.cache
-def _suite(name: str) -> object:
+def _suite(name: str) -> Any:
     module, _, class_name = name.rpartition(".")
     return getattr(importlib.import_module(f"benchmarks.{module}"), class_name)()
+
+
+@functools.cache
+def _alternation(suite: str) -> alternate.Alternation:
+    return alternate.Alternation(GRIDS[suite])
 
 
 def _die_with(parent: int) -> None:

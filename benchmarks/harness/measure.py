@@ -80,10 +80,28 @@ def timing(case: AnyCase, variant: str, device: str, pass_: Pass) -> Timing:
         calls["twin"] = make_call(variant, inputs_of(twin), pass_)
     if isinstance(case, CacheCase) and case.beside_copy:
         calls["copy"] = _copy(case.bytes_moved, device)
-    head_start = timer.FOR_PLAIN_CALLS if pass_ is Pass.FORWARD else timer.FOR_AUTOGRAD
-    samples = timer.side_by_side(calls, device=device, head_start=head_start, clean_l2=isinstance(case, CacheCase))
+    clean_l2 = isinstance(case, CacheCase)
+    samples = timer.side_by_side(calls, device=device, head_start=_head_start(pass_), clean_l2=clean_l2)
     twin_seconds = [seconds * case.flops / twin.flops for seconds in samples["twin"]] if twin else None
     return Timing(samples["measured"], samples.get("reference"), twin_seconds, samples.get("copy"))
+
+
+def check_alone(case: AnyCase, variant: str, device: str, pass_: Pass) -> None:
+    """As `prepare`, for a call that is timed with no reference or twin beside it."""
+    if device == "cuda" and _fills_the_card(case, variant):
+        return
+    with contextlib.suppress(torch.OutOfMemoryError):
+        _error(case, variant, device, pass_ is not Pass.FORWARD)
+
+
+def warm_call(case: AnyCase, variant: str, device: str, pass_: Pass) -> timer.WarmCall:
+    _error(case, variant, device, pass_ is not Pass.FORWARD)
+    run_burst = timer.burst_runner(device, clean_l2=isinstance(case, CacheCase))
+    return timer.WarmCall(make_call(variant, _inputs(case, device), pass_), run_burst, _head_start(pass_))
+
+
+def _head_start(pass_: Pass) -> timer.HeadStart:
+    return timer.FOR_PLAIN_CALLS if pass_ is Pass.FORWARD else timer.FOR_AUTOGRAD
 
 
 @functools.cache

@@ -38,6 +38,9 @@ class _Burst(NamedTuple):
     launch_seconds: float  # host time to queue one call
 
 
+_RunBurst = Callable[[Call, int, float], _Burst]
+
+
 def side_by_side(
     calls: Mapping[str, Call],
     *,
@@ -46,26 +49,38 @@ def side_by_side(
     head_start: HeadStart = FOR_PLAIN_CALLS,
     clean_l2: bool = False,
 ) -> dict[str, list[float]]:
-    """Seconds per call, one sample a round. Each round runs every call, and starts one further along.
-
-    L2 is flushed by a write, or with `clean_l2` by a read. A write leaves it dirty, and the call then pays for storing
-    up to 50 MB: little beside a prefill, and as much as the whole of a short decode.
-    """
-    run_burst = _GpuBursts(clean_l2) if device == "cuda" else _cpu_burst
-    counts, launch_seconds = {}, {}
-    for name, call in calls.items():
-        run_burst(call, 1, 0.0)  # The first call may compile, load or allocate.
-        seconds, launch_seconds[name] = run_burst(call, 1, head_start.longest / 5)
-        counts[name] = max(1, min(_MOST_CALLS, int(_BURST_SECONDS / seconds)))
+    """Seconds per call, one sample a round. Each round runs every call, and starts one further along."""
+    run_burst = burst_runner(device, clean_l2)
+    warm = {name: WarmCall(call, run_burst, head_start) for name, call in calls.items()}
 
     names = list(calls)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
-            spin = min(head_start.shortest + 2 * counts[name] * launch_seconds[name], head_start.longest)
-            samples[name].append(run_burst(calls[name], counts[name], spin).seconds)
+            samples[name].append(warm[name].sample(warm[name].count))
     return samples
+
+
+def burst_runner(device: str, clean_l2: bool) -> _RunBurst:
+    """L2 is flushed by a write, or with `clean_l2` by a read.
+
+    A write leaves it dirty, and the call then pays for storing up to 50 MB: little beside a prefill, and as much as
+    the whole of a short decode.
+    """
+    return _GpuBursts(clean_l2) if device == "cuda" else _cpu_burst
+
+
+class WarmCall:
+    def __init__(self, call: Call, run_burst: _RunBurst, head_start: HeadStart) -> None:
+        self._call, self._run_burst, self._head_start = call, run_burst, head_start
+        run_burst(call, 1, 0.0)  # The first call may compile, load or allocate.
+        seconds, self._launch_seconds = run_burst(call, 1, head_start.longest / 5)
+        self.count = max(1, min(_MOST_CALLS, int(_BURST_SECONDS / seconds)))  # the calls that make a burst
+
+    def sample(self, count: int) -> float:
+        spin = min(self._head_start.shortest + 2 * count * self._launch_seconds, self._head_start.longest)
+        return self._run_burst(self._call, count, spin).seconds
 
 
 class _GpuBursts:

@@ -42,14 +42,17 @@ class Scratch:
         shutil.copytree(ROOT / "attnkern", self.path / "attnkern", ignore=shutil.ignore_patterns("__pycache__"))
         return self.commit()
 
-    def start(self, *arguments, **variables):
+    def variables(self, **variables):
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("ATTNKERN_BENCH")}
         search_path = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
         fixed = {"CUDA_VISIBLE_DEVICES": "", "ATTNKERN_BENCH_WORKERS": "2", "PYTHONPATH": os.pathsep.join(search_path)}
+        return inherited | fixed | variables
+
+    def start(self, *arguments, **variables):
         return subprocess.Popen(
             [sys.executable, "-m", "asv", *arguments],
             cwd=self.path,
-            env=inherited | fixed | variables,
+            env=self.variables(**variables),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

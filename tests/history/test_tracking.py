@@ -2,15 +2,11 @@
 
 import json
 import re
-from collections import deque
 
 import pytest
 
 from benchmarks.harness.cases import CASES
-from benchmarks.harness.sets import GRIDS
-from tracking import demands, pool
 from tracking.interpreter import Interpreter, SetupError, ensure_virtualenv
-from tracking.messages import Point
 from tracking.notes import Notes
 from tracking.pool import worker_limit
 
@@ -41,46 +37,6 @@ def test_workers_are_limited_by_the_card_and_by_the_user(monkeypatch):
     monkeypatch.setenv("ATTNKERN_BENCH_WORKERS", "0")
     with pytest.raises(SetupError, match="ATTNKERN_BENCH_WORKERS is '0'"):
         worker_limit(small_card)
-
-
-def gpu_points(set_name):
-    return [
-        Point(suite, 0, case, variant, (), 1.0)
-        for suite, grid in GRIDS.items()
-        for case, variant in sorted(grid.points(set_name, "cuda"))
-    ]
-
-
-def test_few_teams_of_the_default_set_share_a_worker_on_an_h100(monkeypatch):
-    monkeypatch.delenv("ATTNKERN_BENCH_WORKERS", raising=False)
-    monkeypatch.setattr(pool.os, "sched_getaffinity", lambda _: range(16))
-    shares = pool._share_out(gpu_points("default"), worker_limit(described(gpu="H100", gpu_bytes=79 << 30)))
-    assert sorted(len(set(map(demands.team, share))) for share in shares) == [1] * 14 + [2] * 2
-
-
-@pytest.mark.parametrize("room", [0, 60 << 30])
-def test_points_that_do_not_fit_together_wait_their_turn(monkeypatch, room):
-    held, crowds = {}, []
-
-    class Worker:
-        connection = None
-
-        def ask(self, step, point):
-            held[self] = demands.gpu_bytes(point)
-            crowds.append(list(held.values()))
-
-        def answer(self, point):
-            del held[self]
-            return {}
-
-    monkeypatch.setattr(pool.multiprocessing.connection, "wait", lambda *_, **__: None)
-    points = gpu_points("large")
-    queues = {Worker(): deque(share) for share in pool._share_out(points, 15)}
-    prepared = [point for point, _ in pool._run("prepare", queues, room)]
-
-    assert sorted(map(str, prepared)) == sorted(map(str, points))
-    assert all(len(crowd) == 1 or sum(crowd) <= room for crowd in crowds)
-    assert (max(map(len, crowds)) > 1) == (room > 0)
 
 
 def test_notes_of_a_later_format_are_not_overwritten(tmp_path):

@@ -1,0 +1,88 @@
+"""How points are shared among workers, with stand-ins for the processes."""
+
+import itertools
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from tests.history.test_tracking import described
+from tracking import demands, pool
+from tracking.messages import Missing, all_missing
+from tracking.selection import select
+
+
+class Log:
+    def __init__(self):
+        self.busy, self.crowds, self.steps, self.stopped = {}, [], [], set()
+
+
+@pytest.fixture
+def log(monkeypatch):
+    log = Log()
+
+    class Worker:
+        def __init__(self, python, package_root):
+            pass
+
+        def ask(self, step, point):
+            log.busy[self] = point
+            log.crowds.append(list(log.busy.values()))
+            log.steps.append((step, point, self))
+
+        def answer(self, point):
+            del log.busy[self]
+            return all_missing(point, Missing("skipped", "no")) if point.variant == "fa4" else {}
+
+        def call(self, step, point):
+            assert not log.busy, "something was timed beside other work"
+            log.steps.append((step, point, self))
+            return dict.fromkeys(point.benchmarks, 1.0)
+
+        def kill(self):
+            pass
+
+        def stop(self):
+            log.stopped.add(self)
+
+    monkeypatch.setattr(pool, "WorkerProcess", Worker)
+    monkeypatch.setattr(pool, "wait_for_any", lambda _: None)
+    monkeypatch.setenv("ATTNKERN_BENCH_WORKERS", "16")
+    return log
+
+
+def measure(points, gpu_bytes=79 << 30):
+    return pool.measure(points, described(gpu="H100", gpu_bytes=gpu_bytes), Path())
+
+
+@pytest.mark.parametrize("room", [0, 60 << 30])
+def test_points_that_do_not_fit_together_wait_their_turn(log, room):
+    points = select("large", "cuda")[::7]
+    done = [point for point, _ in measure(points, room + (16 << 30))]
+
+    assert sorted(map(str, done)) == sorted(map(str, points))
+    assert all(len(crowd) == 1 or sum(map(demands.gpu_bytes, crowd)) <= room for crowd in log.crowds)
+    assert (max(map(len, log.crowds)) > 1) == (room > 0)
+
+
+def test_a_team_stays_with_one_worker_and_every_worker_has_one(log):
+    list(measure(select("default", "cuda")))
+    workers = defaultdict(set)
+    for _, point, worker in log.steps:
+        workers[demands.team(point)].add(worker)
+    assert {len(found) for found in workers.values()} == {1}
+    assert set().union(*workers.values()) == log.stopped
+    assert len(log.stopped) == 16
+
+
+def test_results_come_in_waves_so_an_interruption_loses_one_at_most(log, monkeypatch):
+    clock = itertools.count(step=pool._WAVE_SECONDS / 3)
+    monkeypatch.setattr(pool.time, "monotonic", lambda: next(clock))
+    points = select("large", "cuda")[::7]
+    done = dict(measure(points))
+
+    waves = [len(list(group)) for step, group in itertools.groupby(log.steps, lambda row: row[0]) if step == "prepare"]
+    assert len(waves) > 3
+    assert max(waves) <= 4 * 16
+    assert done.keys() == set(points)
+    assert [point for step, point, _ in log.steps if step == "measure" and point.variant == "fa4"] == []
