@@ -6,12 +6,11 @@ asv's own detector wants many points on each side of a step, so it misses one in
 import heapq
 import itertools
 import math
-import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# The median distance between two draws from a normal distribution, in standard deviations.
-_MEDIAN_GAP = 0.954
+# A third of the pairs of draws from a normal distribution lie closer than this many standard deviations.
+_SMALL_GAP = 0.609
 # So that a series without any noise still has weights.
 _LEAST_DEVIATION = 1e-4
 
@@ -32,8 +31,8 @@ def gaps(values: Sequence[float]) -> list[float]:
 
 
 def scatter(distances: Sequence[float]) -> float:
-    """The standard deviation from run to run, given the gaps between neighbours. A few true steps hardly move it."""
-    return statistics.median_low(distances) / _MEDIAN_GAP if distances else 0.0
+    """The standard deviation from run to run, from the smaller gaps between neighbours: true steps are not noise."""
+    return sorted(distances)[(len(distances) - 1) // 3] / _SMALL_GAP if distances else 0.0
 
 
 def find_steps(values: Sequence[float], deviations: Sequence[float]) -> list[Step]:

@@ -1,0 +1,153 @@
+"""Judges the times of one machine and environment: which steps count, which are noise, and which are not ours."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from tracking.dashboard import steps
+from tracking.dashboard.figures import Figure
+from tracking.dashboard.steps import Step
+from tracking.dashboard.suites import Suite
+from tracking.dashboard.tracks import Key, Track
+from tracking.dashboard.variants import PEERS
+from tracking.stored import Reading
+
+Verdict = Literal["real", "gradual", "noise", "reference"]
+
+# The least step that counts. The same code has moved a ratio by up to 2.4% from one H100 to another, which no single
+# run can see. Bare times also move with clocks and heat, and a CPU is shared.
+_FLOORS = {("cuda", "ratio"): 0.025, ("cuda", "time"): 0.06, ("cpu", "ratio"): 0.10, ("cpu", "time"): 0.30}
+# With fewer gaps than these, true steps could pass for scatter: in one curve, and in all of them together.
+_GAPS_FOR_OWN_SCATTER, _GAPS_FOR_COMMON_SCATTER = 8, 3
+# The 99% interval of a median of ten samples reaches about this many of its standard deviations to each side.
+_INTERVAL_DEVIATIONS = 3
+# Runs to each side of a step that are looked at to see whether the reference made it.
+_NEARBY = 5
+
+
+class Move(NamedTuple):
+    figure: str
+    since: int  # the last run at the old level
+    run: int  # the first at the new
+    before: float
+    after: float
+    noise: float  # a relative change must pass this to count
+    verdict: Verdict
+    undone: int | None  # the run that took it back
+
+
+class _Curve(NamedTuple):
+    figure: Figure
+    runs: list[int]
+    logs: list[float]
+
+
+class Judge:
+    def __init__(self, tracks: dict[Key, Track], suites: dict[str, Suite]) -> None:
+        self._tracks, self._suites = tracks, suites
+        # The reference's ratio to itself is steadier than any other, and says nothing of what the reference did.
+        curves = {key: _curve(track, suites[key.suite]) for key, track in tracks.items() if not self._is_reference(key)}
+        self._curves = {key: curve for key, curve in curves.items() if curve}
+        gaps: dict[str, list[float]] = {"ratio": [], "time": []}
+        for key, curve in self._curves.items():
+            if len(curve.runs) > _GAPS_FOR_COMMON_SCATTER or key.variant in PEERS:
+                gaps[curve.figure.kind] += steps.gaps(curve.logs)
+        self._common_scatter = {kind: steps.scatter(found) for kind, found in gaps.items()}
+
+    def moves(self, key: Key) -> Iterator[Move]:
+        if (curve := self._curves.get(key)) is None:
+            return
+        floor = math.log1p(_FLOORS[self._suites[key.suite].device or "cpu", curve.figure.kind])
+        found = steps.find_steps(curve.logs, self._deviations(key, curve))
+        for first, last, verdict in _classify(found, floor):
+            size = last.after - first.before
+            noise = max(floor * (2 if verdict == "gradual" else 1), last.noise)
+            if verdict != "noise" and self._reference_moved(key, curve, first, last, floor):
+                verdict = "reference"
+            later = (step for step in found if step.at > last.at)
+            undoing = (step.at for step in later if math.copysign(1, size) * (step.after - first.before) < floor)
+            undone = None if verdict == "noise" else next(undoing, None)
+            yield Move(
+                curve.figure.name,
+                curve.runs[first.at - 1],
+                curve.runs[last.at],
+                math.exp(first.before),
+                math.exp(last.after),
+                math.expm1(noise),
+                verdict,
+                None if undone is None else curve.runs[undone],
+            )
+
+    def _is_reference(self, key: Key) -> bool:
+        reference = self._suites[key.suite].reference
+        if reference is None or key.variant not in PEERS:
+            return False
+        # Where the suite does not name it, it is one of these.
+        return key.variant == reference.peer if reference.peer else key.variant in ("cudnn", "fa2")
+
+    def _deviations(self, key: Key, curve: _Curve) -> list[float]:
+        scatter = self._common_scatter[curve.figure.kind]
+        if len(curve.runs) > _GAPS_FOR_OWN_SCATTER:
+            scatter = max(scatter, steps.scatter(steps.gaps(curve.logs)))
+        readings = self._tracks[key].readings[curve.figure.name]
+        return [max(scatter, _deviation(readings[run])) for run in curve.runs]
+
+    def _reference_moved(self, key: Key, curve: _Curve, first: Step, last: Step, floor: float) -> bool:
+        """A ratio also steps when what it is divided by does."""
+        if curve.figure.kind != "ratio":
+            return False
+        size = last.after - first.before
+        before = curve.runs[max(first.start, first.at - _NEARBY) : first.at]
+        after = curve.runs[last.at : min(last.end, last.at + _NEARBY)]
+        # No commit changes a peer. So if its ratio took the same step, the reference moved; and if not, we did.
+        peers = (self._tracks.get(key._replace(variant=peer)) for peer in PEERS if self._is_witness(key, peer))
+        shifts = [_shift(peer.values(curve.figure.name), before, after) for peer in peers if peer]
+        if shares := [shift / size for shift in shifts if shift is not None]:
+            return all(2 / 3 < share < 3 / 2 for share in shares)
+        # Otherwise it did if our own time stood still. A faster host can hide a small step in that, though.
+        time = next((figure.name for figure in self._suites[key.suite].figures if figure.kind == "time"), "")
+        seconds = self._tracks[key].values(time)
+        if abs(size) < 2 * floor or not all(run in seconds for run in (*before, *after)):
+            return False
+        return statistics.pstdev(math.log(seconds[run]) for run in (*before, *after)) < abs(size) / 8
+
+    def _is_witness(self, key: Key, peer: str) -> bool:
+        return key._replace(variant=peer) in self._curves
+
+
+def _curve(track: Track, suite: Suite) -> _Curve | None:
+    """The best figure of time that was read twice."""
+    for figure in suite.figures:
+        if figure.kind in ("ratio", "time") and len(values := track.values(figure.name)) > 1:
+            return _Curve(figure, list(values), [math.log(value) for value in values.values()])
+    return None
+
+
+def _deviation(reading: Reading) -> float:
+    if reading.low is None or reading.high is None:
+        return 0.0
+    return math.log(reading.high / reading.low) / 2 / _INTERVAL_DEVIATIONS
+
+
+def _classify(found: list[Step], floor: float) -> Iterator[tuple[Step, Step, Verdict]]:
+    """Each change with its first and last step. Steps under the floor count together once they add up to twice it."""
+    small: list[Step] = []
+    for step in found:
+        if abs(step.after - step.before) >= floor:
+            yield from ((each, each, "noise") for each in small)
+            yield step, step, "real"
+            small = []
+            continue
+        small.append(step)
+        starts = [index for index, start in enumerate(small) if abs(step.after - start.before) >= 2 * floor]
+        if starts:
+            yield from ((each, each, "noise") for each in small[: starts[-1]])
+            yield small[starts[-1]], step, "gradual"
+            small = []
+    yield from ((each, each, "noise") for each in small)
+
+
+def _shift(values: dict[int, float], before: list[int], after: list[int]) -> float | None:
+    old, new = ([math.log(values[run]) for run in runs if run in values] for runs in (before, after))
+    return statistics.median(new) - statistics.median(old) if old and new else None

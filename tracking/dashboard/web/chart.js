@@ -1,0 +1,91 @@
+// Every use of Plotly. It reads tags and entities in any text, so all text passes through `plain`. Hover text is
+// never a template, since there it would also read %{…}.
+
+const waitingCharts = [];
+const drawnCharts = [];
+
+function plain(text) {
+  return text.replace(/[&<>$]/g, (character) => `&#${character.charCodeAt(0)};`);
+}
+
+function hoverText(...lines) {
+  return lines.filter(Boolean).map((line) => plain(clipped(line, Math.min(100, Math.floor(innerWidth / 9))))).join("<br>");
+}
+
+function themeColour(name) {
+  return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+}
+
+function axis(title, settings = {}) {
+  const line = themeColour("line");
+  return { title: { text: plain(title), standoff: 10 }, gridcolor: line, linecolor: line, zeroline: false, automargin: true, ...settings };
+}
+
+/** An axis with a place for each of these commits, a function that gives a commit's place, and the room that its labels need. */
+function commitAxis(commits) {
+  const hasRoom = commits.length <= innerWidth / 36 && innerWidth > 640;
+  const isLevel = commits.length <= innerWidth / (hasRoom ? 300 : 100);
+  const placeOf = (commit) => commit.short + (hasRoom ? plain(` ${clipped(commit.subject, 30)}`) : "");
+  const settings = {
+    type: "category",
+    categoryorder: "array",
+    categoryarray: commits.map(placeOf),
+    range: [-0.5, commits.length - 0.5],
+    tickangle: isLevel ? 0 : -35,
+    nticks: hasRoom ? commits.length + 1 : Math.floor(innerWidth / 60),
+    tickfont: { size: 11 },
+    showgrid: false,
+  };
+  return { settings: axis("", settings), placeOf, labelHeight: isLevel ? 0 : hasRoom ? 140 : 30 };
+}
+
+/** The look of a variant's line. A peer's is dotted, with diamonds. */
+function lineStyle(variant, markerSize = 6) {
+  const { colour, peer } = variant;
+  return {
+    type: "scatter",
+    mode: "lines+markers",
+    name: plain(variant.name),
+    hoverinfo: "text",
+    line: { color: colour, width: markerSize < 4 ? 1.25 : 2, dash: peer ? "dot" : "solid" },
+    marker: { color: colour, size: markerSize, symbol: peer ? "diamond" : "circle" },
+  };
+}
+
+function levelLine(y, text) {
+  const colour = themeColour("faint");
+  const label = { text: plain(text), textposition: "start", yanchor: "bottom", font: { size: 11, color: colour } };
+  return { type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color: colour, width: 1, dash: "dash" }, label };
+}
+
+/** An element that `drawCharts` fills once it is on the page. A click on a point follows its `customdata`, an address. */
+function chart(description, traces, layout, height = 420) {
+  const element = el("div.chart", { role: "group", "aria-label": description });
+  element.style.height = `${height}px`;
+  waitingCharts.push([element, traces, layout]);
+  return element;
+}
+
+function drawCharts() {
+  for (const element of drawnCharts.splice(0)) Plotly.purge(element);
+  for (const [element, traces, layout] of waitingCharts.splice(0)) {
+    // Compiling Plotly is most of the cost of opening the page, so that waits for the first chart.
+    if (!window.Plotly) document.head.append(el("script", byId("plotly").textContent));
+    const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: themeColour("text") };
+    const background = themeColour("card");
+    const common = {
+      font,
+      margin: { t: 28, r: 12, b: 36, l: 56 },
+      paper_bgcolor: background,
+      plot_bgcolor: background,
+      showlegend: false,
+      hovermode: "closest",
+      hoverlabel: { align: "left", bgcolor: background, bordercolor: themeColour("faint"), font },
+    };
+    // The buttons are listed, since one of Plotly's own would upload the chart.
+    const modeBarButtons = [["zoom2d", "pan2d", "resetScale2d", "toImage"]];
+    Plotly.newPlot(element, traces, { ...common, ...layout }, { responsive: true, displaylogo: false, modeBarButtons });
+    element.on("plotly_click", ({ points: [{ customdata }] }) => customdata && location.assign(customdata));
+    drawnCharts.push(element);
+  }
+}

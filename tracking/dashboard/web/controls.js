@@ -1,0 +1,103 @@
+// Reads filters from the URL and makes their controls. A value that the results lack gives way to the default.
+
+class Controls {
+  /** `go(address, how)` shows another address. `how.typing` says that the text box must be left as it is. */
+  constructor(asked, go) {
+    this.asked = asked;
+    this.go = go;
+    this.accepted = new URLSearchParams();
+    this.refused = [];
+    this.elements = [];
+  }
+
+  /** Hands over the controls that were made since the last call. */
+  take() {
+    return this.elements.splice(0);
+  }
+
+  change(changes) {
+    this.go(addressOf(changes, currentFilters()));
+  }
+
+  /** Another filter means other rows, so tables return to their first page. */
+  filter(changes, how) {
+    this.go(addressOf(changes, [...currentFilters()].filter(([name]) => !name.endsWith("-page"))), how);
+  }
+
+  /** The values of a filter that `resolve` knows, as it gives them. */
+  readAll(name, resolve) {
+    const values = [];
+    for (const text of unique(this.asked.getAll(name))) {
+      const value = resolve(text);
+      if (value === undefined) {
+        this.refused.push([name, text]);
+      } else {
+        this.accepted.append(name, text);
+        values.push(value);
+      }
+    }
+    return values;
+  }
+
+  read(name, resolve) {
+    return this.readAll(name, resolve)[0];
+  }
+
+  /** `options` are names or `[value, text]` pairs. `all` is the text of an option that filters nothing, and gives null. */
+  select(name, label, options, { all, fallback, resolve } = {}) {
+    const pairs = options.map((option) => (Array.isArray(option) ? option : [option, option]));
+    const known = resolve ?? ((text) => pairs.find(([value]) => value === text)?.[0]);
+    const chosen = this.read(name, known) ?? fallback ?? (all ? null : pairs[0][0]);
+    const menu = el(
+      "select",
+      { id: `filter-${name}`, change: () => this.filter({ [name]: menu.value || null }) },
+      [...(all ? [["", all]] : []), ...pairs].map(([value, text]) => el("option", { value }, text)),
+    );
+    menu.value = chosen ?? "";
+    this.elements.push(el("label", el("span", { id: `label-${name}` }, label), menu));
+    menu.setAttribute("aria-labelledby", `label-${name}`);
+    return chosen;
+  }
+
+  /** One of a machine's runs, or null. The URL may give any prefix of its hash from four digits up. */
+  commit(machine, label, runs, all) {
+    const commits = runs.map((run) => machine.commits[run]).reverse();
+    const options = commits.map((commit) => [commit.short, `${commit.short} ${clipped(commit.subject, 60)}`]);
+    const resolve = (text) => commits.find((commit) => text.length >= 4 && commit.hash.startsWith(text.toLowerCase()))?.short;
+    const short = this.select("commit", label, options, { all, resolve });
+    return runs.findLast((run) => machine.commits[run].short === short) ?? null;
+  }
+
+  /** A test for names. A whole name picks only itself; otherwise a name must hold each word. */
+  search(name, label, names) {
+    const text = this.read(name, (typed) => typed) ?? "";
+    const box = el("input", {
+      id: `filter-${name}`,
+      type: "search",
+      value: text,
+      placeholder: "Part of a name",
+      spellcheck: "false",
+      input: () => this.filter({ [name]: box.value || null }, { typing: true }),
+    });
+    this.elements.push(el("label", el("span", label), box));
+    if (names.includes(text.trim())) return (candidate) => candidate === text.trim();
+    const words = text.toLowerCase().split(/\s+/);
+    return (candidate) => words.every((word) => candidate.toLowerCase().includes(word));
+  }
+
+  /** Toggles that are also a chart's legend. Gives the chosen names, at least one, in the order of `names`. */
+  variants(names, fallback = names) {
+    const asked = this.readAll("variant", (text) => names.find((name) => name === text));
+    const chosen = names.filter((name) => (asked.length ? asked : fallback).includes(name));
+    const toggle = (name) => {
+      const next = names.filter((each) => chosen.includes(each) !== (each === name));
+      this.change({ variant: next.length ? next : names });
+    };
+    const chips = names.map((name) =>
+      el("button", { id: `variant-${name}`, "aria-pressed": chosen.includes(name), click: () => toggle(name) }, variantLabel(name)),
+    );
+    const every = el("button.every", { id: "every-variant", click: () => this.change({ variant: names }) }, "Show all");
+    this.elements.push(el("fieldset.chips", el("legend", "Variants and peers"), chips, names.length > 1 && every));
+    return chosen;
+  }
+}
