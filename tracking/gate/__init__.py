@@ -1,0 +1,1 @@
+"""The regression gate: `nox -s gate -- BASE HEAD`."""

@@ -1,0 +1,154 @@
+"""The gate's command line. It exits with 1 for a regression, and with 2 if it could not judge."""
+
+import argparse
+import dataclasses
+import math
+import re
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.progress import Progress
+
+from benchmarks.harness import sets
+from tracking import checkout, selection
+from tracking.dashboard.variants import PEERS
+from tracking.files import ROOT
+from tracking.gate import table, trial, verdicts
+from tracking.gate.verdicts import Finding, Verdict
+from tracking.interpreter import Interpreter, SetupError, interpreter
+from tracking.messages import Missing, Point
+
+# Two processes of one commit differ by less than this in nearly every trial.
+_THRESHOLD_PERCENT = {"cuda": 1.5, "cpu": 20.0}
+# Most points need no repeat, so the first trial is the short one.
+_FIRST_ROUNDS, _LATER_ROUNDS = 16, 32
+
+
+class _Revision(NamedTuple):
+    commit: str | None  # None is the working tree
+    label: str
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    try:
+        base, head = _revision(options.base), _revision(options.head)
+        python = interpreter()
+        points = gated_points(options.set or _chosen_set(), python.device, options.bench)
+        roots = _package_root(base, "base"), _package_root(head, "head")
+        threshold = (options.threshold or _THRESHOLD_PERCENT[python.device]) / 100
+        findings = _gate(points, python, roots, threshold)
+    except SetupError as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, f"{parser.prog}: interrupted\n")
+    print(table.report(findings, base=base.label, head=head.label, machine=python.machine_name, threshold=threshold))
+    if all(finding.verdict is Verdict.SKIPPED for finding in findings):
+        parser.exit(2, f"{parser.prog}: neither commit runs any of these points\n")
+    return int(any(finding.verdict.is_regression for finding in findings))
+
+
+def gated_points(set_name: str, device: str, patterns: Sequence[re.Pattern[str]]) -> list[Point]:
+    """The times of our own variants, and what the compiler reports of them. No commit changes a peer or a limit."""
+    points = []
+    for point in selection.select(set_name, device, patterns):
+        known = selection.benchmarks_of(point.suite)
+        wanted = (f"{point.suite}.{method}" for method in ("track_seconds", *verdicts.COMPILED))
+        names = tuple(name for name in wanted if name in known)
+        if names and point.variant not in PEERS and not point.suite.startswith("limits."):
+            points.append(dataclasses.replace(point, benchmarks=names))
+    if not points:
+        raise SetupError(f"nothing selected in the {set_name} set can be gated on {device}; see docs/gate.md")
+    return points
+
+
+def _gate(points: Sequence[Point], python: Interpreter, roots: tuple[Path, Path], threshold: float) -> list[Finding]:
+    trials: dict[trial.Figure, list[trial.Outcome]] = defaultdict(list)
+    findings: dict[trial.Figure, Finding] = {}
+    console, number = Console(stderr=True), 0
+    while points:
+        number += 1
+        console.print(f"Trial {number} of at most {verdicts.TRIALS}, points: {len(points)}", highlight=False)
+        with Progress(console=console, transient=True) as progress:
+            task = progress.add_task("Checking, then timing", total=3 * len(points))
+            rounds = _FIRST_ROUNDS if number == 1 else _LATER_ROUNDS
+            outcomes = trial.run(points, python, roots, rounds, partial(progress.advance, task))
+        for figure, outcome in outcomes.items():
+            trials[figure].append(outcome)
+            findings[figure] = verdicts.judge(figure, trials[figure], threshold)
+            if isinstance(outcome.head, Missing) and outcome.head.output:
+                print(f"{figure[0]}:\n{outcome.head.output}", file=sys.stderr)
+        points = [figure[0] for figure in outcomes if verdicts.needs_repeat(findings[figure])]
+    return list(findings.values())
+
+
+def _revision(name: str | None) -> _Revision:
+    if name is None:
+        return _Revision(None, "the working tree")
+    found = _git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
+    # A negated name verifies too.
+    if not re.fullmatch("[0-9a-f]+", found):
+        raise SetupError(f"{name!r} is not a commit of this repository")
+    return _Revision(found, f"{found[:8]} {_git('log', '-1', '--no-show-signature', '--format=%s', found)}")
+
+
+def _git(*arguments: str) -> str:
+    return subprocess.run(
+        ["git", *arguments], cwd=ROOT, capture_output=True, text=True, errors="replace"
+    ).stdout.strip()
+
+
+def _package_root(revision: _Revision, side: str) -> Path:
+    if revision.commit is None:
+        return ROOT
+    directory = checkout.directory()
+    return checkout.export(revision.commit, directory.with_name(f"{directory.name}-{side}"))
+
+
+def _chosen_set() -> str:
+    try:
+        return sets.chosen_set()
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="nox -s gate --", description="Time two commits in alternation, and fail if the second is slower."
+    )
+    parser.add_argument("base", nargs="?", default="HEAD", metavar="BASE", help="a commit (default: HEAD)")
+    parser.add_argument("head", nargs="?", metavar="HEAD", help="a commit (default: the working tree)")
+    parser.add_argument(
+        "-b", "--bench", action="append", default=[], type=selection.pattern, metavar="REGEX", help="as for `asv run`"
+    )
+    parser.add_argument("--set", choices=sets.SET_NAMES, help=f"of cases (default: {sets.SET_VARIABLE}, or default)")
+    parser.add_argument(
+        "--threshold",
+        type=_percent,
+        metavar="PERCENT",
+        help="the least change in time that counts (default: {cuda:g} on a GPU, {cpu:g} without)".format_map(
+            _THRESHOLD_PERCENT
+        ),
+    )
+    return parser
+
+
+def _percent(text: str) -> float:
+    try:
+        value = float(text.removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return value
+
+
+if __name__ == "__main__":
+    sys.exit(main())

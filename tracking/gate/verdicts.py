@@ -1,0 +1,103 @@
+"""Judges a figure by its trials."""
+
+import enum
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tracking.gate.trial import Figure, Outcome, is_timed
+from tracking.messages import Missing
+
+# A time is judged to have changed only if it does so in this many trials, each with new processes.
+TRIALS = 3
+# Figures of the compiler, and the rise that each may take. Code grows with features, so only a leap counts.
+COMPILED = {"track_spills": 0.0, "track_instructions": 0.25}
+_CONFIDENCE = 0.99
+
+
+class Verdict(enum.Enum):
+    """From the gravest down."""
+
+    FAILS = "fails"
+    LOST = "no longer runs"
+    WORSE = "worse"
+    UNSETTLED = "unsettled"
+    BETTER = "better"
+    NEW = "new"
+    SAME = "same"
+    SKIPPED = "skipped"
+
+    @property
+    def is_regression(self) -> bool:
+        return self in (Verdict.FAILS, Verdict.LOST, Verdict.WORSE, Verdict.UNSETTLED)
+
+
+@dataclass(frozen=True)
+class Finding:
+    figure: Figure
+    verdict: Verdict
+    trials: int
+    base: float | None = None
+    head: float | None = None
+    change: float | None = None  # 0.03 is 3% more time, or more of what is counted
+    interval: tuple[float, float] | None = None
+    reason: str = ""
+
+
+def judge(figure: Figure, trials: Sequence[Outcome], threshold: float) -> Finding:
+    """WORSE and BETTER stand only once `needs_repeat` is false."""
+    base, head = trials[-1]
+    if isinstance(head, Missing):
+        ran_before = not isinstance(base, Missing)
+        verdict = Verdict.FAILS if head.status == "failed" else Verdict.LOST if ran_before else Verdict.SKIPPED
+        return Finding(figure, verdict, len(trials), reason=head.reason)
+    if isinstance(base, Missing):
+        if len(trials) > 1:
+            # The head is under suspicion, and a base that breaks now neither clears nor convicts it.
+            return Finding(figure, Verdict.UNSETTLED, len(trials), reason=f"base {base.status}: {base.reason}")
+        return Finding(figure, Verdict.NEW, 1, reason=f"base {base.status}: {base.reason}")
+    point, benchmark = figure
+    if not is_timed(point):
+        return _judge_count(figure, base[0], head[0], COMPILED[benchmark.rpartition(".")[2]])
+    whole = [(base, head) for base, head in trials if not isinstance(base, Missing) and not isinstance(head, Missing)]
+    return _judge_times(figure, whole, threshold)
+
+
+def needs_repeat(finding: Finding) -> bool:
+    changed = finding.verdict in (Verdict.WORSE, Verdict.BETTER)
+    return changed and is_timed(finding.figure[0]) and finding.trials < TRIALS
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float]:
+    """Order statistics that enclose the median with 99% confidence, whatever the distribution. Under 8, the range."""
+    ordered, size = sorted(values), len(values)
+    cut, tail = 0, 1
+    while 2 * (tail := tail + math.comb(size, cut + 1)) <= (1 - _CONFIDENCE) * 2**size:
+        cut += 1
+    return ordered[cut], ordered[-1 - cut]
+
+
+def _judge_times(figure: Figure, trials: Sequence[tuple[list[float], list[float]]], threshold: float) -> Finding:
+    ratios = [[after / before for before, after in zip(base, head, strict=True)] for base, head in trials]
+    medians = [statistics.median(trial) for trial in ratios]
+    pooled = [ratio for trial in ratios for ratio in trial]
+    low, high = median_interval(pooled)
+    # Until the last trial a wide interval is a reason to repeat, and not to acquit.
+    is_last = len(trials) >= TRIALS
+    if min(medians) > 1 + threshold and not (is_last and low <= 1):
+        verdict = Verdict.WORSE
+    elif max(medians) < 1 / (1 + threshold) and not (is_last and high >= 1):
+        verdict = Verdict.BETTER
+    else:
+        verdict = Verdict.SAME
+    base, head = (statistics.median(value for trial in trials for value in trial[side]) for side in (0, 1))
+    return Finding(figure, verdict, len(trials), base, head, statistics.median(pooled) - 1, (low - 1, high - 1))
+
+
+def _judge_count(figure: Figure, base: float, head: float, allowed: float) -> Finding:
+    if head > base * (1 + allowed):
+        verdict = Verdict.WORSE
+    else:
+        verdict = Verdict.BETTER if base > head * (1 + allowed) else Verdict.SAME
+    return Finding(figure, verdict, 1, base, head, head / base - 1 if base else None)
