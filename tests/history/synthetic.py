@@ -121,7 +121,7 @@ class Synthetic:
                 "env_vars": {},
                 "result_columns": COLUMNS,
                 "results": {
-                    name: _row(self.benchmarks[name], plan, date + 60_000, factors, missing, noise, draw)
+                    name: _row(self.benchmarks[name], *plan, date + 60_000, factors, missing, noise, draw)
                     for name, plan in plans.items()
                 },
                 "durations": {},
@@ -133,16 +133,22 @@ class Synthetic:
         return paths
 
     def _plans(self, device, set_name, suites):
-        """For each benchmark, the index, the point and the true value of all that the set holds."""
+        """For each benchmark, its axes; and the index, the point and the true value of all that the set holds."""
         plans = {}
         for name, benchmark in self.benchmarks.items():
             suite = name.rpartition(".")[0]
             if (suites is None or suite in suites) and (chosen := GRIDS[suite].points(set_name, device)):
-                plans[name] = [
-                    (index, (suite, *point), _true_value(name, *point))
-                    for index, point in enumerate(stored.points_of(benchmark))
-                    if point in chosen
-                ]
+                # A run stores only the cases that it measures.
+                cases, (every_case, variants) = {repr(case) for case, _ in chosen}, benchmark["params"]
+                params = [[case for case in every_case if case in cases], variants]
+                plans[name] = (
+                    params,
+                    [
+                        (index, (suite, *point), _true_value(name, *point))
+                        for index, point in enumerate(stored.points_of({"params": params}))
+                        if point in chosen
+                    ],
+                )
         return plans
 
 
@@ -164,8 +170,8 @@ def _true_value(name, case, variant):
     return {"error": 0.002 + 0.001 * chance, "registers": 168, "spills": 0, "instructions": 3000}.get(method, 1 << 17)
 
 
-def _row(benchmark, plan, started_at, factors, missing, noise, draw):
-    size, is_timed = math.prod(map(len, benchmark["params"])), _is_timed(benchmark["name"])
+def _row(benchmark, params, plan, started_at, factors, missing, noise, draw):
+    size, is_timed = math.prod(map(len, params)), _is_timed(benchmark["name"])
     values = [math.nan] * size
     statistics = [[None] * size for _ in range(7 if is_timed else 0)]
     for index, point, value in plan:
@@ -180,4 +186,4 @@ def _row(benchmark, plan, started_at, factors, missing, noise, draw):
                 column[index] = entry
         else:
             values[index] = value
-    return [values, benchmark["params"], benchmark["version"], started_at, *([None, *statistics] if is_timed else [])]
+    return [values, params, benchmark["version"], started_at, *([None, *statistics] if is_timed else [])]

@@ -15,10 +15,12 @@ from tracking.stored import Reading
 
 # The first revision and the one after the last; the median, the least value and the mean deviation.
 Step = tuple[int, int, float, float, float]
+# Most curves stay within this, a fifth of what asv calls a regression. A search costs as much on them as on any other.
+_FLAT = 0.01
 
 
 class SparseGraph(Graph):
-    """One benchmark on one machine and environment. It saves what asv's would, and finds the same steps."""
+    """One benchmark on one machine and environment. It saves what asv's would, and asv finds its steps."""
 
     def __init__(self, benchmark: dict[str, Any], params: dict[str, str | None]) -> None:
         super().__init__(benchmark["name"], params)
@@ -73,9 +75,10 @@ def _steps(curve: list[tuple[int, float, float | None]]) -> list[Step]:
     if not curve:
         return []
     revisions, values, weights = zip(*curve, strict=True)
-    # Memory, registers and error seldom move, and a search takes as long on a flat curve as on any other.
-    if min(values) == max(values):
-        return [(revisions[0], revisions[-1] + 1, values[0], values[0], 0.0)]
+    if max(values) <= (1 + _FLAT) * min(values):
+        median = statistics.median(values)
+        deviation = statistics.fmean(abs(value - median) for value in values)
+        return [(revisions[0], revisions[-1] + 1, median, min(values), deviation)]
     return [
         (revisions[start], revisions[stop - 1] + 1, median, least, deviation)
         for start, stop, median, least, deviation in step_detect.detect_steps(values, weights)
