@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import importlib.util
 import os
 import shutil
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from asv import util
 from asv.console import log
 from asv.repo import get_repo
 
-from tracking import charts, files, history
+from tracking import charts, dashboard, files, history
 from tracking.plugin import site
 from tracking.plugin.errors import as_user_errors
 from tracking.text import terminal_text
@@ -27,6 +28,8 @@ def publish(conf: Any, range_spec: str | None = None, pull: bool = True) -> None
     html_dir, results_dir = Path(conf.html_dir).resolve(), Path(conf.results_dir).resolve()
     if results_dir.is_relative_to(html_dir) or html_dir.is_relative_to(results_dir):
         raise util.UserError(f"Cannot publish to {html_dir}: the site needs a directory apart from {results_dir}.")
+    if not importlib.util.find_spec("plotly"):
+        raise util.UserError("The dashboard needs Plotly: `pip install plotly`.")
     everything = history.load(Path(conf.repo), results_dir)
     for left_out in everything.damaged:
         log.warning(terminal_text(f"Skipping {left_out.path}, which is damaged: {left_out.reason}"))
@@ -39,6 +42,7 @@ def publish(conf: Any, range_spec: str | None = None, pull: bool = True) -> None
         with _staged(html_dir) as staging:
             log.info(f"Publishing {len(chosen.results)} result files")
             site.write(chosen, staging, conf, repo)
+            dashboard.write(chosen, staging)
             # The charts are tracked, so a look at a range must not redraw them.
             charts.write(everything, staging)
     except OSError as error:
