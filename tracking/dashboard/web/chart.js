@@ -40,15 +40,15 @@ function commitAxis(commits) {
 }
 
 /** The look of a variant's line. A peer's is dotted, with diamonds. */
-function lineStyle(variant, markerSize = 6) {
+function lineStyle(variant, isCrowded = false) {
   const { colour, peer } = variant;
   return {
     type: "scatter",
-    mode: "lines+markers",
+    mode: isCrowded ? "lines" : "lines+markers",
     name: plain(variant.name),
     hoverinfo: "text",
-    line: { color: colour, width: markerSize < 4 ? 1.25 : 2, dash: peer ? "dot" : "solid" },
-    marker: { color: colour, size: markerSize, symbol: peer ? "diamond" : "circle" },
+    line: { color: colour, width: isCrowded ? 1.25 : 2, dash: peer ? "dot" : "solid" },
+    marker: { color: colour, size: 7, symbol: peer ? "diamond" : "circle" },
   };
 }
 
@@ -66,11 +66,15 @@ function chart(description, traces, layout, height = 420) {
   return element;
 }
 
-function drawCharts() {
+async function drawCharts() {
   for (const element of drawnCharts.splice(0)) Plotly.purge(element);
-  for (const [element, traces, layout] of waitingCharts.splice(0)) {
-    // Compiling Plotly is most of the cost of opening the page, so that waits for the first chart.
+  const charts = waitingCharts.splice(0);
+  // Compiling Plotly takes longer than all else, so it waits for the first chart, and for the rest to be painted.
+  if (charts.length && !window.Plotly) {
+    await new Promise((resume) => requestAnimationFrame(() => setTimeout(resume)));
     if (!window.Plotly) document.head.append(el("script", byId("plotly").textContent));
+  }
+  for (const [element, traces, layout] of charts.filter(([each]) => each.isConnected)) {
     const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: themeColour("text") };
     const background = themeColour("card");
     const common = {

@@ -2,6 +2,8 @@
 
 // A variant this many times slower than the best would flatten the other lines, so it starts switched off.
 const FAR_BEHIND = 5;
+// More marks than these on a line would run together, and are slow to draw.
+const MOST_MARKS = 120;
 
 function curvesView(machine, controls) {
   if (!machine.points.length) return card("No curves yet", "", noTimes(machine));
@@ -62,7 +64,7 @@ function curveChart(machine, points, figure, { runs, marked, isLog, steps }) {
   const { settings, placeOf, labelHeight } = commitAxis(runs.map((run) => machine.commits[run]));
   const largest = Math.max(...points.map((point) => point.runs.reduce((most, run) => Math.max(most, point.value(figure.name, run)), 0)));
   const [size, unit] = scaleOf(figure, figure.kind === "compile" ? 1 : largest);
-  const frame = { figure, size, x: (run) => placeOf(machine.commits[run]), markerSize: runs.length > 120 ? 2 : 6 };
+  const frame = { figure, size, x: (run) => placeOf(machine.commits[run]) };
   const strips = points.map((point) => absenceTrace(point, frame)).filter((trace) => trace.x.length);
   const traces = [...points.flatMap((point) => bandTraces(point, frame)), ...points.map((point) => lineTrace(point, frame)), ringTrace(steps, frame), ...strips];
   const layout = {
@@ -90,7 +92,7 @@ function commitHover(point, run, ...lines) {
 }
 
 /** A line goes on past commits that were not measured, and breaks where the point failed or was skipped. */
-function lineTrace(point, { figure, size, x, markerSize }) {
+function lineTrace(point, { figure, size, x }) {
   const runs = point.triedRuns;
   const readings = runs.map((run) => point.reading(figure.name, run));
   const hover = ({ value, low, high }, run) => {
@@ -98,7 +100,7 @@ function lineTrace(point, { figure, size, x, markerSize }) {
     return commitHover(point, run, `${point.variant.name}: ${quantity(figure, value)}${interval}`);
   };
   return {
-    ...lineStyle(point.variant, markerSize),
+    ...lineStyle(point.variant, point.runs.length > MOST_MARKS),
     x: runs.map(x),
     y: readings.map((reading) => reading && reading.value / size),
     hovertext: readings.map((reading, index) => reading && hover(reading, runs[index])),

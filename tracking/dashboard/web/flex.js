@@ -39,7 +39,7 @@ function flexRow(machine, suite, case_) {
 function flexAxis(rows) {
   const isOneFamily = rows.every((row) => row.case.family && row.case.family === rows[0].case.family);
   const placeOf = (row) => plain(isOneFamily ? String(row.case.length) : row.case.name);
-  const settings = { type: "category", categoryorder: "array", categoryarray: rows.map(placeOf), range: [-0.5, rows.length - 0.5] };
+  const settings = { type: "category", categoryorder: "array", categoryarray: rows.map(placeOf), range: [-0.5, rows.length - 0.5], showgrid: false };
   return { xaxis: axis(isOneFamily ? `Length in tokens, ${rows[0].case.family}` : "", settings), placeOf };
 }
 

@@ -25,7 +25,7 @@ function scaleOf(figure, value) {
 
 function quantity(figure, value) {
   if (figure.kind === "error") return value === 0 ? "0" : value.toExponential(1);
-  if (figure.kind === "ratio") return digits(value, 4 - (value < 1));
+  if (figure.kind === "ratio") return value >= 0.1 && value < 10 ? value.toFixed(3) : digits(value, 4);
   // A few bytes of spills or of shared memory matter.
   if (figure.kind === "compile") return value.toLocaleString("en-US") + (figure.unit === "bytes" ? " B" : "");
   const [size, unit] = scaleOf(figure, value);

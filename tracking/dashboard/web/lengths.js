@@ -25,7 +25,7 @@ function lengthChart(points, unit, lengths) {
     const readings = own.map((point) => point.reading("rate"));
     const share = (point) => point.limit && `${percent(point.value("rate") / point.limit.rate)} of the limit`;
     return {
-      ...lineStyle(variant, 7),
+      ...lineStyle(variant),
       x: own.map((point) => point.case.length),
       y: readings.map(({ value }) => value),
       error_y: {
@@ -53,11 +53,12 @@ function lengthTable(machine, controls, points, variants) {
   const cell = (row, variant) => {
     const point = row.beside(variant);
     if (!point?.value("rate")) return statusBadge(whyNoneToday(machine, row.suite, row.case.name, variant));
-    const link = el("a", { href: curveAddress(point, { figure: "rate" }) }, figureCell(point, "rate"));
+    const link = el("a", { href: curveAddress(point, { figure: "rate" }) }, digits(point.value("rate")));
     return [link, el("small", hashLabel(machine.commits[point.latest]))];
   };
   const columns = [
     { title: "Length", style: "number", cell: (row) => el("span", { title: row.case.shape }, row.case.length) },
+    { title: "Unit", cell: (row) => el("span.faint", row.case.unit) },
     ...variants.map((name) => ({ title: name, label: variantLabel(name), style: "number", cell: (row) => cell(row, name) })),
   ];
   return table(controls, "lengths", columns, [...grouped(points, (point) => point.case).values()].map(([first]) => first));

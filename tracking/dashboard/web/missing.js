@@ -7,12 +7,14 @@ function missingView(machine, controls) {
   const tried = new Set(machine.points.map((point) => point.suite));
   const suites = [...SUITES.values()].filter((suite) => tried.has(suite) || machine.devices.includes(suite.device));
   const all = suites.flatMap((suite) => [...suite.cases.keys()].flatMap((name) => suite.variants.map((variant) => [suite.name, name, variant])));
-  const missing = filterByPoint(controls, all, (names) => names).map((names) => missingRow(machine, names, run)).filter(Boolean);
+  const chosen = filterByPoint(controls, all, (names) => names);
+  const missing = chosen.map((names) => missingRow(machine, names, run)).filter(Boolean);
   const byStatus = grouped(missing, (row) => row.status);
   const status = controls.select("status", "Status", STATUSES, { all: "Any status" });
   const rows = STATUSES.filter((name) => status === null || name === status).flatMap((name) => byStatus.get(name) ?? []);
 
   const counts = STATUSES.filter((name) => byStatus.has(name)).map((name) => `${byStatus.get(name).length.toLocaleString("en-US")} ${name}`);
+  const whole = chosen.length > 0 && missing.length === 0;
   const span = machine.commits.at(-1).index - machine.commits[0].index + 1;
   const unmeasured = span - machine.commits.length;
   return [
@@ -20,8 +22,8 @@ function missingView(machine, controls) {
     card(
       "Points without a value",
       counts.join(", "),
-      rows.length ? missingTable(machine, controls, rows) : noneMatch(machine, "missing"),
-      unmeasured > 0 && note(`${unmeasured} of the ${span} commits from the first measured one to the last have no results on this machine.`),
+      rows.length ? missingTable(machine, controls, rows) : whole ? empty("None: each of these points has a value.") : noneMatch(machine, "missing"),
+      unmeasured > 0 && note(`This machine has no results for ${unmeasured} of the ${span} commits from its first to its last.`),
     ),
     straysCard(controls),
   ];

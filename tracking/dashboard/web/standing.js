@@ -16,7 +16,7 @@ function standingView(machine, controls) {
   const rows = chosen.filter((point) => isCase(point.case.name)).map(standingRow);
   if (!rows.length) return card("Standing", "", noneMatch(machine, "standing"));
   return [
-    card("By suite", "Geometric mean of the speeds, and the worst of them", standingSummary(machine, controls, rows, 8)),
+    card("By suite", "Geometric mean of the speeds, and the worst of them", standingSummary(machine, controls, rows, 12)),
     card("By case", "The latest value of each point", standingTable(controls, rows), standingNotes(rows)),
   ];
 }
