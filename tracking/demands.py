@@ -28,8 +28,8 @@ def team(point: Point) -> tuple[str, ...]:
         # Heads and queries decide the kernel, and there are too many shapes for one worker to build cuDNN's plans.
         return variant, f"{max(case.queries)} queries of {case.heads} heads on {case.kv_heads}", case.dtype
     if case.mod is not None:
-        # FlexAttention is compiled for each case, once for all variants, and our kernels for each mod.
-        return point.case.rpartition("-")[0], "lists" if grid.pass_ is Pass.BOTH else "passes"
+        # FlexAttention is compiled for each case and pass, once for all variants, and our kernels for each mod.
+        return point.case.rpartition("-")[0], grid.pass_.name
     if ours == DEFAULT:
         return variant, *_kernel_and_plans(case, grid.pass_)
     if case.out_dtype is not None:
@@ -41,7 +41,7 @@ def team(point: Point) -> tuple[str, ...]:
 
 
 def _kernel_and_plans(case: Case, pass_: Pass) -> tuple[str, ...]:
-    """In a large grid, a team has a kernel or two, and about a dozen shapes for cuDNN to plan."""
+    """In a large grid, a team has a kernel or two, and at most a few dozen shapes for cuDNN to plan."""
     kernel = (pass_.name, case.dtype, f"{case.dim} and {case.dim_v}", "packed" if case.is_packed else "dense")
     # The reference of packed sequences has no plans. The fp16 grids have the most shapes for each kernel.
     return (*kernel, f"{case.heads} heads") if case.dtype == "float16" and not case.is_packed else kernel

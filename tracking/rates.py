@@ -57,9 +57,10 @@ def limit_cases(suite: str, case_name: str) -> tuple[str, ...]:
         return ()
     if isinstance(case, Stream) or _is_limited_by_memory(case):
         return "copy", "read"
+    if GRIDS[suite].device == "cpu":
+        return "matmul-bf16", "matmul-fp32"
     # Only fp8 queries reach the fp8 tensor cores. An fp8 cache alone is widened first.
-    is_fp8 = ITEMSIZE[case.dtype] == 1 and GRIDS[suite].device == "cuda"
-    return ("matmul-e4m3",) if is_fp8 else ("matmul-bf16",)
+    return ("matmul-e4m3",) if ITEMSIZE[case.dtype] == 1 else ("matmul-bf16",)
 
 
 def params(suite: str, case_name: str) -> dict[str, Any] | None:

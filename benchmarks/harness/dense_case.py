@@ -1,5 +1,6 @@
 """A call without a cache: its shape, its options and the work that it does."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from benchmarks.harness.documents import document_lengths
@@ -83,7 +84,8 @@ class Case:
     @property
     def flops(self) -> int:
         """The two matrix products of the forward pass, over visible pairs only."""
-        pairs = sum(map(self.visible_pairs, self.lengths, self.key_lengths))
+        sequences = Counter(zip(self.lengths, self.key_lengths, strict=True))
+        pairs = sum(count * self.visible_pairs(*lengths) for lengths, count in sequences.items())
         return 2 * self.heads * pairs * (self.dim + self.dim_v)
 
     @property

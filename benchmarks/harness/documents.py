@@ -26,7 +26,7 @@ def document_lengths(count: int, mean: int, variation: float, *, normal: bool = 
         else:
             high = sigma
     if high == _WIDEST_SIGMA:
-        raise ValueError(f"{count} lengths cannot reach a coefficient of variation of {variation}")
+        raise ValueError(f"lengths cannot reach a coefficient of variation of {variation:g} in a batch of {count}")
     tokens_per_share = mean / statistics.fmean(shares)
     lengths = [max(1, round(share * tokens_per_share)) for share in shares]
     lengths[-1] += count * mean - sum(lengths)

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from benchmarks.harness.dtypes import E4M3, ITEMSIZE
+from benchmarks.harness.dtypes import E4M3, ITEMSIZE, result_itemsize
 
 
 class Matmul(NamedTuple):
-    """Of two square matrices, into bf16."""
+    """Of two square matrices, into their own dtype, or from fp8 into bf16."""
 
     side: int
     dtype: str
@@ -17,7 +17,7 @@ class Matmul(NamedTuple):
 
     @property
     def bytes_moved(self) -> int:
-        return self.side**2 * (2 * ITEMSIZE[self.dtype] + ITEMSIZE["bfloat16"])
+        return self.side**2 * (2 * ITEMSIZE[self.dtype] + result_itemsize(self.dtype))
 
 
 class Stream(NamedTuple):
@@ -35,8 +35,8 @@ Limit = Matmul | Stream
 
 # On an H100 each takes about a millisecond, so its launch and its last wave are lost in it.
 _GPU_SIDE, _GPU_BYTES = 8192, 2 << 30
-# The bytes are beyond the caches that one core can reach.
-_CPU_SIDE, _CPU_BYTES = 512, 256 << 20
+# The bytes are far beyond the caches that one core has to itself.
+_CPU_SIDE, _CPU_BYTES = 512, 64 << 20
 
 # By device, and by name.
 LIMITS: dict[str, dict[str, Limit]] = {
@@ -48,6 +48,8 @@ LIMITS: dict[str, dict[str, Limit]] = {
     },
     "cpu": {
         "matmul-bf16": Matmul(_CPU_SIDE, "bfloat16"),
+        # Without instructions for bf16 this is the faster, and attention widens its inputs to use it.
+        "matmul-fp32": Matmul(_CPU_SIDE, "float32"),
         "copy": Stream(_CPU_BYTES, writes=True),
         "read": Stream(_CPU_BYTES, writes=False),
     },

@@ -17,9 +17,10 @@ def make_call(variant: str, inputs: Inputs, pass_: Pass) -> Callable[[], Any]:
         return _forward(variant, inputs)
     q, k, v = (tensor.detach().requires_grad_() for tensor in (inputs.q, inputs.k, inputs.v))
     forward, d_out = _forward(variant, Inputs(q, k, v, inputs.options)), make_output_gradient(inputs)
+    key = peers.plan_key(f"{variant}, backward", inputs)
 
     def differentiate(out: Tensor) -> tuple[Tensor, ...]:
-        with peers.cudnn_refusals_as_skips():
+        with peers.cudnn_refusals_as_skips(key):
             return torch.autograd.grad(out, (q, k, v), d_out, retain_graph=pass_ is Pass.BACKWARD)
 
     if variant == "fa4":

@@ -1,9 +1,11 @@
 """Other libraries' attention. Each function turns inputs into a call, or raises Skip with the reason."""
 
 import contextlib
+import functools
 import importlib
 import math
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -13,11 +15,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.harness import flex_peer
-from benchmarks.harness.inputs import MODS, PACKING, Inputs
+from benchmarks.harness.cases import case_named
+from benchmarks.harness.inputs import MODS, PACKING, Inputs, make_inputs
 from benchmarks.harness.suite import Skip
 
 Call = Callable[[], Tensor]
 _Result = TypeVar("_Result")
+
+# Of the host's time. Queueing a planned call takes a tenth of this, and planning one takes tens of milliseconds.
+_PLANNING_SECONDS = 2e-3
+_refusals: dict[Hashable, str] = {}
 
 
 def cudnn(inputs: Inputs) -> Call:
@@ -52,6 +59,8 @@ def fa4(inputs: Inputs) -> Call:
 
 def flex(inputs: Inputs) -> Call:
     require_options("FlexAttention", inputs, *MODS)
+    if inputs.q.shape[1] != inputs.k.shape[1]:
+        raise Skip("FlexAttention is called only with as many keys as queries")
     return flex_peer.flex(inputs)
 
 
@@ -91,15 +100,27 @@ def fa4_module() -> Any:
         raise Skip(f"FlashAttention-4 is not installed: {error}") from None
 
 
+def plan_key(step: str, inputs: Inputs) -> Hashable:
+    """What cuDNN's plan for that step depends on."""
+    q, k, v, options = inputs
+    return step, q.shape, k.shape, v.shape, q.dtype, q.requires_grad, options.get("causal"), options.get("dropout_p")
+
+
 @contextlib.contextmanager
-def cudnn_refusals_as_skips() -> Iterator[None]:
-    """cuDNN refuses some shapes only when it looks for a kernel, and does that anew for the backward pass."""
+def cudnn_refusals_as_skips(key: Hashable = None) -> Iterator[None]:
+    """cuDNN refuses some shapes only when it looks for a kernel, and does that anew for the backward pass.
+
+    It is asked once for each `plan_key`: PyTorch may cache a refusal as a null plan, and crash on the next call.
+    """
+    if key is not None and key in _refusals:
+        raise Skip(_refusals[key])
     try:
         yield
     except RuntimeError as error:
         if "execution plan" not in str(error) and "cuDNN Frontend error" not in str(error):
             raise
-        raise Skip(f"cuDNN has no kernel for these tensors: {str(error).splitlines()[0]}") from None
+        _refusals[key] = f"cuDNN has no kernel for these tensors: {str(error).splitlines()[0]}"
+        raise Skip(_refusals[key]) from None
 
 
 def _sdpa(name: str, inputs: Inputs, backend: SDPBackend, can_use: Callable[[Any], bool]) -> Call:
@@ -116,9 +137,10 @@ def _sdpa(name: str, inputs: Inputs, backend: SDPBackend, can_use: Callable[[Any
     with sdpa_kernel(backend):
         if not can_use(SDPAParams(q, k, v, mask, dropout_p, causal, grouped)):
             raise Skip(f"{name} does not take these tensors on this device")
+    key = plan_key(name, inputs)
 
     def call() -> Tensor:
-        with cudnn_refusals_as_skips(), sdpa_kernel(backend):
+        with cudnn_refusals_as_skips(key), sdpa_kernel(backend):
             out = scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal=causal, enable_gqa=grouped)
         return out.transpose(1, 2)
 
@@ -139,6 +161,24 @@ def _packed_cudnn(inputs: Inputs) -> Call:
         raise Skip("cuDNN's gradients of packed sequences fail the check in torch 2.11")
     if is_shifted(inputs):
         raise Skip("cuDNN aligns the causal mask of packed sequences top left")
+    _require_plain("cuDNN", inputs)
+    if _plans_every_packed_call():
+        raise Skip("this PyTorch plans each packed call of cuDNN anew, so the time would be the host's")
+    return _cudnn_op(inputs)
+
+
+@functools.cache
+def _plans_every_packed_call() -> bool:
+    call = _cudnn_op(make_inputs(case_named("b4-h8-s256-d64-causal-cv0.5"), "cuda"))
+    seconds = []
+    for _ in range(3):
+        began = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - began)
+    return min(seconds) > _PLANNING_SECONDS
+
+
+def _cudnn_op(inputs: Inputs) -> Call:
     lengths, causal = _op_arguments("cuDNN", inputs)
     op, (q, k, v, _) = torch.ops.aten._cudnn_attention_forward, inputs
     return tried("cuDNN", lambda: op(q, k, v, None, *lengths, compute_log_sumexp=True, is_causal=causal)[0])
@@ -146,13 +186,17 @@ def _packed_cudnn(inputs: Inputs) -> Call:
 
 def _op_arguments(name: str, inputs: Inputs) -> tuple[list[Any], bool]:
     """The offsets and longest lengths of queries and keys, and whether the mask is causal."""
-    require_options(name, inputs, "causal", *PACKING)
-    q, k, v, options = inputs
-    # Nothing stands before these ops to refuse what their kernels were not written for.
-    if q.is_cpu or q.itemsize != 2 or q.shape[-1] != v.shape[-1]:
-        raise Skip(f"{name} does not take these tensors on this device")
+    _require_plain(name, inputs)
+    q, k, _, options = inputs
     lengths = [options[keyword] for keyword in PACKING] if inputs.is_packed else [None, None, q.shape[1], k.shape[1]]
     return lengths, options.get("causal", False)
+
+
+def _require_plain(name: str, inputs: Inputs) -> None:
+    """Nothing stands before the ops to refuse what their kernels were not written for."""
+    require_options(name, inputs, "causal", *PACKING)
+    if inputs.q.is_cpu or inputs.q.itemsize != 2 or inputs.q.shape[-1] != inputs.v.shape[-1]:
+        raise Skip(f"{name} does not take these tensors on this device")
 
 
 def _sdpa_on_each_document(inputs: Inputs) -> Call:
