@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from benchmarks.harness import block_lists, checks, flex_peer, measure, peers, subject, timer
 from benchmarks.harness.cases import CASES, Pass, shape
 from benchmarks.harness.inputs import make_inputs
-from benchmarks.harness.mod_cases import CUSTOM_MASKS, FLEX_MODS
+from benchmarks.harness.mod_cases import CUSTOM_MASKS, FLEX_MODS, PAGES
 from benchmarks.harness.suite import Skip
 
 MODS = FLEX_MODS | {f"custom-{name}": mod for name, mod in CUSTOM_MASKS.items()}
@@ -67,6 +67,23 @@ def test_a_call_that_drops_a_mod_is_never_timed(monkeypatch, name, dropped, pass
     monkeypatch.setattr(timer, "side_by_side", lambda *_, **__: pytest.fail("it was timed"))
     with pytest.raises(AssertionError, match=r"\[batch"):
         measure.timing(small(name), "faulty", "cpu", pass_)
+
+
+def test_pages_behind_a_mask_are_shuffled_counted_and_checked(monkeypatch):
+    case = replace(shape(3, 2, 128, 16, causal=False), mod=PAGES)
+    index = torch.arange(3 * 128)
+    seen = make_inputs(case, "cpu").options["mask_mod"](0, 0, index[:, None], index)
+    assert case.flops == 2 * case.heads * int(seen.sum()) * 32
+    owners = seen[::128, ::64].int().argmax(0).tolist()
+    assert owners != sorted(owners) == [0, 0, 1, 1, 2, 2]
+    assert 0 < measure.trial(case, "torch", "cpu", Pass.BACKWARD).error < 0.02
+
+    in_order = {"mask_mod": lambda b, h, q_idx, kv_idx: q_idx // 128 == kv_idx // 128}
+    monkeypatch.setitem(
+        peers.PEERS, "faulty", lambda given: subject.attention("torch", given._replace(options=in_order))
+    )
+    with pytest.raises(AssertionError, match=r"\[batch"):
+        measure.trial(case, "faulty", "cpu", Pass.BACKWARD)
 
 
 def test_causal_as_a_mod_is_timed_beside_the_option_alone(monkeypatch):

@@ -18,6 +18,8 @@ from benchmarks.harness.suite import Skip
 
 DENSE = dataclasses.replace(shape(3, 4, 40, 16), kv_heads=2)
 DOCUMENTS = dataclasses.replace(DENSE, batch=6, variation=1.5)
+MORE_KEYS = dataclasses.replace(DENSE, seq=19, seq_k=45)
+MORE_KEYS_PACKED = dataclasses.replace(MORE_KEYS, variation=0.5, normal_lengths=True)
 DROPOUT = dataclasses.replace(DENSE, dropout_p=0.25)
 DETERMINISTIC = dataclasses.replace(DENSE, deterministic=True)
 
@@ -79,6 +81,88 @@ def test_packed_flops_count_the_pairs_that_the_oracle_lets_through(causal, left)
 def test_each_pass_is_checked_and_timed(case, variant, pass_):
     assert 0 < measure.trial(case, variant, "cpu", pass_).error < 0.01
     assert len(measure.timing(case, variant, "cpu", pass_).ratios()) == 10
+
+
+@pytest.mark.parametrize("pass_", [Pass.FORWARD, Pass.BACKWARD])
+@pytest.mark.parametrize("variant", ["torch", "sdpa"])
+@pytest.mark.parametrize(
+    "case",
+    [MORE_KEYS, MORE_KEYS_PACKED, shape(2, 2, 1, 40), shape(2, 2, 19, 160)],
+    ids=["more keys", "more keys, packed", "one token", "odd"],
+)
+def test_variants_and_peers_agree_on_unusual_shapes(case, variant, pass_):
+    # One key's weight has no gradient, so dq and dk are all rounding.
+    assert measure.trial(case, variant, "cpu", pass_).error < (1 if case.seq == 1 else 0.01)
+
+
+@pytest.mark.parametrize("case", [MORE_KEYS, MORE_KEYS_PACKED], ids=["dense", "packed"])
+def test_a_mask_at_the_top_left_is_never_timed(monkeypatch, case):
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    plant(monkeypatch, None)
+    monkeypatch.setitem(peers.PEERS, "faulty", peers.sdpa)
+    monkeypatch.setattr(
+        peers, "scaled_dot_product_attention", lambda *a, **_: sdpa(*a[:3], None, 0, True, enable_gqa=True)
+    )
+    with pytest.raises(AssertionError, match=r"out\[batch"):
+        measure.timing(case, "faulty", "cpu", Pass.FORWARD)
+
+
+def test_cudnn_is_the_reference_unless_it_would_read_a_mask_or_offsets():
+    unmasked = dataclasses.replace(MORE_KEYS, causal=False)
+    chosen = [peers.gpu_reference(make_inputs(case, "cpu")) for case in (DENSE, unmasked, MORE_KEYS, DOCUMENTS)]
+    assert chosen == ["cudnn", "cudnn", "fa2", "fa2"]
+
+
+@pytest.mark.parametrize(
+    ("case", "peer", "pass_", "reason"),
+    [
+        (MORE_KEYS_PACKED, "cudnn", Pass.FORWARD, "top left"),
+        (DOCUMENTS, "cudnn", Pass.BACKWARD, "fail the check"),
+        (dataclasses.replace(DENSE, seq_k=9), "sdpa", Pass.FORWARD, "queries that see no key"),
+        (dataclasses.replace(MORE_KEYS, causal=False), "flex", Pass.FORWARD, "as many keys as queries"),
+    ],
+)
+def test_a_peer_that_would_compute_something_else_skips(case, peer, pass_, reason):
+    with pytest.raises(Skip, match=reason):
+        measure.prepare(case, peer, "cpu", pass_)
+
+
+def test_cudnn_is_not_asked_again_for_a_plan_that_it_refused(monkeypatch):
+    asked = []
+
+    def refuse(*_, **__):
+        asked.append(1)
+        raise RuntimeError("cuDNN Frontend error: No valid execution plans built.")
+
+    monkeypatch.setattr(peers, "_refusals", {})
+    monkeypatch.setattr(peers, "scaled_dot_product_attention", refuse)
+    for case in (DENSE, DENSE, MORE_KEYS):
+        with pytest.raises(Skip, match="No valid execution plans"):
+            peers.sdpa(make_inputs(case, "cpu"))()
+    assert len(asked) == 2
+
+
+@pytest.mark.parametrize(("seconds", "plans"), [([0.5, 0.04, 0.04], True), ([0.5, 0.04, 0.0002], False)])
+def test_packed_cudnn_is_timed_only_if_it_keeps_its_plan(monkeypatch, seconds, plans):
+    clock, durations = [0.0], iter(seconds)
+    monkeypatch.setattr(peers, "make_inputs", lambda case, _: make_inputs(case, "cpu"))
+    monkeypatch.setattr(peers, "_cudnn_op", lambda _: lambda: clock.append(next(durations)))
+    monkeypatch.setattr(peers, "time", types.SimpleNamespace(perf_counter=lambda: sum(clock)))
+    assert peers._plans_every_packed_call.__wrapped__() == plans
+
+
+def test_a_backward_pass_that_flash_attention_4_refuses_is_a_skip(monkeypatch):
+    def refuse(_):
+        raise AssertionError("not supported on SM90")
+
+    def attend(q, k, v, **_):
+        out = q.clone()
+        out.register_hook(refuse)
+        return out, None
+
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", types.SimpleNamespace(flash_attn_func=attend))
+    with pytest.raises(Skip, match=r"backward pass .* not supported on SM90"):
+        measure.prepare(DENSE, "fa4", "cpu", Pass.BACKWARD)
 
 
 @pytest.mark.parametrize(
@@ -161,6 +245,14 @@ def test_a_commit_from_before_training_skips(monkeypatch):
             measure.prepare(case, "torch", "cpu", Pass.BACKWARD)
     with pytest.raises(Skip, match=r"no attnkern\.offline\.compile_backward"):
         subject.compiled_kernels("torch", make_inputs(DENSE, "cpu"), Pass.BACKWARD)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pass_", [Pass.FORWARD, Pass.BACKWARD])
+@pytest.mark.parametrize("peer", ["cudnn", "fa2"])
+def test_gpu_peers_align_a_mask_bottom_right(peer, pass_):
+    case = dataclasses.replace(shape(2, 8, 256, 128), kv_heads=2, seq_k=512)
+    assert 0 < measure.trial(case, peer, "cuda", pass_).error < 0.01
 
 
 @pytest.mark.gpu

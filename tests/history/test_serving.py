@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.harness import cache_cases, cache_peers, cases, checks, measure, subject, timer
+from benchmarks.harness import cache_cases, cache_peers, cases, checks, measure, peers, subject, timer
 from benchmarks.harness.cache_cases import CacheCase
 from benchmarks.harness.cases import CASES, Pass, shape
 from benchmarks.harness.dtypes import E4M3, E5M2
@@ -123,6 +123,24 @@ def test_another_dtype_is_checked_and_timed_beside_bf16(dtype, out_dtype):
     assert 0 < measure.trial(case, "torch", "cpu", Pass.FORWARD).error < 0.1
     timing = measure.timing(case, "torch", "cpu", Pass.FORWARD)
     assert len(timing.ratios()) == len(timing.twin_ratios()) == 10
+
+
+@pytest.mark.parametrize("name", ["e4m3-out=e4m3", "e5m2-out=fp32-k50", "fp16-out=fp32"])
+def test_another_dtype_is_checked_when_packed(monkeypatch, name):
+    case = cases.case_named(f"b4-h4-kv2-s20-d16-causal-cv0.5-{name}")
+    assert 0 < measure.trial(case, "torch", "cpu", Pass.FORWARD).error < 0.1
+
+    def unmasked(inputs):
+        return subject.attention("torch", inputs._replace(options=inputs.options | {"causal": False}))
+
+    monkeypatch.setitem(peers.PEERS, "faulty", unmasked)
+    with pytest.raises(AssertionError, match=r"out\[batch"):
+        measure.trial(case, "faulty", "cpu", Pass.FORWARD)
+
+
+def test_an_fp16_cache_is_timed_beside_the_reference_in_fp16():
+    case = CASES["fp16-decode-32on8-b16-1088"]
+    assert (case.twin, case.for_reference) == (None, case)
 
 
 def test_a_twin_differs_in_one_thing():
