@@ -164,7 +164,6 @@ def _fills_the_card(case: AnyCase, variant: str) -> bool:
     """Eager FlexAttention holds several float32 copies of the scores. It refuses a case that cannot fit at all."""
     if variant != "flex_eager" or not isinstance(case, Case):
         return False
-    scores_bytes = (
-        4 * case.batch * case.heads * case.seq * max(case.key_lengths) * (case.batch if case.is_one_row else 1)
-    )
+    keys = sum(case.key_lengths) if case.is_one_row else max(case.key_lengths)
+    scores_bytes = 4 * case.batch * case.heads * case.seq * keys
     return scores_bytes > torch.cuda.get_device_properties(0).total_memory / 64

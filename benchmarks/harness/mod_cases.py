@@ -1,5 +1,6 @@
 """The masks and score functions that are measured, and how many pairs each lets through. `mods.py` has their code."""
 
+import functools
 from typing import NamedTuple
 
 # NATTEN's image is a square of this side, filled row by row as far as the tokens go.
@@ -24,12 +25,17 @@ class Mod(NamedTuple):
             case "prefix":
                 return causal + triangle(min(self.size, length) - 1)
             case "natten":
-                return sum(self._neighbours(token, length) for token in range(length))
+                return _neighbouring_pairs(self.size, length)
         raise ValueError(f"there is no mask {self.mask!r}")
 
-    def _neighbours(self, token: int, length: int) -> int:
-        top, left = (min(max(at - self.size // 2, 0), CANVAS - self.size) for at in divmod(token, CANVAS))
-        return sum(min(max(length - row * CANVAS - left, 0), self.size) for row in range(top, top + self.size))
+
+@functools.cache
+def _neighbouring_pairs(size: int, length: int) -> int:
+    def neighbours(token: int) -> int:
+        top, left = (min(max(at - size // 2, 0), CANVAS - size) for at in divmod(token, CANVAS))
+        return sum(min(max(length - row * CANVAS - left, 0), size) for row in range(top, top + size))
+
+    return sum(map(neighbours, range(length)))
 
 
 def triangle(side: int) -> int:
