@@ -33,6 +33,7 @@ def _pytest(session: nox.Session, *args: str) -> None:
 
 
 def _tool(session: nox.Session, module: str) -> None:
+    """A tool needs no torch in its own interpreter: for want of it, its workers share one virtualenv."""
     python = _python(session, "requirements.txt")
     try:
         # nox would send the tool's stderr to stdout, where it would spoil a table that is piped.
@@ -71,7 +72,7 @@ def lint(session: nox.Session) -> None:
     session.run(python, "-c", "from importlinter.cli import lint_imports_command; lint_imports_command()")
 
 
-@nox.session(venv_backend=_backend(*_RUNTIME, "asv"), reuse_venv=True)
+@nox.session(venv_backend=_backend("asv"), reuse_venv=True)
 def measure(session: nox.Session) -> None:
     """Measure HEAD and store the results: `asv run` with --set and --shard I/N."""
     _tool(session, "tracking.measure")
@@ -83,7 +84,19 @@ def merge(session: nox.Session) -> None:
     _tool(session, "tracking.merge")
 
 
-@nox.session(venv_backend=_backend(*_RUNTIME, "asv"), reuse_venv=True)
+@nox.session(venv_backend=_backend("rich"), reuse_venv=True)
+def bench(session: nox.Session) -> None:
+    """Time variants of the working tree side by side, on named cases or your own shapes."""
+    _tool(session, "tracking.bench")
+
+
+@nox.session(venv_backend="none")
+def report(session: nox.Session) -> None:
+    """Write stored times as CSV, one file a pass."""
+    _tool(session, "tracking.report")
+
+
+@nox.session(venv_backend=_backend("rich"), reuse_venv=True)
 def gate(session: nox.Session) -> None:
     """Time two commits in alternation, by default HEAD and the working tree, and fail on a regression."""
     _tool(session, "tracking.gate")

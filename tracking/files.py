@@ -12,14 +12,14 @@ ROOT = Path(__file__).resolve().parent.parent
 STATE = ROOT / ".asv"
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, *texts: str) -> None:
     """Whenever the process dies, the file holds either its old text or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # The tasks of an array may write one file at once, from several hosts.
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("w", encoding="utf-8", newline="") as file:
-            file.write(text)
+            file.writelines(texts)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

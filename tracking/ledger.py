@@ -117,17 +117,14 @@ class Ledger:
             raise stored.Damaged(path, "its samples or statistics are not numbers for each point") from None
         return cls(data, rows)
 
-    def text(self) -> str:
-        header = (
-            {"env_vars": {}, "durations": {}}
-            | self.header
-            | {"version": stored.RESULT_VERSION, "result_columns": _COLUMNS}
-        )
-        rows = ",".join(f"{json.dumps(name)}:{self.rows[name].text()}" for name in sorted(self.rows))
-        return f'{json.dumps(header, separators=(",", ":"), sort_keys=True)[:-1]},"results":{{{rows}}}}}'
-
     def write(self, path: Path) -> None:
-        write_atomically(path, self.text())
+        header: dict[str, Any] = {"env_vars": {}, "durations": {}} | self.header
+        header |= {"version": stored.RESULT_VERSION, "result_columns": _COLUMNS}
+        # In pieces: joining megabytes would take as long as writing them.
+        pieces = [json.dumps(header, separators=(",", ":"), sort_keys=True)[:-1], ',"results":{']
+        for index, name in enumerate(sorted(self.rows)):
+            pieces += [f"{',' if index else ''}{json.dumps(name)}:", self.rows[name].text()]
+        write_atomically(path, *pieces, "}}")
 
 
 def _entries(cell: Cell | None) -> Sequence[str]:

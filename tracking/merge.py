@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tracking import files, locks
+from tracking import files, locks, options
 from tracking.combine import Source, combine
 from tracking.interpreter import SetupError
 from tracking.ledger import Ledger
@@ -150,7 +150,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         problems = merge(parser.parse_args(arguments).directories, files.ROOT / "results")
     except SetupError as error:
-        parser.error(terminal_text(str(error)))
+        options.fail(error)
     for problem in problems:
         print(terminal_text(problem), file=sys.stderr)
     return int(bool(problems))

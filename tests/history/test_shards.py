@@ -20,6 +20,7 @@ from tracking.interpreter import Interpreter, SetupError
 from tracking.ledger import Cell, Ledger
 from tracking.messages import Missing, Point, all_missing
 from tracking.plugin.results import StoredResults, get_result_value
+from tracking.plugin.running import unmeasured
 
 COMMIT, SUITE = "ab" * 20, "forward.Gpu"
 SECONDS, RATIO, ERROR = (f"{SUITE}.track_{name}" for name in ("seconds", "ratio", "error"))
@@ -91,7 +92,7 @@ def test_saving_a_point_turns_no_other_case_into_text(tmp_path, monkeypatch):
     draw = random.Random(0)
     path = store(tmp_path, [(chosen, readings(chosen, draw)) for chosen in (point(), point("gqa-4096"))])
     ledger = Ledger.read(path)
-    ledger.text()
+    ledger.write(path)
     converted = []
     monkeypatch.setattr("tracking.ledger.to_json", lambda data, **how: converted.append(data) or to_json(data, **how))
     ledger.rows[SECONDS].put(("headline-1024", "fa2"), Cell.of_samples([1.0, 2.0, 3.0]))
@@ -253,3 +254,26 @@ def test_a_directory_without_results_is_refused(tmp_path, capsys):
         with pytest.raises(SystemExit, match="2"):
             merge.main([str(directory)])
         assert message in capsys.readouterr().err
+
+
+def test_a_shard_goes_on_from_its_own_file_and_from_what_is_merged(tmp_path, monkeypatch):
+    draw, (held, done, failed, new) = random.Random(0), (point(variant=name) for name in GRIDS[SUITE].variants[:4])
+    target = store(tmp_path / "results", [(held, readings(held, draw))])
+    before = target.read_bytes()
+    monkeypatch.setattr(shards, "SHARDS", tmp_path / "shards")
+    monkeypatch.setenv(shards.SHARD_VARIABLE, "2/3")
+    measurements = [(done, readings(done, draw)), (failed, all_missing(failed, Missing("failed", "wrong")))]
+    assert store(tmp_path / "results", measurements) == tmp_path / "shards/2-of-3/Card" / target.name
+    assert target.read_bytes() == before
+
+    results = StoredResults({"machine": "Card"}, {}, COMMIT, 1, "3.12", "checkout-py3.12", {})
+    results.load_data(str(tmp_path / "results"))
+    results.save(str(tmp_path / "results"))
+
+    def left(**options):
+        wanted = {SECONDS: {(each.case, each.variant) for each in (held, done, failed, new)}}
+        return {variant for _, variant in unmeasured(BENCHMARKS, results, wanted, **options)[SECONDS]}
+
+    assert left() == {failed.variant, new.variant}
+    assert left(skip_failed=True) == {new.variant}
+    assert len(left(again=True)) == 4

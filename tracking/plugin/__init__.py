@@ -2,12 +2,12 @@
 
 import asv
 from asv import util
-from asv.commands import find, publish, run
+from asv.commands import compare, continuous, find, publish, run
 from asv.environment import ExistingEnvironment
 from asv.machine import Machine
 from asv.results import Results
 
-from tracking.plugin import environment, publishing, results, running
+from tracking.plugin import comparing, environment, finding, publishing, results, running
 
 ASV_VERSION = "0.6.6"
 
@@ -22,6 +22,7 @@ def setup() -> None:
     ExistingEnvironment.run = environment.run_python
     run.Run.run = running.run
     publish.Publish.run = publishing.publish
-    for command in (run, find):
-        command.Results = results.StoredResults
-        command.run_benchmarks = running.run_benchmarks
+    run.Results = results.StoredResults
+    compare.Compare.run = comparing.compare
+    continuous.Continuous.run = comparing.continuous
+    find.Find.run = finding.find

@@ -79,7 +79,8 @@ class StoredResults(Results):
 
     def save(self, result_dir: str) -> None:
         """asv is done with the commit. Each point was saved as it came."""
-        self._lock.close()
+        if self.path is not None:
+            self._lock.close()
 
     def set_build_duration(self, value: float) -> None:
         """Nothing is built."""

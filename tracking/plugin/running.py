@@ -5,6 +5,7 @@ import functools
 import itertools
 import re
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
 from asv import util
@@ -32,7 +33,7 @@ def run(conf: Any, **options: Any) -> int | None:
     # A typo should not wait for torch to load.
     chosen_set()
     shard = shards.chosen_shard()
-    check_patterns(options.get("bench") or ())
+    options["bench"] = checked_patterns(options.get("bench") or ())
     # asv's own tests of what to skip would pass over a whole suite that was cut short, or had one failure.
     run_command.run_benchmarks = functools.partial(run_benchmarks, skip_failed=options.get("skip_failed", False))
     status = _stock_run(conf, **options | {"skip_successful": False, "skip_failed": False})
@@ -57,13 +58,7 @@ def run_benchmarks(
     if profile:
         raise util.UserError("--profile is not supported: it would profile the harness, and not a kernel.")
     wanted = selected(benchmarks)
-    todo = {}
-    for name, points in wanted.items():
-        results.check(benchmarks[name])
-        cells = results.cells(benchmarks[name]).items()
-        todo[name] = points - {
-            key for key, cell in cells if (skip_failed if cell.value is None else not append_samples)
-        }
+    todo = unmeasured(benchmarks, results, wanted, again=append_samples, skip_failed=skip_failed)
     if todo != wanted:
         log.info("Points that were measured before are kept; --append-samples measures them again.")
     elif not wanted:
@@ -72,6 +67,17 @@ def run_benchmarks(
     for name in benchmarks:
         results.errcode[name] = int(name in failed)
     return results
+
+
+def unmeasured(
+    benchmarks: Any, results: StoredResults, wanted: Selection, *, again: bool = False, skip_failed: bool = False
+) -> Selection:
+    todo = {}
+    for name, points in wanted.items():
+        results.check(benchmarks[name])
+        cells = results.cells(benchmarks[name]).items()
+        todo[name] = points - {key for key, cell in cells if (skip_failed if cell.value is None else not again)}
+    return todo
 
 
 def measure(
@@ -110,12 +116,20 @@ def chosen_set() -> str:
         raise util.UserError(str(error)) from None
 
 
-def check_patterns(patterns: Any) -> None:
+def refuse_shard(command: str) -> None:
+    if shards.chosen_shard():
+        raise util.UserError(f"asv {command} needs all of a commit's points: unset {shards.SHARD_VARIABLE}.")
+
+
+def checked_patterns(patterns: Sequence[str]) -> list[str]:
+    """A reading's whole name, as asv prints it, stands for itself. As a regular expression it would match nothing."""
+    patterns = [re.escape(text) if re.fullmatch(r"[\w.]+\('[\w.-]+', '\w+'\)", text) else text for text in patterns]
     for pattern in patterns:
         try:
             re.compile(pattern)
         except re.error as error:
             raise util.UserError(f"{pattern!r} is not a regular expression: {error}") from None
+    return patterns
 
 
 def selected(benchmarks: Any) -> Selection:

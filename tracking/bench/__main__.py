@@ -1,0 +1,131 @@
+"""The command line of `nox -s bench`."""
+
+import argparse
+import contextlib
+import dataclasses
+import os
+import sys
+import uuid
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from rich.console import Console
+
+from benchmarks.harness import own_shapes, sets
+from tracking import checkout, options, pool, selection, shards, spreadsheet
+from tracking.bench import table
+from tracking.bench.choice import Choice, cases_named, variants_named
+from tracking.files import ROOT
+from tracking.interpreter import SetupError, interpreter
+from tracking.messages import Point, Readings, has_failed
+from tracking.progress import Progress
+from tracking.text import terminal_text
+
+_INTERRUPTED = 130
+_UNLIMITED_WIDTH = 10_000
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="nox -s bench --",
+        description="Times variants of the working tree side by side. Lists take spaces or commas.",
+        epilog=own_shapes.GRAMMAR,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("named", nargs="*", metavar="SHAPE", help="a case's name, a pattern such as 'headline-*', or a shape as below")
+    add("--shapes", "--cases", nargs="+", action="extend", default=[], metavar="SHAPE", help="the same")
+    add("--variants", nargs="+", action="extend", default=[], metavar="NAME", help="variants and peers")
+    options.add_passes(parser, default="forward")
+    options.add_set_and_shard(parser)
+    add("-b", dest="patterns", type=selection.pattern, action="append", default=[], metavar="REGEX", help="as in asv")
+    add("--timeout", type=_seconds, metavar="SECONDS", help="a point's time limit (default: its suite's)")
+    add("--csv", type=Path, metavar="DIR", help="also write the CSV of `nox -s report` there")
+    add("--tag", default="working-tree", help="for the CSV's column of that name")
+    return parser
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def _choice(given: argparse.Namespace) -> Choice:
+    cases = cases_named(options.listed([*given.named, *given.shapes]))
+    set_name = given.set
+    if not set_name and (given.patterns or (given.shard and not cases)):
+        try:
+            set_name = sets.chosen_set()
+        except ValueError as error:
+            raise SetupError(str(error)) from None
+    variants, passes = variants_named(options.listed(given.variants)), options.passes_named(given.passes)
+    choice = Choice(cases, variants, passes, set_name, given.shard, given.patterns)
+    choice.check()
+    return choice
+
+
+def _say(line: str) -> None:
+    print(terminal_text(line), file=sys.stderr, flush=True)
+
+
+def _measure(points: Sequence[Point], measured: dict[Point, Readings]) -> None:
+    """Fills `measured` as it goes, so that an interruption leaves something to show."""
+    checkout.claim()
+    progress = Progress(len(points), _say)
+    with contextlib.closing(pool.measure(points, interpreter(), ROOT, on_prepared=progress.prepared)) as measurements:
+        for point, readings in measurements:
+            measured[point] = readings
+            seconds, why = table.figure(point, readings, "seconds"), table.missing(readings)
+            _say(f"{progress.finished(point)} {point}: {table.duration(seconds) if seconds else why and why.status}")
+            for line in why.output.splitlines() if why else ():
+                _say(f"    {line}")
+
+
+def _write_csv(measured: table.Measured, destination: Path, tag: str) -> None:
+    python, now = interpreter(), datetime.now(UTC)
+    run = spreadsheet.Run(uuid.uuid4(), tag, python.machine_name, [python.setup])
+    times = [
+        spreadsheet.Time(run, point.suite, point.case, point.variant, seconds, now)
+        for point, readings in sorted(measured.items(), key=lambda item: item[0].index)
+        if (seconds := table.figure(point, readings, "seconds"))
+    ]
+    for path in spreadsheet.write(times, destination, f"bench-{python.machine_name}-{now:%Y%m%dT%H%M%S}"):
+        _say(f"Wrote {path}")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    given = parser.parse_intermixed_args(arguments)
+    measured: dict[Point, Readings] = {}
+    status = 0
+    try:
+        choice = _choice(given)
+        if given.csv:
+            spreadsheet.prepare(given.csv)
+        # The lock of a processor is named after it.
+        os.environ[shards.SHARD_VARIABLE] = str(given.shard or "")
+        if not (points := choice.points(interpreter().device, _say)):
+            _say(f"Shard {given.shard} has none of the chosen points.")
+            return 0
+        try:
+            _measure([dataclasses.replace(point, timeout=given.timeout or point.timeout) for point in points], measured)
+        except KeyboardInterrupt:
+            _say(f"Interrupted after {len(measured)} of {len(points)} points.")
+            status = _INTERRUPTED
+        is_terminal = sys.stdout.isatty()
+        console = Console(force_terminal=is_terminal, width=None if is_terminal else _UNLIMITED_WIDTH, highlight=False)
+        table.show(console, measured, interpreter().machine_name)
+        if given.csv:
+            _write_csv(measured, given.csv, given.tag)
+    except SetupError as error:
+        options.fail(error)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return status or int(any(map(has_failed, measured.values())))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

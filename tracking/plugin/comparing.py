@@ -1,0 +1,196 @@
+"""`asv compare` and `asv continuous`. asv's own would list every point of every set, and judge by absolute times."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from asv import util
+from asv.benchmarks import Benchmarks
+from asv.commands.run import Run
+from asv.console import log
+from asv.environment import get_environments
+from asv.repo import NoSuchNameError, get_repo
+from asv.results import get_filename
+from tabulate import tabulate  # type: ignore[import-untyped]
+
+from tracking import options, stored
+from tracking.interpreter import SetupError
+from tracking.ledger import Cell, Ledger
+from tracking.notes import read_notes
+from tracking.plugin import running
+from tracking.plugin.changes import BETTER, BROKE, MENDED, SAME, WORSE, Change, Rule, changes
+from tracking.plugin.errors import as_user_errors
+from tracking.text import terminal_text
+
+_TITLES = {
+    "Benchmarks that have improved:": (BETTER, MENDED),
+    "Benchmarks that have stayed the same:": (SAME,),
+    "Benchmarks that have got worse:": (WORSE, BROKE),
+}
+
+
+@as_user_errors()
+def compare(
+    conf: Any, hash_1: str, hash_2: str, machine: str | None = None, env_spec: Sequence[str] = (), **style: Any
+) -> None:
+    """Prints a table for each machine and environment that has measured both commits."""
+    rule, repo, results = _rule(style), get_repo(conf), Path(conf.results_dir)
+    machines = sorted(path.name for path in results.glob("*") if path.is_dir())
+    if machine is not None and machine not in machines:
+        raise options.unknown("measured machine", machine, machines)
+    first, second = (_ledgers(results, machine, _hash(repo, name) or name) for name in (hash_1, hash_2))
+    shared = sorted(first.keys() & second.keys())
+    if env_spec:
+        names = {*env_spec}
+        if not names <= {environment for _, environment in first | second}:
+            names |= {environment.name for environment in get_environments(conf, env_spec, verbose=False)}
+        shared = [key for key in shared if key[1] in names]
+    if not shared:
+        places = (", ".join(map("/".join, side)) for side in (first, second))
+        message = "No chosen machine and environment has measured both commits. The first has {}; the second has {}."
+        raise util.UserError(terminal_text(message.format(*places)))
+    units = {name: benchmark["unit"] for name, benchmark in Benchmarks.load(conf).items()}
+    for key in shared:
+        _print_comparison(first[key], second[key], None, rule, units, style)
+
+
+@as_user_errors()
+def continuous(conf: Any, branch: str | None = None, base: str | None = None, **given: Any) -> int:
+    """Exits with 1 if a reading got worse, and with 2 if a point of `branch` failed."""
+    style = {key: given.pop(key) for key in ("factor", "use_stats", "split", "only_changed", "sort")}
+    rule, repo = _rule(style), get_repo(conf)
+    running.refuse_shard("continuous")
+    head = _known_hash(repo, branch or conf.branches[0])
+    parent = _known_hash(repo, base or f"{head}^")
+    ran: dict[str, Any] = {}
+    # With 2 some points failed, which the table shows.
+    if (status := Run.run(conf, range_spec=list(dict.fromkeys([head, parent])), _returns=ran, **given)) not in (
+        None,
+        2,
+    ):
+        return status
+    benchmarks, machine = ran["benchmarks"], ran["machine_params"]["machine"]
+    units, selected = {name: entry["unit"] for name, entry in benchmarks.items()}, running.selected(benchmarks)
+    found = []
+    for environment in ran["environments"]:
+        before, after = (
+            Path(conf.results_dir, get_filename(machine, each, environment.name)) for each in (parent, head)
+        )
+        found += _print_comparison(
+            (before, Ledger.read(before)), (after, Ledger.read(after)), selected, rule, units, style
+        )
+    marks = {change.mark for change in found}
+    if marks & {WORSE, BROKE}:
+        print("\nSOME BENCHMARKS HAVE CHANGED SIGNIFICANTLY.\nPERFORMANCE DECREASED.")
+    elif marks & {BETTER, MENDED}:
+        print("\nSOME BENCHMARKS HAVE CHANGED SIGNIFICANTLY.\nPERFORMANCE INCREASED.")
+    else:
+        print("\nBENCHMARKS NOT SIGNIFICANTLY CHANGED." if found else "\nNOTHING COULD BE COMPARED.")
+    return 2 if any(change.after and change.after.value is None for change in found) else int(WORSE in marks)
+
+
+def _rule(style: Mapping[str, Any]) -> Rule:
+    if not style["factor"] >= 1:
+        raise util.UserError(f"--factor is {style['factor']}; expected 1 or more, such as 1.05 for a change of 5%.")
+    return Rule(style["factor"], style["use_stats"])
+
+
+def _hash(repo: Any, name: str) -> str | None:
+    with contextlib.suppress(NoSuchNameError, util.ProcessError):
+        return repo.get_hash_from_name(name)
+    return None
+
+
+def _known_hash(repo: Any, name: str) -> str:
+    if (commit := _hash(repo, name)) is None:
+        raise util.UserError(f"Unknown commit {name!r}")
+    return commit
+
+
+def _ledgers(results: Path, machine: str | None, commit: str) -> dict[tuple[str, str], tuple[Path, Ledger]]:
+    """By machine and environment. `commit` may be the start of a hash that this clone lacks."""
+    found = {}
+    for path in sorted(results.glob("*/*-*.json")):
+        if machine in (None, path.parent.name) and commit and path.name.startswith(commit[:8]):
+            try:
+                ledger = Ledger.read(path)
+            except (stored.Damaged, SetupError) as error:
+                log.warning(terminal_text(f"{error}. It was skipped."))
+                continue
+            if ledger.header["commit_hash"].startswith(commit):
+                found[path.parent.name, ledger.header["env_name"]] = path, ledger
+    if not found:
+        raise util.UserError(terminal_text(f"Did not find results for commit {commit}"))
+    if len({ledger.header["commit_hash"] for _, ledger in found.values()}) > 1:
+        raise util.UserError(f"{commit} starts the hashes of several measured commits")
+    return found
+
+
+def _print_comparison(
+    first: tuple[Path, Ledger],
+    second: tuple[Path, Ledger],
+    only: running.Selection | None,
+    rule: Rule,
+    units: Mapping[str, str],
+    style: Mapping[str, Any],
+) -> list[Change]:
+    (_, before), (path, after) = first, second
+    found, others = changes(before, after, rule, only)
+    if style["sort"] == "ratio":
+        found.sort(key=lambda change: (change.mark != BROKE, -(change.ratio or 0)))
+    elif style["sort"] == "name":
+        found.sort(key=lambda change: change.name)
+    log.flush()
+    print("\n" + terminal_text(f"On {path.parent.name}, {after.header['env_name']}:"))
+    commits = (ledger.header["commit_hash"][:8] for ledger in (before, after))
+    header = ["Change", *map("{} [{}]".format, ("Before", "After"), commits), "Ratio", "Benchmark (Parameter)"]
+    every_mark = [mark for marks in _TITLES.values() for mark in marks]
+    for title, marks in _TITLES.items() if style["split"] else [("All benchmarks:", tuple(every_mark))]:
+        listed = [change for change in found if change.mark in marks]
+        if rows := [_row(change, rule, units) for change in listed if change.mark != SAME or not style["only_changed"]]:
+            print(f"\n{title}\n" if style["split"] or not style["only_changed"] else "")
+            print(tabulate(rows, header, tablefmt="github", disable_numparse=True))
+    worse, better = (sum(change.mark in marks for change in found) for marks in ((WORSE, BROKE), (BETTER, MENDED)))
+    print(f"\nOf {len(found)} readings, {worse} got worse and {better} got better.")
+    if noise := sum(_is_noise(change, rule) for change in found):
+        print(f"{noise} moved but do not count (~): within their noise, along with their reference, or a peer's.")
+    for reason, count in others.items():
+        print(f"Left out: {count} reading(s) {reason}.")
+    _print_losses(before, after, path, only)
+    return found
+
+
+def _print_losses(before: Ledger, after: Ledger, path: Path, only: running.Selection | None) -> None:
+    """Why a point that had a value has none now. A refusal is no failure, but should not pass unseen."""
+    try:
+        missing = read_notes(path)["missing"]
+    except (stored.Damaged, SetupError) as error:
+        print(terminal_text(f"{error}. It was skipped."))
+        return
+    lost = {
+        f"{name.rpartition('.')[0]}({case}, {variant})"
+        for name, row in before.rows.items()
+        for case, variant in row.measured - (after.rows[name].measured if name in after.rows else set())
+        if only is None or (case, variant) in only.get(name, ())
+    }
+    for point in sorted(lost & missing.keys()):
+        print(terminal_text(f"Now {missing[point]['status']}: {point}: {missing[point]['reason']}"))
+
+
+def _is_noise(change: Change, rule: Rule) -> bool:
+    return change.mark == SAME and change.ratio is not None and not 1 / rule.factor <= change.ratio <= rule.factor
+
+
+def _row(change: Change, rule: Rule, units: Mapping[str, str]) -> list[str]:
+    ratio = "n/a" if change.ratio is None else f"{'~' * _is_noise(change, rule)}{change.ratio:.3f}"
+    values = (shown(cell, units.get(change.benchmark)) for cell in (change.before, change.after))
+    return [change.mark, *values, ratio, terminal_text(change.name)]
+
+
+def shown(cell: Cell | None, unit: str | None) -> str:
+    if cell is None or cell.value is None:
+        return "failed" if cell else "n/a"
+    spread = None if cell.q_25 is None or cell.q_75 is None else (cell.q_75 - cell.q_25) / 2
+    value = cell.value if isinstance(cell.value, int) else float(f"{cell.value:.4g}")
+    return util.human_value(value, unit, err=spread)

@@ -1,0 +1,139 @@
+"""`asv find`. asv's own would be led by skipped and unselected points, and never looks before the range."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from asv import util
+from asv.benchmarks import Benchmarks
+from asv.commands.setup import Setup
+from asv.console import log
+from asv.machine import Machine
+from asv.repo import NoSuchNameError, get_repo
+
+from benchmarks.harness.sets import Point
+from tracking.ledger import Cell
+from tracking.plugin import running
+from tracking.plugin.changes import BETTER, WORSE, Rule, is_ours
+from tracking.plugin.comparing import shown
+from tracking.plugin.errors import as_user_errors
+from tracking.plugin.results import StoredResults
+from tracking.text import terminal_text
+
+Key = tuple[str, Point]  # a benchmark, and one of its points
+Read = Callable[[str, Sequence[Key]], dict[Key, Cell]]  # gives a commit's values
+
+# Ratios on an idle card repeat to about one per cent.
+_RULE = Rule(factor=1.02)
+
+
+@as_user_errors()
+def find(conf: Any, range_spec: str, bench: str, invert: bool = False, skip_save: bool = False, **given: Any) -> int:
+    """Exits with 1 if the range has no such change."""
+    running.chosen_set()
+    running.refuse_shard("find")
+    patterns, repo = running.checked_patterns([bench]), get_repo(conf)
+    commits = _commits(repo, range_spec)
+    machine = Machine.load(machine_name=given.get("machine"))
+    env, *_ = Setup.run(conf=conf, env_spec=given.get("env_spec"))
+    if not env.can_install_project():
+        raise util.UserError("asv find measures commits, so it cannot use an existing environment.")
+    benchmarks = Benchmarks.discover(conf, repo, [env], commits[-1:], regex=patterns)
+    if not benchmarks:
+        raise util.UserError(f"No benchmark matches {bench!r}.")
+    selected = running.selected(benchmarks)
+    keys = _telling(selected, bench)
+    if not skip_save:
+        machine.save(conf.results_dir)
+
+    def read(commit: str, wanted: Sequence[Key]) -> dict[Key, Cell]:
+        log.info(terminal_text(f"For {conf.project} commit {repo.get_decorated_hash(commit, 8)}:"))
+        params = {**vars(machine), "python": env.python, **env.requirements}
+        results = StoredResults(params, env.requirements, commit, repo.get_date(commit), env.python, env.name, {})
+        if not skip_save:
+            results.load_data(conf.results_dir)
+        # A point's other selected readings come from the same measurement.
+        points = {(name.rpartition(".")[0], point) for name, point in wanted}
+        todo = {
+            name: {point for point in chosen if (name.rpartition(".")[0], point) in points}
+            for name, chosen in selected.items()
+        }
+        env.install_project(conf, repo, commit)
+        with log.indent():
+            running.measure(benchmarks, env, results, running.unmeasured(benchmarks, results, todo))
+        results.save(conf.results_dir)
+        cells = {(name, point): cell for name in selected for point, cell in results.cells(benchmarks[name]).items()}
+        return {key: cells[key] for key in wanted if key in cells and cells[key].value is not None}
+
+    direction = "improvement" if invert else "regression"
+    if (found := search(commits, keys, read, invert=invert)) is None:
+        log.info(f"No {direction} of 2% or more found: the two ends of the range agree within their noise.")
+        return 1
+    (name, point), (first, before), (last, after) = found
+    values = (shown(cell, benchmarks[name]["unit"]) for cell in (before, after))
+    log.info("{} went from {} to {}".format(f"{name}{point!r}", *values))
+    if untested := commits[commits.index(first) + 1 : commits.index(last)]:
+        log.warning(
+            f"It has no value at {', '.join(commit[:8] for commit in untested)}, which may be the cause instead."
+        )
+    log.info(terminal_text(f"Greatest {direction} found: {repo.get_decorated_hash(last, 8)}"))
+    return 0
+
+
+def search(
+    commits: Sequence[str], keys: Sequence[Key], read: Read, *, invert: bool = False
+) -> tuple[Key, tuple[str, Cell], tuple[str, Cell]] | None:
+    """Bisects on the reading that rose most between the ends. Commits without a value are passed over."""
+    left = list(commits)
+
+    def end(index: int) -> dict[Key, Cell]:
+        while len(left) > 1:
+            if cells := read(left[index], keys):
+                return cells
+            del left[index]
+        raise util.UserError("Fewer than two commits of the range have a value for these points.")
+
+    def rise(before: Cell, after: Cell) -> float:
+        # A count, such as of spilled bytes, may be 0.
+        low, high = (math.log(cell.value or 1e-30) for cell in (before, after))
+        return low - high if invert else high - low
+
+    last = end(-1)
+    keys = list(last)
+    first = end(0)
+    changed = [key for key in first if _RULE.mark(first[key], last[key]) == (BETTER if invert else WORSE)]
+    if not changed:
+        return None
+    key = max(changed, key=lambda key: rise(first[key], last[key]))
+    before, after = first[key], last[key]
+    while len(left) > 2:
+        middle = len(left) // 2
+        if (cell := read(left[middle], [key]).get(key)) is None:
+            del left[middle]
+        elif rise(before, cell) >= rise(cell, after):
+            left, after = left[: middle + 1], cell
+        else:
+            left, before = left[middle:], cell
+    return key, (left[0], before), (left[1], after)
+
+
+def _commits(repo: Any, range_spec: str) -> list[str]:
+    """Oldest first, from the commit before the range: its first commit may be the one."""
+    try:
+        commits = repo.get_hashes_from_range(range_spec)[::-1]
+    except (util.ProcessError, ValueError):
+        raise util.UserError(f"{range_spec!r} is not a range of commits, such as HEAD~20..HEAD.") from None
+    if not commits:
+        raise util.UserError("No commit hashes selected")
+    with contextlib.suppress(NoSuchNameError):
+        commits.insert(0, repo.get_hash_from_parent(commits[0]))
+    return commits
+
+
+def _telling(selected: running.Selection, bench: str) -> list[Key]:
+    """Of all that the pattern selects: our own variants, and their ratios or else their times."""
+    keys = [(name, point) for name, points in sorted(selected.items()) for point in sorted(points)]
+    keys = [key for key in keys if is_ours(*key)] or keys
+    endings = (bench, ".track_ratio", ".track_seconds", "")
+    return next(filter(None, ([key for key in keys if key[0].endswith(ending)] for ending in endings)))
