@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from benchmarks.harness.dtypes import E4M3, ITEMSIZE, result_itemsize
+from benchmarks.harness.dtypes import E4M3 as E4M3
+from benchmarks.harness.dtypes import E5M2 as E5M2
+from benchmarks.harness.dtypes import ITEMSIZE, result_itemsize
 
 # An H100's peak FLOP/s over its peak bytes a second.
 _FLOPS_A_BYTE = 300

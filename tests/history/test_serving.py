@@ -11,9 +11,8 @@ import pytest
 import torch
 
 from benchmarks.harness import cache_cases, cache_peers, cases, checks, measure, peers, subject, timer
-from benchmarks.harness.cache_cases import CacheCase
+from benchmarks.harness.cache_cases import E4M3, E5M2, CacheCase
 from benchmarks.harness.cases import CASES, Pass, shape
-from benchmarks.harness.dtypes import E4M3, E5M2
 from benchmarks.harness.inputs import make_inputs
 from benchmarks.harness.passes import make_call
 from benchmarks.harness.suite import Skip
