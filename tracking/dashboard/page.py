@@ -18,8 +18,6 @@ _SCRIPTS = (
     *("dom", "format", "model", "address", "controls", "table", "chart", "parts"),
     *("changes", "standing", "curves", "lengths", "flex", "missing", "overview", "main"),
 )
-# Without this hint, Chromium parses Plotly's nested functions once for each level.
-_COMPILE_AT_ONCE = "//# allFunctionsCalledOnLoad\n"
 
 
 def write(history: History, html_dir: Path) -> None:
@@ -30,7 +28,7 @@ def render(history: History) -> str:
     # `asv run` imports this module too, and has no need of Plotly.
     from plotly.offline import get_plotlyjs
 
-    plotly = _inside_script(_COMPILE_AT_ONCE + get_plotlyjs())
+    plotly = _inside_script(get_plotlyjs())
     script = _inside_script('(() => {\n"use strict";\n' + "\n".join(_read(f"{name}.js") for name in _SCRIPTS) + "})();")
     return string.Template(_read("page.html")).substitute(
         script_hashes=" ".join(map(_hash, (plotly, script))),
