@@ -21,7 +21,12 @@ function viewAddress(machine, view, filters = {}) {
 
 function curveAddress(point, filters = {}) {
   const { suite, variant } = point;
-  return viewAddress(point.machine, "curves", { suite: suite.name, case: point.case.name, variant: variant.name, ...filters });
+  return viewAddress(point.machine, "curves", {
+    suite: suite.name,
+    case: point.case.name,
+    variant: variant.name,
+    ...filters,
+  });
 }
 
 function changeAddress(change) {

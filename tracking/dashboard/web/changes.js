@@ -1,9 +1,17 @@
 // Regressions and gains, in the order that `changes.py` ranked them.
 
 const KIND_NAMES = new Map([
-  ["status", "Failures"], ["time", "Time"], ["memory", "Memory"], ["error", "Error"], ["compile", "Compile figures"],
+  ["status", "Failures"],
+  ["time", "Time"],
+  ["memory", "Memory"],
+  ["error", "Error"],
+  ["compile", "Compile figures"],
 ]);
-const STATUS_CHANGES = new Map([["failed", "now fails"], ["skipped", "now skipped"], ["works", "works again"]]);
+const STATUS_CHANGES = new Map([
+  ["failed", "now fails"],
+  ["skipped", "now skipped"],
+  ["works", "works again"],
+]);
 
 function changesView(machine, controls) {
   const ours = machine.points.filter((point) => point.isOurs);
@@ -13,32 +21,65 @@ function changesView(machine, controls) {
   if (machine.commits.length < 2) return card("No changes yet", "", onlyOneCommit());
 
   const changes = machine.changes.filter(
-    (change) => points.has(change.point) && (kind === null || change.kind === kind) && (run === null || change.run === run),
+    (change) =>
+      points.has(change.point) && (kind === null || change.kind === kind) && (run === null || change.run === run),
   );
   const isFiltered = points.size < ours.length || kind !== null || run !== null;
   const section = (name, title, rows, aside) => {
-    const none = empty(`None ${isFiltered ? "with these filters" : `in ${counted(machine.commits.length, "measured commit")}`}.`);
+    const none = empty(
+      `None ${isFiltered ? "with these filters" : `in ${counted(machine.commits.length, "measured commit")}`}.`,
+    );
     const content = rows.length ? changeTable(controls, name, rows) : none;
     return card(`${title} (${rows.length})`, aside, content);
   };
   const counting = changes.filter((change) => change.counts);
   return [
-    section("regressions", "Regressions", counting.filter((change) => change.isWorse), "Those that still hold come first: failures, then times, then other figures"),
-    timeline(machine, counting.filter((change) => change.kind === "time")),
-    section("gains", "Gains", counting.filter((change) => !change.isWorse), ""),
-    section("dismissed", "Not counted", changes.filter((change) => !change.counts), "Steps that another host could cause, or that the reference made"),
+    section(
+      "regressions",
+      "Regressions",
+      counting.filter((change) => change.isWorse),
+      "Those that still hold come first: failures, then times, then other figures",
+    ),
+    timeline(
+      machine,
+      counting.filter((change) => change.kind === "time"),
+    ),
+    section(
+      "gains",
+      "Gains",
+      counting.filter((change) => !change.isWorse),
+      "",
+    ),
+    section(
+      "dismissed",
+      "Not counted",
+      changes.filter((change) => !change.counts),
+      "Steps that another host could cause, or that the reference made",
+    ),
   ];
 }
 
 function onlyOneCommit() {
-  return empty("A change needs two measured commits, and this machine has one. Measure more with ", el("code", "asv run HEAD~5..HEAD"), ".");
+  return empty(
+    "A change needs two measured commits, and this machine has one. Measure more with ",
+    el("code", "asv run HEAD~5..HEAD"),
+    ".",
+  );
 }
 
 function changeTable(controls, name, changes, pageSize = name === "regressions" ? 25 : 10) {
   const columns = [
     { title: "Change", cell: (change) => [changeBadge(change), el("small", changeDetail(change))] },
-    { title: "Case", cell: (change) => [caseLink(change.point, changeAddress(change)), el("small", change.point.suite.name)], sort: (change) => change.point.case.name },
-    { title: "Variant", cell: (change) => variantLabel(change.point.variant.name), sort: (change) => change.point.variant.name },
+    {
+      title: "Case",
+      cell: (change) => [caseLink(change.point, changeAddress(change)), el("small", change.point.suite.name)],
+      sort: (change) => change.point.case.name,
+    },
+    {
+      title: "Variant",
+      cell: (change) => variantLabel(change.point.variant.name),
+      sort: (change) => change.point.variant.name,
+    },
     { title: "Commit", style: "prose", cell: culprit, sort: (change) => change.run },
     { title: "Against the noise", cell: againstNoise },
     { title: "Since then", cell: sinceThen },
@@ -55,7 +96,8 @@ function changeBadge(change) {
 }
 
 function changeDetail({ kind, point, run, figure, before, after }) {
-  if (kind === "status") return el("span", { title: point.absences.get(run)?.reason }, clipped(point.absences.get(run)?.reason ?? "", 48));
+  if (kind === "status")
+    return el("span", { title: point.absences.get(run)?.reason }, clipped(point.absences.get(run)?.reason ?? "", 48));
   return `${figure.label}: ${quantity(figure, before)} → ${quantity(figure, after)}`;
 }
 
@@ -65,8 +107,22 @@ function culprit({ point, since, run }) {
   const count = found.index - old.index;
   if (count === 1) return commitLabel(found);
   const list = el("ul");
-  const toggle = () => fill(list, COMMITS.slice(old.index + 1, found.index + 1).reverse().map((commit) => el("li", commitLabel(commit))));
-  return [commitLabel(found), el("details", { toggle }, el("summary", `or another of the ${count} commits in ${old.short}..${found.short}`), list)];
+  const toggle = () =>
+    fill(
+      list,
+      COMMITS.slice(old.index + 1, found.index + 1)
+        .reverse()
+        .map((commit) => el("li", commitLabel(commit))),
+    );
+  return [
+    commitLabel(found),
+    el(
+      "details",
+      { toggle },
+      el("summary", `or another of the ${count} commits in ${old.short}..${found.short}`),
+      list,
+    ),
+  ];
 }
 
 function againstNoise({ kind, verdict, before, after, noise, figure }) {
@@ -74,7 +130,11 @@ function againstNoise({ kind, verdict, before, after, noise, figure }) {
   if (kind !== "time") return el("span.faint", "None in this figure");
   if (verdict === "reference") return ["The reference moved", el("small", "and the variant did not")];
   const multiple = Math.abs(Math.log(after / before)) / Math.log1p(noise);
-  const remarks = [`noise ±${percent(noise)}`, verdict === "gradual" && "in small steps", figure.kind === "time" && "no reference"];
+  const remarks = [
+    `noise ±${percent(noise)}`,
+    verdict === "gradual" && "in small steps",
+    figure.kind === "time" && "no reference",
+  ];
   const text = verdict === "noise" ? "Within it" : `${multiple.toFixed(1)}× the noise`;
   return [text, el("small", remarks.filter(Boolean).join(", "))];
 }
@@ -93,17 +153,35 @@ function timeline(machine, changes) {
   const traces = [...grouped(changes, (change) => change.point.variant)].map(([variant, own]) => ({
     ...lineStyle(variant),
     mode: "markers",
-    marker: { color: variant.colour, size: 11, opacity: 0.85, symbol: own.map((change) => (change.isWorse ? "triangle-up" : "triangle-down")) },
+    marker: {
+      color: variant.colour,
+      size: 11,
+      opacity: 0.85,
+      symbol: own.map((change) => (change.isWorse ? "triangle-up" : "triangle-down")),
+    },
     x: own.map((change) => placeOf(machine.commits[change.run])),
     y: own.map((change) => 100 * (change.after / change.before - 1)),
     customdata: own.map(changeAddress),
     hovertext: own.map(({ point, run, before, after }) => {
       const { short, subject } = machine.commits[run];
-      return hoverText(`${signedPercent(before, after)} time: ${variant.name}`, `${point.suite.name} ${point.case.name}`, `${short} ${subject}`);
+      return hoverText(
+        `${signedPercent(before, after)} time: ${variant.name}`,
+        `${point.suite.name} ${point.case.name}`,
+        `${short} ${subject}`,
+      );
     }),
   }));
-  const yaxis = axis("Change in time", { ticksuffix: "%", rangemode: "tozero", zeroline: true, zerolinecolor: themeColour("faint") });
+  const yaxis = axis("Change in time", {
+    ticksuffix: "%",
+    rangemode: "tozero",
+    zeroline: true,
+    zerolinecolor: themeColour("faint"),
+  });
   const legend = { orientation: "h", x: 0, y: 1, yanchor: "bottom" };
   const layout = { xaxis: settings, yaxis, showlegend: true, legend };
-  return card("Steps in time", "Above the line is slower. Click a mark for its curve", chart("Steps in time by commit", traces, layout, 300 + labelHeight));
+  return card(
+    "Steps in time",
+    "Above the line is slower. Click a mark for its curve",
+    chart("Steps in time by commit", traces, layout, 300 + labelHeight),
+  );
 }

@@ -9,7 +9,10 @@ function plain(text) {
 }
 
 function hoverText(...lines) {
-  return lines.filter(Boolean).map((line) => plain(clipped(line, Math.min(100, Math.floor(innerWidth / 9))))).join("<br>");
+  return lines
+    .filter(Boolean)
+    .map((line) => plain(clipped(line, Math.min(100, Math.floor(innerWidth / 9)))))
+    .join("<br>");
 }
 
 function themeColour(name) {
@@ -18,7 +21,14 @@ function themeColour(name) {
 
 function axis(title, settings = {}) {
   const line = themeColour("line");
-  return { title: { text: plain(title), standoff: 10 }, gridcolor: line, linecolor: line, zeroline: false, automargin: true, ...settings };
+  return {
+    title: { text: plain(title), standoff: 10 },
+    gridcolor: line,
+    linecolor: line,
+    zeroline: false,
+    automargin: true,
+    ...settings,
+  };
 }
 
 /** An axis with a place for each of these commits, a function that gives a commit's place, and the room that its labels need. */
@@ -55,7 +65,16 @@ function lineStyle(variant, isCrowded = false) {
 function levelLine(y, text) {
   const colour = themeColour("faint");
   const label = { text: plain(text), textposition: "start", yanchor: "bottom", font: { size: 11, color: colour } };
-  return { type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color: colour, width: 1, dash: "dash" }, label };
+  return {
+    type: "line",
+    xref: "paper",
+    x0: 0,
+    x1: 1,
+    y0: y,
+    y1: y,
+    line: { color: colour, width: 1, dash: "dash" },
+    label,
+  };
 }
 
 /** An element that `drawCharts` fills once it is on the page. A click on a point follows its `customdata`, an address. */

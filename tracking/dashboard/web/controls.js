@@ -21,7 +21,13 @@ class Controls {
 
   /** Another filter means other rows, so tables return to their first page. */
   filter(changes, how) {
-    this.go(addressOf(changes, [...currentFilters()].filter(([name]) => !name.endsWith("-page"))), how);
+    this.go(
+      addressOf(
+        changes,
+        [...currentFilters()].filter(([name]) => !name.endsWith("-page")),
+      ),
+      how,
+    );
   }
 
   /** The values of a filter that `resolve` knows, as it gives them. */
@@ -63,7 +69,8 @@ class Controls {
   commit(machine, label, runs, all) {
     const commits = runs.map((run) => machine.commits[run]).reverse();
     const options = commits.map((commit) => [commit.short, `${commit.short} ${clipped(commit.subject, 60)}`]);
-    const resolve = (text) => commits.find((commit) => text.length >= 4 && commit.hash.startsWith(text.toLowerCase()))?.short;
+    const resolve = (text) =>
+      commits.find((commit) => text.length >= 4 && commit.hash.startsWith(text.toLowerCase()))?.short;
     const short = this.select("commit", label, options, { all, resolve });
     return runs.findLast((run) => machine.commits[run].short === short) ?? null;
   }
@@ -94,7 +101,11 @@ class Controls {
       this.change({ variant: next.length ? next : names });
     };
     const chips = names.map((name) =>
-      el("button", { id: `variant-${name}`, "aria-pressed": chosen.includes(name), click: () => toggle(name) }, variantLabel(name)),
+      el(
+        "button",
+        { id: `variant-${name}`, "aria-pressed": chosen.includes(name), click: () => toggle(name) },
+        variantLabel(name),
+      ),
     );
     const every = el("button.every", { id: "every-variant", click: () => this.change({ variant: names }) }, "Show all");
     this.elements.push(el("fieldset.chips", el("legend", "Variants and peers"), chips, names.length > 1 && every));

@@ -8,30 +8,74 @@ const MOST_MARKS = 120;
 function curvesView(machine, controls) {
   if (!machine.points.length) return card("No curves yet", "", noTimes(machine));
   const suite = SUITES.get(controls.select("suite", "Suite", unique(machine.points.map((point) => point.suite.name))));
-  const byCase = grouped(machine.points.filter((point) => point.suite === suite), (point) => point.case.name);
-  const [fullest] = sortedBy([...byCase.keys()], (name) => byCase.get(name).reduce((sum, point) => sum + point.runs.length, 0), -1);
+  const byCase = grouped(
+    machine.points.filter((point) => point.suite === suite),
+    (point) => point.case.name,
+  );
+  const [fullest] = sortedBy(
+    [...byCase.keys()],
+    (name) => byCase.get(name).reduce((sum, point) => sum + point.runs.length, 0),
+    -1,
+  );
   const points = byCase.get(controls.select("case", "Case", [...byCase.keys()], { fallback: fullest }));
   const case_ = points[0].case;
 
-  const names = [...suite.figures.keys()].flatMap((name) => (name === "seconds" && case_.work ? [name, "rate"] : [name]));
-  const fallback = suite.isLimits && case_.work ? "rate" : names.find((name) => points.some((point) => point.has(name)));
+  const names = [...suite.figures.keys()].flatMap((name) =>
+    name === "seconds" && case_.work ? [name, "rate"] : [name],
+  );
+  const fallback =
+    suite.isLimits && case_.work ? "rate" : names.find((name) => points.some((point) => point.has(name)));
   const options = names.map((name) => [name, figureOf(suite, case_, name).label]);
   const figure = figureOf(suite, case_, controls.select("figure", "Figure", options, { fallback }));
-  const isLog = controls.select("scale", "Scale", [["linear", "Linear"], ["log", "Logarithmic"]]) === "log";
+  const isLog =
+    controls.select("scale", "Scale", [
+      ["linear", "Linear"],
+      ["log", "Logarithmic"],
+    ]) === "log";
   const runs = unique(points.flatMap((point) => point.triedRuns)).sort((a, b) => a - b);
   const marked = controls.commit(machine, "Mark a commit", runs, "None");
-  const chosen = controls.variants(points.map((point) => point.variant.name), nearTheBest(points, figure));
+  const chosen = controls.variants(
+    points.map((point) => point.variant.name),
+    nearTheBest(points, figure),
+  );
   const shown = points.filter((point) => chosen.includes(point.variant.name));
 
   const changes = machine.changes.filter((change) => shown.includes(change.point));
   const steps = changes.filter((change) => change.counts && change.figure === figure && change.kind !== "status");
   const hasValues = shown.some((point) => point.has(figure.name));
-  const plot = hasValues ? curveChart(machine, shown, figure, { runs, marked, isLog, steps }) : empty("None of these variants has this figure. The table below says why.");
+  const plot = hasValues
+    ? curveChart(machine, shown, figure, { runs, marked, isLog, steps })
+    : empty("None of these variants has this figure. The table below says why.");
   const absent = machine.commits.length - runs.length;
-  const why = el("a", { href: viewAddress(machine, "missing", { suite: suite.name, case: case_.name, commit: lastWithout(machine, runs)?.short }) }, "See why");
+  const why = el(
+    "a",
+    {
+      href: viewAddress(machine, "missing", {
+        suite: suite.name,
+        case: case_.name,
+        commit: lastWithout(machine, runs)?.short,
+      }),
+    },
+    "See why",
+  );
   return [
-    card(case_.name, case_.shape, plot, hasValues && curveKey(figure, case_), absent > 0 && note(`This case is missing from ${counted(absent, "other measured commit")}. `, why)),
-    changes.some((change) => change.counts) && card("Regressions and gains", "", changeTable(controls, "changes", changes.filter((change) => change.counts))),
+    card(
+      case_.name,
+      case_.shape,
+      plot,
+      hasValues && curveKey(figure, case_),
+      absent > 0 && note(`This case is missing from ${counted(absent, "other measured commit")}. `, why),
+    ),
+    changes.some((change) => change.counts) &&
+      card(
+        "Regressions and gains",
+        "",
+        changeTable(
+          controls,
+          "changes",
+          changes.filter((change) => change.counts),
+        ),
+      ),
     card("By commit", figure.label, curveTable(machine, controls, shown, figure, runs, marked)),
   ];
 }
@@ -44,7 +88,8 @@ function lastWithout(machine, runs) {
 function nearTheBest(points, figure) {
   const lastOf = (point) => point.value(figure.name, point.runs.at(-1));
   const best = Math.min(...points.map(lastOf).filter(Boolean));
-  const isFar = (point) => ["ratio", "time"].includes(figure.kind) && lastOf(point) > FAR_BEHIND * best && !point.variant.peer;
+  const isFar = (point) =>
+    ["ratio", "time"].includes(figure.kind) && lastOf(point) > FAR_BEHIND * best && !point.variant.peer;
   const near = points.filter((point) => !isFar(point));
   return (near.some((point) => point.isOurs) ? near : points).map((point) => point.variant.name);
 }
@@ -62,11 +107,18 @@ function curveKey(figure, case_) {
 
 function curveChart(machine, points, figure, { runs, marked, isLog, steps }) {
   const { settings, placeOf, labelHeight } = commitAxis(runs.map((run) => machine.commits[run]));
-  const largest = Math.max(...points.map((point) => point.runs.reduce((most, run) => Math.max(most, point.value(figure.name, run)), 0)));
+  const largest = Math.max(
+    ...points.map((point) => point.runs.reduce((most, run) => Math.max(most, point.value(figure.name, run)), 0)),
+  );
   const [size, unit] = scaleOf(figure, figure.kind === "compile" ? 1 : largest);
   const frame = { figure, size, x: (run) => placeOf(machine.commits[run]) };
   const strips = points.map((point) => absenceTrace(point, frame)).filter((trace) => trace.x.length);
-  const traces = [...points.flatMap((point) => bandTraces(point, frame)), ...points.map((point) => lineTrace(point, frame)), ringTrace(steps, frame), ...strips];
+  const traces = [
+    ...points.flatMap((point) => bandTraces(point, frame)),
+    ...points.map((point) => lineTrace(point, frame)),
+    ringTrace(steps, frame),
+    ...strips,
+  ];
   const layout = {
     xaxis: { ...settings, anchor: strips.length ? "y2" : "y" },
     yaxis: axis(unit ? `${figure.label} (${unit})` : figure.label, {
@@ -83,7 +135,18 @@ function curveChart(machine, points, figure, { runs, marked, isLog, steps }) {
 
 function markedColumn(place) {
   const colour = themeColour("link");
-  return { type: "rect", layer: "below", yref: "paper", y0: 0, y1: 1, x0: place - 0.5, x1: place + 0.5, fillcolor: colour, opacity: 0.15, line: { color: colour, width: 2 } };
+  return {
+    type: "rect",
+    layer: "below",
+    yref: "paper",
+    y0: 0,
+    y1: 1,
+    x0: place - 0.5,
+    x1: place + 0.5,
+    fillcolor: colour,
+    opacity: 0.15,
+    line: { color: colour, width: 2 },
+  };
 }
 
 function commitHover(point, run, ...lines) {
@@ -122,17 +185,19 @@ function bandTraces(point, { figure, size, x }) {
     [null, null],
   ]);
   const tint = `${point.variant.colour}2e`;
-  return [{
-    type: "scatter",
-    mode: "lines",
-    x: outline.map(([place]) => place),
-    y: outline.map(([, value]) => value),
-    fill: "toself",
-    fillcolor: tint,
-    // A lone point's band has no area, and shows as its outline.
-    line: { color: tint, width: banded.some((stretch) => stretch.length > 1) ? 1 : 12 },
-    hoverinfo: "skip",
-  }];
+  return [
+    {
+      type: "scatter",
+      mode: "lines",
+      x: outline.map(([place]) => place),
+      y: outline.map(([, value]) => value),
+      fill: "toself",
+      fillcolor: tint,
+      // A lone point's band has no area, and shows as its outline.
+      line: { color: tint, width: banded.some((stretch) => stretch.length > 1) ? 1 : 12 },
+      hoverinfo: "skip",
+    },
+  ];
 }
 
 function ringTrace(steps, { figure, size, x }) {
@@ -141,7 +206,12 @@ function ringTrace(steps, { figure, size, x }) {
     mode: "markers",
     x: steps.map((step) => x(step.run)),
     y: steps.map((step) => step.point.value(figure.name, step.run) / size),
-    marker: { symbol: "circle-open", size: 15, line: { width: 2 }, color: steps.map((step) => themeColour(step.isWorse ? "bad" : "good")) },
+    marker: {
+      symbol: "circle-open",
+      size: 15,
+      line: { width: 2 },
+      color: steps.map((step) => themeColour(step.isWorse ? "bad" : "good")),
+    },
     hoverinfo: "skip",
   };
 }
@@ -154,8 +224,14 @@ function absenceTrace(point, { figure, x }) {
     yaxis: "y2",
     x: absences.map(([run]) => x(run)),
     y: absences.map(() => plain(point.variant.name)),
-    marker: { color: point.variant.colour, size: 8, symbol: absences.map(([, { status }]) => (status === "failed" ? "x" : "circle-open")) },
-    hovertext: absences.map(([run, { status, reason }]) => commitHover(point, run, `${point.variant.name} ${status}`, reason)),
+    marker: {
+      color: point.variant.colour,
+      size: 8,
+      symbol: absences.map(([, { status }]) => (status === "failed" ? "x" : "circle-open")),
+    },
+    hovertext: absences.map(([run, { status, reason }]) =>
+      commitHover(point, run, `${point.variant.name} ${status}`, reason),
+    ),
   };
 }
 
@@ -167,8 +243,17 @@ function curveTable(machine, controls, points, figure, runs, marked) {
     return [quantity(figure, value), low < high && el("small", `±${percent((high - low) / 2 / value)}`)];
   };
   const columns = [
-    { title: "Commit", style: "prose", cell: (run) => [commitLabel(machine.commits[run]), el("small", day(machine.commits[run].date))] },
-    ...points.map((point) => ({ title: point.variant.name, label: variantLabel(point.variant.name), style: "number", cell: (run) => cell(point, run) })),
+    {
+      title: "Commit",
+      style: "prose",
+      cell: (run) => [commitLabel(machine.commits[run]), el("small", day(machine.commits[run].date))],
+    },
+    ...points.map((point) => ({
+      title: point.variant.name,
+      label: variantLabel(point.variant.name),
+      style: "number",
+      cell: (run) => cell(point, run),
+    })),
   ];
   return table(controls, "values", columns, [...runs].reverse(), { pageSize: 25, start: marked });
 }

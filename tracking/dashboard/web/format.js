@@ -2,13 +2,30 @@
 
 const DASH = "–";
 const SCALES = new Map([
-  ["seconds", [[1, "s"], [1e-3, "ms"], [1e-6, "µs"]]],
-  ["bytes", [[2 ** 30, "GiB"], [2 ** 20, "MiB"], [2 ** 10, "KiB"], [1, "B"]]],
+  [
+    "seconds",
+    [
+      [1, "s"],
+      [1e-3, "ms"],
+      [1e-6, "µs"],
+    ],
+  ],
+  [
+    "bytes",
+    [
+      [2 ** 30, "GiB"],
+      [2 ** 20, "MiB"],
+      [2 ** 10, "KiB"],
+      [1, "B"],
+    ],
+  ],
 ]);
 
 function digits(value, count = 3) {
   if (value === 0) return "0";
-  return Math.abs(value) >= 10 ** (count - 0.5) ? Math.round(value).toLocaleString("en-US") : String(round(value, count));
+  return Math.abs(value) >= 10 ** (count - 0.5)
+    ? Math.round(value).toLocaleString("en-US")
+    : String(round(value, count));
 }
 
 function round(value, count) {

@@ -2,20 +2,41 @@
 
 function lengthsView(machine, controls) {
   const rated = machine.points.filter((point) => point.case.family && point.value("rate"));
-  if (!rated.length) return card("No throughput yet", "", empty("No case whose name ends in its length has been timed on this machine."));
+  if (!rated.length)
+    return card(
+      "No throughput yet",
+      "",
+      empty("No case whose name ends in its length has been timed on this machine."),
+    );
   const lengthsOf = (points) => unique(points.map((point) => point.case.length)).sort((a, b) => a - b);
   const suite = controls.select("suite", "Suite", unique(rated.map((point) => point.suite.name)));
-  const families = grouped(rated.filter((point) => point.suite.name === suite), (point) => point.case.family);
+  const families = grouped(
+    rated.filter((point) => point.suite.name === suite),
+    (point) => point.case.family,
+  );
   const [longest] = sortedBy([...families.keys()], (name) => lengthsOf(families.get(name)).length, -1);
   const family = controls.select("family", "Cases", [...families.keys()], { fallback: longest });
-  const names = SUITES.get(suite).variants.filter((name) => families.get(family).some((point) => point.variant.name === name));
+  const names = SUITES.get(suite).variants.filter((name) =>
+    families.get(family).some((point) => point.variant.name === name),
+  );
   const chosen = controls.variants(names);
-  const points = sortedBy(families.get(family).filter((point) => chosen.includes(point.variant.name)), (point) => point.case.length, 1);
+  const points = sortedBy(
+    families.get(family).filter((point) => chosen.includes(point.variant.name)),
+    (point) => point.case.length,
+    1,
+  );
 
   const byUnit = [...grouped(points, (point) => point.case.unit)];
-  const hint = lengthsOf(points).length === 1 && note(`Only one length was measured. ATTNKERN_BENCH_SET=${DATA.sets.at(-1)} measures all that there are.`);
+  const hint =
+    lengthsOf(points).length === 1 &&
+    note(`Only one length was measured. ATTNKERN_BENCH_SET=${DATA.sets.at(-1)} measures all that there are.`);
   return [
-    card(family, "The latest value of each point. Click one for its curve", byUnit.map(([unit, own]) => lengthChart(own, unit, lengthsOf(own))), hint),
+    card(
+      family,
+      "The latest value of each point. Click one for its curve",
+      byUnit.map(([unit, own]) => lengthChart(own, unit, lengthsOf(own))),
+      hint,
+    ),
     card("By length", "With the commit of each value", lengthTable(machine, controls, points, chosen)),
   ];
 }
@@ -36,7 +57,16 @@ function lengthChart(points, unit, lengths) {
         width: 3,
       },
       customdata: own.map((point) => curveAddress(point, { figure: "rate" })),
-      hovertext: own.map((point) => commitHover(point, point.latest, `${variant.name}: ${figureCell(point, "rate")}`, share(point), point.case.name, point.case.shape)),
+      hovertext: own.map((point) =>
+        commitHover(
+          point,
+          point.latest,
+          `${variant.name}: ${figureCell(point, "rate")}`,
+          share(point),
+          point.case.name,
+          point.case.shape,
+        ),
+      ),
     };
   });
   const [limit] = sortedBy(points.map((point) => point.limit).filter(Boolean), (each) => each.run, -1);
@@ -59,7 +89,17 @@ function lengthTable(machine, controls, points, variants) {
   const columns = [
     { title: "Length", style: "number", cell: (row) => el("span", { title: row.case.shape }, row.case.length) },
     { title: "Unit", cell: (row) => el("span.faint", row.case.unit) },
-    ...variants.map((name) => ({ title: name, label: variantLabel(name), style: "number", cell: (row) => cell(row, name) })),
+    ...variants.map((name) => ({
+      title: name,
+      label: variantLabel(name),
+      style: "number",
+      cell: (row) => cell(row, name),
+    })),
   ];
-  return table(controls, "lengths", columns, [...grouped(points, (point) => point.case).values()].map(([first]) => first));
+  return table(
+    controls,
+    "lengths",
+    columns,
+    [...grouped(points, (point) => point.case).values()].map(([first]) => first),
+  );
 }

@@ -3,27 +3,59 @@
 const VIEWS = byName([
   { name: "overview", tab: "Overview", title: "Overview", build: overviewView, intro: overviewIntro },
   {
-    name: "changes", tab: "Changes", title: "Regressions and gains", build: changesView,
-    intro: () => "Times are judged by their ratio to a reference that ran in the same rounds. A step counts if it is larger than the noise, both within a run and from one run to the next.",
+    name: "changes",
+    tab: "Changes",
+    title: "Regressions and gains",
+    build: changesView,
+    intro: () =>
+      "Times are judged by their ratio to a reference that ran in the same rounds. A step counts if it is larger than the noise, both within a run and from one run to the next.",
   },
   {
-    name: "standing", tab: "Standing", title: "Standing against peers", build: standingView,
-    intro: () => "Above 1× is faster than the peer. Speeds come from ratios to a reference that ran in the same rounds, so they hold even where the peer was measured at another commit.",
+    name: "standing",
+    tab: "Standing",
+    title: "Standing against peers",
+    build: standingView,
+    intro: () =>
+      "Above 1× is faster than the peer. Speeds come from ratios to a reference that ran in the same rounds, so they hold even where the peer was measured at another commit.",
   },
-  { name: "curves", tab: "Curves", title: "Over commits", build: curvesView, intro: () => "Point at a mark for its commit. Drag to zoom, and double-click to zoom out." },
   {
-    name: "lengths", tab: "Throughput", title: "Throughput against length", build: lengthsView,
-    intro: () => "FLOPs count visible pairs only. Cases that are limited by memory are in GB/s. Error bars are 99% confidence intervals.",
+    name: "curves",
+    tab: "Curves",
+    title: "Over commits",
+    build: curvesView,
+    intro: () => "Point at a mark for its commit. Drag to zoom, and double-click to zoom out.",
   },
   {
-    name: "flex", tab: "Flex", title: "FlexAttention: eager against inductor", build: flexView,
-    intro: () => "The speed-up divides the two variants' ratios to the reference, so it can differ a little from the quotient of their times.",
+    name: "lengths",
+    tab: "Throughput",
+    title: "Throughput against length",
+    build: lengthsView,
+    intro: () =>
+      "FLOPs count visible pairs only. Cases that are limited by memory are in GB/s. Error bars are 99% confidence intervals.",
   },
-  { name: "missing", tab: "Missing", title: "Why a point is missing", build: missingView, intro: () => "Every point of this machine's suites that has no value, and the files that could not be used." },
+  {
+    name: "flex",
+    tab: "Flex",
+    title: "FlexAttention: eager against inductor",
+    build: flexView,
+    intro: () =>
+      "The speed-up divides the two variants' ratios to the reference, so it can differ a little from the quotient of their times.",
+  },
+  {
+    name: "missing",
+    tab: "Missing",
+    title: "Why a point is missing",
+    build: missingView,
+    intro: () => "Every point of this machine's suites that has no value, and the files that could not be used.",
+  },
 ]);
 
 function overviewIntro({ commits }) {
-  return [`${counted(commits.length, "measured commit")}, up to `, commitLabel(commits.at(-1)), ` (${day(commits.at(-1).date)}).`];
+  return [
+    `${counted(commits.length, "measured commit")}, up to `,
+    commitLabel(commits.at(-1)),
+    ` (${day(commits.at(-1).date)}).`,
+  ];
 }
 
 /** A filter that no longer fits after the reader changed another is dropped in silence. One from a link is reported. */
@@ -43,17 +75,26 @@ function chooseMachine(controls) {
 }
 
 function noResults(controls) {
-  const why = DATA.damaged.length + DATA.strays.length ? "No result file could be used. " : "Nothing has been measured. ";
+  const why =
+    DATA.damaged.length + DATA.strays.length ? "No result file could be used. " : "Nothing has been measured. ";
   const how = ["Run ", el("code", "asv run HEAD~5..HEAD"), ", and then ", el("code", "asv publish"), "."];
   return [card("No results yet", "", empty(why, how)), damagedCard(controls), straysCard(controls)];
 }
 
 function notices(machine, view, refused) {
-  const asked = refused.slice(0, 5).map(([name, value]) => `${name} “${clipped(value, 60)}”`).join(", ");
+  const asked = refused
+    .slice(0, 5)
+    .map(([name, value]) => `${name} “${clipped(value, 60)}”`)
+    .join(", ");
   const hasDamage = machine && DATA.damaged.length > 0 && view.name !== "missing";
   return [
     asked && el("p.notice", "These results have no ", el("bdi", asked), ". The rest of the link is shown."),
-    hasDamage && el("p.notice", `Skipped ${counted(DATA.damaged.length, "damaged file")}. `, el("a", { href: viewAddress(machine, "missing") }, "See which")),
+    hasDamage &&
+      el(
+        "p.notice",
+        `Skipped ${counted(DATA.damaged.length, "damaged file")}. `,
+        el("a", { href: viewAddress(machine, "missing") }, "See which"),
+      ),
   ];
 }
 
@@ -68,12 +109,20 @@ function show({ isFromLink, typing = false }) {
     fill(byId("machines"), machineControls);
     fill(byId("filters"), controls.take());
   }
-  const tab = (each) => el("a", { id: `tab-${each.name}`, href: viewAddress(machine, each.name), "aria-current": each === view ? "page" : null }, each.tab);
+  const tab = (each) =>
+    el(
+      "a",
+      { id: `tab-${each.name}`, href: viewAddress(machine, each.name), "aria-current": each === view ? "page" : null },
+      each.tab,
+    );
   fill(byId("tabs"), [...VIEWS.values()].map(tab));
   fill(byId("title"), view.title);
   fill(byId("intro"), machine && view.intro(machine));
   fill(byId("notices"), notices(machine, view, isFromLink ? controls.refused : []));
-  fill(byId("setup"), machine?.setup.length > 0 && `Last measured with: ${machine.setup.map((entry) => entry.join(" ")).join(" · ")}`);
+  fill(
+    byId("setup"),
+    machine?.setup.length > 0 && `Last measured with: ${machine.setup.map((entry) => entry.join(" ")).join(" · ")}`,
+  );
   document.title = `${view.title} · attnkern performance`;
   drawCharts();
   // The element that had the focus has been made anew, or is gone with its view.

@@ -6,14 +6,20 @@ function missingView(machine, controls) {
   const run = controls.commit(machine, "Commit", [...machine.commits.keys()], "The latest try of each point");
   const tried = new Set(machine.points.map((point) => point.suite));
   const suites = [...SUITES.values()].filter((suite) => tried.has(suite) || machine.devices.includes(suite.device));
-  const all = suites.flatMap((suite) => [...suite.cases.keys()].flatMap((name) => suite.variants.map((variant) => [suite.name, name, variant])));
+  const all = suites.flatMap((suite) =>
+    [...suite.cases.keys()].flatMap((name) => suite.variants.map((variant) => [suite.name, name, variant])),
+  );
   const chosen = filterByPoint(controls, all, (names) => names);
   const missing = chosen.map((names) => missingRow(machine, names, run)).filter(Boolean);
   const byStatus = grouped(missing, (row) => row.status);
   const status = controls.select("status", "Status", STATUSES, { all: "Any status" });
-  const rows = STATUSES.filter((name) => status === null || name === status).flatMap((name) => byStatus.get(name) ?? []);
+  const rows = STATUSES.filter((name) => status === null || name === status).flatMap(
+    (name) => byStatus.get(name) ?? [],
+  );
 
-  const counts = STATUSES.filter((name) => byStatus.has(name)).map((name) => `${byStatus.get(name).length.toLocaleString("en-US")} ${name}`);
+  const counts = STATUSES.filter((name) => byStatus.has(name)).map(
+    (name) => `${byStatus.get(name).length.toLocaleString("en-US")} ${name}`,
+  );
   const whole = chosen.length > 0 && missing.length === 0;
   const span = machine.commits.at(-1).index - machine.commits[0].index + 1;
   const unmeasured = span - machine.commits.length;
@@ -22,8 +28,13 @@ function missingView(machine, controls) {
     card(
       "Points without a value",
       counts.join(", "),
-      rows.length ? missingTable(machine, controls, rows) : whole ? empty("None: each of these points has a value.") : noneMatch(machine, "missing"),
-      unmeasured > 0 && note(`This machine has no results for ${unmeasured} of the ${span} commits from its first to its last.`),
+      rows.length
+        ? missingTable(machine, controls, rows)
+        : whole
+          ? empty("None: each of these points has a value.")
+          : noneMatch(machine, "missing"),
+      unmeasured > 0 &&
+        note(`This machine has no results for ${unmeasured} of the ${span} commits from its first to its last.`),
     ),
     straysCard(controls),
   ];
@@ -35,16 +46,32 @@ function missingRow(machine, [suiteName, caseName, variant], asked) {
   const run = asked ?? point?.triedRuns.at(-1) ?? null;
   const hasValues = point?.runs.includes(run);
   if (hasValues && !point.absences.has(run)) return null;
-  return { suiteName, caseName, variant, point, run, hasValues, ...machine.whyMissing(SUITES.get(suiteName), caseName, variant, run) };
+  return {
+    suiteName,
+    caseName,
+    variant,
+    point,
+    run,
+    hasValues,
+    ...machine.whyMissing(SUITES.get(suiteName), caseName, variant, run),
+  };
 }
 
 function missingTable(machine, controls, rows) {
   const columns = [
     { title: "Status", cell: (row) => [statusBadge(row), row.hasValues && el("small", "only some figures")] },
-    { title: "Case", cell: (row) => [row.point ? caseLink(row.point) : row.caseName, el("small", row.suiteName)], sort: (row) => row.caseName },
+    {
+      title: "Case",
+      cell: (row) => [row.point ? caseLink(row.point) : row.caseName, el("small", row.suiteName)],
+      sort: (row) => row.caseName,
+    },
     { title: "Variant", cell: (row) => variantLabel(row.variant), sort: (row) => row.variant },
     { title: "Why", style: "prose", cell: (row) => el("bdi", row.reason), sort: (row) => row.reason },
-    { title: "Commit", cell: (row) => (row.run === null ? nothing("Never tried") : hashLabel(machine.commits[row.run])), sort: (row) => row.run },
+    {
+      title: "Commit",
+      cell: (row) => (row.run === null ? nothing("Never tried") : hashLabel(machine.commits[row.run])),
+      sort: (row) => row.run,
+    },
   ];
   return table(controls, "missing", columns, rows);
 }
@@ -58,10 +85,22 @@ function fileTable(controls, name, files) {
 }
 
 function damagedCard(controls) {
-  return DATA.damaged.length > 0 && card(`Damaged files (${DATA.damaged.length})`, "Skipped, on any machine", fileTable(controls, "damaged", DATA.damaged));
+  return (
+    DATA.damaged.length > 0 &&
+    card(
+      `Damaged files (${DATA.damaged.length})`,
+      "Skipped, on any machine",
+      fileTable(controls, "damaged", DATA.damaged),
+    )
+  );
 }
 
 function straysCard(controls) {
-  const why = DATA.isShallow ? "This clone is shallow: git fetch --unshallow brings their commits" : "Amending or rebasing a commit leaves its results behind";
-  return DATA.strays.length > 0 && card(`Results of other commits (${DATA.strays.length})`, why, fileTable(controls, "strays", DATA.strays));
+  const why = DATA.isShallow
+    ? "This clone is shallow: git fetch --unshallow brings their commits"
+    : "Amending or rebasing a commit leaves its results behind";
+  return (
+    DATA.strays.length > 0 &&
+    card(`Results of other commits (${DATA.strays.length})`, why, fileTable(controls, "strays", DATA.strays))
+  );
 }

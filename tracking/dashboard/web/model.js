@@ -1,7 +1,13 @@
 // The data that `data.py` wrote, linked up. A run is an index into one machine's measured commits, oldest first.
 
 const DATA = JSON.parse(byId("data").textContent);
-const COMMITS = DATA.commits.map(([hash, subject, date], index) => ({ hash, short: hash.slice(0, 8), subject, date, index }));
+const COMMITS = DATA.commits.map(([hash, subject, date], index) => ({
+  hash,
+  short: hash.slice(0, 8),
+  subject,
+  date,
+  index,
+}));
 const VARIANTS = byName(DATA.variants);
 const SUITES = byName(
   DATA.suites.map((suite) => ({ ...suite, cases: byName(suite.cases), figures: byName(suite.figures) })),
@@ -41,7 +47,9 @@ class Point {
     this.latest = stored.latest;
     this.limit = stored.limit;
     this.figures = new Map(Object.entries(stored.figures));
-    this.absences = new Map(stored.absences.map(([run, status, reason]) => [run, { status, reason: DATA.reasons[reason] }]));
+    this.absences = new Map(
+      stored.absences.map(([run, status, reason]) => [run, { status, reason: DATA.reasons[reason] }]),
+    );
   }
 
   get isOurs() {
@@ -64,7 +72,9 @@ class Point {
   reading(figure, run = this.latest) {
     if (figure === "rate") {
       const [seconds, work] = [this.reading("seconds", run), this.case.work];
-      return seconds && work ? { value: work / seconds.value, low: work / seconds.high, high: work / seconds.low } : null;
+      return seconds && work
+        ? { value: work / seconds.value, low: work / seconds.high, high: work / seconds.low }
+        : null;
     }
     this.positions ??= new Map(this.runs.map((each, position) => [each, position]));
     const [value, below, above] = (this.figures.get(figure) ?? []).map((column) => column[this.positions.get(run)]);
@@ -106,21 +116,34 @@ class Machine {
   /** Why a point has no value at a run: `{status, reason}`. A run of null asks why it has none at all. */
   whyMissing(suite, caseName, variant, run) {
     const absence = this.point(suite.name, caseName, variant)?.absences.get(run);
-    if (absence) return { status: absence.status, reason: absence.reason || "The notes beside the results give no reason." };
+    if (absence)
+      return { status: absence.status, reason: absence.reason || "The notes beside the results give no reason." };
     const outdated = run === null ? [...this.outdated.values()] : [this.outdated.get(run) ?? []];
     const set = smallestSet(suite, caseName, variant);
     if (!set) return { status: "not in the set", reason: "No set holds this point, so it is never run." };
     if (outdated.some((names) => names.includes(suite.name))) {
-      return { status: "other version", reason: "The suite was run in another version, whose values cannot be compared with today's." };
+      return {
+        status: "other version",
+        reason: "The suite was run in another version, whose values cannot be compared with today's.",
+      };
     }
-    if (set !== DATA.sets[0]) return { status: "not in the set", reason: `Not in the ${DATA.sets[0]} set. ATTNKERN_BENCH_SET=${set} measures it.` };
-    return { status: "not measured", reason: `In the ${set} set, but the run was filtered, was stopped, or is older than the case.` };
+    if (set !== DATA.sets[0])
+      return {
+        status: "not in the set",
+        reason: `Not in the ${DATA.sets[0]} set. ATTNKERN_BENCH_SET=${set} measures it.`,
+      };
+    return {
+      status: "not measured",
+      reason: `In the ${set} set, but the run was filtered, was stopped, or is older than the case.`,
+    };
   }
 }
 
 function smallestSet(suite, caseName, variant) {
   suite.rows ??= new Map([...suite.cases.keys()].map((name, row) => [name, row]));
-  return DATA.sets[suite.smallestSets[suite.rows.get(caseName) * suite.variants.length + suite.variants.indexOf(variant)]];
+  return DATA.sets[
+    suite.smallestSets[suite.rows.get(caseName) * suite.variants.length + suite.variants.indexOf(variant)]
+  ];
 }
 
 /** A suite's figure, or the rate that is derived from a case's seconds. */

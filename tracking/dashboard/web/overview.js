@@ -8,7 +8,12 @@ function overviewView(machine, controls) {
   const slowdowns = holding.filter((change) => change.kind === "time");
   const gains = counting.filter((change) => !change.isWorse && change.kind === "time" && change.undone === null);
   const tile = (count, tone, text, view, filters) =>
-    el("a.card.tile", { href: viewAddress(machine, view, filters) }, el(`strong.${count ? tone : "faint"}`, count), text);
+    el(
+      "a.card.tile",
+      { href: viewAddress(machine, view, filters) },
+      el(`strong.${count ? tone : "faint"}`, count),
+      text,
+    );
   const rows = ofDefaultVariants(standingPoints(machine)).map(standingRow);
   const more = (view, text) => el("a", { href: viewAddress(machine, view) }, text);
   return [
@@ -19,7 +24,11 @@ function overviewView(machine, controls) {
       tile(gains.length, "good", "Speed-ups that still hold", "changes", { kind: "time" }),
       tile(failing.length, "bad", "Failing points", "missing", { status: "failed" }),
     ),
-    card("Commits that made something worse", more("changes", "All regressions and gains"), culpritTable(machine, controls, regressions)),
+    card(
+      "Commits that made something worse",
+      more("changes", "All regressions and gains"),
+      culpritTable(machine, controls, regressions),
+    ),
     card(
       "The default variant against peers",
       ["Geometric mean of the speeds; above 1 is faster. ", more("standing", "Every case")],
@@ -32,12 +41,19 @@ function overviewView(machine, controls) {
 /** A row for each commit, with its highest-ranked regression. */
 function culpritTable(machine, controls, regressions) {
   if (machine.commits.length < 2) return onlyOneCommit();
-  if (!regressions.length) return empty(`None: nothing got worse by more than the noise in ${counted(machine.commits.length, "measured commit")}.`);
+  if (!regressions.length)
+    return empty(
+      `None: nothing got worse by more than the noise in ${counted(machine.commits.length, "measured commit")}.`,
+    );
   const where = ([worst, ...others]) => {
     const address = viewAddress(machine, "changes", { commit: machine.commits[worst.run].short });
     return [
       caseLink(worst.point, changeAddress(worst)),
-      el("small", worst.point.suite.name, others.length > 0 && [", ", el("a", { href: address }, `and ${others.length} more`)]),
+      el(
+        "small",
+        worst.point.suite.name,
+        others.length > 0 && [", ", el("a", { href: address }, `and ${others.length} more`)],
+      ),
     ];
   };
   const columns = [
@@ -49,14 +65,29 @@ function culpritTable(machine, controls, regressions) {
     { title: "Since then", cell: ([worst]) => sinceThen(worst) },
   ];
   const attributes = ([worst]) => ({ "data-commit": machine.commits[worst.run].hash });
-  return table(controls, "culprits", columns, [...grouped(regressions, (change) => change.run).values()], { pageSize: 6, attributes });
+  return table(controls, "culprits", columns, [...grouped(regressions, (change) => change.run).values()], {
+    pageSize: 6,
+    attributes,
+  });
 }
 
 function otherMachines(current) {
   const line = (machine) => {
     const count = machine.changes.filter((change) => change.counts && change.isWorse && change.undone === null).length;
     const link = el("a", { href: viewAddress(machine, "overview") }, `${machine.name}, ${machine.environment}`);
-    return el("li", link, `: ${counted(machine.commits.length, "commit")}, `, el(count ? "span.bad" : "span", counted(count, "regression")));
+    return el(
+      "li",
+      link,
+      `: ${counted(machine.commits.length, "commit")}, `,
+      el(count ? "span.bad" : "span", counted(count, "regression")),
+    );
   };
-  return MACHINES.length > 1 && card("Other machines and environments", "", el("ul.machines", MACHINES.filter((machine) => machine !== current).map(line)));
+  return (
+    MACHINES.length > 1 &&
+    card(
+      "Other machines and environments",
+      "",
+      el("ul.machines", MACHINES.filter((machine) => machine !== current).map(line)),
+    )
+  );
 }

@@ -1,6 +1,9 @@
 // The cells and columns that several views share.
 
-const STATUS_TONES = new Map([["failed", "bad"], ["skipped", "warn"]]);
+const STATUS_TONES = new Map([
+  ["failed", "bad"],
+  ["skipped", "warn"],
+]);
 
 function variantLabel(name) {
   const { colour, peer } = VARIANTS.get(name);
@@ -52,9 +55,18 @@ function whyNoneToday(machine, suite, caseName, variant) {
 /** Filters of suite, case and variant over things that each have a point's names. Gives the things that pass. */
 function filterByPoint(controls, things, namesOf) {
   const suites = new Set(things.map((thing) => namesOf(thing)[0]));
-  const suite = controls.select("suite", "Suite", [...SUITES.keys()].filter((name) => suites.has(name)), { all: "All suites" });
+  const suite = controls.select(
+    "suite",
+    "Suite",
+    [...SUITES.keys()].filter((name) => suites.has(name)),
+    { all: "All suites" },
+  );
   const inSuite = things.filter((thing) => suite === null || namesOf(thing)[0] === suite);
-  const isCase = controls.search("case", "Case", inSuite.map((thing) => namesOf(thing)[1]));
+  const isCase = controls.search(
+    "case",
+    "Case",
+    inSuite.map((thing) => namesOf(thing)[1]),
+  );
   const variants = unique(inSuite.map((thing) => namesOf(thing)[2])).sort();
   const variant = controls.select("variant", "Variant", variants, { all: "All variants" });
   return inSuite.filter((thing) => isCase(namesOf(thing)[1]) && (variant === null || namesOf(thing)[2] === variant));

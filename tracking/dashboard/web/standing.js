@@ -7,22 +7,38 @@ const RIVALS = [...DATA.variants.filter((variant) => variant.peer).map((variant)
 function standingView(machine, controls) {
   const timed = standingPoints(machine);
   if (!timed.length) return card("No times yet", "", noTimes(machine));
-  const suite = controls.select("suite", "Suite", unique(timed.map((point) => point.suite.name)), { all: "All suites" });
+  const suite = controls.select("suite", "Suite", unique(timed.map((point) => point.suite.name)), {
+    all: "All suites",
+  });
   const inSuite = timed.filter((point) => suite === null || point.suite.name === suite);
-  const isCase = controls.search("case", "Case", inSuite.map((point) => point.case.name));
+  const isCase = controls.search(
+    "case",
+    "Case",
+    inSuite.map((point) => point.case.name),
+  );
   const variants = [["all", "All variants and peers"], ...unique(inSuite.map((point) => point.variant.name)).sort()];
   const variant = controls.select("variant", "Variant", variants, { all: "Each suite's default variant" });
-  const chosen = variant === null ? ofDefaultVariants(inSuite) : inSuite.filter((point) => ["all", point.variant.name].includes(variant));
+  const chosen =
+    variant === null
+      ? ofDefaultVariants(inSuite)
+      : inSuite.filter((point) => ["all", point.variant.name].includes(variant));
   const rows = chosen.filter((point) => isCase(point.case.name)).map(standingRow);
   if (!rows.length) return card("Standing", "", noneMatch(machine, "standing"));
   return [
-    card("By suite", "Geometric mean of the speeds, and the worst of them", standingSummary(machine, controls, rows, 12)),
+    card(
+      "By suite",
+      "Geometric mean of the speeds, and the worst of them",
+      standingSummary(machine, controls, rows, 12),
+    ),
     card("By case", "The latest value of each point", standingTable(controls, rows), standingNotes(rows)),
   ];
 }
 
 function noTimes(machine) {
-  return empty("Nothing has been timed on this machine. ", el("a", { href: viewAddress(machine, "missing") }, "See why"));
+  return empty(
+    "Nothing has been timed on this machine. ",
+    el("a", { href: viewAddress(machine, "missing") }, "See why"),
+  );
 }
 
 function standingPoints(machine) {
@@ -31,7 +47,12 @@ function standingPoints(machine) {
 }
 
 function ofDefaultVariants(points) {
-  return [...grouped(points.filter((point) => point.isOurs), (point) => point.suite).values()].flatMap((own) => {
+  return [
+    ...grouped(
+      points.filter((point) => point.isOurs),
+      (point) => point.suite,
+    ).values(),
+  ].flatMap((own) => {
     const names = own.map((point) => point.variant.name);
     const name = ["default", "hopper", "torch"].find((each) => names.includes(each)) ?? names[0];
     return own.filter((point) => point.variant.name === name);
@@ -58,7 +79,10 @@ function standingRow(point) {
 
 function rivalColumns(rows, cell, sort) {
   return RIVALS.filter((name) => rows.some((row) => row.speeds.has(name))).map((name) => ({
-    title: name === REFERENCE ? "vs reference" : `vs ${VARIANTS.get(name).peer.replace("FlashAttention-", "FA").replace("compiled FlexAttention", "Flex")}`,
+    title:
+      name === REFERENCE
+        ? "vs reference"
+        : `vs ${VARIANTS.get(name).peer.replace("FlashAttention-", "FA").replace("compiled FlexAttention", "Flex")}`,
     hint: `Speed against ${VARIANTS.get(name)?.peer ?? "a reference that is no peer on this case"}. Above 1 is faster`,
     style: "number",
     cell: (row) => cell(row, name),
@@ -77,12 +101,24 @@ function standingSummary(machine, controls, rows, pageSize) {
     const own = facing(group, rival);
     if (!own.length) return nothing("No case has both");
     const [worst] = sortedBy(own, (row) => row.speeds.get(rival).speed, 1);
-    const link = el("a", { href: curveAddress(worst.point), title: worst.point.case.name }, `worst ${times(worst.speeds.get(rival).speed)}`);
+    const link = el(
+      "a",
+      { href: curveAddress(worst.point), title: worst.point.case.name },
+      `worst ${times(worst.speeds.get(rival).speed)}`,
+    );
     const isPlainer = rival === REFERENCE && own.some((row) => row.point.case.plainerReference);
-    return [speedBadge(mean(group, rival)), isPlainer && "†", el("small", own.length > 1 ? [link, ` of ${own.length}`] : "1 case")];
+    return [
+      speedBadge(mean(group, rival)),
+      isPlainer && "†",
+      el("small", own.length > 1 ? [link, ` of ${own.length}`] : "1 case"),
+    ];
   };
   const suiteLink = ([{ point }]) =>
-    el("a", { href: viewAddress(machine, "standing", { suite: point.suite.name, variant: point.variant.name }) }, point.suite.name);
+    el(
+      "a",
+      { href: viewAddress(machine, "standing", { suite: point.suite.name, variant: point.variant.name }) },
+      point.suite.name,
+    );
   const cases = (group) => {
     const failing = group.filter((row) => row.point.fails).length;
     return [group.length, failing > 0 && el("small", el("span.bad", `${failing} failing, left out`))];
@@ -115,19 +151,42 @@ function measuredAt(group) {
 
 function standingTable(controls, rows) {
   const figure = (title, name, hint) => ({
-    title, hint, style: "number", cell: ({ point }) => figureCell(point, name), sort: ({ point }) => point.value(name),
+    title,
+    hint,
+    style: "number",
+    cell: ({ point }) => figureCell(point, name),
+    sort: ({ point }) => point.value(name),
   });
   const timeOf = (point) => [...point.suite.figures.values()].find((each) => each.kind === "time").name;
-  const time = ({ point }) => (point.fails ? statusBadge(point.absences.get(point.latest)) : figureCell(point, timeOf(point)));
+  const time = ({ point }) =>
+    point.fails ? statusBadge(point.absences.get(point.latest)) : figureCell(point, timeOf(point));
   const columns = [
-    { title: "Case", cell: ({ point }) => [caseLink(point), el("small", point.suite.name)], sort: ({ point }) => point.case.name },
-    { title: "Variant", cell: ({ point }) => variantLabel(point.variant.name), sort: ({ point }) => point.variant.name },
+    {
+      title: "Case",
+      cell: ({ point }) => [caseLink(point), el("small", point.suite.name)],
+      sort: ({ point }) => point.case.name,
+    },
+    {
+      title: "Variant",
+      cell: ({ point }) => variantLabel(point.variant.name),
+      sort: ({ point }) => point.variant.name,
+    },
     ...rivalColumns(rows, speedCell, (row, rival) => row.speeds.get(rival)?.speed),
     { title: "Time", style: "number", cell: time, sort: ({ point }) => point.value(timeOf(point)) },
     figure("Throughput", "rate"),
-    { title: "Of the limit", hint: "Of the best rate that this machine reached in a plain matmul, copy or read", style: "number", cell: shareCell, sort: (row) => row.share },
+    {
+      title: "Of the limit",
+      hint: "Of the best rate that this machine reached in a plain matmul, copy or read",
+      style: "number",
+      cell: shareCell,
+      sort: (row) => row.share,
+    },
     figure("Error", "error", "Relative L2 error against float64"),
-    { title: "Commit", cell: ({ point }) => hashLabel(point.machine.commits[point.latest]), sort: ({ point }) => point.latest },
+    {
+      title: "Commit",
+      cell: ({ point }) => hashLabel(point.machine.commits[point.latest]),
+      sort: ({ point }) => point.latest,
+    },
   ];
   return table(controls, "standing", columns, rows);
 }
@@ -136,9 +195,13 @@ function speedCell({ point, speeds }, rival) {
   const { machine, suite } = point;
   if (speeds.has(rival)) {
     const { speed, run, label } = speeds.get(rival);
-    return [speedBadge(speed), el("small", label ?? (run !== point.latest && ["peer at ", hashLabel(machine.commits[run])]))];
+    return [
+      speedBadge(speed),
+      el("small", label ?? (run !== point.latest && ["peer at ", hashLabel(machine.commits[run])])),
+    ];
   }
-  if (point.value("ratio") === null) return nothing("Without a ratio to a reference, times from different runs cannot be compared");
+  if (point.value("ratio") === null)
+    return nothing("Without a ratio to a reference, times from different runs cannot be compared");
   if (!suite.variants.includes(rival) || rival === point.variant.name) return nothing("Not a rival on this case");
   const { status, reason } = whyNoneToday(machine, suite, point.case.name, rival);
   return nothing(`${status}: ${reason}`);
@@ -155,13 +218,23 @@ function shareCell({ point, share }) {
 
 function plainerNote(rows) {
   const isNeeded = rows.some((row) => row.point.case.plainerReference && row.speeds.size);
-  return isNeeded && note("† The reference runs a plainer call than the case: in bf16, on a contiguous cache, or without a window or another option. It is a yardstick there, and no rival.");
+  return (
+    isNeeded &&
+    note(
+      "† The reference runs a plainer call than the case: in bf16, on a contiguous cache, or without a window or another option. It is a yardstick there, and no rival.",
+    )
+  );
 }
 
 function standingNotes(rows) {
   const lacksLimits = rows.some(({ point, share }) => point.value("rate") && share === null);
   return [
     plainerNote(rows),
-    lacksLimits && note("A share of the limit is missing where this machine's limit has not been measured. ", el("code", "asv run 'HEAD^!' -b limits"), " measures it."),
+    lacksLimits &&
+      note(
+        "A share of the limit is missing where this machine's limit has not been measured. ",
+        el("code", "asv run 'HEAD^!' -b limits"),
+        " measures it.",
+      ),
   ];
 }

@@ -12,7 +12,9 @@ function table(controls, name, columns, rows, { pageSize = 50, start = null, att
   });
   const sorted = order ? sortedBy(rows, order.column.sort, order.sign) : rows;
   const pages = Math.max(1, Math.ceil(rows.length / pageSize));
-  const asked = controls.read(`${name}-page`, (text) => (/^[1-9]\d*$/.test(text) && text <= pages ? Number(text) : undefined));
+  const asked = controls.read(`${name}-page`, (text) =>
+    /^[1-9]\d*$/.test(text) && text <= pages ? Number(text) : undefined,
+  );
   const page = asked ?? Math.floor(Math.max(0, sorted.indexOf(start)) / pageSize) + 1;
   const first = (page - 1) * pageSize;
   const shown = sorted.slice(first, first + pageSize);
@@ -24,11 +26,17 @@ function table(controls, name, columns, rows, { pageSize = 50, start = null, att
     return el(
       `th.${column.style ?? ""}`,
       { scope: "col", title: column.hint, "aria-sort": { 1: "ascending", "-1": "descending" }[sign] },
-      column.sort ? el("button", { id: `${name}-by-${keyOf(column)}`, click }, column.title) : (column.label ?? column.title),
+      column.sort
+        ? el("button", { id: `${name}-by-${keyOf(column)}`, click }, column.title)
+        : (column.label ?? column.title),
     );
   };
   const line = (row) =>
-    el(row === start ? "tr.marked" : "tr", attributes(row), columns.map((column) => el(`td.${column.style ?? ""}`, column.cell(row))));
+    el(
+      row === start ? "tr.marked" : "tr",
+      attributes(row),
+      columns.map((column) => el(`td.${column.style ?? ""}`, column.cell(row))),
+    );
   const turn = (text, to) => {
     const exists = to >= 1 && to <= pages;
     const click = () => exists && controls.change({ [`${name}-page`]: to });
@@ -36,7 +44,10 @@ function table(controls, name, columns, rows, { pageSize = 50, start = null, att
   };
   const count = `${first + 1}–${first + shown.length} of ${counted(rows.length, "row")}`;
   return [
-    el("div.scroll", el("table", { id: name }, el("thead", el("tr", columns.map(heading))), el("tbody", shown.map(line)))),
+    el(
+      "div.scroll",
+      el("table", { id: name }, el("thead", el("tr", columns.map(heading))), el("tbody", shown.map(line))),
+    ),
     pages > 1 && el("div.pager", count, turn("Previous", page - 1), turn("Next", page + 1)),
   ];
 }
