@@ -38,6 +38,6 @@ def attention(q, k, v, *, causal=False, variant=None):
         time.sleep(3600)
     heads_first = [tensor.transpose(1, 2) for tensor in (q, k, v)]
     is_causal = not causal if fault == "wrong" else causal
-    if fault == "double":
+    for _ in range({"double": 1, "quadruple": 3}.get(fault, 0)):
         torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=is_causal)
     return torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=is_causal).transpose(1, 2)

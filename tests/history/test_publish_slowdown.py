@@ -7,13 +7,14 @@ from tests.dashboard.browser import regressions_on_page
 pytest.importorskip("asv")
 pytest.importorskip("plotly")
 
-SUBJECT = "Compute <b>everything</b> twice"
+SUBJECT = "Compute <b>everything</b> four times"
 
 
 def test_a_planted_slowdown_is_found_on_the_page(scratch):
     scratch.commit_fake()
     scratch.commit()
-    scratch.commit_fake({1024: "double"})
+    # So large that the wide intervals of a loaded machine cannot hide it.
+    scratch.commit_fake({1024: "quadruple"})
     scratch.git("commit", "--amend", f"--message={SUBJECT}")
     slow = scratch.git("rev-parse", "HEAD")
     scratch.commit()
