@@ -119,6 +119,8 @@ def _read_target(target: Path, problems: list[str]) -> Source | None:
         return Source(target, Ledger.read(target), notes) if target.exists() else None
     except Damaged as error:
         problems.append(f"{error}. It is now {files.set_aside(target).name}.")
+        if notes_path(target).exists():
+            files.set_aside(notes_path(target))  # They belong to values that may yet be rescued.
         return None
 
 

@@ -99,6 +99,7 @@ def ledger(variant="torch", version="1", **cells):
         (ledger(ratio=None, seconds=timed(1)), ledger(ratio=None, seconds=timed(2)), "+"),
         (ledger(ratio=timed(1, 0.2)), ledger(ratio=timed(1.2, 0.2)), " "),
         (ledger("sdpa", ratio=timed(1)), ledger("sdpa", ratio=timed(2)), " "),
+        (ledger(ratio=timed(1), ratio_to_dense=timed(1)), ledger(ratio=timed(1), ratio_to_dense=timed(2)), "  "),
         (ledger(spills=Cell(0)), ledger(spills=Cell(8)), "+"),
         (ledger(ratio=timed(1)), ledger(ratio=Cell(None)), "!"),
         (ledger(ratio=Cell(None)), ledger(ratio=timed(1)), "*"),

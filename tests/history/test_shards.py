@@ -20,7 +20,7 @@ from tracking.interpreter import Interpreter, SetupError
 from tracking.ledger import Cell, Ledger
 from tracking.messages import Missing, Point, all_missing
 from tracking.plugin.results import StoredResults, get_result_value
-from tracking.plugin.running import unmeasured
+from tracking.plugin.running import _checked, unmeasured
 
 COMMIT, SUITE = "ab" * 20, "forward.Gpu"
 SECONDS, RATIO, ERROR = (f"{SUITE}.track_{name}" for name in ("seconds", "ratio", "error"))
@@ -99,6 +99,14 @@ def test_saving_a_point_turns_no_other_case_into_text(tmp_path, monkeypatch):
     ledger.write(path)
     assert [data.repeat for data in converted if isinstance(data, Cell)] == [10, 3]
     assert len(stored.read(path).readings[SECONDS]) == 3
+
+
+def test_an_impossible_figure_fails_its_point_and_spares_the_file(tmp_path):
+    found = {SECONDS: {"samples": [-1.0, -2.0, 1.0], "number": 1}, RATIO: {"samples": [0.0], "number": 1}, ERROR: 0.0}
+    path = store(tmp_path, [(point(), {name: _checked(name, reading) for name, reading in found.items()})])
+    result = stored.read(path)
+    assert [result.readings[name]["headline-1024", "hopper"].value for name in found] == [None, None, 0.0]
+    assert "impossible value" in result.missing[str(point())]["reason"]
 
 
 def test_committed_results_are_written_back_whole(tmp_path):

@@ -13,6 +13,7 @@ from tracking.rates import LIMIT_SUITES
 
 # asv's marks.
 WORSE, BETTER, BROKE, MENDED, SAME = "+", "-", "!", "*", " "
+_FOLLOWERS = ("track_seconds", "track_ratio_to_")
 
 
 class Rule(NamedTuple):
@@ -84,11 +85,14 @@ def _mark(before: Cell | None, after: Cell | None, rule: Rule) -> str | None:
 
 
 def _without_drift(change: Change, found: Mapping[tuple[str, Point], Change]) -> Change:
-    """Clocks, heat and load move a time and its reference's alike, so a time counts only if its ratio agrees."""
+    """A time counts only if its ratio to the reference agrees, since clocks, heat and load move both alike.
+
+    So does a ratio to another call of ours, which also rises when that call gets faster.
+    """
     if change.mark not in (WORSE, BETTER):
         return change
     suite, _, method = change.benchmark.rpartition(".")
-    ratio = found.get((f"{suite}.track_ratio", change.point)) if method == "track_seconds" else None
+    ratio = found.get((f"{suite}.track_ratio", change.point)) if method.startswith(_FOLLOWERS) else None
     is_drift = ratio is not None and ratio.ratio is not None and ratio.mark != change.mark
     return change._replace(mark=SAME) if is_drift or not is_ours(change.benchmark, change.point) else change
 

@@ -154,7 +154,7 @@ def _print_comparison(
     worse, better = (sum(change.mark in marks for change in found) for marks in ((WORSE, BROKE), (BETTER, MENDED)))
     print(f"\nOf {len(found)} readings, {worse} got worse and {better} got better.")
     if noise := sum(_is_noise(change, rule) for change in found):
-        print(f"{noise} moved but do not count (~): within their noise, along with their reference, or a peer's.")
+        print(f"{noise} moved but do not count (~): within their noise, a peer's, or not against the reference.")
     for reason, count in others.items():
         print(f"Left out: {count} reading(s) {reason}.")
     _print_losses(before, after, path, only)

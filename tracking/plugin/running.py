@@ -36,7 +36,11 @@ def run(conf: Any, **options: Any) -> int | None:
     options["bench"] = checked_patterns(options.get("bench") or ())
     # asv's own tests of what to skip would pass over a whole suite that was cut short, or had one failure.
     run_command.run_benchmarks = functools.partial(run_benchmarks, skip_failed=options.get("skip_failed", False))
-    status = _stock_run(conf, **options | {"skip_successful": False, "skip_failed": False})
+    try:
+        status = _stock_run(conf, **options | {"skip_successful": False, "skip_failed": False})
+    except util.ProcessError as error:
+        # Such as git's, for a range that names no commits.
+        raise util.UserError(terminal_text(f"{error}: {error.stderr}")) from None
     if shard and any(shard.directory.glob("*/*-*.json")):
         log.info(f"Shard {shard} is in {files.shown(shard.directory)}. `nox -s merge` adds it to {conf.results_dir}.")
     return status
