@@ -85,9 +85,9 @@ def test_a_faster_reference_is_not_our_regression(tmp_path):
 
 
 def test_a_faster_host_is_no_gain_and_hides_no_slowdown(tmp_path):
-    synthetic = measured(tmp_path, 6, steps=[Step(3, *HOPPER, 1.2)])
+    synthetic = measured(tmp_path, 6, steps=[Step(3, *HOPPER, 1.2), Step(3, *ALONE, 1.2)])
     edit(synthetic.paths[3:], "forward.Gpu.track_seconds", lambda case, variant, seconds: seconds / 1.2)
-    assert [change.key for change in counting(synthetic.load())] == [HOPPER]
+    assert {change.key for change in counting(synthetic.load())} == {HOPPER, ALONE}
 
 
 def test_without_a_ratio_the_time_is_judged(tmp_path):

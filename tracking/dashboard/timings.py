@@ -18,10 +18,13 @@ Verdict = Literal["real", "gradual", "noise", "reference"]
 # The least step that counts. The same code has moved a ratio by up to 2.4% from one H100 to another, which no single
 # run can see. Bare times also move with clocks and heat, and a CPU is shared.
 _FLOORS = {("cuda", "ratio"): 0.025, ("cuda", "time"): 0.06, ("cpu", "ratio"): 0.10, ("cpu", "time"): 0.30}
-# With fewer gaps than these, true steps could pass for scatter: in one curve, and in all of them together.
-_GAPS_FOR_OWN_SCATTER, _GAPS_FOR_COMMON_SCATTER = 8, 3
+# With fewer gaps between runs than these, true steps could pass for scatter: in one curve, and in all together.
+# A kernel for the GPU may well be tuned in five commits in a row.
+_GAPS_FOR_OWN_SCATTER, _GAPS_FOR_COMMON_SCATTER = {"cuda": 8, "cpu": 5}, 3
 # The 99% interval of a median of ten samples reaches about this many of its standard deviations to each side.
 _INTERVAL_DEVIATIONS = 3
+# One stray sample widens an interval, and a few unlucky gaps a curve's scatter. Neither may hide a doubling.
+_MOST_DEVIATION = 0.11
 # Runs to each side of a step that are looked at to see whether the reference made it.
 _NEARBY = 5
 
@@ -49,6 +52,8 @@ class Judge:
         # The reference's ratio to itself is steadier than any other, and says nothing of what the reference did.
         curves = {key: _curve(track, suites[key.suite]) for key, track in tracks.items() if not self._is_reference(key)}
         self._curves = {key: curve for key, curve in curves.items() if curve}
+        self._seconds = {key: tracks[key].values(_time_figure(suites[key.suite])) for key in self._curves}
+        self._host_shifts: dict[tuple[int, int], float] = {}
         gaps: dict[str, list[float]] = {"ratio": [], "time": []}
         for key, curve in self._curves.items():
             if len(curve.runs) > _GAPS_FOR_COMMON_SCATTER or key.variant in PEERS:
@@ -58,7 +63,7 @@ class Judge:
     def moves(self, key: Key) -> Iterator[Move]:
         if (curve := self._curves.get(key)) is None:
             return
-        floor = math.log1p(_FLOORS[self._suites[key.suite].device or "cpu", curve.figure.kind])
+        floor = math.log1p(_FLOORS[self._device(key), curve.figure.kind])
         found = steps.find_steps(curve.logs, self._deviations(key, curve))
         for first, last, verdict in _classify(found, floor):
             size = last.after - first.before
@@ -79,6 +84,9 @@ class Judge:
                 None if undone is None else curve.runs[undone],
             )
 
+    def _device(self, key: Key) -> str:
+        return self._suites[key.suite].device or "cpu"
+
     def _is_reference(self, key: Key) -> bool:
         reference = self._suites[key.suite].reference
         if reference is None or key.variant not in PEERS:
@@ -87,11 +95,10 @@ class Judge:
         return key.variant == reference.peer if reference.peer else key.variant in ("cudnn", "fa2")
 
     def _deviations(self, key: Key, curve: _Curve) -> list[float]:
-        scatter = self._common_scatter[curve.figure.kind]
-        if len(curve.runs) > _GAPS_FOR_OWN_SCATTER:
-            scatter = max(scatter, steps.scatter(steps.gaps(curve.logs)))
-        readings = self._tracks[key].readings[curve.figure.name]
-        return [max(scatter, _deviation(readings[run])) for run in curve.runs]
+        has_enough = len(curve.runs) > _GAPS_FOR_OWN_SCATTER[self._device(key)]
+        own = steps.scatter(steps.gaps(curve.logs)) if has_enough else 0.0
+        common, readings = self._common_scatter[curve.figure.kind], self._tracks[key].readings[curve.figure.name]
+        return [max(common, min(max(own, _deviation(readings[run])), _MOST_DEVIATION)) for run in curve.runs]
 
     def _reference_moved(self, key: Key, curve: _Curve, first: Step, last: Step, floor: float) -> bool:
         """A ratio also steps when what it is divided by does."""
@@ -105,12 +112,19 @@ class Judge:
         shifts = [_shift(peer.values(curve.figure.name), before, after) for peer in peers if peer]
         if shares := [shift / size for shift in shifts if shift is not None]:
             return all(2 / 3 < share < 3 / 2 for share in shares)
-        # Otherwise it did if our own time stood still. A faster host can hide a small step in that, though.
-        time = next((figure.name for figure in self._suites[key.suite].figures if figure.kind == "time"), "")
-        seconds = self._tracks[key].values(time)
+        # Otherwise it did if our own time stood still, and so did the host. Times are too unsteady for a small step.
+        seconds = self._seconds[key]
         if abs(size) < 2 * floor or not all(run in seconds for run in (*before, *after)):
             return False
-        return statistics.pstdev(math.log(seconds[run]) for run in (*before, *after)) < abs(size) / 8
+        logs = [math.log(seconds[run]) for run in (*before, *after)]
+        return max(logs) - min(logs) < abs(size) / 3 and abs(self._host_shift(before[-1], after[0])) < abs(size) / 3
+
+    def _host_shift(self, since: int, run: int) -> float:
+        """How the typical point's time moved between two runs that share a point."""
+        if (since, run) not in self._host_shifts:
+            both = (seconds for seconds in self._seconds.values() if since in seconds and run in seconds)
+            self._host_shifts[since, run] = statistics.median(math.log(each[run] / each[since]) for each in both)
+        return self._host_shifts[since, run]
 
     def _is_witness(self, key: Key, peer: str) -> bool:
         return key._replace(variant=peer) in self._curves
@@ -122,6 +136,10 @@ def _curve(track: Track, suite: Suite) -> _Curve | None:
         if figure.kind in ("ratio", "time") and len(values := track.values(figure.name)) > 1:
             return _Curve(figure, list(values), [math.log(value) for value in values.values()])
     return None
+
+
+def _time_figure(suite: Suite) -> str:
+    return next((figure.name for figure in suite.figures if figure.kind == "time"), "")
 
 
 def _deviation(reading: Reading) -> float:

@@ -31,7 +31,7 @@ function axis(title, settings = {}) {
   };
 }
 
-/** An axis with a place for each of these commits, a function that gives a commit's place, and the room that its labels need. */
+/** The settings of an axis of commits, a function that gives a commit's place on it, and the room for its labels. */
 function commitAxis(commits) {
   const hasRoom = commits.length <= innerWidth / 36 && innerWidth > 640;
   const isLevel = commits.length <= innerWidth / (hasRoom ? 300 : 100);
@@ -77,7 +77,7 @@ function levelLine(y, text) {
   };
 }
 
-/** An element that `drawCharts` fills once it is on the page. A click on a point follows its `customdata`, an address. */
+/** An element for `drawCharts` to fill. A click on a point follows its `customdata`, an address. */
 function chart(description, traces, layout, height = 420) {
   const element = el("div.chart", { role: "group", "aria-label": description });
   element.style.height = `${height}px`;

@@ -49,7 +49,7 @@ class Controls {
     return this.readAll(name, resolve)[0];
   }
 
-  /** `options` are names or `[value, text]` pairs. `all` is the text of an option that filters nothing, and gives null. */
+  /** `options` are names or `[value, text]` pairs. `all` names an option that filters nothing: it gives null. */
   select(name, label, options, { all, fallback, resolve } = {}) {
     const pairs = options.map((option) => (Array.isArray(option) ? option : [option, option]));
     const known = resolve ?? ((text) => pairs.find(([value]) => value === text)?.[0]);

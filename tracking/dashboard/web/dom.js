@@ -1,6 +1,6 @@
 // Builds elements. Strings become text nodes, so no text from the data is ever read as HTML.
 
-/** `el("td.number", {title: "…"}, child, …)`. The attributes may be left out, and children that are null or false. */
+/** `el("td.number", {title: "…"}, child, …)`. The attributes are optional. Null and false children are dropped. */
 function el(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag);
