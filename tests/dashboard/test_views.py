@@ -116,7 +116,8 @@ def test_every_figure_has_a_curve(dashboard, machine, suite, count):
 
 
 def test_a_subject_stays_text_on_the_axis_and_in_the_hover(dashboard, story):
-    page = dashboard.show(view="curves", case="headline-4096", variant="hopper").page
+    page = dashboard.show(view="curves", case="headline-4096", variant="hopper", commit=story.hashes[SLOWER]).page
+    assert page.locator(".annotation-text").text_content() == f"{story.hashes[SLOWER][:8]} {MARKUP}"
     assert f"{story.hashes[SLOWER][:8]} {MARKUP}" in page.locator(".xtick text").all_text_contents()
     for index, subject in ((2, MARKUP), (4, HOSTILE)):
         page.locator(".scatterlayer .trace").nth(1).locator(".point").nth(index).hover(force=True)

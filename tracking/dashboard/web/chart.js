@@ -36,11 +36,12 @@ function commitAxis(commits) {
   const hasRoom = commits.length <= innerWidth / 36 && innerWidth > 640;
   const isLevel = commits.length <= innerWidth / (hasRoom ? 300 : 100);
   const placeOf = (commit) => commit.short + (hasRoom ? plain(` ${clipped(commit.subject, 30)}`) : "");
+  const margin = Math.max(0.5, commits.length / 100);
   const settings = {
     type: "category",
     categoryorder: "array",
     categoryarray: commits.map(placeOf),
-    range: [-0.5, commits.length - 0.5],
+    range: [-margin, commits.length - 1 + margin],
     tickangle: isLevel ? 0 : -35,
     nticks: hasRoom ? commits.length + 1 : Math.floor(innerWidth / 60),
     tickfont: { size: 11 },

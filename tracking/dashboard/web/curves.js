@@ -129,6 +129,7 @@ function curveChart(machine, points, figure, { runs, marked, isLog, steps }) {
     }),
     yaxis2: { domain: [0, 0.1], type: "category", visible: false, fixedrange: true },
     shapes: marked === null ? [] : [markedColumn(runs.indexOf(marked))],
+    annotations: marked === null ? [] : [markedLabel(machine.commits[marked], runs.indexOf(marked), runs.length)],
   };
   return chart(`${figure.label} over commits`, traces, layout, 400 + labelHeight);
 }
@@ -146,6 +147,19 @@ function markedColumn(place) {
     fillcolor: colour,
     opacity: 0.15,
     line: { color: colour, width: 2 },
+  };
+}
+
+function markedLabel({ short, subject }, place, places) {
+  return {
+    text: plain(clipped(`${short} ${subject}`, Math.floor(innerWidth / 20))),
+    x: place,
+    xanchor: place < places / 2 ? "left" : "right",
+    yref: "paper",
+    y: 1,
+    yanchor: "bottom",
+    showarrow: false,
+    font: { color: themeColour("link") },
   };
 }
 

@@ -87,7 +87,7 @@ function lengthTable(machine, controls, points, variants) {
     return [link, el("small", hashLabel(machine.commits[point.latest]))];
   };
   const columns = [
-    { title: "Length", style: "number", cell: (row) => el("span", { title: row.case.shape }, row.case.length) },
+    { title: "Length", cell: (row) => el("span", { title: row.case.shape }, row.case.length) },
     { title: "Unit", cell: (row) => el("span.faint", row.case.unit) },
     ...variants.map((name) => ({
       title: name,

@@ -32,7 +32,7 @@ function statusBadge({ status, reason }) {
 }
 
 function nothing(why) {
-  return el("span.faint", { title: why }, DASH);
+  return el("span.faint.nothing", { title: why }, DASH);
 }
 
 /** Higher is faster. Within a few per cent it is a tie, and has no colour. */

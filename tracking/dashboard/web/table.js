@@ -35,7 +35,7 @@ function table(controls, name, columns, rows, { pageSize = 50, start = null, att
     el(
       row === start ? "tr.marked" : "tr",
       attributes(row),
-      columns.map((column) => el(`td.${column.style ?? ""}`, column.cell(row))),
+      columns.map((column) => el(`td.${column.style ?? ""}`, { "data-label": column.title }, column.cell(row))),
     );
   const turn = (text, to) => {
     const exists = to >= 1 && to <= pages;
