@@ -91,7 +91,7 @@ def opened(browser, html_file):
     dashboard = Dashboard(browser, html_file)
     with contextlib.closing(dashboard.page):
         yield dashboard
-    assert not dashboard.faults
+    assert not dashboard.faults, dashboard.faults
 
 
 def regressions_on_page(html_file, **filters):

@@ -150,7 +150,7 @@ def test_the_first_twenty_h100_runs_raise_no_false_alarm():
         for change in changes.ranked(tracks.gather(runs, known), known)
         if change.kind == "time" and change.is_worse and change.move.verdict == "real"
     }
-    # The commit after each of the first two won the time back. The third has stayed on every host since.
+    # Later commits won back the time of the first two. The third has stayed in every run since.
     assert slower == {
         ("f2db8410", "triton_persistent"),
         ("ba8f009b", "triton_persistent"),

@@ -15,8 +15,8 @@ from tracking.stored import Reading
 
 Verdict = Literal["real", "gradual", "noise", "reference"]
 
-# The least step that counts. The same code has moved a ratio by up to 2.4% from one H100 to another, which no single
-# run can see. Bare times also move with clocks and heat, and a CPU is shared.
+# The least step that counts. On H100s a peer's ratio, whose code never changes, has shifted by 2% between groups of
+# runs. Bare times also move with clocks and heat, and a CPU is shared.
 _FLOORS = {("cuda", "ratio"): 0.025, ("cuda", "time"): 0.06, ("cpu", "ratio"): 0.10, ("cpu", "time"): 0.30}
 # With fewer gaps between runs than these, true steps could pass for scatter: in one curve, and in all together.
 # A kernel for the GPU may well be tuned in five commits in a row.
