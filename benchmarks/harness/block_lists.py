@@ -17,6 +17,8 @@ from benchmarks.harness.passes import make_call
 
 # Two CUDA events cannot tell less apart.
 _RESOLUTION_SECONDS = 0.5e-6
+# At 16384 tokens, a point with compiled `create_block_mask` was not ready after four minutes.
+_LONGEST_WITH_REFERENCE = 4096
 _spare_ids = itertools.count(1)
 
 
@@ -38,7 +40,7 @@ def timing(case: Case, variant: str, device: str) -> measure.Timing:
     samples = timer.side_by_side(_calls(case, variant, device), device=device, head_start=timer.FOR_AUTOGRAD)
     steps = zip(samples["changed"], samples["unchanged"], strict=True)
     seconds = [max(changed - unchanged, _RESOLUTION_SECONDS) for changed, unchanged in steps]
-    return measure.Timing(seconds, samples["reference"], None, None)
+    return measure.Timing(seconds, samples.get("reference"), None, None)
 
 
 def _changeable(case: Case, device: str) -> tuple[Case, Inputs, Tensor]:
@@ -46,7 +48,8 @@ def _changeable(case: Case, device: str) -> tuple[Case, Inputs, Tensor]:
     narrow = replace(case, batch=case.batch if case.has_documents else 1, heads=1, kv_heads=1)
     inputs, count = make_inputs(narrow, device), torch.zeros((), dtype=torch.int32, device=device)
     mask_mod = inputs.options["mask_mod"]
-    inputs.options["mask_mod"] = lambda b, h, q_idx, kv_idx: mask_mod(b, h, q_idx, kv_idx) & (count >= 0)
+    # Unless it meets an index, the number is compared while tracing, and only the unchanging answer is captured.
+    inputs.options["mask_mod"] = lambda b, h, q_idx, kv_idx: mask_mod(b, h, q_idx, kv_idx) & (q_idx + count >= 0)
     return narrow, inputs, count
 
 
@@ -60,7 +63,8 @@ def _calls(case: Case, variant: str, device: str) -> dict[str, timer.Call]:
     def reference() -> Any:
         return flex_peer.compiled(create_block_mask)(inputs.options["mask_mod"], None, None, length, length, device)
 
-    return {"changed": after_adding(1), "unchanged": after_adding(0), "reference": reference}
+    steps = {"changed": after_adding(1), "unchanged": after_adding(0)}
+    return steps | {"reference": reference} if case.seq <= _LONGEST_WITH_REFERENCE else steps
 
 
 @functools.cache

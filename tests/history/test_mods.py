@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import types
+from collections import OrderedDict
 from dataclasses import replace
 
 import pytest
@@ -15,6 +16,7 @@ from benchmarks.harness.cases import CASES, Pass, shape
 from benchmarks.harness.inputs import make_inputs
 from benchmarks.harness.mod_cases import CUSTOM_MASKS, FLEX_MODS, PAGES
 from benchmarks.harness.suite import Skip
+from tests.support.machine import ON_GPU
 
 MODS = FLEX_MODS | {f"custom-{name}": mod for name, mod in CUSTOM_MASKS.items()}
 
@@ -116,6 +118,33 @@ def test_building_is_the_difference_that_a_changed_mask_makes(monkeypatch):
     monkeypatch.setattr(timer, "side_by_side", lambda calls, **_: {name: seconds[name] for name in calls})
     timing = block_lists.timing(small("document"), "torch", "cpu")
     assert (timing.seconds, timing.ratios()) == ([3.0], [0.5])
+
+
+@pytest.mark.skipif(ON_GPU, reason="its tensors are on the CPU")
+@pytest.mark.parametrize("name", ["causal", "document"])
+def test_only_the_changed_step_lists_its_blocks_again(name, monkeypatch):
+    from attnkern.triton.mods import cache
+
+    monkeypatch.setattr(cache, "_entries", OrderedDict())
+    calls = block_lists._calls(small(name), "triton", "cpu")
+    calls["unchanged"]()
+    for step, expected in (("changed", True), ("unchanged", False), ("changed", True)):
+        calls[step]()
+        # The lists begin with the number of the last call that found a tensor changed. Each pass has its own.
+        rebuilt = [int(entry.lists[0]) == entry.calls for entry in cache._entries.values()]
+        assert len(rebuilt) >= 2
+        assert set(rebuilt) == {expected}
+
+
+def test_a_long_mask_is_built_with_no_reference(monkeypatch):
+    monkeypatch.setattr(flex_peer, "compiled", lambda _: pytest.fail("it was compiled"))
+    monkeypatch.setattr(block_lists, "_LONGEST_WITH_REFERENCE", 24)
+    seconds = {"changed": [7.0], "unchanged": [4.0]}
+    monkeypatch.setattr(timer, "side_by_side", lambda calls, **_: {name: seconds[name] for name in calls})
+    timing = block_lists.timing(small("causal", 25), "torch", "cpu")
+    assert timing.seconds == [3.0]
+    with pytest.raises(Skip, match="reference"):
+        timing.ratios()
 
 
 def test_a_commit_from_before_mods_skips_and_compiles_nothing(monkeypatch):
