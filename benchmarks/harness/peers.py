@@ -17,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.harness import flex_peer
 from benchmarks.harness.cases import case_named
 from benchmarks.harness.inputs import MODS, PACKING, Inputs, make_inputs
-from benchmarks.harness.suite import Skip
+from benchmarks.harness.suite import NOT_INSTALLED, Skip
 
 Call = Callable[[], Tensor]
 _Result = TypeVar("_Result")
@@ -97,7 +97,7 @@ def fa4_module() -> Any:
     try:
         return importlib.import_module("flash_attn.cute")
     except ImportError as error:
-        raise Skip(f"FlashAttention-4 is not installed: {error}") from None
+        raise Skip(f"FlashAttention-4 {NOT_INSTALLED}: {error}") from None
 
 
 def plan_key(step: str, inputs: Inputs) -> Hashable:

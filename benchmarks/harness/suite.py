@@ -5,6 +5,9 @@ from typing import Any, TypedDict, TypeVar
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
+# In the reason for a skip, these words blame the host and not the point. Stored notes hold them.
+NOT_INSTALLED = "is not installed"
+
 
 class Skip(Exception):
     """This point cannot exist here, and the message says why. Any other exception is a failure."""

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+from benchmarks.harness.suite import NOT_INSTALLED
 from tracking import rates
 from tracking.dashboard.figures import SECONDS
 from tracking.dashboard.suites import Suite
-from tracking.dashboard.tracks import FAILED, Key, Track
+from tracking.dashboard.tracks import FAILED, SKIPPED, Key, Track
 from tracking.dashboard.variants import PEERS
 
 
@@ -18,11 +19,14 @@ class Limit(NamedTuple):
 def latest_run(key: Key, track: Track) -> int | None:
     """None if the point was skipped when last tried: its older values no longer hold.
 
-    A peer's do. It is the same code at every commit, and is missing only from a host that lacks it.
+    A peer is the same code at every commit, so its value outlasts a failure, or a host that lacks it.
     """
+    outcomes = track.outcomes()
     if key.variant in PEERS and (measured := track.measured):
-        return measured[-1]
-    run, absence = track.outcomes()[-1]
+        later = (absence for run, absence in outcomes if absence and run > measured[-1])
+        is_refused = any(absence.status == SKIPPED and NOT_INSTALLED not in absence.reason for absence in later)
+        return None if is_refused else measured[-1]
+    run, absence = outcomes[-1]
     return run if absence is None or absence.status == FAILED else None
 
 
