@@ -16,7 +16,7 @@ DIRECTORY = "charts"
 
 # What `variant=None` runs on Hopper, on the axes that have no `default`.
 _KERNEL = "hopper"
-_RIVALS = {name: PEERS[name] for name in ("cudnn", "fa4", "fa2")} | {"flex_inductor": "FlexAttention"}
+_RIVALS = {name: PEERS[name] for name in ("cudnn", "fa4", "fa2")} | {"flex_inductor": "flex_inductor"}
 _HEADLINE = "Causal, bf16, batch 8, 16 heads of dim 128"
 _TRACKED_LENGTH = 4096
 # Below this, a call is too short to say much about a kernel.
