@@ -17,8 +17,8 @@ from benchmarks.harness.passes import make_call
 
 # Two CUDA events cannot tell less apart.
 _RESOLUTION_SECONDS = 0.5e-6
-# At 16384 tokens, a point with compiled `create_block_mask` was not ready after four minutes.
-_LONGEST_WITH_REFERENCE = 4096
+# Tokens in the row. At 16384, a point with compiled `create_block_mask` was not ready after four minutes.
+_LONGEST_WITH_REFERENCE = 8192
 _spare_ids = itertools.count(1)
 
 
@@ -64,7 +64,7 @@ def _calls(case: Case, variant: str, device: str) -> dict[str, timer.Call]:
         return flex_peer.compiled(create_block_mask)(inputs.options["mask_mod"], None, None, length, length, device)
 
     steps = {"changed": after_adding(1), "unchanged": after_adding(0)}
-    return steps | {"reference": reference} if case.seq <= _LONGEST_WITH_REFERENCE else steps
+    return steps | {"reference": reference} if length <= _LONGEST_WITH_REFERENCE else steps
 
 
 @functools.cache

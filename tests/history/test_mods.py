@@ -136,12 +136,13 @@ def test_only_the_changed_step_lists_its_blocks_again(name, monkeypatch):
         assert set(rebuilt) == {expected}
 
 
-def test_a_long_mask_is_built_with_no_reference(monkeypatch):
+@pytest.mark.parametrize("case", [small("causal", 25), small("document", 23)], ids=["sequence", "row of documents"])
+def test_a_long_mask_is_built_with_no_reference(monkeypatch, case):
     monkeypatch.setattr(flex_peer, "compiled", lambda _: pytest.fail("it was compiled"))
     monkeypatch.setattr(block_lists, "_LONGEST_WITH_REFERENCE", 24)
     seconds = {"changed": [7.0], "unchanged": [4.0]}
     monkeypatch.setattr(timer, "side_by_side", lambda calls, **_: {name: seconds[name] for name in calls})
-    timing = block_lists.timing(small("causal", 25), "torch", "cpu")
+    timing = block_lists.timing(case, "torch", "cpu")
     assert timing.seconds == [3.0]
     with pytest.raises(Skip, match="reference"):
         timing.ratios()
