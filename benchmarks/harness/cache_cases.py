@@ -183,6 +183,7 @@ PAGED_PREFILL = {
         cache_dtype="float16",
         causal=False,
         page_size=64,
+        beside_twin=False,
     )
     for batch, heads, seq, dim in CONSTANT_TOKENS
 }

@@ -12,7 +12,7 @@ import pytest
 from benchmarks.harness import prefill_cases
 from benchmarks.harness.cases import CASES, Pass
 from benchmarks.harness.sets import GRIDS
-from tracking import demands, rates
+from tracking import demands, rates, selection
 from tracking.messages import Point
 
 BF16, FP16, FP32, E4M3, E5M2 = "bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2"
@@ -244,6 +244,12 @@ def test_the_committed_list_of_benchmarks_has_the_axes_of_every_suite():
     assert {name.rpartition(".")[0] for name in discovered} == GRIDS.keys()
     for name, benchmark in discovered.items():
         assert benchmark["params"] == [list(map(repr, axis)) for axis in GRIDS[name.rpartition(".")[0]].axes], name
+
+
+def test_a_twin_is_timed_only_where_its_ratio_is_stored():
+    for suite, grid in GRIDS.items():
+        if grid.device == "cuda" and any(name in CASES and CASES[name].twin for name in grid.cases):
+            assert any(".track_ratio_to_" in name for name in selection.benchmarks_of(suite)), suite
 
 
 def test_a_team_builds_few_plans_and_cudnn_builds_none_of_its_own():
