@@ -38,7 +38,7 @@ _AMOUNTS = {
 
 def read(result_file: Path, benchmark: str, column: str = "result") -> dict[Point, Any]:
     """One column of one benchmark, by case and variant. A result is NaN if not measured, and None if it failed."""
-    data = json.loads(result_file.read_text(encoding="utf-8"))
+    data = json.loads(result_file.read_text(encoding="utf-8-sig"))
     if benchmark not in data["results"]:
         return {}
     # asv leaves off trailing columns that are empty.

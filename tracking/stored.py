@@ -176,7 +176,7 @@ def _notes(result_file: Path) -> tuple[list[dict[str, Any]], dict[str, dict[str,
 def _loaded(path: Path, format_key: str, known_format: int) -> Iterator[dict[str, Any]]:
     """Yields the file's object. Whatever goes wrong in taking it apart becomes Damaged."""
     try:
-        if not (text := path.read_bytes().decode()).strip():
+        if not (text := path.read_bytes().decode("utf-8-sig")).strip():
             raise ValueError("it is empty")
         data = _expect(dict, json.loads(text))
         if _number(data[format_key]) != known_format:

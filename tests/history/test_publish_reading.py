@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.history.synthetic import Synthetic
-from tracking import history, stored
+from tracking import history, speeds, stored
 from tracking.interpreter import SetupError
 
 SECONDS, ERROR = "forward.Cpu.track_seconds", "forward.Cpu.track_error"
@@ -83,6 +83,15 @@ def test_damaged_notes_or_a_damaged_machine_cost_no_reading(tmp_path, text):
     found = repository.load()
     assert [left_out.path for left_out in found.damaged] == [str(other.relative_to(tmp_path)) for other in others]
     assert (found.results[0].readings, found.results[0].missing) == (before.readings, {})
+
+
+def test_files_saved_with_a_byte_order_mark_and_crlf_are_whole(tmp_path):
+    repository, (path,) = measured(tmp_path, [0])
+    before, value = repository.load(), speeds.read(path, SECONDS)[POINT]
+    for file in (path, path.with_suffix(".notes"), path.with_name("machine.json"), path.parents[1] / "benchmarks.json"):
+        file.write_text(file.read_text() + "\n", encoding="utf-8-sig", newline="\r\n")
+    assert repository.load() == before and not before.damaged
+    assert speeds.read(path, SECONDS)[POINT] == value
 
 
 def test_the_interval_of_too_few_samples_is_dropped_and_the_value_kept(tmp_path):
