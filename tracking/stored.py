@@ -75,7 +75,7 @@ def read(path: Path) -> ResultFile:
         # asv's site has a directory for each.
         if not all(re.fullmatch(r"\w[\w.+-]*", key) and len(f"{key}{params[key]}".encode()) < 200 for key in params):
             raise ValueError("it names its machine or libraries in a way that no directory can be named")
-        machine, columns = params["machine"], _expect(list, data["result_columns"])
+        machine, columns = _text(data["params"]["machine"]), _expect(list, data["result_columns"])
         # asv leaves off trailing columns that are empty.
         rows = {
             _text(name): dict(zip(columns, _expect(list, row), strict=False)) for name, row in data["results"].items()

@@ -43,6 +43,7 @@ DAMAGE = {
     "too deep": (lambda text: b"[" * 100_000, "wrong shape"),
     "newer": (edited("version", to=3), "format 3"),
     "no hash": (edited("commit_hash", to="--all"), "not a hash"),
+    "no machine": (edited("params", "machine", to=None), "wrong shape"),
     "half a character": (edited("params", "machine", to="\ud800"), "not UTF-8"),
     "a path for a library": (edited("params", "..", to=""), "no directory"),
     "a string for a row": (edited("results", SECONDS, to="abc"), "wrong shape"),
