@@ -54,7 +54,9 @@ def _readings(result: ResultFile, passes: Sequence[Pass]) -> dict[tuple[str, str
 
 def _of_commit(results: Sequence[ResultFile], name: str, root: Path) -> list[ResultFile]:
     # A hash that this clone lacks may still have results.
-    (commit,) = _git(root, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}") or [name]
+    commit, *others = _git(root, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}") or [name]
+    if others:
+        raise SetupError(f"{name!r} is a range; name each commit, or pass --all")
     found = [result for result in results if len(commit) >= 4 and result.commit.startswith(commit)]
     if not found:
         raise SetupError(f"there are no stored times for the commit {name!r}")

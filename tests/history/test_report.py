@@ -105,6 +105,7 @@ def test_a_damaged_file_is_named_and_skipped(project, capsys):
     ("arguments", "message"),
     [
         (["HEAD"], "no stored times for the commit 'HEAD'"),
+        (["HEAD~3..HEAD~1"], "'HEAD~3..HEAD~1' is a range"),
         (["nothing"], "no stored times for the commit 'nothing'"),
         (["--machine", CPU.lower()[:-4]], "there is no measured machine"),
         (["--pass", "sideways"], "expected one of forward, backward, training"),
