@@ -33,10 +33,15 @@ def select(set_name: str, device: str, patterns: Sequence[re.Pattern[str]] = ())
     return points
 
 
+def as_regex(text: str) -> str:
+    """A reading's whole name, as asv prints it, stands for itself. As a regular expression it would match nothing."""
+    return re.escape(text) if re.fullmatch(r"[\w.]+\('[\w.-]+', '\w+'\)", text) else text
+
+
 def pattern(text: str) -> re.Pattern[str]:
     """For argparse."""
     try:
-        return re.compile(text)
+        return re.compile(as_regex(text))
     except re.error as error:
         raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
 

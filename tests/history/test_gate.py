@@ -11,6 +11,7 @@ from tracking.messages import Missing, Point
 
 pytest.importorskip("rich")
 
+from tracking import selection
 from tracking.gate import table, trial
 from tracking.gate.__main__ import gated_points, main
 from tracking.gate.trial import Outcome
@@ -142,6 +143,11 @@ def test_only_our_own_variants_are_gated(device):
     assert not {point.variant for point in points} & {"cudnn", "fa2", "fa4", "sdpa", "flex"}
     assert {point.suite.partition(".")[0] for point in points} >= {"forward", "backward", "paged"}
     assert not any(point.suite.startswith("limits") for point in points)
+
+
+def test_a_name_as_asv_prints_it_selects_that_point():
+    name = selection.pattern("forward.Gpu.track_ratio('headline-4096', 'hopper')")
+    assert list(map(str, gated_points("default", "cuda", [name]))) == [str(TIMED)]
 
 
 def test_subjects_and_reasons_stay_text():

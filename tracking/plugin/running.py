@@ -14,7 +14,7 @@ from asv.console import log
 from asv.environment import Environment
 
 from benchmarks.harness import sets
-from tracking import checkout, files, pool, shards
+from tracking import checkout, files, pool, selection, shards
 from tracking.interpreter import interpreter
 from tracking.messages import Missing, Point, Readings, has_failed
 from tracking.plugin.environment import package_root
@@ -126,8 +126,7 @@ def refuse_shard(command: str) -> None:
 
 
 def checked_patterns(patterns: Sequence[str]) -> list[str]:
-    """A reading's whole name, as asv prints it, stands for itself. As a regular expression it would match nothing."""
-    patterns = [re.escape(text) if re.fullmatch(r"[\w.]+\('[\w.-]+', '\w+'\)", text) else text for text in patterns]
+    patterns = list(map(selection.as_regex, patterns))
     for pattern in patterns:
         try:
             re.compile(pattern)
