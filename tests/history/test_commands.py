@@ -7,11 +7,14 @@ import pytest
 
 pytest.importorskip("asv")
 
+from asv.util import UserError
+
 from tests.history.sessions import nox
 from tests.history.synthetic import Step, Synthetic
 from tracking import shards, stored
 from tracking.ledger import Cell, Ledger, Row
 from tracking.plugin.changes import Rule, changes
+from tracking.plugin.environment import load_machine
 from tracking.plugin.finding import search
 
 SECONDS, RATIO = (f"forward.Cpu.track_{name}" for name in ("seconds", "ratio"))
@@ -129,3 +132,10 @@ def test_the_search_brackets_a_step_among_commits_without_values(seed):
     assert key == "planted" and first < step <= last and set(range(first + 1, last)) <= gaps
     assert len(visited - gaps) <= 2 + len(commits).bit_length()
     assert search(commits, ["flat"], read, invert=invert) is None
+
+
+@pytest.mark.parametrize("name", ["lab/h100", "..", ".box"])
+def test_a_machine_name_that_would_hide_its_results_is_refused(name):
+    with pytest.raises(UserError, match="names a directory"):
+        load_machine(name)
+    assert load_machine("my box.2").machine == "my box.2"

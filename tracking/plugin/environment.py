@@ -61,6 +61,9 @@ def run_python(env: Environment, args: list[str], /, **kwargs: Any) -> Any:
 @as_user_errors()
 def load_machine(machine_name: str | None = None, **_: Any) -> Machine:
     """Asks nothing. Every field would be a key of the curves, so the name is the only one."""
+    # Results would go where publishing and merging do not look.
+    if machine_name and (machine_name.startswith(".") or "/" in machine_name):
+        raise util.UserError(f"--machine {machine_name!r} names a directory, so it cannot hold / or start with a dot.")
     machine = Machine()
     machine.machine = machine_name or interpreter().machine_name
     return machine
