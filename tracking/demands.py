@@ -11,9 +11,11 @@ _BYTES_PER_ELEMENT = 2
 # How many times q, k, v and the output are held. A backward pass adds their gradients and float32 accumulators.
 _FORWARD_COPIES, _BACKWARD_COPIES = 2, 6
 _GRADIENT_CHECK_BYTES = 3 << 30
-_CACHE_CHECK_BYTES = 2 << 30
+_OUTPUT_CHECK_BYTES = 2 << 30
+_PREFILL_CHECK_BYTES = 5 << 30
 _BLOCK_MASK_BYTES = 1 << 30
 _LIMIT_BYTES = 3 << 30
+_LONG_PREFILL = 4096
 
 
 def team(point: Point) -> tuple[str, ...]:
@@ -55,10 +57,12 @@ def gpu_bytes(point: Point) -> int:
     if isinstance(case, CacheCase):
         # An fp8 tensor is drawn in 16 bits first.
         largest = case.for_reference.bytes_held
-        return largest + _FORWARD_COPIES * case.bytes_held + _CACHE_CHECK_BYTES
+        # Every query of a request is checked, so a long prefill needs more room than a decode.
+        check = _PREFILL_CHECK_BYTES if max(case.queries) >= _LONG_PREFILL else _OUTPUT_CHECK_BYTES
+        return largest + _FORWARD_COPIES * case.bytes_held + check
     tensors = case.elements * max(_BYTES_PER_ELEMENT, ITEMSIZE[case.dtype])
     if GRIDS[point.suite].pass_ is not Pass.FORWARD:
         return _BACKWARD_COPIES * tensors + _GRADIENT_CHECK_BYTES
     # The check holds an output of another dtype in float32, twice.
     copies = _FORWARD_COPIES + (case.out_dtype is not None)
-    return copies * tensors + (0 if case.mod is None else _BLOCK_MASK_BYTES)
+    return copies * tensors + _OUTPUT_CHECK_BYTES + (0 if case.mod is None else _BLOCK_MASK_BYTES)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.history.test_tracking import described
 from tracking import demands, pool
-from tracking.messages import Missing, all_missing
+from tracking.messages import Missing, Point, all_missing
 from tracking.selection import select
 
 
@@ -63,6 +63,15 @@ def test_points_that_do_not_fit_together_wait_their_turn(log, room):
     assert sorted(map(str, done)) == sorted(map(str, points))
     assert all(len(crowd) == 1 or sum(map(demands.gpu_bytes, crowd)) <= room for crowd in log.crowds)
     assert (max(map(len, log.crowds)) > 1) == (room > 0)
+
+
+# Peaks of preparing each point, traced on meta tensors.
+@pytest.mark.parametrize(
+    ("suite", "case", "gibibytes"),
+    [("prefill.DtypesGpu", "bf16-to-bf16-causal-32x64-512", 2.1), ("mods.PagedGpu", "custom-paged-32x64-16384", 4.9)],
+)
+def test_a_small_case_is_given_room_for_its_check(suite, case, gibibytes):
+    assert demands.gpu_bytes(Point(suite, 0, case, "default", (), 1.0)) >= gibibytes * 2**30
 
 
 def test_a_team_stays_with_one_worker_and_every_worker_has_one(log):
