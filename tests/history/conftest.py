@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+from benchmarks.harness import measure
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -74,6 +77,16 @@ class Scratch:
 
     def notes(self, commit):
         return json.loads(self.result_file(commit).with_suffix(".notes").read_text())
+
+
+@pytest.fixture
+def afresh():
+    """Measuring on a CPU takes one thread, and keeps what it has measured."""
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+    for cached in (measure.timing, measure.trial, measure._error):
+        cached.cache_clear()
 
 
 @pytest.fixture

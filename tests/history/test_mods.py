@@ -25,13 +25,7 @@ def small(name, seq=24):
     return replace(shape(4, 4, seq, 16, causal=False), kv_heads=2, mod=MODS[name])
 
 
-@pytest.fixture(autouse=True)
-def afresh():
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
-    for cached in (measure.timing, measure.trial, measure._error):
-        cached.cache_clear()
+pytestmark = pytest.mark.usefixtures("afresh")
 
 
 @pytest.mark.parametrize(

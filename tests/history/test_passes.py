@@ -23,14 +23,7 @@ MORE_KEYS_PACKED = dataclasses.replace(MORE_KEYS, variation=0.5, normal_lengths=
 DROPOUT = dataclasses.replace(DENSE, dropout_p=0.25)
 DETERMINISTIC = dataclasses.replace(DENSE, deterministic=True)
 
-
-@pytest.fixture(autouse=True)
-def afresh():
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
-    for cached in (measure.timing, measure.trial, measure._error):
-        cached.cache_clear()
+pytestmark = pytest.mark.usefixtures("afresh")
 
 
 def plant(monkeypatch, change):

@@ -45,13 +45,7 @@ def each(named):
     return pytest.mark.parametrize("case", named.values(), ids=named)
 
 
-@pytest.fixture(autouse=True)
-def afresh():
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
-    for cached in (measure.timing, measure.trial, measure._error):
-        cached.cache_clear()
+pytestmark = pytest.mark.usefixtures("afresh")
 
 
 def visible(case, inputs):

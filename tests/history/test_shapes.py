@@ -22,14 +22,7 @@ from benchmarks.harness.suite_for import suite_for
 from tracking import demands, rates
 from tracking.messages import Point
 
-
-@pytest.fixture(autouse=True)
-def afresh():
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
-    for cached in (measure.timing, measure.trial, measure._error):
-        cached.cache_clear()
+pytestmark = pytest.mark.usefixtures("afresh")
 
 
 @pytest.mark.parametrize(
