@@ -17,9 +17,10 @@ pytest.importorskip("plotly")
 SUITES = ["forward.Gpu", "backward.Gpu"]
 SLOW, SUBJECT = 9, '<script>alert("&")</script> \x01]]>'
 ATOM = "{http://www.w3.org/2005/Atom}"
-# Runs asv, and sends it a signal as soon as the charts are drawn.
+# Runs asv, and sends it a signal as soon as the charts are drawn. A shell's background job starts with SIGINT ignored.
 STOPPED = """
-import os, sys, asv.main, tracking.charts
+import os, signal, sys, asv.main, tracking.charts
+signal.signal(signal.SIGINT, signal.default_int_handler)
 write, number = tracking.charts.write, int(sys.argv.pop())
 tracking.charts.write = lambda *arguments: (write(*arguments), os.kill(os.getpid(), number))
 asv.main.main()
