@@ -17,16 +17,26 @@ ROWS = 128
 ORDERS = ["pairs", "singles", "sections"]
 
 
-@triton.jit(do_not_specialize=Schedule._fields[:-1])
+@triton.jit(do_not_specialize=(*Schedule._fields[:-1], "first_head"))
 def _list_tiles(
-    table, heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory, ORDER: tl.constexpr
+    table,
+    heads,
+    all_heads,
+    tiles_per_head,
+    pairs,
+    sorted_heads,
+    seq_q,
+    seq_k,
+    directory,
+    first_head,
+    ORDER: tl.constexpr,
 ):
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
     if is_spare(schedule):
         return
     for step in range(step_count(schedule) if ORDER == "pairs" else 1):
         if ORDER == "sections":
-            tile = tile_in_sections(schedule, tl.program_id(0), 1)
+            tile = tile_in_sections(schedule, tl.program_id(0), 1, first_head)
         else:
             tile = tile_at(schedule, step, 1, ORDER == "pairs")
         row = table + 4 + 4 * tl.atomic_add(table, 1)
@@ -37,14 +47,15 @@ def _list_tiles(
         tl.store(table + 1, tile_count(schedule))
 
 
-def _visits(problem, resident, order):
+def _visits(problem, resident, order, part=None):
     """The sequence, head, index and program of each tile that is visited."""
     require("triton_persistent", problem.q, problem.k, problem.v)
     deal = deal_tiles(problem, ROWS, resident, order)
     for launch in deal.preparation:
         launch.run()
     table = torch.zeros(1024, 4, dtype=torch.int32, device=DEVICE)
-    _list_tiles[(deal.programs,)](table, *(deal.arguments[name] for name in Schedule._fields), order)
+    programs, of_part = deal.part(*part) if part else (deal.programs, {"first_head": 0})
+    _list_tiles[(programs,)](table, **{name: deal.arguments[name] for name in Schedule._fields} | of_part, ORDER=order)
     visits, counted, *_ = table[0].tolist()
     assert visits == counted
     return [tuple(row) for row in table[1 : 1 + visits].tolist()]
@@ -74,6 +85,13 @@ def test_every_tile_is_visited_once(order, causal):
         visits = _visits(_dense(batch, heads, tiles_per_head, causal), resident, order)
         expected = itertools.product(range(batch), range(heads), range(tiles_per_head))
         assert sorted(visit[:3] for visit in visits) == list(expected)
+
+
+@pytest.mark.parametrize(("first", "heads"), [(0, 9), (0, 4), (4, 4), (8, 1)])
+def test_a_part_of_the_heads_has_their_tiles_alone(first, heads):
+    visits = _visits(_dense(3, 3, 2), 3, "sections", (first, heads))
+    expected = [(*divmod(head, 3), index) for head in range(first, first + heads) for index in range(2)]
+    assert sorted(visit[:3] for visit in visits) == expected
 
 
 @pytest.mark.parametrize("order", ORDERS)

@@ -3,6 +3,8 @@
 import math
 from typing import Any, Literal, NamedTuple
 
+import triton.language as tl
+
 from attnkern.problem import Problem
 from attnkern.triton import directory
 from attnkern.triton.launch import Launch
@@ -22,6 +24,13 @@ class Deal(NamedTuple):
     arguments: dict[str, Any]  # the SIZE_PARAMETERS and the directory
     preparation: tuple[Launch, ...]  # fills the directory, if there is one
     tiles: int  # With a directory, the most that there can be
+
+    def part(self, first_head: int, heads: int) -> tuple[int, dict[str, Any]]:
+        """The tiles of some of `all_heads`, and the arguments with which `tile_in_sections` finds them."""
+        if heads == self.arguments["all_heads"]:
+            # A constant takes no register, and some kernels have none to spare.
+            return self.tiles, {"first_head": tl.constexpr(0)}
+        return heads * self.arguments["tiles_per_head"], {"first_head": first_head, "all_heads": heads}
 
 
 def deal_tiles(problem: Problem, rows: int, resident: int, order: Order) -> Deal:

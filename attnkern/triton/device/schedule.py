@@ -69,13 +69,16 @@ def tile_at(schedule: Schedule, step: tl.tensor, ROWS: tl.constexpr, PERSISTENT:
 @triton.jit
 def tile_in_pairs(schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr) -> Tile:
     """The numbers up to `tile_count` give every tile once, whichever order the schedule was made for."""
-    return _numbered_tile(schedule, number, ROWS, _place_in_pairs)
+    return _numbered_tile(schedule, number, ROWS, _place_in_pairs, 0)
 
 
 @triton.jit
-def tile_in_sections(schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr) -> Tile:
-    """For tiles that go to whichever program is free: all heads are sorted, in sections of `sorted_heads`."""
-    return _numbered_tile(schedule, number, ROWS, _place_in_sections)
+def tile_in_sections(schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr, first_head: tl.tensor = 0) -> Tile:
+    """For tiles that go to whichever program is free: all heads are sorted, in sections of `sorted_heads`.
+
+    Without a directory, `all_heads` may be a part of the batch's heads that starts at `first_head`.
+    """
+    return _numbered_tile(schedule, number, ROWS, _place_in_sections, first_head)
 
 
 @triton.jit
@@ -93,10 +96,12 @@ def first_key(tile: Tile, KEYS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _numbered_tile(schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr, place: tl.constexpr) -> Tile:
+def _numbered_tile(
+    schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr, place: tl.constexpr, first_head: tl.tensor
+) -> Tile:
     if schedule.directory is None:
         batch_head, index = place(number, schedule.all_heads, schedule.tiles_per_head, schedule.sorted_heads)
-        batch, head = divide(batch_head, schedule.heads)
+        batch, head = divide(first_head + batch_head, schedule.heads)
         sequence = dense_sequence(batch, schedule.seq_q, schedule.seq_k)
     else:
         sequence, share = look_up(schedule.directory, number)

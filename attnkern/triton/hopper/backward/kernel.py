@@ -13,7 +13,7 @@ from attnkern.triton.hopper.backward.adder import add_pieces
 from attnkern.triton.hopper.backward.consumer import consume
 from attnkern.triton.hopper.backward.producer import produce
 from attnkern.triton.hopper.backward.work import Work, Workspace
-from attnkern.triton.hopper.backward.workspace import CONSUMERS, SIDE
+from attnkern.triton.hopper.backward.workspace import CONSUMERS, PLACE_PARAMETERS, SIDE
 from attnkern.triton.hopper.barriers import D_OUT_FREE, Q_FREE, TILE_K_FREE, TILE_V_FREE, WARP, WARPGROUP
 from attnkern.triton.hopper.descriptors import parts
 from attnkern.triton.hopper.queue import allocate_queue
@@ -23,7 +23,7 @@ from attnkern.triton.hopper.stores import Target
 _STAGES = gl.constexpr(2)
 
 
-@gluon.jit(do_not_specialize=(*SIZE_PARAMETERS, "splits", "blocks_per_head"))
+@gluon.jit(do_not_specialize=(*SIZE_PARAMETERS, *PLACE_PARAMETERS, "splits"))
 def hopper_backward(
     q: gl.tensor,
     q_tail: "gl.tensor | None",
@@ -39,6 +39,7 @@ def hopper_backward(
     dq_sum: gl.tensor,
     turns: "gl.tensor | None",
     claimed: gl.tensor,
+    first_head: gl.tensor,
     blocks_per_head: gl.tensor,
     scale: gl.tensor,
     scoring: Scoring,
@@ -78,7 +79,7 @@ def hopper_backward(
             dq=allocate_buffer(dq_sum, CONSUMERS),
             dk=Target(dk, seq_k, heads, DIM),
             dv=Target(dv, seq_k, heads, DIM_V),
-            workspace=Workspace(terms, dq_sum, turns, blocks_per_head),
+            workspace=Workspace(terms, dq_sum, turns, first_head, blocks_per_head),
             scale=scale,
             scoring=scoring,
             dropout=dropout,

@@ -1,4 +1,4 @@
-"""The three launches of the Hopper backward pass: prepare the workspace, run the main kernel, and finish dQ."""
+"""The launches of the Hopper backward pass. Each round prepares the workspace, runs the main kernel and finishes dQ."""
 
 from functools import partial
 
@@ -36,8 +36,11 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     key_deal = deal_key_tiles(problem, keys, splits, card.multiprocessors, "sections", laps)
     listed = listed_mods(problem, card, key_deal, rows, keys, of_keys=True, turns=problem.deterministic)
 
-    blocks_per_head = workspace.blocks_per_head(problem, rows)
-    blocks, pieces = problem.heads * blocks_per_head, rows * settings.columns // PIECE.value
+    blocks_per_head, pieces = workspace.blocks_per_head(problem, rows), rows * settings.columns // PIECE.value
+    group = problem.group // splits
+    bytes_per_head = group * blocks_per_head * pieces * PIECE.value * torch.float32.itemsize
+    rounds = workspace.rounds(problem, problem.batch * problem.kv_heads * splits, bytes_per_head)
+    blocks = rounds[0].heads * group * blocks_per_head
     new = partial(problem.q.new_empty, dtype=torch.float32)
     terms, dq_sum = new(blocks * 2 * rows), new((blocks * pieces * PIECE_ROWS.value, PIECE_COLUMNS.value))
     turns = new(blocks * CONSUMERS.value, dtype=torch.int32) if problem.deterministic else None
@@ -93,16 +96,17 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "maxnreg": register_limit(4 * (CONSUMERS.value + 1)),  # the three single warps count as a whole warpgroup
     }
     after = {"dq": pointers_to(targets.dq, rows, block_width(settings.columns)), "scale": problem.scale}
-    launches = (
-        *query_deal.preparation,
-        *key_deal.preparation,
-        *listed.launches,
-        Launch(workspace.prepare_workspace, query_deal.programs, before | by_block),
-        Launch(hopper_backward, min(key_deal.programs, card.multiprocessors), main),
-        Launch(workspace.finish_query_gradient, query_deal.programs, after | by_block),
-    )
+    launches = [*query_deal.preparation, *key_deal.preparation, *listed.launches]
+    for first, heads in rounds:
+        query_tiles, of_queries = query_deal.part(first * group, heads * group)
+        key_tiles, of_keys = key_deal.part(first, heads)
+        launches += (
+            Launch(workspace.prepare_workspace, query_tiles, before | by_block | of_queries),
+            Launch(hopper_backward, min(key_tiles, card.multiprocessors), main | of_keys),
+            Launch(workspace.finish_query_gradient, query_tiles, after | by_block | of_queries),
+        )
     collect = partial(targets.collect, problem.sinks, outcome.lse, delta)
-    return with_captured_gradients(Plan(launches, collect), problem, outcome, card)
+    return with_captured_gradients(Plan(tuple(launches), collect), problem, outcome, card)
 
 
 def _unswizzled(tensor: Tensor, block: list[int]) -> TensorDescriptor:

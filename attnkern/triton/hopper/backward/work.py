@@ -25,6 +25,7 @@ class Workspace(NamedTuple):
     terms: gl.tensor  # descriptor
     dq_sum: gl.tensor  # descriptor
     turns: gl.tensor | None  # pointer; None lets tiles add their dQ in any order
+    first_head: gl.tensor  # of the round
     blocks_per_head: gl.tensor
 
 
@@ -66,7 +67,7 @@ class KeyTile(NamedTuple):
 
 @gluon.jit
 def locate(work: Work, number: gl.tensor) -> KeyTile:
-    tile = tile_in_sections(work.schedule, number, work.keys)
+    tile = tile_in_sections(work.schedule, number, work.keys, work.workspace.first_head)
     sequence, key = tile.sequence, first_key(tile, work.keys)
     band = transposed(Band(sequence.queries.length, sequence.keys.length, work.left, work.right))
     first, end = seen_blocks(band, key, work.keys, work.rows)
@@ -85,4 +86,5 @@ def entries_of(work: Work, tile: KeyTile, head: gl.tensor) -> tuple[gl.tensor, g
 @gluon.jit
 def workspace_block(work: Work, tile: KeyTile, head: gl.tensor, block: gl.tensor) -> gl.tensor:
     """The number in the workspace of one of the sequence's blocks."""
-    return first_block(work.schedule, tile.sequence, head, work.workspace.blocks_per_head, work.rows) + block
+    first_head, blocks_per_head = work.workspace.first_head, work.workspace.blocks_per_head
+    return first_block(work.schedule, tile.sequence, head, work.group, first_head, blocks_per_head, work.rows) + block

@@ -3,9 +3,12 @@
 It is laid out in blocks of one head's ROWS queries, so that TMA moves a block without bounds. A block has its terms
 (the offsets of its weights, then delta), a deterministic turn for each consumer, and its dQ in pieces of 64 x 64.
 The numbers of a piece lie in the order in which a warpgroup holds them, which spares shared memory bank conflicts.
+
+A large dense problem takes several rounds, each of which has the workspace for some of the batch's heads.
 """
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -22,24 +25,48 @@ SIDE = tl.constexpr(64)
 PIECE = tl.constexpr(64 * 64)
 # A piece as TMA sees it, whose rows are at most 256 long.
 PIECE_ROWS, PIECE_COLUMNS = tl.constexpr(16), tl.constexpr(256)
+# A round of this size still has some 60 tiles for each multiprocessor, so its uneven end costs little.
+MOST_BYTES = 512 << 20
+PLACE_PARAMETERS = ("first_head", "blocks_per_head")
+
+
+class Round(NamedTuple):
+    """Heads of the main kernel, counted over the whole batch."""
+
+    first: int
+    heads: int
+
+
+def rounds(problem: Problem, all_heads: int, bytes_per_head: int) -> list[Round]:
+    """The first is the largest. A directory numbers its tiles by sequence, so packed heads cannot be parted."""
+    fitting = all_heads if problem.is_packed else max(1, MOST_BYTES // bytes_per_head)
+    each = math.ceil(all_heads / math.ceil(all_heads / fitting))
+    return [Round(first, min(each, all_heads - first)) for first in range(0, all_heads, each)]
 
 
 def blocks_per_head(problem: Problem, rows: int) -> int:
     if problem.is_packed:
         return problem.seq_q // rows + problem.sequences + 2
-    return problem.batch * math.ceil(problem.seq_q / rows)
+    return math.ceil(problem.seq_q / rows)
 
 
 @triton.jit
 def first_block(
-    schedule: Schedule, sequence: Sequence, head: tl.tensor, blocks_per_head: tl.tensor, ROWS: tl.constexpr
+    schedule: Schedule,
+    sequence: Sequence,
+    head: tl.tensor,
+    group: tl.tensor,
+    first_head: tl.tensor,
+    blocks_per_head: tl.tensor,
+    ROWS: tl.constexpr,
 ) -> tl.tensor:
+    """Of a query head. Each head of the schedule, and so of `first_head`, stands for a `group` of those."""
     if schedule.directory is None:
-        block = sequence.number * tl.cdiv(schedule.seq_q, ROWS)
+        block = ((sequence.number * schedule.heads - first_head) * group + head) * blocks_per_head
     else:
         # Each sequence moves the rest on by a block, which leaves room for its last one without a running sum.
-        block = sequence.queries.start // ROWS + sequence.number + 1
-    return head * blocks_per_head + block
+        block = head * blocks_per_head + sequence.queries.start // ROWS + sequence.number + 1
+    return block
 
 
 @triton.jit
@@ -54,7 +81,7 @@ def _unscrambled(pieces: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -
     return axes.permute(0, 3, 6, 4, 1, 2, 5, 7).reshape(ROWS, COLUMNS)
 
 
-@triton.jit(do_not_specialize=(*SCHEDULE_PARAMETERS, "blocks_per_head"))
+@triton.jit(do_not_specialize=(*SCHEDULE_PARAMETERS, *PLACE_PARAMETERS))
 def prepare_workspace(
     out: Pointers,
     d_out: Pointers,
@@ -65,6 +92,7 @@ def prepare_workspace(
     turns: "tl.tensor | None",
     claimed: tl.tensor,
     dq_sum: tl.tensor,
+    first_head: tl.tensor,
     blocks_per_head: tl.tensor,
     heads: tl.tensor,
     all_heads: tl.tensor,
@@ -79,13 +107,13 @@ def prepare_workspace(
 ) -> None:
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
     if not is_spare(schedule):
-        tile = tile_in_sections(schedule, tl.program_id(0), ROWS)
+        tile = tile_in_sections(schedule, tl.program_id(0), ROWS, first_head)
         sequence, head, row = tile
         queries, down = sequence.queries, tl.arange(0, ROWS)
         index, inside = first_statistic(queries, head, heads, seq_q) + row + down, down < queries.length - row
         outputs, d_outputs = load_tile(out, queries, head, row), load_tile(d_out, queries, head, row)
         row_delta = delta_of(outputs, d_outputs, lse, d_lse, index, inside, tile)
-        block = (first_block(schedule, sequence, head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)
+        block = (first_block(schedule, sequence, head, 1, first_head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)
         tl.store(terms + block * (2 * ROWS) + down, load_offset(lse, index, inside))
         tl.store(terms + block * (2 * ROWS) + ROWS + down, row_delta)
         for piece in tl.static_range(PIECES):
@@ -98,11 +126,12 @@ def prepare_workspace(
         tl.store(claimed, 0)
 
 
-@triton.jit(do_not_specialize=(*SCHEDULE_PARAMETERS, "blocks_per_head"))
+@triton.jit(do_not_specialize=(*SCHEDULE_PARAMETERS, *PLACE_PARAMETERS))
 def finish_query_gradient(
     dq: Pointers,
     scale: tl.tensor,
     dq_sum: tl.tensor,
+    first_head: tl.tensor,
     blocks_per_head: tl.tensor,
     heads: tl.tensor,
     all_heads: tl.tensor,
@@ -117,8 +146,8 @@ def finish_query_gradient(
 ) -> None:
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
     if not is_spare(schedule):
-        sequence, head, row = tile_in_sections(schedule, tl.program_id(0), ROWS)
-        block = (first_block(schedule, sequence, head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)
+        sequence, head, row = tile_in_sections(schedule, tl.program_id(0), ROWS, first_head)
+        block = (first_block(schedule, sequence, head, 1, first_head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)
         index = tl.arange(0, ROWS * dq.block_dim)
         pieces = tl.load(dq_sum + block * (PIECES * PIECE) + index, index < PIECES * PIECE)
         narrow = (pieces * (scale * sequence.poison)).to(dq.base.dtype.element_ty)
