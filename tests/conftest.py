@@ -20,9 +20,9 @@ from tests.support.child import Child  # noqa: E402
 from tests.support.machine import HANG_SECONDS, INTERPRETED, ON_GPU  # noqa: E402
 
 if INTERPRETED and find_spec("triton"):
-    from tests.support.interpreter import patch_once_a_launch
+    from tests.support.interpreter import speed_up
 
-    patch_once_a_launch()
+    speed_up()
 
 
 def pytest_collection_modifyitems(items):
