@@ -18,15 +18,15 @@ class Sm90:
 
     @unit("registers")
     def track_registers(self, case: str, variant: str) -> int:
-        return resources(CASES[case], variant, self._pass).registers
+        return resources(CASES[case], variant, self._pass).usage.registers
 
     @unit("bytes")
     def track_spills(self, case: str, variant: str) -> int:
-        return resources(CASES[case], variant, self._pass).spill_bytes
+        return resources(CASES[case], variant, self._pass).usage.spill_bytes
 
     @unit("bytes")
     def track_shared_memory(self, case: str, variant: str) -> int:
-        return resources(CASES[case], variant, self._pass).shared_bytes
+        return resources(CASES[case], variant, self._pass).usage.shared_bytes
 
     @unit("instructions")
     def track_instructions(self, case: str, variant: str) -> int:

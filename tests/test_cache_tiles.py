@@ -8,7 +8,7 @@ import pytest
 from attnkern.offline import compile_attention
 from attnkern.triton import tuning
 from attnkern.triton.split import tuning as split_tuning
-from benchmarks.harness.resources import read_resources
+from benchmarks.harness.resources import most_usage
 from tests.support.cases import EVERY_OPTION
 from tests.support.formats import BF16, E4M3, FP32
 from tests.support.serving import Cached, check_cached, for_explain
@@ -55,7 +55,7 @@ def _builds(tables, **options):
 def _shared_bytes(variant, capability, case):
     q, k, v, options = for_explain(case.call("cpu"))
     kernels = compile_attention(q, k, v, variant=variant, capability=capability, **options)
-    return max(read_resources(kernel).shared_bytes for kernel in kernels)
+    return most_usage(kernels).shared_bytes
 
 
 def _assert_fits(without_interpreter, variant, capability, case):

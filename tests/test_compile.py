@@ -12,7 +12,7 @@ import torch
 
 import attnkern
 from attnkern.offline import compile_attention, compile_backward
-from benchmarks.harness.resources import Resources, read_resources
+from benchmarks.harness.resources import most_usage
 from tests.support.cases import EVERY_OPTION, KERNELS, Case
 from tests.support.machine import INTERPRETED
 from tests.support.settings import SHARED_MEMORY, SM80, SM86, SM90, SM100, backward_rows_for, rows_for
@@ -54,7 +54,7 @@ def _resources(compile_pass, variant, case, capability, is_training=False):
         assert re.search(rf"^\.target sm_{capability[0]}{capability[1]}a?$", kernel.asm["ptx"], re.MULTILINE)
         if variant == "hopper":
             assert _fixed_barriers(kernel) <= set(range(3 if compile_pass is compile_backward else 5))
-    return Resources(*map(max, zip(*map(read_resources, kernels), strict=True)))
+    return most_usage(kernels)
 
 
 def _fixed_barriers(kernel):

@@ -16,7 +16,7 @@ from attnkern.triton.mods.arguments import lower
 from attnkern.triton.mods.clauses import clauses_of
 from attnkern.triton.mods.functions import score_function
 from attnkern.validation import validate
-from benchmarks.harness.resources import read_resources
+from benchmarks.harness.resources import most_usage
 from tests.support.machine import DEVICE, INTERPRETED, ON_GPU
 from tests.support.settings import SHARED_MEMORY, SM86, SM90
 
@@ -176,7 +176,7 @@ def _with_every_kind_of_mod(compile_pass, variant, dim, capability):
         bias=torch.empty(256, 256, requires_grad=compile_pass is compile_backward),
         deterministic=True,
     )
-    return max(read_resources(kernel).shared_bytes for kernel in kernels)
+    return most_usage(kernels).shared_bytes
 
 
 @pytest.mark.cross_product
@@ -198,7 +198,7 @@ def _alibi(score, b, h, q_idx, kv_idx):
 
 def _spills_with_causal_as_a_mask(score_mod):
     _, kernel = _kernels(compile_attention, "hopper", mask_mod=lambda b, h, q, k: q >= k, score_mod=score_mod)
-    return read_resources(kernel).spill_bytes
+    return most_usage([kernel]).spill_bytes
 
 
 @pytest.mark.parametrize("score_mod", [None, _alibi])
