@@ -1,6 +1,7 @@
 """Every tile is computed exactly once, and the programs get about the same work."""
 
 import itertools
+import operator
 
 import pytest
 import torch
@@ -55,6 +56,8 @@ def _visits(problem, resident, order, part=None):
         launch.run()
     table = torch.zeros(1024, 4, dtype=torch.int32, device=DEVICE)
     programs, of_part = deal.part(*part) if part else (deal.programs, {"first_head": 0})
+    # The interpreter of Triton 3.7 cannot add a constexpr to a tensor.
+    of_part["first_head"] = operator.index(of_part["first_head"])
     _list_tiles[(programs,)](table, **{name: deal.arguments[name] for name in Schedule._fields} | of_part, ORDER=order)
     visits, counted, *_ = table[0].tolist()
     assert visits == counted
