@@ -153,11 +153,21 @@ def _reference(case: AnyCase, inputs: Inputs, pass_: Pass) -> timer.Call | None:
 
 
 def peak_bytes(call: timer.Call) -> int:
+    _wait_for_autograd()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
     torch.cuda.synchronize()
     return torch.cuda.max_memory_allocated() - before
+
+
+def _wait_for_autograd() -> None:
+    """A card's autograd thread drops a pass's gradients after the call has returned, and late on a busy machine.
+
+    Freed during the next call, they would be taken off its peak. It drops them before it starts another pass.
+    """
+    nothing = torch.empty(0, device="cuda", requires_grad=True)
+    torch.autograd.grad(nothing.clone(), nothing, nothing.detach())
 
 
 def _fills_the_card(case: AnyCase, variant: str) -> bool:

@@ -99,3 +99,18 @@ def test_the_gpu_reference_is_checked_weighed_and_timed(pass_):
     assert 0 < error < 0.01
     assert peak_bytes >= 2 * case.batch * case.seq * case.heads * case.dim_v
     assert len(measure.timing(case, "cudnn", "cuda", pass_).ratios()) == 10
+
+
+def test_what_autograd_frees_late_is_not_taken_off_a_peak(monkeypatch):
+    held = {"late": 384, "own": 0}  # by a make-believe card, whose thread lets go only when it gets more work
+    grad = torch.autograd.grad
+
+    def next_pass(*arguments):
+        held["late"] = 0
+        return grad(*arguments)
+
+    monkeypatch.setattr(torch, "empty", lambda size, device, **options: torch.zeros(size, **options))
+    monkeypatch.setattr(torch.autograd, "grad", next_pass)
+    for name in ("memory_allocated", "max_memory_allocated", "reset_peak_memory_stats", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, lambda: sum(held.values()))
+    assert measure.peak_bytes(lambda: held.update(late=0, own=644)) == 644
