@@ -6,12 +6,14 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import attnkern
 from attnkern.offline import compile_attention, compile_backward
+from attnkern.triton.hopper.backward import workspace
 from benchmarks.harness.resources import most_usage
 from tests.support.cases import EVERY_OPTION, KERNELS, Case
 from tests.support.machine import INTERPRETED
@@ -40,6 +42,8 @@ TRAINING = {"dropout_p": 0.1, "deterministic": True, "return_lse": True}
 ROWS = {compile_attention: rows_for, compile_backward: backward_rows_for}
 # Bytes. These two rows fill the registers, and are still faster than smaller tiles that do not spill.
 HOPPER_SPILLS = {(compile_backward, 64, 64): 16, (compile_backward, 192, 128): 40}
+# The first head of a round takes one more register. The last two rows spill it only with Triton 3.7.
+SPILLS_IN_ROUNDS = {(64, 64): 16, (192, 128): 48, (192, 192): 8, (256, 256): 8}
 
 
 def _resources(compile_pass, variant, case, capability, is_training=False):
@@ -99,6 +103,27 @@ def test_each_row_of_settings_fits_its_card(without_interpreter, compile_pass, v
     assert 0 < resources.shared_bytes <= SHARED_MEMORY[capability]
     if variant == "hopper":
         assert resources.spill_bytes <= HOPPER_SPILLS.get((compile_pass, case.dim, case.dim_v), 0)
+
+
+def _resources_in_rounds(case):
+    with mock.patch.multiple(workspace, MOST_BYTES=1, LEAST_LAPS=1):
+        q, k, v, _ = case.inputs("cpu")
+        assert len(compile_backward(q, k, v, variant="hopper")) == 3 * case.heads
+        return _resources(compile_backward, "hopper", case, SM90)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        pytest.param(row, marks=() if row.dim == 128 else pytest.mark.cross_product)
+        for row in backward_rows_for("hopper", SM90)
+    ],
+    ids=str,
+)
+def test_the_backward_pass_in_rounds_fits(without_interpreter, row):
+    resources = without_interpreter(_resources_in_rounds, Case(dim=row.dim, dim_v=row.dim_v, dtype=torch.bfloat16))
+    assert 0 < resources.shared_bytes <= SHARED_MEMORY[SM90]
+    assert resources.spill_bytes <= SPILLS_IN_ROUNDS.get((row.dim, row.dim_v), 0)
 
 
 def test_packing_takes_no_more_shared_memory(without_interpreter):

@@ -3,15 +3,38 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
+from attnkern.triton.dealing import deal_key_tiles
+from attnkern.triton.hopper.backward import workspace
+from attnkern.validation import validate
 from tests.support.cases import assert_identical, each_variant
 from tests.support.grading import train_and_check
 from tests.support.machine import with_peak_bytes
 from tests.support.training import EVERY_SWITCH, Packed, Step, backward, forward, train
 
-MOST_BYTES = "attnkern.triton.hopper.backward.workspace.MOST_BYTES"
 # A query head has 96 KiB of workspace. With so few tiles, each is a head of the main kernel.
 FEW_TILES = Step(300, 200, batch=3, heads=6, kv_heads=2, **EVERY_SWITCH)
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "kv_heads", "seq_q", "seq_k", "expected"),
+    [
+        (8, 16, 16, 8192, 8192, [128]),
+        (1, 16, 16, 131072, 131072, [8, 8]),
+        (1, 17, 17, 131072, 131072, [6, 6, 5]),
+        (8, 32, 8, 16384, 16384, [16] * 4),
+        # Rounds of 512 MiB would have fewer tiles than the card has multiprocessors.
+        (32, 16, 16, 32768, 128, [512]),
+        (1, 40, 40, 75600, 512, [40]),
+        (8, 64, 1, 8192, 8192, [8]),
+    ],
+)
+def test_rounds_hold_each_head_once_and_fill_the_card(batch, heads, kv_heads, seq_q, seq_k, expected):
+    q, k = (torch.empty(128).expand(batch, *shape, 128) for shape in ((seq_q, heads), (seq_k, kv_heads)))
+    deal = deal_key_tiles(validate(q, k, k), 128, 1, 132, "sections")
+    rounds = workspace.rounds(deal, heads // kv_heads * seq_q * 128 * 4, 132)
+    assert rounds == [(sum(expected[:index]), size) for index, size in enumerate(expected)]
 
 
 @pytest.mark.gpu
@@ -21,15 +44,16 @@ FEW_TILES = Step(300, 200, batch=3, heads=6, kv_heads=2, **EVERY_SWITCH)
 def test_rounds_change_no_bit(monkeypatch, variant, case):
     call = case.call()
     whole = train_and_check(variant, call)
+    monkeypatch.setattr(workspace, "LEAST_LAPS", 1e-3)
     # Less than one head, rounds that end inside a sequence or a group, and a short last round.
     for kibibytes in (1, 400, 900):
-        monkeypatch.setattr(MOST_BYTES, kibibytes << 10)
+        monkeypatch.setattr(workspace, "MOST_BYTES", kibibytes << 10)
         assert_identical(train(variant, call), whole)
 
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("much_gpu_memory")
-@each_variant([Step(1024, 3, batch=100, heads=16, dim=128)], ["hopper"])
+@each_variant([Step(512, 3, batch=200, heads=16, dim=128)], ["hopper"])
 def test_the_workspace_is_bounded(variant, case):
     call = replace(case, batch=1).call()
     alone = train_and_check(variant, call)

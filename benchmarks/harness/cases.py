@@ -95,7 +95,7 @@ SMALL_DTYPES = {
     "small-bf16-to-fp32-256": replace(SMALL["small-causal-256"], out_dtype="float32"),
 }
 
-# One case for each way in which a kernel is specialised. Lengths and causality are not among them.
+# One case for each way in which a kernel is specialised, but for those that only long sequences reach.
 _KERNEL = shape(2, 16, 1024, 128)
 KERNELS = {
     **{f"bf16-dim{dim}": replace(_KERNEL, dim=dim, dim_v=dim) for dim in (64, 96, 128, 192, 256)},

@@ -39,7 +39,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     blocks_per_head, pieces = workspace.blocks_per_head(problem, rows), rows * settings.columns // PIECE.value
     group = problem.group // splits
     bytes_per_head = group * blocks_per_head * pieces * PIECE.value * torch.float32.itemsize
-    rounds = workspace.rounds(problem, problem.batch * problem.kv_heads * splits, bytes_per_head)
+    rounds = workspace.rounds(key_deal, bytes_per_head, card.multiprocessors)
     blocks = rounds[0].heads * group * blocks_per_head
     new = partial(problem.q.new_empty, dtype=torch.float32)
     terms, dq_sum = new(blocks * 2 * rows), new((blocks * pieces * PIECE_ROWS.value, PIECE_COLUMNS.value))

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from attnkern.problem import Problem
-from attnkern.triton.dealing import SCHEDULE_PARAMETERS
+from attnkern.triton.dealing import SCHEDULE_PARAMETERS, Deal
 from attnkern.triton.device.gradient import delta_of, load_offset
 from attnkern.triton.device.schedule import Schedule, is_spare, tile_in_sections
 from attnkern.triton.device.sequences import Sequence, first_statistic
@@ -25,8 +25,9 @@ SIDE = tl.constexpr(64)
 PIECE = tl.constexpr(64 * 64)
 # A piece as TMA sees it, whose rows are at most 256 long.
 PIECE_ROWS, PIECE_COLUMNS = tl.constexpr(16), tl.constexpr(256)
-# A round of this size still has some 60 tiles for each multiprocessor, so its uneven end costs little.
 MOST_BYTES = 512 << 20
+# Tiles of a round for each multiprocessor. With fewer, many would stand idle at its end, and speed comes before memory.
+LEAST_LAPS = 12
 PLACE_PARAMETERS = ("first_head", "blocks_per_head")
 
 
@@ -37,10 +38,12 @@ class Round(NamedTuple):
     heads: int
 
 
-def rounds(problem: Problem, all_heads: int, bytes_per_head: int) -> list[Round]:
+def rounds(key_deal: Deal, bytes_per_head: int, multiprocessors: int) -> list[Round]:
     """The first is the largest. A directory numbers its tiles by sequence, so packed heads cannot be parted."""
-    fitting = all_heads if problem.is_packed else max(1, MOST_BYTES // bytes_per_head)
-    each = math.ceil(all_heads / math.ceil(all_heads / fitting))
+    all_heads = key_deal.arguments["all_heads"]
+    wanted = math.ceil(all_heads / max(1, MOST_BYTES // bytes_per_head))
+    most = int(key_deal.tiles / (LEAST_LAPS * multiprocessors)) if key_deal.arguments["directory"] is None else 1
+    each = math.ceil(all_heads / max(1, min(wanted, most)))
     return [Round(first, min(each, all_heads - first)) for first in range(0, all_heads, each)]
 
 
