@@ -10,7 +10,7 @@ from nox.command import CommandFailed
 nox.options.sessions = ["lint", "tests"]
 
 _RUNTIME = ("numpy", "torch", "triton")
-_TEST_TOOLS = ("hypothesis", "pytest", "pytest_timeout", "xdist")
+_TEST_TOOLS = ("hypothesis", "pytest", "pytest_timeout", "transformers", "xdist")
 _LINT_TOOLS = ("importlinter", "mypy", "ruff")
 _SOURCE = ("attnkern", "benchmarks", "docs", "examples", "tracking", "noxfile.py")
 
