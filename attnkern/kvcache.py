@@ -19,6 +19,7 @@ class _CacheOptions(Options, total=False):
     cu_seqlens_q: Tensor | None
     max_seqlen_q: int | None
     num_splits: int | None
+    cache_leftpad: Tensor | None
 
 
 @overload
@@ -63,6 +64,7 @@ def kvcache_attention(
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
     num_splits: int | None = None,
+    cache_leftpad: Tensor | None = None,
     causal: bool = False,
     window: Window | None = None,
     scale: float | None = None,
@@ -99,6 +101,8 @@ def kvcache_attention(
         cu_seqlens_q: `[batch + 1]` offsets that give each request its own number of queries.
         max_seqlen_q: At least the queries of any one request; all the tokens by default. It guides the launch.
         num_splits: The most parts into which `split_kv` cuts a request's keys. By default the card decides.
+        cache_leftpad: `[batch]`, int32 or int64: how many of a request's first slots hold no key, and are never read.
+            Lengths and positions still count them.
         deterministic: A request's result is bit-equal whatever else is in the batch.
 
     The other options are those of `attention`. A mod's `q_idx` is `p`, so a `block_mask` has the cache's capacity for
@@ -123,6 +127,7 @@ def kvcache_attention(
         cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=max_seqlen_q,
         num_splits=num_splits,
+        cache_leftpad=cache_leftpad,
         causal=causal,
         window=window,
         scale=scale,

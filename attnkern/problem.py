@@ -41,6 +41,7 @@ class Problem(NamedTuple):
     page_table: Tensor | None = None  # [sequences, max_pages], like the offsets. k and v are then [pages, page_size]
     seq_new: int = 0  # rows of the NewTokens, which are in the cache by now. Packed, they are cut like the queries
     num_splits: int | None = None
+    cache_leftpad: Tensor | None = None  # [sequences], like the offsets. The slots before it hold no key
     mods: TracedMods | None = None  # bias, mask_mod, score_mod and block_mask; None if there is none of them
 
     @property

@@ -20,7 +20,7 @@ class Requests(NamedTuple):
     new: Tensor  # how many of its last keys this call writes
     first_key: Tensor  # the first that any of its queries sees
     end_key: Tensor
-    fits: Tensor  # whether its offsets are sound, and its length with the new keys lies within the cache
+    fits: Tensor  # whether its offsets and padding are sound, and its length with the new keys lies within the cache
 
     def bad_pages(self, problem: Problem) -> Tensor:
         """`[requests, max_pages]`: the entries that a query needs and that name no page. The rest may be anything."""
@@ -42,7 +42,11 @@ def requests_of(problem: Problem) -> Requests:
         start_q, length_q, moved = repaired(problem.cu_seqlens_q, problem.seq_q)
         new = length_q if problem.seq_new else torch.zeros_like(cached)
     fits = ~moved & (cached >= 0) & (cached <= problem.seq_k - new)
+    if problem.cache_leftpad is not None:
+        fits &= problem.cache_leftpad >= 0
     end = torch.where(fits, cached + new, 0)
     first_seen = torch.zeros_like(end) if problem.left is None else end - length_q - problem.left
+    if problem.cache_leftpad is not None:
+        first_seen = torch.maximum(first_seen, torch.minimum(problem.cache_leftpad, end))
     first_seen = torch.where(length_q > 0, first_seen, end)
     return Requests(start_q, length_q, new, first_seen.clamp_(min=0), end, fits)

@@ -11,6 +11,7 @@ from attnkern.triton.device.cache import Cache, PageTable
 REQUEST_PARAMETERS = ("stride_q", "seq_q", "seq_k", "sequences")
 # Up to this many queries times heads of a group, memory and not arithmetic limits a request.
 SHORT_ROWS = 64
+_NO_LEFTPADS = (tl.constexpr(False),) * 3
 
 
 def short_queries(problem: Problem) -> int:
@@ -35,7 +36,9 @@ def _cache_of(problem: Problem) -> Cache | None:
     if problem.cache_seqlens is None:
         return None
     new = (0, min(1, problem.seq_new)) if problem.is_packed else (problem.seq_new, 0)
-    return Cache(problem.cache_seqlens, problem.cache_seqlens.stride(0), *new)
+    pads = problem.cache_leftpad
+    padding = _NO_LEFTPADS if pads is None else (pads, pads.stride(0), tl.constexpr(True))
+    return Cache(problem.cache_seqlens, problem.cache_seqlens.stride(0), *new, *padding)
 
 
 def page_table_of(problem: Problem) -> PageTable | None:

@@ -12,7 +12,7 @@ from attnkern.validation.tensors import check_offsets, checked_qkv
 from attnkern.validation.values import check_values
 
 _PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
-_CACHING = ("cache_seqlens", "page_table", "k_new", "v_new", "num_splits")
+_CACHING = ("cache_seqlens", "page_table", "k_new", "v_new", "num_splits", "cache_leftpad")
 
 
 def validate(
@@ -77,6 +77,7 @@ def validate_cached(
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
     num_splits: int | None = None,
+    cache_leftpad: Tensor | None = None,
     bias: Tensor | None = None,
     mask_mod: Any = None,
     score_mod: Any = None,
@@ -93,13 +94,14 @@ def validate_cached(
         check_offsets("cu_seqlens_q", cu_seqlens_q, q)
         max_seqlen_q = q.shape[0] if max_seqlen_q is None else longest("max_seqlen_q", max_seqlen_q, q.shape[0])
         requests, q = cu_seqlens_q.shape[0] - 1, q[None]
-    cache.check_requests(k_cache, cache_seqlens, page_table, requests)
+    cache.check_requests(k_cache, cache_seqlens, cache_leftpad, page_table, requests)
     problem = with_options(q, k_cache, v_cache, requests, capacity(k_cache, page_table), **options)._replace(
         cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=max_seqlen_q,
         cache_seqlens=cache_seqlens,
         page_table=page_table,
         num_splits=cache.checked_splits(num_splits),
+        cache_leftpad=cache_leftpad,
     )
     if problem.dropout_p:
         raise ValueError(f"dropout_p is {problem.dropout_p}; expected 0, since a cache has no dropout")

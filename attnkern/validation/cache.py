@@ -7,7 +7,15 @@ from torch import Tensor
 
 from attnkern import autocast, fp8
 from attnkern.problem import NewTokens, Problem
-from attnkern.validation.tensors import INDEX_DTYPES, INPUT_DTYPES, check_axes, check_heads, check_tensor, fits_queries
+from attnkern.validation.tensors import (
+    INDEX_DTYPES,
+    INPUT_DTYPES,
+    check_axes,
+    check_heads,
+    check_per_sequence,
+    check_tensor,
+    fits_queries,
+)
 
 _NAMES = ("k_cache", "v_cache")
 
@@ -29,10 +37,12 @@ def checked_queries(q: Tensor, k_cache: Tensor, v_cache: Tensor, *, is_packed: b
     return q
 
 
-def check_requests(k_cache: Tensor, cache_seqlens: Tensor, page_table: Tensor | None, requests: int) -> None:
-    check_tensor("cache_seqlens", cache_seqlens, k_cache, INDEX_DTYPES)
-    if cache_seqlens.shape != (requests,):
-        raise ValueError(f"cache_seqlens has shape {tuple(cache_seqlens.shape)}; expected [batch] = ({requests},)")
+def check_requests(
+    k_cache: Tensor, cache_seqlens: Tensor, cache_leftpad: Tensor | None, page_table: Tensor | None, requests: int
+) -> None:
+    check_per_sequence("cache_seqlens", cache_seqlens, k_cache, requests)
+    if cache_leftpad is not None:
+        check_per_sequence("cache_leftpad", cache_leftpad, k_cache, requests)
     if page_table is None:
         if k_cache.shape[0] != requests:
             raise ValueError(f"k_cache has batch size {k_cache.shape[0]}; expected {requests}, or a page_table")

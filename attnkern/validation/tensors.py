@@ -83,6 +83,12 @@ def check_per_head(name: str, tensor: Tensor, q: Tensor, shapes: dict[str, tuple
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {expected}")
 
 
+def check_per_sequence(name: str, numbers: Tensor, q: Tensor, sequences: int) -> None:
+    check_tensor(name, numbers, q, INDEX_DTYPES)
+    if numbers.shape != (sequences,):
+        raise ValueError(f"{name} has shape {tuple(numbers.shape)}; expected [batch] = ({sequences},)")
+
+
 def check_offsets(name: str, offsets: Tensor, q: Tensor) -> None:
     check_tensor(name, offsets, q, INDEX_DTYPES)
     if offsets.ndim != 1 or offsets.shape[0] == 0:

@@ -51,6 +51,8 @@ def _check_side(side: str, offsets: Tensor, tokens: int, most: int) -> None:
 
 
 def _check_cache(problem: Problem, cached: Tensor) -> None:
+    if problem.cache_leftpad is not None and (at := _first(problem.cache_leftpad < 0)) is not None:
+        raise ValueError(f"cache_leftpad has {problem.cache_leftpad[at]} at index {at}; expected at least 0")
     requests = requests_of(problem)
     if (at := _first(~requests.fits)) is not None:
         raise ValueError(

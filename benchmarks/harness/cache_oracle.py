@@ -42,6 +42,7 @@ def check(
     k_new: Tensor | None = None,
     v_new: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
     **options: Any,
 ) -> float:
     """Raises AssertionError unless `out` and `lse` are right. Returns the relative L2 error of `out`.
@@ -55,7 +56,7 @@ def check(
     oracle.check_form("out", out, (*q.shape[:-1], v_cache.shape[3]), out_dtype, q.device)
     if lse is not None:
         oracle.check_form("lse", lse, (*q.shape[:-3], q.shape[-2], q.shape[-3]), torch.float32, q.device)
-    every = locate(q, k_cache, cache_seqlens, page_table, k_new, cu_seqlens_q, options.get("window"))
+    every = locate(q, k_cache, cache_seqlens, page_table, k_new, cu_seqlens_q, options.get("window"), cache_leftpad)
     chosen = set(range(len(every)) if requests is None else (index % len(every) for index in requests))
     distances = []
     for index, request in enumerate(every):
@@ -92,6 +93,7 @@ def locate(
     k_new: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     window: oracle.Window | None = None,
+    cache_leftpad: Tensor | None = None,
 ) -> list[Request]:
     """Where each request lies, worked out on the host. A contiguous cache has one page for each."""
     lengths, page_size = cache_seqlens.tolist(), k_cache.shape[1]
@@ -99,6 +101,7 @@ def locate(
     given = [] if cu_seqlens_q is None else cu_seqlens_q.tolist()
     offsets = _repaired(given, q.shape[0])
     left, _ = window or (None, None)
+    pads = [0] * len(lengths) if cache_leftpad is None else cache_leftpad.tolist()
     found = []
     for index, cached in enumerate(lengths):
         rows: tuple[int, slice] | tuple[slice]
@@ -107,11 +110,12 @@ def locate(
         else:
             start, end = offsets[index : index + 2]
             rows, seq_q, new = (slice(start, end),), end - start, 0 if k_new is None else end - start
-        fits = offsets[index : index + 2] == given[index : index + 2] and cached >= 0
+        fits = offsets[index : index + 2] == given[index : index + 2] and cached >= 0 and pads[index] >= 0
         fits = fits and cached + new <= table.shape[1] * page_size
         tokens = torch.arange(cached + new if fits else 0)
         places = torch.stack([table[index][tokens // max(1, page_size)], tokens % max(1, page_size)])
         first = len(tokens) if seq_q == 0 else 0 if left is None else max(0, len(tokens) - seq_q - left)
+        first = max(first, min(pads[index], len(tokens)))
         origin = Origin(batch=index, query=len(tokens) - seq_q, key=first)
         found.append(Request(rows, places[:, first:], places[:, cached if fits else 0 :], fits, origin))
     return found

@@ -39,6 +39,7 @@ class Cached(Mixed):
     outside: tuple[int, int] = (0, 0)  # packed tokens before the first request, and after the last
     num_splits: int | None = None
     deterministic: bool = False
+    leftpad: tuple[int, ...] | None = None
 
     def __str__(self):
         sides = (self.seq_q if self.is_packed else (self.seq_q,), self.seq_k)
@@ -51,7 +52,7 @@ class Cached(Mixed):
 
     @property
     def compilation(self):
-        return f"{super().compilation}{self.page_size}{self.is_packed}"
+        return f"{super().compilation}{self.page_size}{self.is_packed}{self.leftpad is not None}"
 
     def call(self, device=DEVICE, filler=math.nan):
         queries = self.seq_q if self.is_packed else (self.seq_q,) * len(self.seq_k)
@@ -75,6 +76,9 @@ class Cached(Mixed):
         position, (left, _) = torch.arange(capacity), self.window or (None, None)
         counts = torch.tensor(queries)
         first = torch.where(counts == 0, ends, 0 if left is None else ends - counts - left)
+        if self.leftpad is not None:
+            call["cache_leftpad"] = torch.tensor(self.leftpad, dtype=torch.int32)
+            first = torch.maximum(first, call["cache_leftpad"])
         is_held = (position >= first[:, None]) & (position < cached[:, None])
         is_new = (position >= cached[:, None]) & (position < ends[:, None])
         k, v = (bits(t).where(is_held[..., None, None], bits(filled(t, filler))).view(t.dtype) for t in (k, v))
@@ -170,7 +174,7 @@ def only_appending(call, *, writes=True):
     before = {tensor.untyped_storage().data_ptr(): _bytes_of(tensor).clone() for tensor in tensors.values()}
     yield
     if writes and "k_new" in call:
-        names = ("q", "k_cache", "cache_seqlens", "page_table", "k_new", "cu_seqlens_q")
+        names = ("q", "k_cache", "cache_seqlens", "page_table", "k_new", "cu_seqlens_q", "window", "cache_leftpad")
         places = torch.cat([request.new for request in cache_oracle.locate(*map(call.get, names))], 1)
         places = tuple(places[:, (places[0] >= 0) & (places[0] < len(call["k_cache"]))].to(call["q"].device))
         for cache in (bits(call[name]) for name in CACHES):

@@ -26,6 +26,9 @@ class Cache(NamedTuple):
     # A request has `new + new_per_query * queries` new tokens.
     new: tl.tensor
     new_per_query: tl.tensor
+    leftpads: tl.tensor  # pointer to the count of each request's first slots that hold no key
+    leftpad_stride: tl.tensor
+    has_leftpads: tl.constexpr
 
 
 @triton.jit
@@ -35,11 +38,13 @@ def cached_length(cache: Cache, offsets: Offsets, number: tl.tensor) -> tl.tenso
 
 @triton.jit
 def new_slots(cache: Cache, offsets: Offsets, number: tl.tensor, capacity: tl.tensor) -> Sequence:
-    """A request whose `keys` are its new tokens alone. It has none if its offsets or its length are bad."""
+    """A request whose `keys` are its new tokens alone. It has none if its offsets, length or padding are bad."""
     cached = cached_length(cache, offsets, number)
     queries, is_sound = repaired_span(offsets, number)
     new = cache.new + cache.new_per_query * queries.length
     fits = is_real(offsets, number) & is_sound & (cached >= 0) & (cached <= capacity - new)
+    if cache.has_leftpads:
+        fits &= _leftpad(cache, offsets, number) >= 0
     slots = Span(number, tl.where(fits, cached, 0).to(tl.int32), tl.where(fits, new, 0))
     return Sequence(number, queries, slots, tl.where(is_real(offsets, number) & ~fits, float("nan"), 1.0))
 
@@ -55,6 +60,8 @@ def request_at(
     _, queries, slots, poison = new_slots(cache, offsets, number, capacity)
     end = slots.start + slots.length
     first = tl.cast(0, tl.int32) if left is None else tl.maximum(end - queries.length - left, 0)
+    if cache.has_leftpads:
+        first = tl.maximum(first, tl.minimum(_leftpad(cache, offsets, number), end)).to(tl.int32)
     return Sequence(number, queries, Span(number, first, end - first), poison)
 
 
@@ -79,6 +86,11 @@ def page_poison(table: "PageTable | None", keys: Span, share: tl.tensor = 0, sha
             pages = _load_entries(table, keys.batch, entries, entries < end)
             bad |= tl.max(tl.where(_exists(table, pages), 0, 1))
     return tl.where(bad == 0, 1.0, float("nan"))
+
+
+@triton.jit
+def _leftpad(cache: Cache, offsets: Offsets, number: tl.tensor) -> tl.tensor:
+    return tl.load(cache.leftpads + number.to(tl.int64) * cache.leftpad_stride, is_real(offsets, number), other=0)
 
 
 @triton.jit

@@ -64,7 +64,7 @@ def listed_mods(
         return Listed(lowered.mods, ())
     down, across = (keys, rows) if of_keys else (rows, keys)
     shape = _shape(problem, mask, down, across, of_keys, turns)
-    lengths = (problem.cu_seqlens_q, problem.cu_seqlens_k, problem.cache_seqlens)
+    lengths = (problem.cu_seqlens_q, problem.cu_seqlens_k, problem.cache_seqlens, problem.cache_leftpad)
     watched = [*(lowered.traced.tensors[slot] for slot in mask.slots), *(t for t in lengths if t is not None)]
     key = _key(problem, watched, mask, shape, down, across, of_keys)
     found = None if key is None else cache.find(key)
