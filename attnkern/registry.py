@@ -18,6 +18,7 @@ VARIANTS: tuple[Variant, ...] = (
     flex.FLEX_EAGER,
 )
 _BY_NAME = {variant.name: variant for variant in VARIANTS}
+_DEFAULTS = tuple(triton.HOPPER_BY_DEFAULT if variant is triton.HOPPER else variant for variant in VARIANTS)
 
 
 def named(name: str) -> Variant:
@@ -32,7 +33,7 @@ def select(problem: Problem, name: str | None) -> Variant:
     """The named variant, or with no name the first that fits. Raises Unsupported rather than fall back."""
     if name is None:
         device_type = problem.q.device.type
-        candidates = [variant for variant in VARIANTS if variant.default_on in (None, device_type)]
+        candidates = [variant for variant in _DEFAULTS if variant.default_on in (None, device_type)]
         candidates = [variant for variant in candidates if variant.leads(problem)] + candidates
         if device_type == "cuda" and problem.mods is not None and problem.mods.opaque is not None:
             # No kernel of ours can run such a mod, and `torch` is far slower than compiled Flex.

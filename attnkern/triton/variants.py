@@ -17,7 +17,7 @@ _INSTALLED = importlib.util.find_spec("triton") is not None
 if _INSTALLED:
     import triton
 
-    from attnkern.triton import tma
+    from attnkern.triton import fallback, gluon_failure, tma
     from attnkern.triton.card import INTERPRETED, card_of
     from attnkern.triton.kernels import KERNELS, run_append
     from attnkern.triton.requests import short_queries
@@ -37,6 +37,8 @@ def _objections(name: str, problem: Problem) -> Iterator[str]:
     if device.type == "cuda" and torch.version.hip is None:
         yield from kernel.card_objections(problem, card_of(device))
     elif kernel.sm90_gluon:
+        if gluon_failure.reason is not None:
+            yield gluon_failure.reason
         yield f"needs an NVIDIA sm_90 GPU, and the tensors are on {device}"
     elif not (INTERPRETED and device.type == "cpu"):
         yield f"needs an NVIDIA GPU, or CPU tensors with TRITON_INTERPRET=1, and the tensors are on {device}"
@@ -76,7 +78,18 @@ def _variant(name: str) -> Variant:
     return Variant(name, forward, partial(_objections, name), default_on="cuda", append=_append)
 
 
-HOPPER = _variant("hopper")
+def _hopper(op_name: str, *, is_named: bool) -> Variant:
+    forward = as_op(
+        op_name,
+        lambda problem: fallback.run_forward(problem, is_named=is_named),
+        lambda problem, outcome: fallback.run_backward(problem, outcome, is_named=is_named),
+    )
+    return Variant("hopper", forward, partial(_objections, "hopper"), default_on="cuda", append=_append)
+
+
+HOPPER = _hopper("hopper", is_named=True)
+# It has ops of its own, since a graph keeps only the op and must still know whether it may fall back.
+HOPPER_BY_DEFAULT = _hopper("hopper_or_triton", is_named=False)
 TRITON = replace(_variant("triton"), leads=_has_unaligned_cache)
 TRITON_TMA = _variant("triton_tma")
 TRITON_PERSISTENT = _variant("triton_persistent")

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from attnkern.triton import tma
+from attnkern.triton.gluon_failure import DescriptorError
 
 
 def descriptors(
@@ -16,17 +17,22 @@ def descriptors(
     """The kernel's two arguments for one tensor. Triton cannot launch with descriptors inside a tuple."""
     tensor = tma.readable(tensor)
     shape, strides = tma.shape_and_strides(tensor, is_packed)
-    main, *tail = (
-        TensorDescriptor(
-            tensor,
-            shape,
-            strides,
-            tma.box(shape, rows, width),
-            _layout(width, 8 * tensor.itemsize, len(shape), swizzle),
-        )
-        for width in widths
-    )
+    main, *tail = (_descriptor(tensor, shape, strides, tma.box(shape, rows, width), swizzle) for width in widths)
     return {name: main, f"{name}_tail": tail[0] if tail else None}
+
+
+def unswizzled(tensor: Tensor, block: list[int]) -> TensorDescriptor:
+    return _descriptor(tensor, list(tensor.shape), list(tensor.stride()), block, swizzle=0)
+
+
+def _descriptor(
+    tensor: Tensor, shape: list[int], strides: list[int], block: list[int], swizzle: int
+) -> TensorDescriptor:
+    try:
+        layout = _layout(block[-1], 8 * tensor.itemsize, len(block), swizzle)
+        return TensorDescriptor(tensor, shape, strides, block, layout)
+    except (AttributeError, TypeError) as error:
+        raise DescriptorError from error
 
 
 @gluon.jit

@@ -3,9 +3,6 @@
 from functools import partial
 
 import torch
-from torch import Tensor
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from attnkern.problem import Gradients, Outcome, Problem
 from attnkern.triton import gradients, tma, tuning
@@ -14,7 +11,7 @@ from attnkern.triton.dealing import SCHEDULE_PARAMETERS, deal_key_tiles, deal_ti
 from attnkern.triton.hopper.backward import workspace
 from attnkern.triton.hopper.backward.kernel import hopper_backward
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS, PIECE_ROWS
-from attnkern.triton.hopper.descriptors import descriptors
+from attnkern.triton.hopper.descriptors import descriptors, unswizzled
 from attnkern.triton.launch import Launch, Plan, block_width, column_parts, dropout_of, register_limit, scoring_of
 from attnkern.triton.mods.gradients import with_captured_gradients
 from attnkern.triton.mods.lists import listed_mods
@@ -75,8 +72,8 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         **descriptors("d_out", d_out, rows, widths_v, is_packed),
         "dk": targets.dk,
         "dv": targets.dv,
-        "terms": _unswizzled(terms, [2 * rows]),
-        "dq_sum": _unswizzled(dq_sum, [PIECE_ROWS.value, PIECE_COLUMNS.value]),
+        "terms": unswizzled(terms, [2 * rows]),
+        "dq_sum": unswizzled(dq_sum, [PIECE_ROWS.value, PIECE_COLUMNS.value]),
         "turns": turns,
         "claimed": claimed,
         "blocks_per_head": blocks_per_head,
@@ -107,7 +104,3 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         )
     collect = partial(targets.collect, problem.sinks, outcome.lse, delta)
     return with_captured_gradients(Plan(tuple(launches), collect), problem, outcome, card)
-
-
-def _unswizzled(tensor: Tensor, block: list[int]) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(tensor, block, gl.NVMMASharedLayout(0, 32, rank=len(block)))
