@@ -12,6 +12,7 @@ nox.options.sessions = ["lint", "tests"]
 _RUNTIME = ("numpy", "torch", "triton")
 _TEST_TOOLS = ("hypothesis", "pytest", "pytest_timeout", "transformers", "xdist")
 _LINT_TOOLS = ("importlinter", "mypy", "ruff")
+_WORKERS = ("--numprocesses=auto", "--maxprocesses=16")
 _SOURCE = ("attnkern", "benchmarks", "docs", "examples", "tracking", "noxfile.py")
 
 
@@ -29,7 +30,7 @@ def _python(session: nox.Session, requirements: str = "requirements-dev.txt") ->
 
 
 def _pytest(session: nox.Session, *args: str) -> None:
-    session.run(_python(session), "-m", "pytest", "--numprocesses=auto", "--maxprocesses=16", *args, *session.posargs)
+    session.run(_python(session), "-m", "pytest", *_WORKERS, *args, *session.posargs)
 
 
 def _tool(session: nox.Session, module: str) -> None:
@@ -53,6 +54,34 @@ def tests(session: nox.Session) -> None:
 def compile_all(session: nox.Session) -> None:
     """Compile every row of launch settings with every dtype, option and variant, for every card. Needs no GPU."""
     _pytest(session, "-m", "cross_product")
+
+
+@nox.session(venv_backend=_backend(*_RUNTIME, *_TEST_TOOLS, "build", "hatchling"), reuse_venv=True)
+def install(session: nox.Session) -> None:
+    """Install the wheel, and HEAD by its git URL, outside the checkout, and run the README's example with each."""
+    session.run(_python(session), "-m", "pytest", "tests/test_install.py", "-m", "", *session.posargs)
+
+
+@nox.session(reuse_venv=True)
+def oldest(session: nox.Session) -> None:
+    """Test the package with the oldest releases that it supports."""
+    _test_package_with(session, "torch==2.11.0", "triton==3.6.0", "numpy<2.4", "transformers==5.17.0")
+
+
+@nox.session(reuse_venv=True)
+def newest(session: nox.Session) -> None:
+    """Test the package with the newest releases: on the CPU in Triton's interpreter, and compiled for sm_90."""
+    session.env["CUDA_VISIBLE_DEVICES"] = ""
+    _test_package_with(session, "torch", "triton", "numpy", "transformers")
+
+
+def _test_package_with(session: nox.Session, *releases: str) -> None:
+    """Leaves out the tests of tracking/, which has versions of its own."""
+    session.install("--upgrade", *releases, "build", "hatchling", "hypothesis", "pytest-timeout", "pytest-xdist")
+    session.run("python", "-m", "attnkern")
+    session.run(
+        "python", "-m", "pytest", *_WORKERS, "--ignore=tests/dashboard", "--ignore=tests/history", *session.posargs
+    )
 
 
 @nox.session(venv_backend=_backend(*_RUNTIME), reuse_venv=True)
