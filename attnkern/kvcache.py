@@ -20,6 +20,7 @@ class _CacheOptions(Options, total=False):
     max_seqlen_q: int | None
     num_splits: int | None
     cache_leftpad: Tensor | None
+    qv: Tensor | None
 
 
 @overload
@@ -65,6 +66,7 @@ def kvcache_attention(
     max_seqlen_q: int | None = None,
     num_splits: int | None = None,
     cache_leftpad: Tensor | None = None,
+    qv: Tensor | None = None,
     causal: bool = False,
     window: Window | None = None,
     scale: float | None = None,
@@ -103,6 +105,8 @@ def kvcache_attention(
         num_splits: The most parts into which `split_kv` cuts a request's keys. By default the card decides.
         cache_leftpad: `[batch]`, int32 or int64: how many of a request's first slots hold no key, and are never read.
             Lengths and positions still count them.
+        qv: Like `q`, with `dim_v`. Its product with each value is added to that of `q` and the key, as in MLA with
+            separate caches. `scale` is then `(dim + dim_v) ** -0.5` by default. Not for fp8.
         deterministic: A request's result is bit-equal whatever else is in the batch.
 
     The other options are those of `attention`. A mod's `q_idx` is `p`, so a `block_mask` has the cache's capacity for
@@ -128,6 +132,7 @@ def kvcache_attention(
         max_seqlen_q=max_seqlen_q,
         num_splits=num_splits,
         cache_leftpad=cache_leftpad,
+        qv=qv,
         causal=causal,
         window=window,
         scale=scale,

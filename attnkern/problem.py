@@ -42,6 +42,7 @@ class Problem(NamedTuple):
     seq_new: int = 0  # rows of the NewTokens, which are in the cache by now. Packed, they are cut like the queries
     num_splits: int | None = None
     cache_leftpad: Tensor | None = None  # [sequences], like the offsets. The slots before it hold no key
+    qv: Tensor | None = None  # [batch, seq_q, heads, dim_v], only with a cache. `qv · v` is added to `q · k`
     mods: TracedMods | None = None  # bias, mask_mod, score_mod and block_mask; None if there is none of them
 
     @property
@@ -100,6 +101,11 @@ class Problem(NamedTuple):
         return self.v.shape[3]
 
     @property
+    def score_dim(self) -> int:
+        """The terms of one dot product."""
+        return self.dim if self.qv is None else self.dim + self.dim_v
+
+    @property
     def keys_seen_at_ends(self) -> tuple[int, int]:
         """How many keys the first query sees, and the last, in a sequence of the mean lengths."""
         seq_q = self.seq_q * self.batch // self.sequences
@@ -120,7 +126,7 @@ class Problem(NamedTuple):
     def tensors(self) -> list[Tensor]:
         """Those that may hold real numbers."""
         optional: tuple[Tensor | None, ...]
-        optional = (self.alibi_slopes, self.sinks, self.q_descale, self.k_descale, self.v_descale)
+        optional = (self.alibi_slopes, self.sinks, self.q_descale, self.k_descale, self.v_descale, self.qv)
         if (mods := self.mods) is not None:
             optional += (*mods.tensors, *(() if mods.opaque is None else mods.opaque.learned))
         return [self.q, self.k, self.v, *[tensor for tensor in optional if tensor is not None]]

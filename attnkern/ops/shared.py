@@ -20,7 +20,7 @@ PROBLEM = (
     " Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, SymInt max_seqlen_q=0, SymInt max_seqlen_k=0,"
     " Tensor? q_descale=None, Tensor? k_descale=None, Tensor? v_descale=None, ScalarType? out_dtype=None,"
     " Tensor? cache_seqlens=None, Tensor? page_table=None, SymInt seq_new=0, int? num_splits=None,"
-    " Tensor? cache_leftpad=None"
+    " Tensor? cache_leftpad=None, Tensor? qv=None"
 )
 OUTCOME = "Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse"
 _TENSOR_FIELDS = ("q", "k", "v", "alibi_slopes", "sinks", "dropout_seed", "cu_seqlens_q", "cu_seqlens_k")

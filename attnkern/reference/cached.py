@@ -14,6 +14,9 @@ def attend(problem: Problem) -> tuple[Tensor, Tensor]:
     """The Problem may be empty: a cache without room still has requests that can be broken."""
     if problem.q.numel() == 0 or problem.sequences == 0:
         return empty.attend(problem)
+    if problem.qv is not None:
+        q, k = torch.cat([problem.q, problem.qv], 3), torch.cat([problem.k, problem.v], 3)
+        problem = problem._replace(q=q, k=k, qv=None)
     flat = _with_packed_queries(problem)
     spans = _spans(problem)
     spans, batches = (spans, []) if problem.is_empty else batching.plan(flat, spans)

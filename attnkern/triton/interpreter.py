@@ -45,4 +45,5 @@ def backward(run: Callable[[Problem, Outcome], Gradients], problem: Problem, out
 
 
 def _widened(problem: Problem) -> Problem:
-    return problem._replace(q=problem.q.float(), k=problem.k.float(), v=problem.v.float(), out_dtype=None)
+    qv = None if problem.qv is None else problem.qv.float()
+    return problem._replace(q=problem.q.float(), k=problem.k.float(), v=problem.v.float(), qv=qv, out_dtype=None)

@@ -11,7 +11,7 @@ from attnkern import fp8
 from attnkern.problem import Gradients, NewTokens, Outcome, Problem
 from attnkern.triton import append, backward, forward, interpreter
 from attnkern.triton.card import Card, card_of
-from attnkern.triton.launch import Plan, Results
+from attnkern.triton.launch import Plan, Results, block_width
 from attnkern.triton.split import launcher as split
 from attnkern.triton.split import tuning as split_tuning
 from attnkern.triton.tuning import MAX_HEAD_DIMS, HeadDims
@@ -40,6 +40,7 @@ class Kernel(NamedTuple):
     dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32, *fp8.DTYPES)
     head_dims: HeadDims = MAX_HEAD_DIMS
     sm90_gluon: bool = False  # later cards dropped its instructions, and the interpreter never runs Gluon
+    takes_qv: bool = False
 
     def run_forward(self, problem: Problem) -> tuple[Tensor, Tensor]:
         if interpreter.lacks_a_dtype(problem):
@@ -73,6 +74,8 @@ class Kernel(NamedTuple):
         for names, dim, most in zip(("q and k", "v"), (problem.dim, problem.dim_v), self.head_dims, strict=True):
             if dim > most:
                 yield f"takes {names} with head dims up to {most}, not {dim}"
+        if problem.qv is not None:
+            yield from self._qv_objections(problem)
         if (length := max(problem.seq_q, problem.seq_k)) > _MAX_LENGTH:
             yield f"takes lengths up to {_MAX_LENGTH}, not {length}"
         if problem.sequences > _MAX_SEQUENCES and (problem.is_packed or problem.is_cached):
@@ -81,6 +84,12 @@ class Kernel(NamedTuple):
             yield f"takes up to {_MAX_ROWS} query rows over the batch and heads, not {rows}"
         if (rows := problem.batch * problem.heads * problem.seq_k) > _MAX_ROWS and problem.needs_gradient:
             yield f"takes gradients of up to {_MAX_ROWS} keys over the batch and query heads, not {rows}"
+
+    def _qv_objections(self, problem: Problem) -> Iterator[str]:
+        if not self.takes_qv:
+            yield "takes no qv"
+        elif (width := block_width(problem.dim) + block_width(problem.dim_v)) > self.head_dims[0]:
+            yield f"takes qv where the head dims, as powers of two, sum to at most {self.head_dims[0]}, not {width}"
 
 
 def run_append(problem: Problem, new: NewTokens) -> None:
@@ -132,5 +141,5 @@ KERNELS = {
     "triton": _portable(use_tma=False, persistent=False),
     "triton_persistent_tma": _portable(use_tma=True, persistent=True),
     "triton_persistent": _portable(use_tma=False, persistent=True),
-    "split_kv": Kernel(split.plan, None, oldest=(8, 0), head_dims=split_tuning.MAX_HEAD_DIMS),
+    "split_kv": Kernel(split.plan, None, oldest=(8, 0), head_dims=split_tuning.MAX_HEAD_DIMS, takes_qv=True),
 }

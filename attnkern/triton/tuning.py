@@ -234,4 +234,4 @@ def _loaded_bytes(problem: Problem) -> int:
 
 def look_up(problem: Problem, *tables: Mapping[HeadDims, Settings]) -> Settings:
     rows = itertools.chain.from_iterable(table.items() for table in tables)
-    return next(row for (dim, dim_v), row in rows if problem.dim <= dim and problem.dim_v <= dim_v)
+    return next(row for (dim, dim_v), row in rows if problem.score_dim <= dim and problem.dim_v <= dim_v)

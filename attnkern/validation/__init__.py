@@ -12,7 +12,7 @@ from attnkern.validation.tensors import check_offsets, checked_qkv
 from attnkern.validation.values import check_values
 
 _PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
-_CACHING = ("cache_seqlens", "page_table", "k_new", "v_new", "num_splits", "cache_leftpad")
+_CACHING = ("cache_seqlens", "page_table", "k_new", "v_new", "num_splits", "cache_leftpad", "qv")
 
 
 def validate(
@@ -78,6 +78,7 @@ def validate_cached(
     max_seqlen_q: int | None = None,
     num_splits: int | None = None,
     cache_leftpad: Tensor | None = None,
+    qv: Tensor | None = None,
     bias: Tensor | None = None,
     mask_mod: Any = None,
     score_mod: Any = None,
@@ -85,6 +86,10 @@ def validate_cached(
     **options: Any,
 ) -> tuple[Problem, NewTokens | None]:
     q = cache.checked_queries(q, k_cache, v_cache, is_packed=cu_seqlens_q is not None, is_paged=page_table is not None)
+    if qv is not None:
+        qv = cache.checked_qv(qv, q, v_cache)
+        if options.get("scale") is None:
+            options["scale"] = (q.shape[-1] + qv.shape[-1]) ** -0.5
     given_q = max_seqlen_q
     if cu_seqlens_q is None:
         if max_seqlen_q is not None:
@@ -93,7 +98,7 @@ def validate_cached(
     else:
         check_offsets("cu_seqlens_q", cu_seqlens_q, q)
         max_seqlen_q = q.shape[0] if max_seqlen_q is None else longest("max_seqlen_q", max_seqlen_q, q.shape[0])
-        requests, q = cu_seqlens_q.shape[0] - 1, q[None]
+        requests, q, qv = cu_seqlens_q.shape[0] - 1, q[None], None if qv is None else qv[None]
     cache.check_requests(k_cache, cache_seqlens, cache_leftpad, page_table, requests)
     problem = with_options(q, k_cache, v_cache, requests, capacity(k_cache, page_table), **options)._replace(
         cu_seqlens_q=cu_seqlens_q,
@@ -102,6 +107,7 @@ def validate_cached(
         page_table=page_table,
         num_splits=cache.checked_splits(num_splits),
         cache_leftpad=cache_leftpad,
+        qv=qv,
     )
     if problem.dropout_p:
         raise ValueError(f"dropout_p is {problem.dropout_p}; expected 0, since a cache has no dropout")

@@ -13,6 +13,7 @@ from attnkern.validation.tensors import (
     check_axes,
     check_heads,
     check_per_sequence,
+    check_qv,
     check_tensor,
     fits_queries,
 )
@@ -35,6 +36,13 @@ def checked_queries(q: Tensor, k_cache: Tensor, v_cache: Tensor, *, is_packed: b
     if is_paged and k_cache.shape[1] == 0:
         raise ValueError("k_cache has page size 0; expected at least 1")
     return q
+
+
+def checked_qv(qv: Tensor, q: Tensor, v_cache: Tensor) -> Tensor:
+    if isinstance(qv, Tensor):
+        qv = _autocast_to(qv, q.dtype)
+    check_qv(qv, q, v_cache)
+    return qv
 
 
 def check_requests(

@@ -43,6 +43,7 @@ def check(
     v_new: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cache_leftpad: Tensor | None = None,
+    qv: Tensor | None = None,
     **options: Any,
 ) -> float:
     """Raises AssertionError unless `out` and `lse` are right. Returns the relative L2 error of `out`.
@@ -72,7 +73,10 @@ def check(
                 oracle.require(is_nan, "it has a bad length, offset or page, and its result is not all NaN")
             elif index in chosen:
                 k, v = (_gather(cache, request.seen)[None] for cache in (k_cache, v_cache))
-                distances.append(oracle.measure(*result, q[request.rows][None], k, v, **own))
+                queries = q[request.rows][None]
+                if qv is not None:
+                    queries, k = torch.cat([queries, qv[request.rows][None]], 3), torch.cat([k, v], 3)
+                distances.append(oracle.measure(*result, queries, k, v, **own))
             else:
                 oracle.require(bool(oracle.widened(result[0]).isfinite().all()), "out holds NaN or infinity")
         except AssertionError as error:

@@ -26,7 +26,7 @@ SHARED_PARAMETERS = (*REQUEST_PARAMETERS, "kv_heads", "group", "left", *Cutting.
 @triton.jit(do_not_specialize=(*SHARED_PARAMETERS, "right", "lanes", "longest"))
 def attend_to_part(
     q: Pointers,
-    q_tail: "Pointers | None",  # the columns past a power of two
+    q_tail: "Pointers | None",  # the columns past a power of two. With `qv`, all those of q and k
     k: Pointers,
     k_tail: "Pointers | None",
     v: "Pointers | None",  # None if it is `k`

@@ -1,5 +1,7 @@
 """Chooses how to cut a problem for the card, and launches the two kernels."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from attnkern.problem import Problem
@@ -17,6 +19,12 @@ from attnkern.triton.split.merge import merge_parts
 _WARP_COLUMNS = 128
 
 
+class _Factors(NamedTuple):
+    q: Tensor
+    k: Tensor
+    width: int
+
+
 def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
     out, lse = problem.new_out(), problem.new_lse()
     return Plan(_launches(problem, card, out, lse, problem.seq_q), lambda: (out, lse))
@@ -29,9 +37,8 @@ def short_launches(problem: Problem, card: Card, out: Tensor, lse: Tensor) -> tu
 
 def _launches(problem: Problem, card: Card, out: Tensor, lse: Tensor, longest: int) -> tuple[Launch, ...]:
     queries = max(1, min(longest, problem.longest_q))
-    least = least_width(problem)
-    widths, width_v = column_parts(problem.dim, least), block_width(problem.dim_v, least)
-    shares_keys = _starts_with(problem.k, problem.v) and width_v == widths[0]
+    width_v, factors = block_width(problem.dim_v, least_width(problem)), _factors(problem)
+    shares_keys = _starts_with(factors[0].k, problem.v) and width_v == factors[0].width
     settings = tuning.settings_for(problem, card, queries, shares_keys)
     lanes = tuning.lanes_for(problem, card, settings, queries)
     cutting = tuning.cutting_for(problem, card, settings, queries, lanes)
@@ -55,8 +62,8 @@ def _launches(problem: Problem, card: Card, out: Tensor, lse: Tensor, longest: i
     }
     attending = {
         **shared,
-        **_by_columns("q", problem.q, settings.rows, widths),
-        **_by_columns("k", problem.k, settings.keys, widths),
+        **_pointers("", factors[0], settings),
+        **_pointers("_tail", factors[1], settings),
         "v": None if shares_keys else pointers_to(problem.v, settings.keys, width_v),
         "mods": mods_of(problem),
         "table": page_table_of(problem),
@@ -75,13 +82,21 @@ def _launches(problem: Problem, card: Card, out: Tensor, lse: Tensor, longest: i
     return attend, Launch(merge_parts, entries * rows, merging)
 
 
-def _by_columns(name: str, tensor: Tensor, rows: int, widths: tuple[int, ...]) -> dict[str, Pointers | None]:
-    main, *tail = widths
+def _factors(problem: Problem) -> tuple[_Factors, _Factors | None]:
+    """A score is the sum of one or two products, each over a power of two of columns."""
+    q, k = problem.q, problem.k
+    if problem.qv is not None:
+        return _Factors(problem.qv, problem.v, block_width(problem.dim_v)), _Factors(q, k, block_width(problem.dim))
+    main, *tail = column_parts(problem.dim, least_width(problem))
     if not tail:
-        return {name: pointers_to(tensor, rows, main), f"{name}_tail": None}
+        return _Factors(q, k, main), None
+    return _Factors(q[..., :main], k[..., :main], main), _Factors(q[..., main:], k[..., main:], *tail)
+
+
+def _pointers(suffix: str, factors: _Factors | None, settings: tuning.SplitSettings) -> dict[str, Pointers | None]:
     return {
-        name: pointers_to(tensor[..., :main], rows, main),
-        f"{name}_tail": pointers_to(tensor[..., main:], rows, *tail),
+        f"q{suffix}": factors and pointers_to(factors.q, settings.rows, factors.width),
+        f"k{suffix}": factors and pointers_to(factors.k, settings.keys, factors.width),
     }
 
 

@@ -82,7 +82,7 @@ def settings_for(problem: Problem, card: Card, queries: int, shares_keys: bool) 
 
 def _stays_uncut(problem: Problem, card: Card, queries: int) -> bool:
     is_free = not (problem.deterministic or problem.num_splits or problem.is_packed)
-    is_plain = problem.page_table is None and problem.mods is None and max(problem.dim, problem.dim_v) <= 128
+    is_plain = problem.page_table is None and problem.mods is None and max(problem.score_dim, problem.dim_v) <= 128
     is_small = queries * problem.group <= _FEW_ROWS and problem.seq_k <= _SHORT_KEYS
     return is_free and is_plain and is_small and _parts_that_fill(card, problem.sequences * problem.kv_heads) == 2
 
