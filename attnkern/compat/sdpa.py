@@ -1,0 +1,151 @@
+"""A stand-in for `torch.nn.functional.scaled_dot_product_attention`."""
+
+import math
+import numbers
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from attnkern.api import attention
+from attnkern.compat.sdpa_arguments import checked_inputs, checked_mask, leading_shape
+from attnkern.compat.sdpa_bias import levelling
+
+__all__ = ["scaled_dot_product_attention"]
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,  # 0.0 would make torch.compile(dynamic=True) trace the call twice
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Attention with PyTorch's arguments and layout. The axes before `[seq, dim]` broadcast.
+
+    Args:
+        query: `[..., heads, seq_q, dim]`.
+        key: `[..., key_heads, seq_k, dim]`.
+        value: `[..., value_heads, seq_k, dim_v]`.
+        attn_mask: Broadcasts to `[..., heads, seq_q, seq_k]`. False hides a key, and floats are added to the scores.
+            It may also be `causal_upper_left` or `causal_lower_right` of `torch.nn.attention.bias`.
+        dropout_p: The chance that a weight is dropped, from 0 to 1.
+        is_causal: Query `i` sees keys 0 to `i`, whatever the lengths, if `attn_mask` also lets it.
+        scale: Multiplies the scores; `dim ** -0.5` by default.
+        enable_gqa: `key_heads` and `value_heads` may each be any divisor of `heads`.
+
+    Returns:
+        `[..., heads, seq_q, dim_v]`, a view in which the heads of a token lie together. A row that sees no key is 0.
+
+    Raises:
+        TypeError, ValueError: An argument is malformed, or is a nested tensor.
+    """
+    query, key, value = checked_inputs(query, key, value)
+    dropout_p, scale = _as_number(dropout_p), _as_number(scale)
+    _check_options(dropout_p, is_causal, enable_gqa)
+    leading = leading_shape(query, key, value, enable_gqa)
+    seq_q, seq_k = query.shape[-2], key.shape[-2]
+    top_left, bottom_right = is_causal, False
+    if _is_causal_bias(attn_mask):
+        bottom_right = _is_bottom_right(attn_mask, is_causal, seq_q, seq_k)
+        top_left, attn_mask = not bottom_right, None
+    elif attn_mask is not None:
+        attn_mask = checked_mask(attn_mask, query, (*leading, seq_q, seq_k))
+
+    out_shape = (*leading, seq_q, value.shape[-1])
+    if dropout_p == 1 or seq_k == 0 or math.prod(out_shape) == 0:
+        return _zeros(out_shape, query, key, value, attn_mask)
+    if query.shape[-1] == 0:
+        # Every dot product is 0, which one element of 0 also gives.
+        query, key = functional.pad(query, (0, 1)), functional.pad(key, (0, 1))
+
+    q, k, v = _with_seq_before_heads(query, key, value, leading)
+    bias = None if attn_mask is None else _as_bias(attn_mask, leading[:-1])
+    # attnkern's diagonal ends at the last key. It starts at the first once the keys that no query sees are cut off, or
+    # once it is moved right by the queries that there are too many.
+    window = (None, 0) if top_left or bottom_right else None
+    if top_left and seq_q < seq_k:
+        k, v, bias = k[:, :seq_q], v[:, :seq_q], None if bias is None else bias[..., :seq_q]
+    elif top_left and seq_q > seq_k:
+        window = (None, seq_q - seq_k)
+    score_mod = levelling(bias, q, k, v, top_left=top_left)
+    out = attention(q, k, v, window=window, scale=scale, bias=bias, score_mod=score_mod, dropout_p=dropout_p)
+    out = out.transpose(1, 2)
+    return out if len(leading) == 2 else out.view(out_shape)
+
+
+def _as_number(number: Any) -> Any:
+    """PyTorch reads a tensor without axes wherever it wants a float."""
+    is_number = isinstance(number, Tensor) and number.ndim == 0 and not number.requires_grad
+    return number.item() if is_number else number
+
+
+def _check_options(dropout_p: float, is_causal: bool, enable_gqa: bool) -> None:
+    for name, flag in (("is_causal", is_causal), ("enable_gqa", enable_gqa)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} is {flag!r}; expected True or False")
+    if not isinstance(dropout_p, numbers.Real):
+        raise TypeError(f"dropout_p is {dropout_p!r}; expected a number")
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p is {dropout_p}; expected 0 to 1")
+
+
+def _is_causal_bias(mask: object) -> bool:
+    # Importing the class would load Dynamo, which an eager call must not wait for.
+    return type(mask) is not Tensor and hasattr(mask, "seq_len_kv")
+
+
+def _is_bottom_right(mask: Any, is_causal: bool, seq_q: int, seq_k: int) -> bool:
+    if is_causal:
+        raise ValueError("is_causal is True beside a CausalBias in attn_mask; expected False")
+    if mask.variant.name == "UPPER_LEFT" or mask.seq_len_q == mask.seq_len_kv:
+        return False
+    if mask.seq_len_q != seq_q or mask.seq_len_kv != seq_k:
+        raise ValueError(
+            f"attn_mask was made for lengths {(mask.seq_len_q, mask.seq_len_kv)}; expected {(seq_q, seq_k)}"
+        )
+    return True
+
+
+def _zeros(shape: tuple[int, ...], query: Tensor, *others: Tensor | None) -> Tensor:
+    """Every input still gets a gradient, of zeros."""
+    out = query.new_zeros(shape)
+    for tensor in (query, *others):
+        if tensor is not None and tensor.requires_grad:
+            out = out + tensor[None][:0].sum()
+    return out
+
+
+def _with_seq_before_heads(
+    query: Tensor, key: Tensor, value: Tensor, leading: tuple[int, ...]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`[batch, seq, heads, dim]`, with as many heads in V as in K."""
+    batch, heads = leading[:-1], leading[-1] if leading else 1
+    query, key, value = _in_one_batch(query, batch), _in_one_batch(key, batch), _in_one_batch(value, batch)
+    fewer, more = min(key.shape[1], value.shape[1]), max(key.shape[1], value.shape[1])
+    kv_heads = heads if more % fewer else more
+    q, k, v = _with_heads(query, heads), _with_heads(key, kv_heads), _with_heads(value, kv_heads)
+    return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+
+
+def _with_heads(tensor: Tensor, heads: int) -> Tensor:
+    if tensor.shape[1] == heads:
+        return tensor
+    return tensor[:, :, None].expand(-1, -1, heads // tensor.shape[1], -1, -1).flatten(1, 2)
+
+
+def _in_one_batch(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
+    if tensor.ndim == 4 and tensor.shape[:1] == batch:
+        return tensor
+    last = (1, 1, 1, *tensor.shape)[-3:]
+    return tensor.expand(*batch, *last).reshape(math.prod(batch), *last)
+
+
+def _as_bias(mask: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """With four axes. One that the whole batch shares is not expanded, or its gradient would be."""
+    own = mask.shape[:-3]
+    return _in_one_batch(mask, tuple(own) if math.prod(own) == 1 else batch)
