@@ -1,0 +1,28 @@
+"""attnkern as an attention implementation of Hugging Face's transformers.
+
+Once in each forward pass, `masks.describe` turns the model's mask into a `Mask`. In each layer, `layer.attend` hands
+that to the kernels.
+"""
+
+__all__ = ["register"]
+
+NAME = "attnkern"
+_OLDEST = (5, 17)
+
+
+def register() -> None:
+    """Lets models take `attn_implementation="attnkern"`. Calling it again changes nothing.
+
+    Raises:
+        ImportError: transformers is missing or older than 5.17.
+    """
+    import transformers
+
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
+        raise ImportError(f"transformers is {transformers.__version__}; expected {_OLDEST[0]}.{_OLDEST[1]} or later")
+
+    from attnkern.compat.huggingface import layer, masks
+
+    transformers.AttentionInterface.register(NAME, layer.attend)
+    # Without a mask function of the same name, every layer would get None for its mask, padded or not.
+    transformers.AttentionMaskInterface.register(NAME, masks.describe)

@@ -1,0 +1,61 @@
+"""Attention within the sequences that `cu_seq_lens_q` and `cu_seq_lens_k` mark in a model's rows."""
+
+from typing import Any
+
+from torch import Tensor
+
+from attnkern.api import varlen_attention
+from attnkern.mods.traced import MaskMod
+from attnkern.validation.options import Options
+
+
+def attend_packed(q: Tensor, k: Tensor, v: Tensor, options: Options, keywords: dict[str, Any]) -> Tensor:
+    """The offsets count through the rows of `[batch, seq, heads, dim]` tensors, one row after another."""
+    starts_q, starts_k = _offsets("cu_seq_lens_q", keywords, q), _offsets("cu_seq_lens_k", keywords, q)
+    kept, mask_mod = options.pop("bias", None), options.pop("mask_mod", None)
+    if options.get("block_mask") is not None or (kept is not None and kept.is_floating_point()):
+        raise ValueError(
+            "cu_seq_lens_q is given beside position_bias, or an attention_mask that is a BlockMask or a float tensor; "
+            "expected only one of them"
+        )
+    if kept is not None:
+        mask_mod = also_kept(mask_mod, kept)
+    if mask_mod is not None:
+        options["mask_mod"] = _within_sequences(mask_mod, starts_q, starts_k, q, k)
+    longest_q, longest_k = _bound(keywords.get("max_length_q"), q), _bound(keywords.get("max_length_k"), k)
+    packed = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    return varlen_attention(*packed, starts_q, starts_k, longest_q, longest_k, **options).unflatten(0, q.shape[:2])
+
+
+def also_kept(mask_mod: MaskMod | None, kept: Tensor) -> MaskMod:
+    """A 4-D boolean mask as part of a mod. Indices are clamped, which broadcasts its axes of size 1."""
+    if mask_mod is None:
+        return lambda b, h, q_idx, kv_idx: kept[b, h, q_idx, kv_idx]
+    return lambda b, h, q_idx, kv_idx: kept[b, h, q_idx, kv_idx] & mask_mod(b, h, q_idx, kv_idx)
+
+
+def _offsets(name: str, keywords: dict[str, Any], q: Tensor) -> Tensor:
+    offsets = keywords.get(name)
+    if not isinstance(offsets, Tensor):
+        raise TypeError(
+            f"{name} is a {type(offsets).__name__}; expected a tensor for both of cu_seq_lens_q and cu_seq_lens_k"
+        )
+    return offsets.to(q.device)
+
+
+def _bound(longest: int | Tensor | None, rows: Tensor) -> int:
+    """Any upper bound will do, and reading a tensor would wait for the device."""
+    return rows.shape[0] * rows.shape[1] if longest is None or isinstance(longest, Tensor) else longest
+
+
+def _within_sequences(mask_mod: MaskMod, starts_q: Tensor, starts_k: Tensor, q: Tensor, k: Tensor) -> MaskMod:
+    """The model's mod counts from the start of a row, and a packed call from the start of a sequence."""
+    if q.shape[0] == 1:
+        return lambda s, h, q_idx, kv_idx: mask_mod(s.new_zeros(()), h, starts_q[s] + q_idx, starts_k[s] + kv_idx)
+    seq_q, seq_k = starts_q.new_full((), q.shape[1]), starts_k.new_full((), k.shape[1])
+
+    def in_rows(s: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        row = starts_q[s] // seq_q
+        return mask_mod(row, h, starts_q[s] - row * seq_q + q_idx, starts_k[s] - row * seq_k + kv_idx)
+
+    return in_rows
