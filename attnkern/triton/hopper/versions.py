@@ -7,9 +7,10 @@ from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+copy_to_shared = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 meet = getattr(gl, "barrier", None) or gl.thread_barrier  # all the threads of one role
 _HOISTS_AND_SPILLS = gl.constexpr(not triton.__version__.startswith("3.6."))
 
@@ -23,6 +24,7 @@ def _unnamed_tma_add(descriptor: Any, corner: Any, source: Any, _semantic: Any =
 
 
 tma_add = getattr(tma, "async_atomic_add", _unnamed_tma_add)
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 
 @gluon.jit

@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.floats import widen
 from attnkern.triton.hopper.ring import Ring, claim, tile_of, wait
+from attnkern.triton.hopper.versions import reinterpret
 
 # Columns of V that are transposed at a time. A slice of shared memory must hold whole rows of its swizzle.
 PIECE = gl.constexpr(64)
@@ -44,7 +45,7 @@ def _transpose(source: gl.shared_memory_descriptor, target: gl.shared_memory_des
     KEYS: gl.constexpr = source.shape[0]
     WIDTH: gl.constexpr = source.shape[1]
     COLUMNS: gl.constexpr = min(PIECE, WIDTH)
-    pairs = source._reinterpret(gl.int16, [KEYS, WIDTH // 2], gl.NVMMASharedLayout(COLUMNS, 16))
+    pairs = reinterpret(source, gl.int16, [KEYS, WIDTH // 2], gl.NVMMASharedLayout(COLUMNS, 16))
     for column in gl.static_range(0, WIDTH, COLUMNS):
         piece = pairs.slice(column // 2, COLUMNS // 2, dim=1).load(_transposed_pairs(KEYS, COLUMNS // 2))
         even, odd = gl.inline_asm_elementwise(

@@ -8,6 +8,7 @@ from attnkern.triton.device.cache import PageTable, find_pages
 from attnkern.triton.device.sequences import Span
 from attnkern.triton.device.tiles import Pointers, row_offsets
 from attnkern.triton.hopper.ring import Ring, slot_of
+from attnkern.triton.hopper.versions import copy_to_shared
 
 COPY_BYTES = gl.constexpr(16)
 
@@ -40,7 +41,7 @@ def _gather_part(
     offsets = gl.multiple_of(gl.convert_layout(offsets, gl.SliceLayout(1, layout)), VECTOR)[:, None]
     columns = (FIRST_COLUMN + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, layout)))[None, :]
     inside = (offsets >= 0) & (columns < pool.dim)
-    async_copy.async_copy_global_to_shared(buffer, pool.base + offsets + columns, inside)
+    copy_to_shared(buffer, pool.base + offsets + columns, inside)
 
 
 @gluon.constexpr_function
