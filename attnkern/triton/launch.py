@@ -33,12 +33,13 @@ class Launch(NamedTuple):
     then: Callable[[], None] | None = None  # called once it is launched
 
     def run(self) -> None:
-        self.kernel[(self.programs,)](**self.arguments)
+        # Triton 3.9 warns unless it is told whether to fuse a product with a sum, and later releases will not fuse.
+        self.kernel[(self.programs,)](enable_fp_fusion=True, **self.arguments)
         if self.then is not None:
             self.then()
 
     def compile(self) -> triton.compiler.CompiledKernel:
-        return self.kernel.run(grid=(self.programs,), warmup=True, **self.arguments)
+        return self.kernel.run(grid=(self.programs,), warmup=True, enable_fp_fusion=True, **self.arguments)
 
 
 class Plan(NamedTuple, Generic[Results]):
