@@ -14,6 +14,7 @@ from attnkern.triton.device.sequences import dense_sequence
 from attnkern.triton.hopper.forward.work import Work, locate
 from attnkern.triton.hopper.products import WARPGROUP_ROWS, product_layout, to_registers
 from attnkern.triton.hopper.ring import release, tile_of, wait
+from attnkern.triton.hopper.versions import not_hoisted
 
 
 class Rows(NamedTuple):
@@ -89,6 +90,6 @@ def to_scores(
 @gluon.jit
 def after_dropout(work: Work, rows: Rows, weights: gl.tensor, block: gl.tensor) -> gl.tensor:
     if work.dropout is not None:
-        queries, keys = (rows.tile.row + rows.down)[:, None], (block * work.keys + rows.across)[None, :]
+        queries, keys = (not_hoisted(rows.tile.row) + rows.down)[:, None], (block * work.keys + rows.across)[None, :]
         weights = gl.where(kept(work.dropout, rows.stream, queries, keys), weights, 0.0)
     return weights
