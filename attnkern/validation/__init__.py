@@ -8,7 +8,7 @@ from attnkern.problem import NewTokens, Problem, capacity
 from attnkern.validation import cache
 from attnkern.validation.mods import with_mods
 from attnkern.validation.options import OPTIONS, longest, with_options
-from attnkern.validation.tensors import check_offsets, checked_qkv
+from attnkern.validation.tensors import check_offset_pair, check_offsets, checked_qkv
 from attnkern.validation.values import check_values
 
 _PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
@@ -48,12 +48,7 @@ def validate_packed(
     **options: Any,
 ) -> Problem:
     q, k, v = checked_qkv(q, k, v, ("tokens", "heads", "dim"))
-    check_offsets("cu_seqlens_q", cu_seqlens_q, q)
-    check_offsets("cu_seqlens_k", cu_seqlens_k, q)
-    if cu_seqlens_k.shape != cu_seqlens_q.shape:
-        raise ValueError(
-            f"cu_seqlens_k has {cu_seqlens_k.shape[0]} offsets; expected {cu_seqlens_q.shape[0]}, as in cu_seqlens_q"
-        )
+    check_offset_pair(cu_seqlens_q, cu_seqlens_k, q)
     dense = with_options(q[None], k[None], v[None], cu_seqlens_q.shape[0] - 1, k.shape[0], **options)
     problem = dense._replace(
         cu_seqlens_q=cu_seqlens_q,

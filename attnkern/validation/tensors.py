@@ -101,3 +101,12 @@ def check_offsets(name: str, offsets: Tensor, q: Tensor) -> None:
     check_tensor(name, offsets, q, INDEX_DTYPES)
     if offsets.ndim != 1 or offsets.shape[0] == 0:
         raise ValueError(f"{name} has shape {tuple(offsets.shape)}; expected [sequences + 1]")
+
+
+def check_offset_pair(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, q: Tensor) -> None:
+    check_offsets("cu_seqlens_q", cu_seqlens_q, q)
+    check_offsets("cu_seqlens_k", cu_seqlens_k, q)
+    if cu_seqlens_k.shape != cu_seqlens_q.shape:
+        raise ValueError(
+            f"cu_seqlens_k has {cu_seqlens_k.shape[0]} offsets; expected {cu_seqlens_q.shape[0]}, as in cu_seqlens_q"
+        )

@@ -17,9 +17,7 @@ def check_values(problem: Problem) -> None:
         return
     descales = {"q_descale": problem.q_descale, "k_descale": problem.k_descale, "v_descale": problem.v_descale}
     given = [t for t in (problem.cu_seqlens_q, problem.cache_seqlens, *descales.values()) if t is not None]
-    if not given or torch.compiler.is_compiling():
-        return
-    if not (problem.q.is_cpu or os.environ.get(CHECK_VARIABLE) == "1") or _is_unreadable(given[0]):
+    if not (given and may_read(given[0])):
         return
     for name, descale in descales.items():
         if descale is not None and (bad := descale[~(descale.isfinite() & (descale >= 0))]).numel():
@@ -32,12 +30,21 @@ def check_values(problem: Problem) -> None:
         _check_cache(problem, problem.cache_seqlens)
 
 
-def _is_unreadable(tensor: Tensor) -> bool:
+def may_read(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    return (tensor.is_cpu or os.environ.get(CHECK_VARIABLE) == "1") and has_values(tensor)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether they can be read at all, if need be by waiting for a GPU."""
+    if torch.compiler.is_compiling():
+        return False
     under_make_fx = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
     if under_make_fx or torch._C._are_functorch_transforms_active():
-        return True
+        return False
     capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-    return capturing or tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor)
+    return not (capturing or tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor))
 
 
 def _check_side(side: str, offsets: Tensor, tokens: int, most: int) -> None:
