@@ -1,0 +1,40 @@
+"""A rotary embedding without gradients, as an op: one kernel on a GPU, where PyTorch would launch a dozen."""
+
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from attnkern.ops.shared import register
+from attnkern.reference import rotary as reference
+
+_HAS_TRITON = find_spec("triton") is not None
+_KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, step: int, interleaved: bool) -> Tensor:
+    """Turns pairs of the first columns of `x`, in at least float32, and rounds once. Nothing is validated.
+
+    Args:
+        x: `[batch, seq, heads, dim]`.
+        cos, sin: `[positions, pairs]`, with neither size 0. A position outside them gives NaN.
+        starts: `[batch]`. Row `i` has the position `starts[b] + step * i`.
+        interleaved: Column `2 * j` pairs with the next. Otherwise column `j` pairs with `j + pairs`.
+    """
+    return _op(x, cos, sin, starts, step, interleaved)
+
+
+def _run(x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, step: int, interleaved: bool) -> Tensor:
+    fits = x.numel() > 0 and all(tensor.dtype in _KERNEL_DTYPES for tensor in (x, cos, sin))
+    if not (fits and _HAS_TRITON and x.is_cuda):
+        return reference.rotate(x, cos, sin, starts, step, interleaved)
+    from attnkern.triton import rotary as kernel
+
+    return kernel.rotate(x, cos, sin, starts, step, interleaved)
+
+
+_op = register(
+    "rotate(Tensor x, Tensor cos, Tensor sin, Tensor starts, int step, bool interleaved) -> Tensor",
+    _run,
+    lambda x, *rest: x.new_empty(x.shape),
+)
