@@ -1,0 +1,48 @@
+"""For calls without a backward pass. The originals run them on inputs that require grad, and so must we."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from attnkern.ops.shared import library, register
+from attnkern.variant import Unsupported
+
+
+def forward_only(
+    feature: str, inputs: Sequence[Tensor | None], attend: Callable[[], tuple[Tensor, Tensor]]
+) -> tuple[Tensor, Tensor]:
+    """A backward pass through the output raises. Were it detached, a model would train without its attention."""
+    with torch.no_grad():
+        out, lse = attend()
+    learning = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
+    return (_tie(out, learning, feature) if learning and torch.is_grad_enabled() else out), lse
+
+
+def _refuse(d_out: Tensor, inputs: list[Tensor], feature: str) -> NoReturn:
+    raise Unsupported(f"attention with {feature} has no backward pass")
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, learning, ctx.feature = inputs
+    ctx.save_for_backward(*learning)
+
+
+_tie = register(
+    "tie(Tensor out, Tensor[] inputs, str feature) -> Tensor",
+    lambda out, inputs, feature: out.clone(),
+    lambda out, inputs, feature: out.clone(),
+)
+# An op of its own, so that it raises when it is run and not when a compiler traces it.
+_refusal = register(
+    "tie_backward(Tensor d_out, Tensor[] inputs, str feature) -> Tensor[]",
+    _refuse,
+    lambda d_out, inputs, feature: [tensor.new_empty(tensor.shape) for tensor in inputs],
+)
+torch.library.register_autograd(
+    _tie,
+    lambda ctx, d_out: (None, _refusal(d_out, ctx.saved_tensors, ctx.feature), None),
+    setup_context=_save,
+    lib=library,
+)
