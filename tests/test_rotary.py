@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from attnkern import offline
 from attnkern.reference import rotary as plain
 from attnkern.triton import rotary as kernel
 from tests.compat.flash_calls import tables, turned
@@ -25,3 +26,14 @@ def test_result_is_rounded_once_and_a_position_outside_the_tables_gives_nan(modu
     positions = starts[:2, None] + step * torch.arange(2, device=DEVICE)
     assert_identical(out[:2], turned(x[:2], cos, sin, positions, interleaved))
     assert out[2:, ..., : 2 * pairs].isnan().all()
+
+
+def _compiled_name():
+    x, table = torch.empty(2, 1, 8, 128, dtype=torch.bfloat16), torch.empty(9, 32)
+    launch = kernel.launch_of(x, x, table, table, torch.zeros(2, dtype=torch.int32), 1, False)
+    with offline._driver_for((9, 0)):
+        return launch.compile().name
+
+
+def test_kernel_compiles_for_hopper(without_interpreter):
+    assert without_interpreter(_compiled_name) == "rotate_heads"

@@ -1,18 +1,22 @@
 """The kernel that applies a rotary embedding, and its launcher."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from attnkern.triton.device.schedule import divide
 from attnkern.triton.device.tiles import Pointers, locate_rows
-from attnkern.triton.launch import block_width
+from attnkern.triton.launch import Launch, block_width
 from attnkern.triton.sources import pointers_to
 
 _HEADS = 8  # of one program
+_NUMBERS = ("start_stride", "step", "seq", "heads", "positions")
 
 
-@triton.jit(do_not_specialize=("start_stride", "step", "seq", "heads", "positions"))
+@triton.jit(do_not_specialize=_NUMBERS)
 def rotate_heads(
     x: Pointers,
     out: Pointers,
@@ -29,8 +33,9 @@ def rotate_heads(
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
-    batch, row = tl.program_id(0) // seq, tl.program_id(0) % seq
-    head = tl.program_id(1) * x.block_rows + tl.arange(0, x.block_rows)
+    token, part = divide(tl.program_id(0), tl.cdiv(heads, x.block_rows))
+    batch, row = divide(token, seq)
+    head = part * x.block_rows + tl.arange(0, x.block_rows)
     position = tl.load(starts + batch.to(tl.int64) * start_stride).to(tl.int64) + row * step
 
     column = tl.arange(0, x.block_dim)[None, :]
@@ -52,10 +57,23 @@ def rotate_heads(
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, step: int, interleaved: bool) -> Tensor:
     out = x.new_empty(x.shape)
-    batch, seq, heads, dim = x.shape
-    tensors = (pointers_to(tensor, _HEADS, block_width(dim)) for tensor in (x, out))
-    tables = (cos, sin, cos.stride(), sin.stride())
-    numbers = (starts.stride(0), step, seq, heads, *cos.shape)
     with torch.cuda.device_of(x):
-        rotate_heads[batch * seq, triton.cdiv(heads, _HEADS)](*tensors, *tables, starts, *numbers, interleaved)
+        launch_of(x, out, cos, sin, starts, step, interleaved).run()
     return out
+
+
+def launch_of(x: Tensor, out: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, step: int, interleaved: bool) -> Launch:
+    batch, seq, heads, dim = x.shape
+    arguments = {
+        "x": pointers_to(x, _HEADS, block_width(dim)),
+        "out": pointers_to(out, _HEADS, block_width(dim)),
+        "cos": cos,
+        "sin": sin,
+        "cos_strides": cos.stride(),
+        "sin_strides": sin.stride(),
+        "starts": starts,
+        **dict(zip(_NUMBERS, (starts.stride(0), step, seq, heads, cos.shape[0]), strict=True)),
+        "PAIRS": cos.shape[1],
+        "INTERLEAVED": interleaved,
+    }
+    return Launch(rotate_heads, batch * seq * math.ceil(heads / _HEADS), arguments)
