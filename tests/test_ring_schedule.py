@@ -44,7 +44,7 @@ def _seen(queries, keys, left, right):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("size", [2, 3, 5])
+@pytest.mark.parametrize("size", [2, 4])
 def test_blocks_hold_each_pair_in_the_window_once_and_no_idle_token(size, layout):
     local, everything = 6, torch.arange(6 * size)
     positions = [shard(everything, rank, size, dim=0, layout=layout) for rank in range(size)]

@@ -61,7 +61,7 @@ class Ranks:
     def _start(self):
         # A fork server imports torch once for all four, but CUDA does not survive a fork.
         context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-        context.set_forkserver_preload(["tests.conftest", "attnkern.distributed", "torch._dynamo"])
+        context.set_forkserver_preload(["tests.conftest", "tests.support.grading", "torch._dynamo"])
         self._directory = tempfile.TemporaryDirectory()
         for rank in MEMBERS[4]:
             ours, theirs = context.Pipe()
