@@ -244,5 +244,6 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, tuple[
     problem = validate_either(q, k, v, **options)
     if problem.mods is not None and problem.mods.pending is not None:
         # The answer depends on the traced mods, which Dynamo never sees.
+        torch._dynamo.graph_break(msg="explain takes a bias or a mod only outside a graph: ask before compiling")
         return torch.compiler.disable(explain)(q, k, v, **options)
     return {variant.name: variant.reasons(problem) for variant in registry.VARIANTS}
