@@ -5,6 +5,7 @@ and random weights; there are only a few, and the vocabulary is small. The two i
 take turns, so that a card that warms up slows both alike.
 
 Run `python examples/llama_step.py`. On a CPU, add `--tokens 64 --heads 4 --head-dim 16 --layers 1 --steps 2`.
+The first run also compiles kernels, for about ten seconds for each kind of batch.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import transformers
 from attnkern.compat import huggingface
 
 IMPLEMENTATIONS = ("attnkern", "sdpa")
+BATCHES = ("unpadded", "padded", "packed")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCABULARY = 1024
 WARM_UP_STEPS = 1
@@ -31,6 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name, default in {"tokens": 8192, "layers": 3, "heads": 32, "head-dim": 128, "steps": 9}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser.add_argument("--batches", nargs="+", choices=BATCHES, default=BATCHES, help="default: all")
     arguments = parser.parse_args()
     for name, multiple in {"tokens": 4, "layers": 1, "heads": HEADS_PER_KV_HEAD, "head_dim": 2, "steps": 1}.items():
         if (value := getattr(arguments, name)) < 1 or value % multiple:
@@ -96,12 +99,13 @@ def main() -> None:
         f"a vocabulary of {VOCABULARY}; medians of {arguments.steps} steps"
     )
     print(f"{'batch':10}{'attnkern, ms':>14}{'sdpa, ms':>12}{'sdpa / attnkern':>18}{'losses':>18}")
-    for name, batch in batches(arguments.tokens).items():
+    inputs = batches(arguments.tokens)
+    for name in arguments.batches:
         times: dict[str, list[float]] = {implementation: [] for implementation in IMPLEMENTATIONS}
         losses = {}
         for _ in range(WARM_UP_STEPS + arguments.steps):
             for implementation in IMPLEMENTATIONS:
-                milliseconds, losses[implementation] = step(model, implementation, batch)
+                milliseconds, losses[implementation] = step(model, implementation, inputs[name])
                 times[implementation].append(milliseconds)
         ours, theirs = (statistics.median(each[WARM_UP_STEPS:]) for each in times.values())
         both_losses = "".join(f"{loss:9.4f}" for loss in losses.values())

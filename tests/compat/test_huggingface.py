@@ -1,7 +1,10 @@
 """Logits and gradients of small models against those with eager attention."""
 
-import subprocess
+import importlib
+import runpy
 import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -259,6 +262,23 @@ def test_an_old_transformers_is_refused(monkeypatch):
         huggingface.register()
 
 
-def test_transformers_is_not_imported_before_register():
-    script = "import sys, attnkern.compat.huggingface, attnkern.compat.sdpa; sys.exit('transformers' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+def test_transformers_is_not_needed_before_register(monkeypatch):
+    # The import below binds this name anew, and monkeypatch then puts it back.
+    monkeypatch.setattr(attnkern, "compat", attnkern.compat)
+    with mock.patch.dict(sys.modules):
+        for name in [name for name in sys.modules if name.startswith(("attnkern.compat", "transformers"))]:
+            del sys.modules[name]
+        sys.modules["transformers"] = None
+        fresh = importlib.import_module("attnkern.compat.huggingface")
+        with pytest.raises(ImportError, match="transformers"):
+            fresh.register()
+
+
+def test_the_timing_example_gives_equal_losses(monkeypatch, capsys):
+    flags = ["--tokens", "32", "--heads", "4", "--head-dim", "64", "--layers", "1", "--steps", "1"]
+    monkeypatch.setattr(sys, "argv", ["llama_step.py", *flags])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "llama_step.py"), run_name="__main__")
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert [row[0] for row in rows] == ["unpadded", "padded", "packed"]
+    for *_, ours, theirs in rows:
+        assert float(ours) == pytest.approx(float(theirs), abs=0.01)

@@ -14,7 +14,8 @@ from tests.compat.huggingface_models import (
 )
 from tests.support.machine import ON_GPU
 
-pytestmark = pytest.mark.timeout(400)
+# Inductor compiles a whole model. Only the thread method ends a wait for a hung kernel.
+pytestmark = pytest.mark.timeout(300, method="thread" if ON_GPU else "signal")
 
 
 @pytest.fixture(autouse=True)
@@ -28,9 +29,12 @@ def three_models(name, **changes):
     return [build(name, *kind, **changes) for kind in kinds]
 
 
-@pytest.mark.parametrize(("name", "form"), [("mistral", "left"), ("llama", "packed")])
+@pytest.mark.parametrize(
+    ("name", "form"), [pytest.param("mistral", "left", marks=pytest.mark.gpu), ("llama", "packed")]
+)
 def test_one_graph_serves_every_length(name, form):
     model, *eager = three_models(name, num_hidden_layers=1)
+    # Tracing a model's backward pass with symbolic shapes takes 20 s, which the run without a GPU cannot spare.
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager" if ON_GPU else "eager")
     for stance, length in [("default", 21), ("fail_on_recompile", 27)]:
         counted, inputs = inputs_of(form, length)

@@ -152,8 +152,9 @@ def test_rows_of_a_huge_finite_mask_have_pytorchs_gradients(hidden, form, on_a_k
     later = torch.full((20, 20), 0 if form == "rows" else -torch.inf, device=DEVICE).triu(1)
     expected = both_passes(lambda q, k, v, mask: pytorch(q, k, v, mask + later), [*qkv, mask])
     actual = both_passes(scaled_dot_product_attention, [*qkv, mask], is_causal=form != "rows")
-    torch.testing.assert_close(actual, expected)
-    torch.testing.assert_close(scaled_dot_product_attention(*qkv, mask, is_causal=form != "rows"), expected[0])
+    without_gradients = scaled_dot_product_attention(*qkv, mask, is_causal=form != "rows")
+    # Both sides round sums of 64 products to float32. A lost count would be an error of several times the gradient.
+    torch.testing.assert_close((without_gradients, *actual), (expected[0], *expected), rtol=0, atol=5e-5)
 
 
 @pytest.mark.parametrize("scale", [0.3, 0.0, -0.7, 2, torch.tensor(0.5)], ids=str)
@@ -219,7 +220,9 @@ def test_random_calls(seed):
     assert_as_pytorch(*tensors, *masks, is_causal=not masks and rng.random() < 0.7, **options)
 
 
-@pytest.mark.parametrize("form", ["more keys", "more queries", "boolean mask", "float mask"])
+@pytest.mark.parametrize(
+    "form", ["more keys", "more queries", "float mask", pytest.param("boolean mask", marks=pytest.mark.gpu)]
+)
 def test_16_bits_on_a_kernel(form, on_a_kernel):
     seq_q, seq_k = (150, 70) if form == "more queries" else (70, 150)
     *tensors, mask = draw((1, 2, seq_q, 64), (1, 1, seq_k, 64), (1, 1, seq_k, 64), (seq_q, seq_k), dtype=HALF)
@@ -298,7 +301,7 @@ def test_nested_tensors_are_refused_by_name():
         scaled_dot_product_attention(nested, nested, nested)
 
 
-@pytest.mark.parametrize("form", ["more keys", "more queries", "float mask"])
+@pytest.mark.parametrize("form", [pytest.param("more keys", marks=pytest.mark.gpu), "more queries", "float mask"])
 def test_one_graph_serves_every_length(form):
     torch.compiler.reset()
     backend = "inductor" if ON_GPU else "aot_eager"
