@@ -162,6 +162,14 @@ def test_a_graph_can_ask_which_variants_run(settings):
     _check_steps(ask, cases, compare, passes=1, settings=settings)
 
 
+def test_a_graph_can_ask_about_scores_that_would_not_fit():
+    def ask(q):
+        return q[0, 0], attnkern.explain(q, q, q)["flex_eager"]
+
+    q = Case(1).inputs()[0].expand(2, 2**20, -1, -1)
+    assert "GiB of memory" in torch.compile(ask, fullgraph=True, dynamic=True, backend="eager")(q)[1][0]
+
+
 def test_asking_about_a_mod_breaks_the_graph_and_says_so():
     def ask(q):
         return -q, attnkern.explain(q, q, q, mask_mod=lambda b, h, q_idx, kv_idx: q_idx >= kv_idx)

@@ -34,9 +34,11 @@ def eager_objections(problem: Problem) -> Iterator[str]:
     if problem.q.is_cuda or problem.q.is_cpu:
         needed, budget = eager_bytes(problem), _memory_budget(problem.q.device)
         if needed > budget:
+            # Dynamo cannot apply a format to a symbolic number.
+            needed_gib, budget_gib = round(needed / 2**30, 1), round(budget / 2**30, 1)
             yield (
                 f"its {problem.batch} x {problem.heads} x {problem.seq_q} x {problem.seq_k} scores need about "
-                f"{needed / 2**30:.1f} GiB of memory, and it may use {budget / 2**30:.1f} GiB on {problem.q.device}"
+                f"{needed_gib} GiB of memory, and it may use {budget_gib} GiB on {problem.q.device}"
             )
 
 
