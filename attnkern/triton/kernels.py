@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnkern import fp8
 from attnkern.problem import Gradients, NewTokens, Outcome, Problem
-from attnkern.triton import append, backward, forward, interpreter
+from attnkern.triton import append, backward, forward, gluon_failure, interpreter
 from attnkern.triton.card import Card, card_of
 from attnkern.triton.launch import Plan, Results, block_width
 from attnkern.triton.split import launcher as split
@@ -18,12 +18,11 @@ from attnkern.triton.tuning import MAX_HEAD_DIMS, HeadDims
 from attnkern.variant import Unsupported
 
 # Gluon is experimental. A release that renames part of it must not take the other variants down.
-_GLUON_ERROR: str | None = None
 try:
     from attnkern.triton.hopper.backward import launcher as hopper_backward
     from attnkern.triton.hopper.forward import launcher as hopper_forward
-except (AttributeError, ImportError) as error:
-    _GLUON_ERROR = str(error)
+except Exception as error:
+    gluon_failure.record(gluon_failure.described(error))
 
 # Positions and tile numbers are 32-bit, and a position plus a window side must fit.
 _MAX_LENGTH = 1 << 29
@@ -55,8 +54,8 @@ class Kernel(NamedTuple):
         return _carry_out(self.plan_backward(problem, outcome, card_of(problem.q.device)), problem)
 
     def card_objections(self, problem: Problem, card: Card) -> Iterator[str]:
-        if self.sm90_gluon and _GLUON_ERROR:
-            yield f"the Gluon of this Triton release lacks something that it uses: {_GLUON_ERROR}"
+        if self.sm90_gluon and gluon_failure.reason is not None:
+            yield gluon_failure.reason
         if self.sm90_gluon and card.capability != (9, 0):
             yield f"needs sm_90, and this GPU is {_sm(card.capability)}"
         elif card.capability < self.oldest:
