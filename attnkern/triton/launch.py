@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attnkern import dropout
 from attnkern.problem import Problem
+from attnkern.triton import splats
 from attnkern.triton.card import INTERPRETED
 from attnkern.triton.device.dropout import Dropout
 from attnkern.triton.device.scoring import LEAST_UNIT, PerHead, Scoring
@@ -22,6 +23,9 @@ _FOLDABLE_SCALES = (LEAST_UNIT.value, 1 / LEAST_UNIT.value)
 _FP8_BOOST = 8
 
 Results = TypeVar("Results")
+
+if INTERPRETED and not triton.__version__.startswith(("3.6.", "3.7.", "3.8.")):
+    splats.keep_booleans()
 
 
 class Launch(NamedTuple):
