@@ -53,6 +53,15 @@ def at_most(x: Value, high: Operand) -> Value:
     return (x > high).where(high, x) if x.dtype.is_floating_point else x.apply("min", high)
 
 
+def above(x: Value, low: Operand) -> Value:
+    """Unlike `at_least`, it gives none of the gradient to `x` where the two are equal."""
+    return (x <= low).where(low, x) if x.dtype.is_floating_point else x.apply("max", low)
+
+
+def below(x: Value, high: Operand) -> Value:
+    return (x >= high).where(high, x) if x.dtype.is_floating_point else x.apply("min", high)
+
+
 def floor_divide(a: Value, b: Value) -> Value:
     return floor(_exact(a) / _exact(b)).to(a.dtype) if a.dtype.is_floating_point else a.apply("floordiv", b)
 

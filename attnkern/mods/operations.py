@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.torch_version import TorchVersion
 
 from attnkern.mods import formulas
 from attnkern.mods.builder import Builder, Value
@@ -27,6 +28,7 @@ _CASTS = {
     "double": torch.float64,
 }
 DTYPES = tuple(_CASTS.values())
+_CLAMP_PASSES_TIES = TorchVersion(torch.__version__) < (2, 14)
 
 
 class Table(NamedTuple):
@@ -111,8 +113,18 @@ def _masked_fill(x: Value, mask: Value, value: Any) -> Value:
 
 @without_wrapping
 def _clamp(x: Value, min: Any = None, max: Any = None) -> Value:
-    x = x if min is None else promoting(formulas.at_least)(x, min)
-    return x if max is None else promoting(formulas.at_most)(x, max)
+    at_least, at_most = _ways_to_clamp(isinstance(min, Value) or isinstance(max, Value))
+    x = x if min is None else promoting(at_least)(x, min)
+    return x if max is None else promoting(at_most)(x, max)
+
+
+def _ways_to_clamp(has_tensor_limit: bool) -> tuple[Callable[..., Value], Callable[..., Value]]:
+    """They differ in the gradient of a value that equals its limit, which is that of the installed PyTorch."""
+    if _CLAMP_PASSES_TIES:
+        return formulas.at_least, formulas.at_most
+    if has_tensor_limit:
+        return lambda x, low: x.apply("max", low), lambda x, high: x.apply("min", high)
+    return formulas.above, formulas.below
 
 
 def _add(a: Any, other: Any, *, alpha: Any = 1) -> Value:
