@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from attnkern.rotary import rotate
-from attnkern.spans import locate
 from attnkern.validation.tensors import INPUT_DTYPES, check_per_sequence, check_tensor
 from attnkern.validation.values import may_read
 
@@ -33,12 +32,7 @@ def rotated(
         _check_positions(
             name, starts, torch.full_like(starts, x.shape[1]) if offsets is None else offsets.diff(), step, cos
         )
-    if offsets is None:
-        return rotate(x, cos, sin, starts, step, rotary.interleaved)
-    token = torch.arange(x.shape[0], device=x.device)
-    request, _ = locate(token, offsets[:-1], offsets[1:].contiguous())
-    positions = (starts - offsets[:-1])[request] + token if is_consecutive else starts[request]
-    return rotate(x[:, None], cos, sin, positions, 0, rotary.interleaved)[:, 0]
+    return rotate(x, cos, sin, starts, offsets, step, rotary.interleaved)
 
 
 def _checked_tables(rotary: Rotary, x: Tensor) -> tuple[Tensor, Tensor]:
