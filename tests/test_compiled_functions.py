@@ -3,6 +3,7 @@
 The functions that compute are traced without CUDA graphs in the tests of their own topics.
 """
 
+import contextlib
 from dataclasses import replace
 from unittest import mock
 
@@ -54,8 +55,17 @@ def _check_steps(function, cases, run_and_check, *, passes, settings=GRAPHED):
     assert counters["inductor"]["cudagraph_skips"] == 0
 
 
+@contextlib.contextmanager
 def _counting(owner, method):
-    return mock.patch.object(owner, method, autospec=True, side_effect=getattr(owner, method))
+    """The counter never sees the arguments: Inductor refuses a tensor of its pool that outlives the call."""
+    counter, original = mock.Mock(), getattr(owner, method)
+
+    def counted(*arguments):
+        counter()
+        return original(*arguments)
+
+    with mock.patch.object(owner, method, counted):
+        yield counter
 
 
 def _attend(call):
