@@ -31,13 +31,17 @@ def merge_attention(outs: Tensor | Sequence[Tensor], lses: Tensor | Sequence[Ten
     outs, lses = _parts("outs", outs), _parts("lses", lses)
     _check_pairs(outs, lses)
     dtype = torch.promote_types(outs[0].dtype, torch.float32)
-    logits = torch.stack([lse.to(torch.promote_types(lse.dtype, dtype)) for lse in lses])
+    logits = (lses if isinstance(lses, Tensor) else torch.stack(lses)).to(torch.promote_types(lses[0].dtype, dtype))
     weights, lse = _softmax(logits)
     # From [parts, ..., heads, rows] to [parts, ..., rows, heads, 1].
     weights, is_empty = weights.to(dtype).mT[..., None], (logits == -math.inf).mT[..., None]
-    merged = weights.new_zeros(())
-    for out, weight, empty in zip(outs, weights, is_empty, strict=True):
-        merged = merged + out.masked_fill(empty, 0) * weight
+    if isinstance(outs, Tensor):
+        # A loop would make torch.compile trace again for each number of parts.
+        merged = (outs.masked_fill(is_empty, 0) * weights).sum(0)
+    else:
+        merged = weights.new_zeros(())
+        for out, weight, empty in zip(outs, weights, is_empty, strict=True):
+            merged = merged + out.masked_fill(empty, 0) * weight
     return merged.to(outs[0].dtype).contiguous(), lse.to(lses[0].dtype)
 
 
@@ -53,16 +57,18 @@ def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
     return weights / total, top + total.log() + infinite
 
 
-def _parts(name: str, value: Tensor | Sequence[Tensor]) -> list[Tensor]:
+def _parts(name: str, value: Tensor | Sequence[Tensor]) -> Tensor | list[Tensor]:
     if not isinstance(value, Tensor | Sequence):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a sequence of tensors, or a stacked tensor")
     if isinstance(value, Tensor):
         _check_part(name, value)
         if value.ndim == 0:
             raise ValueError(f"{name} has shape (); expected a first axis for the parts")
-    parts = list(value.unbind() if isinstance(value, Tensor) else value)
-    if not parts:
+    if _count(value) == 0:
         raise ValueError(f"{name} has no parts; expected at least 1")
+    if isinstance(value, Tensor):
+        return value
+    parts = list(value)
     for index, part in enumerate(parts):
         label, first = f"{name}[{index}]", parts[0]
         _check_part(label, part)
@@ -84,8 +90,12 @@ def _check_part(name: str, part: object) -> None:
     check_tensor(name, part)
 
 
-def _check_pairs(outs: list[Tensor], lses: list[Tensor]) -> None:
-    if len(lses) != len(outs):
+def _count(parts: Tensor | Sequence[Tensor]) -> int:
+    return parts.shape[0] if isinstance(parts, Tensor) else len(parts)
+
+
+def _check_pairs(outs: Tensor | list[Tensor], lses: Tensor | list[Tensor]) -> None:
+    if _count(lses) != _count(outs):
         raise ValueError(f"lses has {len(lses)} parts; expected {len(outs)}, as in outs")
     out, lse = outs[0], lses[0]
     if out.ndim not in (3, 4):

@@ -108,6 +108,10 @@ def test_inference_replays(cases):
     _check_steps(_attend, cases, _infer, passes=1)
 
 
+def test_one_graph_infers_at_every_length():
+    _check_steps(_attend, DENSE, _infer, passes=1, settings=TRACED)
+
+
 # The pool has 105 pages throughout.
 _DECODE = Cached(1, (20, 33, 5, 9, 300), append=True, capacity=336)
 _MIXED = replace(_DECODE, seq_q=(1, 7, 0, 2, 200), causal=True)
@@ -142,6 +146,14 @@ def _merged_with_gradients(merge, case):
     leaves = [part.clone().requires_grad_() for part in (*outs[:2], *lses[:2])]
     results = merge(leaves[:2], leaves[2:])
     return *results, *torch.autograd.grad(results, leaves, (outs[2], lses[2]))
+
+
+def test_one_graph_merges_any_number_of_stacked_parts():
+    def merge(compiled, case):
+        outs, lses = torch.randn(case.seq_k, 3, 19, 2, 8), torch.randn(case.seq_k, 3, 2, 19)
+        torch.testing.assert_close(compiled(outs, lses), attnkern.merge_attention(list(outs), list(lses)))
+
+    _check_steps(attnkern.merge_attention, [Case(seq_k=4), Case(seq_k=5)], merge, passes=1, settings=TRACED)
 
 
 @pytest.mark.gpu

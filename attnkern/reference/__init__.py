@@ -1,5 +1,6 @@
 """The `torch` variant: plain PyTorch on any device, a bounded tile of scores at a time."""
 
+import torch
 from torch import Tensor
 
 from attnkern import autocast, fp8
@@ -36,7 +37,24 @@ def _call(problem: Problem) -> tuple[Tensor, Tensor]:
     """Goes round the op where it can: an op hides its work from tracers, and is compiled anew for each scale."""
     # Packing and caches branch on the lengths, and dropout needs int32 to wrap, which compiled C++ does not promise.
     needs_op = problem.needs_gradient or problem.is_packed or problem.is_cached or problem.dropout_p > 0
-    return _op(problem) if needs_op or problem.mods is not None or _has_fp8(problem) else _forward(problem)
+    if needs_op or problem.mods is not None or _has_fp8(problem):
+        return _op(problem)
+    if not _has_symbolic_sizes(problem):
+        return _forward(problem)
+    # As a descale, the scale is a tensor and may change too.
+    scale = problem.q.new_ones((), dtype=working_dtype(problem)) * problem.scale
+    return _op(problem._replace(scale=1.0, q_descale=scale.expand(problem.batch, problem.kv_heads)))
+
+
+def _has_symbolic_sizes(problem: Problem) -> bool:
+    """The loops over tiles would be traced again for each of their values."""
+    if not torch.compiler.is_compiling():
+        return False
+    # This import loads sympy, which an eager call must not wait for.
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    sizes = (problem.batch, problem.seq_q, problem.seq_k, problem.left, problem.right)
+    return not all(size is None or has_static_value(size) for size in sizes)
 
 
 def without_keys(problem: Problem) -> tuple[Tensor, Tensor]:
