@@ -39,7 +39,8 @@ def scaled_dot_product_attention(
         enable_gqa: `key_heads` and `value_heads` may each be any divisor of `heads`.
 
     Returns:
-        `[..., heads, seq_q, dim_v]`, a view in which the heads of a token lie together. A row that sees no key is 0.
+        `[..., heads, seq_q, dim_v]`: contiguous if `query` is, and otherwise with the heads of a token together. A row
+        that sees no key is 0.
 
     Raises:
         TypeError, ValueError: An argument is malformed, or is a nested tensor.
@@ -73,15 +74,23 @@ def scaled_dot_product_attention(
     elif top_left and seq_q > seq_k:
         window = (None, seq_q - seq_k)
     score_mod = levelling(bias, q, k, v, top_left=top_left)
+    # The output is laid out like the query. With each head as a batch entry, that takes no copy.
+    is_by_head = query.is_contiguous()
+    if is_by_head and bias is None and k.shape[2] == q.shape[2] and key.is_contiguous() and value.is_contiguous():
+        q, k, v = _heads_in_batch(q), _heads_in_batch(k), _heads_in_batch(v)
     out = attention(q, k, v, window=window, scale=scale, bias=bias, score_mod=score_mod, dropout_p=dropout_p)
     out = out.transpose(1, 2)
-    return out if len(leading) == 2 else out.view(out_shape)
+    return (out.contiguous() if is_by_head else out).view(out_shape)
+
+
+def _heads_in_batch(tensor: Tensor) -> Tensor:
+    return tensor.transpose(1, 2).flatten(0, 1)[:, :, None]
 
 
 def _as_number(number: Any) -> Any:
     """PyTorch reads a tensor without axes wherever it wants a float."""
     is_number = isinstance(number, Tensor) and number.ndim == 0 and not number.requires_grad
-    return number.item() if is_number else number
+    return number.item() if is_number else float(number) if isinstance(number, bool) else number
 
 
 def _check_options(dropout_p: float, is_causal: bool, enable_gqa: bool) -> None:

@@ -336,3 +336,17 @@ def test_cuda_graphs(is_causal):
         actual = [x.detach().clone() for x in both_passes(compiled, tensors, is_causal=is_causal)]
         exact = both_passes(pytorch, tensors, torch.float64, is_causal=is_causal)
         assert_within_twice_the_error(actual, both_passes(unfused, tensors, is_causal=is_causal), exact)
+
+
+@pytest.mark.parametrize(("kv_heads", "is_masked"), [(4, False), (4, True), (2, False)])
+@pytest.mark.parametrize("is_by_head", [True, False])
+def test_output_is_laid_out_like_the_query(is_by_head, kv_heads, is_masked):
+    generator = torch.Generator().manual_seed(0)
+    tensors = [
+        torch.randn(2, 5, heads, 8, generator=generator).double().transpose(1, 2) for heads in (4, kv_heads, kv_heads)
+    ]
+    tensors = [tensor.contiguous() if is_by_head else tensor for tensor in tensors]
+    options = {"attn_mask": torch.eye(5, dtype=torch.bool).cummax(0).values if is_masked else None, "enable_gqa": True}
+    out = scaled_dot_product_attention(*tensors, **options)
+    assert out.stride() == tensors[0].stride()
+    torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(*tensors, **options))
