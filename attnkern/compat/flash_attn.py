@@ -12,7 +12,7 @@ from torch import Tensor
 from attnkern.api import attention, varlen_attention
 from attnkern.compat.flash import cache
 from attnkern.compat.flash.forward_only import forward_only
-from attnkern.compat.flash.options import Returned, WindowSize, bound, flag, scoring, unstacked
+from attnkern.compat.flash.options import Returned, WindowSize, bound, flag, plain, scoring, unstacked
 from attnkern.compat.flash.rotation import Rotary
 from attnkern.kvcache import kvcache_attention
 from attnkern.problem import capacity
@@ -107,13 +107,13 @@ def flash_attn_varlen_func(
     """`varlen_attention`. With `block_table`, `k` and `v` are pools of pages and there is no backward pass."""
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic)
     options["return_lse"] = True
+    most_q, most_k = bound("max_seqlen_q", max_seqlen_q, q), bound("max_seqlen_k", max_seqlen_k, k)
     if block_table is None:
-        packing = (cu_seqlens_q, cu_seqlens_k, bound(max_seqlen_q, q), bound(max_seqlen_k, k))
-        out, lse = varlen_attention(q, k, v, *packing, **options)
+        out, lse = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, most_q, most_k, **options)
     else:
         check_offset_pair(cu_seqlens_q, cu_seqlens_k, q)
         cache.check_table("block_table", block_table, q, cu_seqlens_q.shape[0] - 1)
-        options.update(page_table=block_table, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=bound(max_seqlen_q, q))
+        options.update(page_table=block_table, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=most_q)
         out, lse = forward_only(
             "block_table", (q, k, v), lambda: kvcache_attention(q, k, v, cu_seqlens_k.diff(), **options)
         )
@@ -214,7 +214,7 @@ def _options(
         **scoring(softmax_scale, causal, window_size, softcap),
         # The original gives slopes no gradient, whether or not they ask for one.
         "alibi_slopes": alibi_slopes.detach() if isinstance(alibi_slopes, Tensor) else alibi_slopes,
-        "dropout_p": dropout_p,
+        "dropout_p": plain(dropout_p),
         "deterministic": flag("deterministic", deterministic),
     }
 

@@ -70,10 +70,12 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Returned:
     """`flash_attn_func` on `[batch, seq, 3, heads, dim]`, or on `[batch, seq, num_heads_q + 2 * kv_heads, dim]`."""
-    if num_heads_q is None or getattr(qkv, "ndim", None) == 5:
-        q, k, v = unstacked("qkv", qkv, ("batch", "seq"), 3)
-    else:
+    if getattr(qkv, "ndim", None) == 4:
         q, k, v = _split_by_heads(qkv, integer("num_heads_q", num_heads_q))
+    else:
+        q, k, v = unstacked("qkv", qkv, ("batch", "seq"), 3)
+        if num_heads_q is not None and num_heads_q != q.shape[2]:
+            raise ValueError(f"num_heads_q is {num_heads_q!r}; expected None, or the {q.shape[2]} heads of qkv")
     options = _options(softmax_scale, causal, window_size, softcap, (q_descale, k_descale, v_descale), deterministic)
     out, lse = uncached.dense(q, k, v, None, chunk_size(attention_chunk), options)
     return _returned(out, lse, k, flag("return_attn_probs", return_attn_probs))
@@ -106,8 +108,8 @@ def flash_attn_varlen_func(
 ) -> Returned:
     """`varlen_attention` on the first `seqused_q` and `seqused_k` tokens of each sequence. The others give zeros."""
     options = _options(softmax_scale, causal, window_size, softcap, (q_descale, k_descale, v_descale), deterministic)
-    queries = Slots(cu_seqlens_q, bound(max_seqlen_q, q), seqused_q)
-    keys = Slots(cu_seqlens_k, bound(max_seqlen_k, k), seqused_k)
+    queries = Slots(cu_seqlens_q, bound("max_seqlen_q", max_seqlen_q, q), seqused_q)
+    keys = Slots(cu_seqlens_k, bound("max_seqlen_k", max_seqlen_k, k), seqused_k)
     out, lse = uncached.packed(q, k, v, qv, queries, keys, chunk_size(attention_chunk), options)
     return _returned(out, lse, k, flag("return_attn_probs", return_attn_probs))
 
@@ -148,8 +150,8 @@ def flash_attn_with_kvcache(
     options = _options(softmax_scale, causal, window_size, softcap, (q_descale, k_descale, v_descale))
     with_lse = flag("return_softmax_lse", return_softmax_lse)
     options["qv"] = qv
-    if cu_seqlens_q is not None and max_seqlen_q is not None:
-        options["max_seqlen_q"] = bound(max_seqlen_q, q)
+    most_q = None if max_seqlen_q is None else bound("max_seqlen_q", max_seqlen_q, q)
+    options["max_seqlen_q"] = None if cu_seqlens_q is None else most_q
     queries, new = cache.Queries(q, cu_seqlens_q), cache.New(k, v, cu_seqlens_k_new)
     rotary = Rotary(rotary_cos, rotary_sin, flag("rotary_interleaved", rotary_interleaved), rotary_seqlens)
     cached = cache.cache_of(
@@ -157,7 +159,7 @@ def flash_attn_with_kvcache(
     )
     cache.check_new(new, q, cached, rotary, has_lengths=cache_seqlens is not None)
     out, lse = cache.attend(queries, cached, new, rotary, chunk_size(attention_chunk), num_splits, options)
-    return (out, lse) if with_lse else out
+    return _returned(out, lse, k_cache, with_lse)
 
 
 def flash_attn_combine(

@@ -23,9 +23,9 @@ def check_values(problem: Problem) -> None:
         if descale is not None and (bad := descale[~(descale.isfinite() & (descale >= 0))]).numel():
             raise ValueError(f"{name} holds {bad[0]}; expected finite numbers that are at least 0")
     if problem.cu_seqlens_q is not None:
-        _check_side("q", problem.cu_seqlens_q.cpu(), problem.seq_q, problem.max_seqlen_q)
+        check_side("q", problem.cu_seqlens_q, problem.seq_q, problem.max_seqlen_q)
     if problem.cu_seqlens_k is not None:
-        _check_side("k", problem.cu_seqlens_k.cpu(), problem.seq_k, problem.max_seqlen_k)
+        check_side("k", problem.cu_seqlens_k, problem.seq_k, problem.max_seqlen_k)
     if problem.cache_seqlens is not None:
         _check_cache(problem, problem.cache_seqlens)
 
@@ -47,7 +47,8 @@ def has_values(tensor: Tensor) -> bool:
     return not (capturing or tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor))
 
 
-def _check_side(side: str, offsets: Tensor, tokens: int, most: int) -> None:
+def check_side(side: str, offsets: Tensor, tokens: int, most: int) -> None:
+    offsets = offsets.cpu()
     name, lengths = f"cu_seqlens_{side}", offsets.diff()
     if (at := _first((offsets < 0) | (offsets > tokens))) is not None:
         raise ValueError(f"{name} has {offsets[at]} at index {at}; expected 0 to {tokens}, the tokens in {side}")

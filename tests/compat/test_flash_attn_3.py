@@ -4,6 +4,7 @@ import inspect
 import math
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 import attnkern
 from attnkern.compat import flash_attn_3 as fa3
+from attnkern.validation import values
 from benchmarks.harness import oracle
 from tests.compat.flash_calls import FlashCached, chunk_mask, keywords, train_and_check
 from tests.support import grading
@@ -151,7 +153,7 @@ def test_qv_and_wide_values_run_forward_and_refuse_a_backward_pass(case, has_qv,
         call = call._replace(q=torch.cat([call.q, call.d_out], -1), k=torch.cat([call.k, call.v], -1))
     grading.check(Result(out[rows], lse[..., rows]), call.with_options(**expected))
     with pytest.raises(attnkern.Unsupported, match="qv has no backward" if has_qv else "v wider than 256"):
-        out.sum().backward()
+        (lse if chunk else out).sum().backward()
 
 
 @pytest.mark.parametrize("descales", [False, True])
@@ -259,6 +261,8 @@ def test_combine_gives_attention_over_all_the_keys(where):
         ("qv", torch.zeros(8, 2, 32, dtype=HALF), ValueError),
         ("q_descale", torch.ones(2, 2), ValueError),
         ("cu_seqlens_q", None, TypeError),
+        ("cu_seqlens_k", torch.tensor([0, 9, 8]), ValueError),
+        ("max_seqlen_k", "8", TypeError),
         ("dropout_p", 0.1, TypeError),
     ],
 )
@@ -266,3 +270,38 @@ def test_bad_argument_is_named(name, value, error):
     call = Packed((3, 5)).call("cpu")
     with pytest.raises(error, match=rf"^{name} .*; expected |keyword argument '{name}'"):
         packed(*call[:3], **keywords(call.options) | {name: value})
+
+
+@pytest.fixture
+def unchecked():
+    """As on a GPU, where no value is read."""
+    with mock.patch.object(values, "has_values", return_value=False):
+        yield
+
+
+@pytest.mark.parametrize("used", [9, -1])
+@pytest.mark.parametrize("name", ["seqused_q", "seqused_k"])
+def test_unchecked_use_beyond_a_slot_gives_nan_there_only(unchecked, name, used):
+    call = Packed((4, 5, 3), (6, 7, 8)).call()
+    given = keywords(call.options)
+    lengths = given[f"cu_seqlens_{name[-1]}"].diff()
+    lengths[1] = used
+    out, lse = packed(*call[:3], **given, **{name: lengths})
+    assert out[4:9].isnan().all()
+    grading.check(Result(out, lse), call, ignored=[1])
+
+
+@pytest.mark.parametrize(("name", "index", "value"), [("cache_seqlens", 2, -1), ("cu_seqlens_k_new", 3, 4)])
+def test_unchecked_fault_in_a_write_of_its_own_gives_nan_there_only(unchecked, name, index, value):
+    given = keywords(FlashCached(1, (70, 9, 33), append=True).call(filler=0))
+    given |= {"k": given["k"][:, 0], "v": given["v"][:, 0], "cu_seqlens_k_new": torch.arange(4, device=DEVICE).int()}
+    given[name][index] = value
+    out, _ = _serve(**given)
+    assert out.isnan().flatten(1).all(1).tolist() == [False, False, True]
+
+
+def test_packed_results_without_gradients_may_be_changed_in_place():
+    call = MIXED.call()
+    out, _ = _serve(**keywords(call))
+    out += torch.zeros((), dtype=HALF, device=DEVICE, requires_grad=True)
+    assert out.requires_grad

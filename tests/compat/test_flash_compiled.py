@@ -9,8 +9,9 @@ import torch
 import attnkern
 from attnkern.compat import flash_attn as fa2
 from attnkern.compat import flash_attn_3 as fa3
+from benchmarks.harness import oracle
 from tests.compat.flash_calls import FlashCached, chunk_mask, keywords, train_and_check, with_negative_infinity
-from tests.support.cases import assert_identical
+from tests.support.cases import Case, assert_identical
 from tests.support.formats import E4M3, Mixed
 from tests.support.machine import ON_GPU
 from tests.support.training import Packed, Step
@@ -64,6 +65,12 @@ def test_flash_attention_3_trains_on_used_tokens_in_chunks(mode):
     compiled = _compiled(attend, mode)
     for case in _laps(mode, [Packed((30, 50), (70, 20)), Packed((9, 40, 3), (30, 45, 7))]):
         train_and_check(compiled, case.call(), {"bias": chunk_mask(17, case.seq_q, case.seq_k)})
+
+
+def test_causal_may_depend_on_a_length():
+    q, k, v, _ = Case(5, 9).inputs()
+    compiled = _compiled(lambda q, k, v: fa2.flash_attn_func(q, k, v, causal=q.shape[1] > 1), None)
+    oracle.check(compiled(q, k, v), None, q, k, v, causal=True)
 
 
 def test_fp8_that_requires_grad_compiles_and_refuses_a_backward_pass():

@@ -13,11 +13,19 @@ from attnkern.variant import Unsupported
 def forward_only(
     feature: str, inputs: Sequence[Tensor | None], attend: Callable[[], tuple[Tensor, Tensor]]
 ) -> tuple[Tensor, Tensor]:
-    """A backward pass through the output raises. Were it detached, a model would train without its attention."""
+    """A backward pass through a result raises. Were they detached, a model would train without its attention."""
+    out, lse = without_gradients(attend)
+    learning = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
+    if learning and torch.is_grad_enabled():
+        return _tie(out, learning, feature), _tie(lse, learning, feature)
+    return out, lse
+
+
+def without_gradients(attend: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     with torch.no_grad():
         out, lse = attend()
-    learning = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
-    return (_tie(out, learning, feature) if learning and torch.is_grad_enabled() else out), lse
+    # Packed results are views, and autograd forbids a change in place to one that was made without it.
+    return out.detach(), lse.detach()
 
 
 def _refuse(d_out: Tensor, inputs: list[Tensor], feature: str) -> NoReturn:

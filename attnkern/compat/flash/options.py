@@ -3,6 +3,7 @@
 import numbers
 from typing import Any
 
+import numpy
 from torch import Tensor
 
 from attnkern.validation.options import Window
@@ -14,10 +15,10 @@ Returned = Any
 
 
 def scoring(softmax_scale: float | None, causal: bool, window_size: WindowSize, softcap: float) -> dict[str, Any]:
-    softcap = _plain(softcap)
+    softcap = plain(softcap)
     is_off = isinstance(softcap, int | float) and softcap <= 0
     return {
-        "scale": _plain(softmax_scale),
+        "scale": plain(softmax_scale),
         "causal": flag("causal", causal),
         "window": _window(window_size),
         "softcap": None if is_off else softcap,
@@ -25,23 +26,25 @@ def scoring(softmax_scale: float | None, causal: bool, window_size: WindowSize, 
 
 
 def flag(name: str, value: object) -> bool:
-    value = _plain(value)
-    if value not in (None, False, True):
+    value = plain(value)
+    if not (value is None or isinstance(value, int)):
         raise TypeError(f"{name} is {value!r}; expected True or False")
-    return bool(value)
+    # Under torch.compile, `bool` would keep a comparison of sizes symbolic.
+    return True if value else False  # noqa: SIM210
 
 
 def integer(name: str, value: object) -> int:
-    value = _plain(value)
+    value = plain(value)
     if not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} is {value!r}; expected an integer")
     return int(value)
 
 
-def bound(max_seqlen: int | Tensor, packed: Tensor) -> int:
+def bound(name: str, max_seqlen: int | Tensor, packed: Tensor) -> int:
     """The kernels need only a bound, so one that would have to be read from the device is replaced."""
-    is_replaced = isinstance(max_seqlen, Tensor) and isinstance(packed, Tensor)
-    return packed.shape[0] if is_replaced else max_seqlen  # type: ignore[return-value]
+    if isinstance(max_seqlen, Tensor) and isinstance(packed, Tensor) and packed.ndim:
+        return packed.shape[0]
+    return integer(name, max_seqlen)
 
 
 def unstacked(name: str, stacked: Tensor, axes: tuple[str, ...], count: int) -> tuple[Tensor, ...]:
@@ -52,12 +55,13 @@ def unstacked(name: str, stacked: Tensor, axes: tuple[str, ...], count: int) -> 
 
 
 def _window(window_size: WindowSize) -> Window | None:
-    sides = window_size.tolist() if isinstance(window_size, Tensor) else window_size
+    sides = window_size.tolist() if isinstance(window_size, Tensor | numpy.ndarray) else window_size
     if not isinstance(sides, tuple | list) or len(sides) != 2:
         raise TypeError(f"window_size is {window_size!r}; expected a pair (left, right), with -1 for an open side")
     left, right = (-1 if side is None else integer("a side of window_size", side) for side in sides)
     return None if left < 0 and right < 0 else (None if left < 0 else left, None if right < 0 else right)
 
 
-def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+def plain(value: Any) -> Any:
+    is_boxed = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numpy.generic)
+    return value.item() if is_boxed else value

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnkern.rotary import rotate
-from attnkern.validation.tensors import INPUT_DTYPES, check_per_sequence, check_tensor
+from attnkern.validation.tensors import INPUT_DTYPES, check_tensor
 from attnkern.validation.values import may_read
 
 
@@ -22,10 +22,7 @@ def rotated(
 ) -> Tensor:
     """`x` is packed if it has `offsets`. Unless they are consecutive, a request's tokens share one position."""
     cos, sin = _checked_tables(rotary, x)
-    starts, step = lengths, int(is_consecutive)
-    if rotary.seqlens is not None:
-        starts = rotary.seqlens
-        check_per_sequence("rotary_seqlens", starts, x, lengths.shape[0])
+    starts, step = lengths if rotary.seqlens is None else rotary.seqlens, int(is_consecutive)
     if starts.shape[0] == 0:
         return x
     if may_read(starts):

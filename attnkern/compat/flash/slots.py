@@ -20,8 +20,10 @@ def cut_at_used(queries: Slots, keys: Slots, options: dict[str, Any]) -> tuple[T
 
     The last two have one side empty, so they cost no products and get zeros for their output and their gradients.
     """
-    q_used, q_ends = _ends("seqused_q", queries)
-    k_used, k_ends = _ends("seqused_k", keys)
+    (q_count, q_fits), (k_count, k_fits) = _used("seqused_q", queries), _used("seqused_k", keys)
+    fits, q_ends, k_ends = q_fits & k_fits, queries.offsets[1:], keys.offsets[1:]
+    # An offset of -1 gives NaN to the sequences on both sides of it, and these then hold the slot's queries alone.
+    q_used, k_used = torch.where(fits, queries.offsets[:-1] + q_count, -1), keys.offsets[:-1] + k_count * fits
     cu_seqlens_q = torch.cat([queries.offsets[:1], torch.stack([q_used, q_ends, q_ends], 1).flatten()])
     cu_seqlens_k = torch.cat([keys.offsets[:1], torch.stack([k_used, k_used, k_ends], 1).flatten()])
     descales = {
@@ -30,16 +32,16 @@ def cut_at_used(queries: Slots, keys: Slots, options: dict[str, Any]) -> tuple[T
     return cu_seqlens_q, cu_seqlens_k, {**options, **descales}
 
 
-def _ends(name: str, slots: Slots) -> tuple[Tensor, Tensor]:
-    """Where the used tokens of each slot end, and where the slot does."""
-    starts, ends, used = slots.offsets[:-1], slots.offsets[1:], slots.used
-    if used is None:
-        return ends, ends
-    check_per_sequence(name, used, ends, ends.shape[0])
-    if may_read(used) and (bad := ((used < 0) | (used > ends - starts)).nonzero()).numel():
-        at = int(bad[0])
-        raise ValueError(f"{name} has {used[at]} at index {at}; expected 0 to {ends[at] - starts[at]}, its slot")
-    return starts + used, ends
+def _used(name: str, slots: Slots) -> tuple[Tensor, Tensor]:
+    """How many tokens of each slot are used, and whether it has that many."""
+    sizes = slots.offsets.diff()
+    used = sizes if slots.used is None else slots.used
+    check_per_sequence(name, used, sizes, sizes.shape[0])
+    fits = (used >= 0) & (used <= sizes)
+    if may_read(used) and not fits.all():
+        at = int((~fits).nonzero()[0])
+        raise ValueError(f"{name} has {used[at]} at index {at}; expected 0 to {sizes[at]}, its slot")
+    return used, fits
 
 
 def _for_three(name: str, descale: Any, sequences: int) -> Any:

@@ -14,6 +14,7 @@ from attnkern.compat.flash.slots import Slots, cut_at_used
 from attnkern.kvcache import kvcache_attention
 from attnkern.validation.options import longest
 from attnkern.validation.tensors import check_offset_pair, checked_qkv
+from attnkern.validation.values import check_side, may_read
 
 # Wider values fit only the kernel for caches.
 _WIDEST_TRAINED = 256
@@ -42,11 +43,15 @@ def packed(
     q, k, v = checked_qkv(q, k, v, ("tokens", "heads", "dim"))
     cu_q, cu_k = queries.offsets, keys.offsets
     check_offset_pair(cu_q, cu_k, q)
-    if queries.used is not None or keys.used is not None:
-        cu_q, cu_k, options = cut_at_used(queries, keys, options)
     # The caller's bounds need not cover the unused tokens.
     most_q = queries.longest if queries.used is None else q.shape[0]
     most_k = keys.longest if keys.used is None else k.shape[0]
+    if may_read(cu_q):
+        # Later checks would speak of offsets and tables that the caller never saw.
+        check_side("q", cu_q, q.shape[0], most_q)
+        check_side("k", cu_k, k.shape[0], most_k)
+    if queries.used is not None or keys.used is not None:
+        cu_q, cu_k, options = cut_at_used(queries, keys, options)
 
     def attend() -> Result:
         if not _is_latent(v, qv):
