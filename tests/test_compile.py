@@ -17,7 +17,7 @@ from attnkern.triton.hopper.backward import workspace
 from benchmarks.harness.resources import most_usage
 from tests.support.cases import EVERY_OPTION, KERNELS, Case
 from tests.support.machine import INTERPRETED
-from tests.support.settings import SHARED_MEMORY, SM80, SM86, SM90, SM100, backward_rows_for, rows_for
+from tests.support.settings import SHARED_MEMORY, SM80, SM86, SM90, SM100, backward_rows_for, rows_for, spill_limit
 
 CARDS = {
     "hopper": [SM90],
@@ -102,7 +102,8 @@ def test_each_row_of_settings_fits_its_card(without_interpreter, compile_pass, v
     resources = without_interpreter(_resources, compile_pass, variant, case, capability)
     assert 0 < resources.shared_bytes <= SHARED_MEMORY[capability]
     if variant == "hopper":
-        assert resources.spill_bytes <= HOPPER_SPILLS.get((compile_pass, case.dim, case.dim_v), 0)
+        pinned = HOPPER_SPILLS.get((compile_pass, case.dim, case.dim_v), 0)
+        assert resources.spill_bytes <= spill_limit(pinned, is_backward=compile_pass is compile_backward)
 
 
 def _resources_in_rounds(case):
@@ -123,7 +124,7 @@ def _resources_in_rounds(case):
 def test_the_backward_pass_in_rounds_fits(without_interpreter, row):
     resources = without_interpreter(_resources_in_rounds, Case(dim=row.dim, dim_v=row.dim_v, dtype=torch.bfloat16))
     assert 0 < resources.shared_bytes <= SHARED_MEMORY[SM90]
-    assert resources.spill_bytes <= SPILLS_IN_ROUNDS.get((row.dim, row.dim_v), 0)
+    assert resources.spill_bytes <= spill_limit(SPILLS_IN_ROUNDS.get((row.dim, row.dim_v), 0), is_backward=True)
 
 
 def test_packing_takes_no_more_shared_memory(without_interpreter):

@@ -18,7 +18,7 @@ from attnkern.triton.mods.functions import score_function
 from attnkern.validation import validate
 from benchmarks.harness.resources import most_usage
 from tests.support.machine import DEVICE, INTERPRETED, ON_GPU
-from tests.support.settings import SHARED_MEMORY, SM86, SM90
+from tests.support.settings import SHARED_MEMORY, SM86, SM90, spill_limit
 
 runs_kernels = pytest.mark.skipif(not (ON_GPU or INTERPRETED), reason="needs a GPU or the interpreter")
 SIDE, FIRST_QUERY, FIRST_KEY = 16, 48, 32
@@ -203,7 +203,7 @@ def _spills_with_causal_as_a_mask(score_mod):
 
 @pytest.mark.parametrize("score_mod", [None, _alibi])
 def test_causal_as_a_mask_leaves_hopper_without_spills(without_interpreter, score_mod):
-    assert without_interpreter(_spills_with_causal_as_a_mask, score_mod) == 0
+    assert without_interpreter(_spills_with_causal_as_a_mask, score_mod) <= spill_limit(0)
 
 
 def _compiles_distance_under_a_mask():

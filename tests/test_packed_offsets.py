@@ -143,6 +143,7 @@ def test_longest_length_may_be_read_from_the_offsets_inside_a_graph():
             torch.testing.assert_close(*(torch.autograd.grad(out.sum(), q) for out in (found, expected)))
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="the module of BlockMask loads it")
 def test_an_eager_call_loads_no_sympy():
     script = (
         "import sys, torch, attnkern; q, offsets = torch.ones(1, 1, 16), torch.arange(2);"

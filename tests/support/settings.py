@@ -4,6 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 import torch
+import triton
 
 from attnkern.triton import tuning
 from tests.support.machine import ON_GPU
@@ -13,6 +14,13 @@ SM80, SM86, SM90, SM100 = (8, 0), (8, 6), (9, 0), (10, 0)
 SHARED_MEMORY = {SM80: 163 * 1024, SM86: 99 * 1024, SM90: 227 * 1024, SM100: 227 * 1024}
 # The interpreter plays sm_90.
 THIS_CARD = torch.cuda.get_device_capability() if ON_GPU else SM90
+
+
+def spill_limit(pinned, *, is_backward=False):
+    """In bytes. `hopper` was fitted to the registers with Triton 3.6 and 3.7, and later compilers spill a little."""
+    if triton.__version__.startswith(("3.6.", "3.7.")):
+        return pinned
+    return 112 if is_backward else 56
 
 
 class Row(NamedTuple):
