@@ -28,7 +28,7 @@ _CASTS = {
     "double": torch.float64,
 }
 DTYPES = tuple(_CASTS.values())
-_CLAMP_PASSES_TIES = TorchVersion(torch.__version__) < (2, 14)
+_CLAMP_PASSES_TIES = TorchVersion(torch.__version__) < "2.14"
 
 
 class Table(NamedTuple):
