@@ -11,7 +11,6 @@ from attnkern.triton.device.cache import Cache, PageTable
 REQUEST_PARAMETERS = ("stride_q", "seq_q", "seq_k", "sequences")
 # Up to this many queries times heads of a group, memory and not arithmetic limits a request.
 SHORT_ROWS = 64
-_NO_LEFTPADS = (tl.constexpr(False),) * 3
 
 
 def short_queries(problem: Problem) -> int:
@@ -37,7 +36,7 @@ def _cache_of(problem: Problem) -> Cache | None:
         return None
     new = (0, min(1, problem.seq_new)) if problem.is_packed else (problem.seq_new, 0)
     pads = problem.cache_leftpad
-    padding = _NO_LEFTPADS if pads is None else (pads, pads.stride(0), tl.constexpr(True))
+    padding = () if pads is None else (pads, pads.stride(0), tl.constexpr(True))
     return Cache(problem.cache_seqlens, problem.cache_seqlens.stride(0), *new, *padding)
 
 

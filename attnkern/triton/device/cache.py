@@ -11,6 +11,9 @@ import triton.language as tl
 from attnkern.triton.device.offsets import BLOCK, Offsets, is_real, repaired_span
 from attnkern.triton.device.sequences import Sequence, Span
 
+# A tuple that holds None cannot be compared with None.
+_ABSENT = tl.constexpr(False)
+
 
 class PageTable(NamedTuple):
     base: tl.tensor
@@ -26,9 +29,9 @@ class Cache(NamedTuple):
     # A request has `new + new_per_query * queries` new tokens.
     new: tl.tensor
     new_per_query: tl.tensor
-    leftpads: tl.tensor  # pointer to the count of each request's first slots that hold no key
-    leftpad_stride: tl.tensor
-    has_leftpads: tl.constexpr
+    leftpads: tl.tensor = _ABSENT  # pointer to the count of each request's first slots that hold no key
+    leftpad_stride: tl.tensor = _ABSENT
+    has_leftpads: tl.constexpr = _ABSENT
 
 
 @triton.jit
