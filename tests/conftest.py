@@ -1,4 +1,6 @@
 import fcntl
+import gc
+import logging
 import operator
 import os
 import zlib
@@ -14,6 +16,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers already fill the cores.
     torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# pytest would give this logger a handler, and Dynamo would then describe every graph to it.
+logging.getLogger("torch.__trace").propagate = True
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.child import Child  # noqa: E402
@@ -36,6 +40,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.timeout(HANG_SECONDS * (3 if is_slow_to_compile else 1), method="thread"))
     if ON_GPU:
         items.sort(key=_place)
+
+
+def pytest_collection_finish():
+    # Every full collection would walk through torch and thousands of cases again.
+    gc.collect()
+    gc.freeze()
 
 
 def _place(item):

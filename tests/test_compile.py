@@ -97,8 +97,15 @@ def _cross_product(halves, switches):
 BUILD = ("compile_pass", "variant", "case", "capability")
 
 
-@pytest.mark.parametrize(BUILD, EACH_ROW)
-def test_each_row_of_settings_fits_its_card(without_interpreter, compile_pass, variant, case, capability):
+def _is_compiled_every_time(build):
+    """The portable kernels share their source, and `compile_all` has their other rows."""
+    _, variant, case, capability = build.values
+    is_wanted_dtype = case.dtype != torch.float32 or capability == SM86
+    return variant == "hopper" or (case.dim == 256 and is_wanted_dtype)
+
+
+@pytest.mark.parametrize(BUILD, list(filter(_is_compiled_every_time, EACH_ROW)))
+def test_rows_of_settings_fit_their_cards(without_interpreter, compile_pass, variant, case, capability):
     resources = without_interpreter(_resources, compile_pass, variant, case, capability)
     assert 0 < resources.shared_bytes <= SHARED_MEMORY[capability]
     if variant == "hopper":
