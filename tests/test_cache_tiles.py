@@ -66,8 +66,15 @@ def _assert_fits(without_interpreter, variant, capability, case):
 BUILD = ("variant", "capability", "case")
 
 
-@pytest.mark.parametrize(BUILD, [_builds([table])[-1] for table in TABLES], ids=str)
-def test_the_widest_serving_rows_fit_their_cards(without_interpreter, variant, capability, case):
+WIDEST = [_builds([table])[-1] for table in TABLES]
+
+
+@pytest.mark.parametrize(
+    BUILD,
+    [pytest.param(*build, marks=() if build in WIDEST else pytest.mark.slow) for build in _builds(TABLES)],
+    ids=str,
+)
+def test_each_serving_row_fits_its_card(without_interpreter, variant, capability, case):
     _assert_fits(without_interpreter, variant, capability, case)
 
 
@@ -75,7 +82,6 @@ def test_the_widest_serving_rows_fit_their_cards(without_interpreter, variant, c
 @pytest.mark.parametrize(
     BUILD,
     [
-        *_builds(TABLES),
         *_builds(TABLES + FURTHER_TABLES, out_dtype=FP32, **EVERY_OPTION),
         *_builds(TABLES + FURTHER_TABLES, page_size=None),
     ],

@@ -97,15 +97,15 @@ def _cross_product(halves, switches):
 BUILD = ("compile_pass", "variant", "case", "capability")
 
 
-def _is_compiled_every_time(build):
-    """The portable kernels share their source, and `compile_all` has their other rows."""
-    _, variant, case, capability = build.values
-    is_wanted_dtype = case.dtype != torch.float32 or capability == SM86
-    return variant == "hopper" or (case.dim == 256 and is_wanted_dtype)
+def _marked(build):
+    """A small machine compiles hopper's most used rows, and the widest of the portable kernels."""
+    _, variant, case, _ = build.values
+    is_first = case.dim <= 128 if variant == "hopper" else case.dim == 256 and case.dtype != torch.float32
+    return pytest.param(*build.values, id=build.id, marks=() if is_first else pytest.mark.slow)
 
 
-@pytest.mark.parametrize(BUILD, list(filter(_is_compiled_every_time, EACH_ROW)))
-def test_rows_of_settings_fit_their_cards(without_interpreter, compile_pass, variant, case, capability):
+@pytest.mark.parametrize(BUILD, [_marked(build) for build in EACH_ROW])
+def test_each_row_of_settings_fits_its_card(without_interpreter, compile_pass, variant, case, capability):
     resources = without_interpreter(_resources, compile_pass, variant, case, capability)
     assert 0 < resources.shared_bytes <= SHARED_MEMORY[capability]
     if variant == "hopper":

@@ -27,6 +27,7 @@ def sdpa_losses():
 
 
 @pytest.mark.parametrize("wrong", range(3), ids=["dq", "dk", "dv"])
+@pytest.mark.slow
 def test_a_gradient_that_is_a_tenth_too_small_parts_the_losses(sdpa_losses, wrong):
     def attend(*qkv):
         qkv[wrong].register_hook(lambda gradient: 0.9 * gradient)

@@ -63,6 +63,7 @@ def test_importing_and_explaining_load_no_compiler():
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[1])
 
 
+@pytest.mark.slow
 def test_lengths_batches_and_windows_share_one_compilation():
     check("flex_inductor", *inputs(), causal=True)
     before = compilations()
@@ -72,6 +73,7 @@ def test_lengths_batches_and_windows_share_one_compilation():
     assert compilations() == before
 
 
+@pytest.mark.slow
 def test_scales_caps_and_slopes_share_one_compilation():
     def run(batch, seq_q, scale, softcap):
         q, k, v = inputs(batch, seq_q, dim=5, dim_v=31, dtype=torch.float32)
@@ -117,6 +119,7 @@ def test_runs_inside_the_callers_compile(variant, fullgraph):
         oracle.check(compiled(q, k, v), None, q, k, v, causal=True)
 
 
+@pytest.mark.slow
 def test_more_kinds_than_the_recompile_limit_are_all_compiled_and_kept(traced_only):
     limit = torch._dynamo.config.recompile_limit
     for _ in range(2):

@@ -157,6 +157,7 @@ def test_more_mods_than_the_recompile_limit_are_all_compiled_and_kept(traced_onl
     assert len(traced_only) == (6 if DEVICE == "cuda" else 3)
 
 
+@pytest.mark.slow
 def test_new_captured_values_and_sizes_share_one_compilation():
     def run(batch, seq_q, seq_k):
         ids = document_ids(140, 20, max(seq_q, seq_k) - 160).expand(batch, -1)

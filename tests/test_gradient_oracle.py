@@ -133,7 +133,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_rejects_a_planted_fault(fault, dtype):
     (*tensors, _), options = _inputs(Case(1024, 1024, kv_heads=1, causal=True, softcap=5.0, dtype=dtype))

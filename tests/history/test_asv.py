@@ -86,6 +86,7 @@ def test_a_crash_a_hang_and_a_wrong_result_each_fail_one_point(scratch):
     assert why(scratch, commit, FULL).startswith("failed: AssertionError: out[")
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_and_no_later_run_replaces_a_value(scratch, tmp_path):
     commit, pause_file = scratch.commit_fake({1024: "pause"}), tmp_path / "paused"
     with scratch.start("run", *ONLY_TORCH, PAUSE_FILE=str(pause_file)) as run:
@@ -113,6 +114,7 @@ def test_a_killed_run_resumes_and_no_later_run_replaces_a_value(scratch, tmp_pat
     assert appended | {SHORT: None} == after | {SHORT: None}
 
 
+@pytest.mark.slow
 def test_a_damaged_file_is_set_aside_and_new_cases_join_old_results(scratch):
     commit = scratch.commit_fake({512: "unimplemented"})
     scratch.asv("run", *ONLY_TORCH, status=2)

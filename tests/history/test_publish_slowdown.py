@@ -10,6 +10,7 @@ pytest.importorskip("plotly")
 SUBJECT = "Compute <b>everything</b> four times"
 
 
+@pytest.mark.slow
 def test_a_planted_slowdown_is_found_on_the_page(scratch):
     scratch.commit_fake()
     scratch.commit()
