@@ -5,7 +5,6 @@ import math
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
@@ -307,11 +306,10 @@ def test_one_graph_serves_every_scale_without_gradients():
         return attnkern.attention(q, q, q, scale=scale)
 
     q = torch.randn(1, 9, 2, 16)
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend=counter)
-    for scale in (0.1, 0.2, 0.3):
-        torch.testing.assert_close(compiled(q, scale), attend(q, scale))
-    assert counter.frame_count == 1
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    for scale, stance in ((0.1, "default"), (0.2, "fail_on_recompile"), (0.3, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiled(q, scale), attend(q, scale))
 
 
 @pytest.mark.parametrize("seq_k", [9, 0])
