@@ -73,6 +73,16 @@ def test_causal_may_depend_on_a_length():
     oracle.check(compiled(q, k, v), None, q, k, v, causal=True)
 
 
+def test_export_keeps_a_longest_length_symbolic():
+    class Model(torch.nn.Module):
+        def forward(self, q, offsets):
+            return fa2.flash_attn_varlen_func(q, q, q, offsets, offsets, q.shape[0], q.shape[0])
+
+    first, second = ((call.q, call.options["cu_seqlens_q"]) for call in (Packed((4, 5)).call(), Packed((9, 3)).call()))
+    exported = torch.export.export(Model(), first, dynamic_shapes=({0: torch.export.Dim.DYNAMIC}, None))
+    assert_identical(exported.module()(*second), Model()(*second))
+
+
 def test_fp8_that_requires_grad_compiles_and_refuses_a_backward_pass():
     q, k, v, options = Mixed(70, 70, dtype=E4M3).inputs()
     attend = partial(fa3.flash_attn_func, q.requires_grad_(), k, v, **keywords(options))

@@ -1,10 +1,9 @@
 """Turns FlashAttention's arguments into ours. Its bindings take a tensor wherever they take a number."""
 
-import numbers
-from typing import Any
+from typing import Any, cast
 
 import numpy
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from attnkern.validation.options import Window
 from attnkern.validation.tensors import INPUT_DTYPES, check_tensor
@@ -35,9 +34,9 @@ def flag(name: str, value: object) -> bool:
 
 def integer(name: str, value: object) -> int:
     value = plain(value)
-    if not isinstance(value, numbers.Integral):
+    if not isinstance(value, int | SymInt):
         raise TypeError(f"{name} is {value!r}; expected an integer")
-    return int(value)
+    return cast(int, value)
 
 
 def bound(name: str, max_seqlen: int | Tensor, packed: Tensor) -> int:
