@@ -18,7 +18,7 @@ from benchmarks.harness import oracle
 from tests.compat.flash_calls import FlashCached, chunk_mask, keywords, train_and_check
 from tests.support import grading
 from tests.support.cases import Case, assert_identical
-from tests.support.formats import E4M3, TWO_GROUPS, Mixed
+from tests.support.formats import E4M3, TWO_GROUPS, Mixed, bits
 from tests.support.machine import DEVICE, HALF, ON_GPU
 from tests.support.training import PACKING, Packed, Result, Step, backward
 
@@ -44,6 +44,12 @@ SIGNATURES = {
         "rotary_interleaved=True, scheduler_metadata=None, num_splits=0, pack_gqa=None, sm_margin=0, "
         "return_softmax_lse=False"
     ),
+    "get_scheduler_metadata": (
+        "batch_size, max_seqlen_q, max_seqlen_k, num_heads_q, num_heads_kv, headdim, cache_seqlens, "
+        "qkv_dtype=torch.bfloat16, headdim_v=None, cu_seqlens_q=None, cu_seqlens_k_new=None, cache_leftpad=None, "
+        "page_size=None, max_seqlen_k_new=0, causal=False, window_size=(-1, -1), attention_chunk=0, "
+        "has_softcap=False, num_splits=0, pack_gqa=None, sm_margin=0"
+    ),
     "flash_attn_combine": "out_partial, lse_partial, out=None, out_dtype=None",
 }
 
@@ -51,7 +57,7 @@ dense = partial(fa3.flash_attn_func, return_attn_probs=True)
 packed = partial(fa3.flash_attn_varlen_func, return_attn_probs=True)
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
+@pytest.mark.parametrize("name", fa3.__all__)
 def test_order_and_defaults_are_the_originals(name):
     parameters = inspect.signature(getattr(fa3, name)).parameters.values()
     assert ", ".join(str(each.replace(annotation=each.empty)) for each in parameters) == SIGNATURES[name]
@@ -164,6 +170,9 @@ def test_fp8_may_require_grad_until_a_backward_pass(descales):
     oracle.check(out.detach(), lse, q, k, v, **options)
     with pytest.raises(attnkern.Unsupported, match="fp8 has no backward"):
         out.sum().backward()
+
+    qkv = torch.cat([bits(x) for x in (q, k, v)], 2).view(E4M3)
+    oracle.check(fa3.flash_attn_qkvpacked_func(qkv, **given, num_heads_q=4), None, q, k, v, **options)
 
     offsets, used = torch.tensor([0, 70, 140], device=DEVICE), torch.tensor([50, 50], device=DEVICE)
     out, _ = packed(*(x.flatten(0, 1) for x in (q, k, v)), offsets, offsets, 70, 50, None, used, **given)
