@@ -22,6 +22,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support.child import Child  # noqa: E402
 from tests.support.machine import HANG_SECONDS, INTERPRETED, ON_GPU  # noqa: E402
+from tests.support.ranks import Ranks  # noqa: E402
 
 if INTERPRETED and find_spec("triton"):
     from tests.support.interpreter import speed_up
@@ -88,6 +89,12 @@ def in_child():
     """Calls a function in a child process: a fault here would take every later test of this process with it."""
     with Child() as child:
         yield child.call
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    with Ranks() as ranks:
+        yield ranks
 
 
 @pytest.fixture(scope="session")

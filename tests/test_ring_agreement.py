@@ -1,0 +1,86 @@
+"""Ranks that disagree, or ask for what cannot run, hear of it before any transfer."""
+
+import os
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import attnkern
+from attnkern.distributed import agreement, ops, ring_attention
+from attnkern.distributed.ring import Ring
+from tests.support.ranks import SECONDS
+from tests.support.ring import CAUSAL, PLAIN, attend, own_shard, train
+
+# Later than the ranks' own, which also ends their processes.
+pytestmark = pytest.mark.timeout(SECONDS + 30)
+
+
+def _error_when_the_last_rank_differs(group, change, options):
+    is_last = dist.get_rank(group) == dist.get_world_size(group) - 1
+    q, k, v, own_options = (replace(CAUSAL, **change) if is_last else CAUSAL).inputs()
+    with mock.patch.object(dist, "batch_isend_irecv") as transfer, pytest.raises(ValueError) as error:
+        ring_attention(q, k, v, group=group, variant="torch", **own_options, **options if is_last else {})
+    assert not transfer.called
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ({"seq_q": 50, "seq_k": 50}, {}, "shape of q is [2, 50, 4, 16] on rank 2; expected [2, 48, 4, 16]"),
+        ({"kv_heads": 1}, {}, "shape of k is [2, 48, 1, 16] on rank 2"),
+        ({"dim_v": 4}, {}, "shape of v is [2, 48, 2, 4] on rank 2"),
+        ({"dtype": torch.float16}, {}, "dtype of q is torch.float16 on rank 2; expected torch.float32"),
+        ({"causal": False}, {}, "if causal, is [None, None] on rank 2; expected [None, 0]"),
+        ({"scale": 2.0}, {}, "scale is 2.0 on rank 2; expected 0.25"),
+        ({}, {"layout": "contiguous"}, "layout is contiguous on rank 2; expected zigzag, as on rank 0"),
+    ],
+)
+def test_every_rank_hears_of_a_disagreement_and_can_go_on(ranks, change, options, message):
+    assert all(message in error for error in ranks.call(3, _error_when_the_last_rank_differs, change, options))
+    assert [result.out.shape[1] for result in ranks.call(3, train, PLAIN, "zigzag", "torch")] == [16] * 3
+
+
+class _RingWithoutCpuBackend(Ring):
+    def __init__(self, group, device):
+        super().__init__(group, device)
+        self.has_cpu_backend = False
+
+
+def _comparisons_without_a_cpu_backend(group):
+    call, counts = own_shard(CAUSAL.call(), group), []
+    agreement._checked_groups.clear()
+    for switch in ("0", "0", "1"):
+        with (
+            mock.patch.object(ops, "Ring", _RingWithoutCpuBackend),
+            mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
+            mock.patch.dict(os.environ, ATTNKERN_CHECK=switch),
+        ):
+            attend(group, call, variant="torch")
+        counts.append(gather.call_count)
+    return counts
+
+
+def test_through_a_gpu_ranks_compare_only_their_first_call_unless_asked(ranks):
+    assert ranks.call(2, _comparisons_without_a_cpu_backend) == [[1, 0, 1]] * 2
+
+
+def _refusals(group):
+    call = own_shard(CAUSAL.call(), group)
+    with mock.patch.object(dist, "all_gather") as gather:
+        with pytest.raises(attnkern.Unsupported, match=r"'split_kv' cannot run .* no backward pass"):
+            attend(group, call, variant="split_kv")
+        with pytest.raises(ValueError, match="variant is 'fast'"):
+            attend(group, call, variant="fast")
+    out, _ = attend(group, call, variant="torch")
+    (d_q,) = torch.autograd.grad(out.square().sum(), call.q, create_graph=True)
+    with pytest.raises(attnkern.Unsupported, match="no second derivative"):
+        d_q.sum().backward()
+    return gather.call_count
+
+
+def test_refuses_a_variant_before_any_transfer_and_a_second_derivative(ranks):
+    assert ranks.call(2, _refusals) == [0, 0]
