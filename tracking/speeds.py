@@ -1,8 +1,7 @@
 """Prints stored figures: `python -m tracking.speeds RESULT_FILE`. `--help` says how to choose among them."""
 
 import argparse
-import ast
-import itertools
+import functools
 import json
 import math
 import re
@@ -16,6 +15,7 @@ from tabulate import tabulate  # type: ignore[import-untyped]
 
 from benchmarks.harness.sets import GRIDS, Point
 from tracking import rates
+from tracking.stored import points_of
 
 Figures = dict[Point, float | None]  # None is a failure
 
@@ -38,14 +38,19 @@ _AMOUNTS = {
 
 def read(result_file: Path, benchmark: str, column: str = "result") -> dict[Point, Any]:
     """One column of one benchmark, by case and variant. A result is NaN if not measured, and None if it failed."""
-    data = json.loads(result_file.read_text(encoding="utf-8-sig"))
+    data = _parsed(result_file.read_bytes())
     if benchmark not in data["results"]:
         return {}
     # asv leaves off trailing columns that are empty.
     row = dict(zip(data["result_columns"], data["results"][benchmark], strict=False))
-    cases, variants = ([ast.literal_eval(text) for text in axis] for axis in row["params"])
-    points = list(itertools.product(cases, variants))
+    points = points_of(row)
     return dict(zip(points, row.get(column) or [None] * len(points), strict=True))
+
+
+@functools.lru_cache(maxsize=1)
+def _parsed(contents: bytes) -> Any:
+    """A file is asked for every figure of every suite."""
+    return json.loads(contents.decode("utf-8-sig"))
 
 
 def table(ratios: Figures) -> str:
@@ -154,7 +159,9 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Print the stored speeds of each timed suite: higher is faster.")
+    parser = argparse.ArgumentParser(
+        prog="python -m tracking.speeds", description="Print the stored speeds of each timed suite: higher is faster."
+    )
     parser.add_argument("result_file", type=Path, help="results/MACHINE/COMMIT-ENVIRONMENT.json")
     for name in ("suites", "cases", "tables"):
         parser.add_argument(f"--{name}", type=_pattern, default="", metavar="REGEX", help=f"keep the {name} it matches")
