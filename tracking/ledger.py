@@ -105,7 +105,7 @@ class Ledger:
     @classmethod
     def read(cls, path: Path) -> Self:
         """Raises Damaged, or SetupError for a file that may be whole but cannot be used."""
-        refuse_other_format(path, "version", stored.RESULT_VERSION)
+        _refuse_other_format(path)
         stored.read(path)  # It checks all but the samples and what only asv reads.
         data = json.loads(path.read_bytes())
         if absent := [key for key in ("date", "python", "requirements") if key not in data]:
@@ -132,16 +132,16 @@ def _entries(cell: Cell | None) -> Sequence[str]:
     return to_json(cell, compact=True)[1:-1].split(",", len(cell) - 1) if cell else _UNMEASURED
 
 
-def refuse_other_format(path: Path, key: str, known: int) -> None:
+def _refuse_other_format(path: Path) -> None:
     """A file that is locked away, or from a later version of the tools, must not be set aside as damaged."""
     try:
-        found = json.loads(path.read_bytes())[key]
+        found = json.loads(path.read_bytes())["version"]
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError, RecursionError):
         return
-    if isinstance(found, int) and found != known:
-        raise SetupError(f"{path} has format {found}; this version of tracking/ writes format {known}")
+    if isinstance(found, int) and found != stored.RESULT_VERSION:
+        raise SetupError(f"{path} has format {found}; this version of tracking/ writes format {stored.RESULT_VERSION}")
 
 
 def _row(columns: dict[str, Any]) -> Row:
