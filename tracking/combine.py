@@ -10,6 +10,7 @@ from typing import NamedTuple
 from benchmarks.harness.sets import GRIDS
 from tracking.ledger import Cell, Ledger, Row
 from tracking.notes import Contents, no_notes
+from tracking.stored import point_name
 
 # The samples of one measurement. A file does not mark where one ends and the next begins.
 _ROUNDS = 10
@@ -109,6 +110,6 @@ def _outcomes(ledger: Ledger) -> defaultdict[str, Counter[str]]:
     """How many values and failures each point has, by its name in the notes."""
     outcomes: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for name, row in ledger.rows.items():
-        for (case, variant), cell in row.cells.items():
-            outcomes[f"{name.rpartition('.')[0]}({case}, {variant})"]["failure" if cell.value is None else "value"] += 1
+        for point, cell in row.cells.items():
+            outcomes[point_name(name.rpartition(".")[0], *point)]["failure" if cell.value is None else "value"] += 1
     return outcomes

@@ -15,9 +15,9 @@ from tracking import files, locks, options
 from tracking.combine import Source, combine
 from tracking.interpreter import SetupError
 from tracking.ledger import Ledger
-from tracking.notes import no_notes, notes_path, read_notes
+from tracking.notes import no_notes, read_notes
 from tracking.shards import SHARDS
-from tracking.stored import Damaged
+from tracking.stored import MACHINE_FILE, MACHINE_VERSION, Damaged, notes_path
 from tracking.text import terminal_text
 
 _RESULT_FILE = re.compile(r"[0-9a-f]{8}-.+\.json")
@@ -126,7 +126,7 @@ def _read_target(target: Path, problems: list[str]) -> Source | None:
 
 def _merge_machine(directory: Path, paths: Sequence[Path], problems: list[str]) -> None:
     """asv passes over a directory without this file."""
-    target = directory / "machine.json"
+    target = directory / MACHINE_FILE
     fields: dict[str, Any] = {}
     for path in (*(path.with_name(target.name) for path in paths), target):
         try:
@@ -134,7 +134,7 @@ def _merge_machine(directory: Path, paths: Sequence[Path], problems: list[str]) 
         except (ValueError, TypeError):
             fate = f"is now {files.set_aside(path).name}" if path == target else "was skipped"
             problems.append(f"{path} is damaged. It {fate}.")
-    text = files.to_json(fields | {"machine": directory.name, "version": 1})
+    text = files.to_json(fields | {"machine": directory.name, "version": MACHINE_VERSION})
     if not target.exists() or json.loads(target.read_bytes()) != json.loads(text):
         files.write_atomically(target, text)
 

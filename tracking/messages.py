@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tracking.stored import point_name
+
 
 @dataclass(frozen=True)
 class Point:
@@ -16,7 +18,7 @@ class Point:
     timeout: float
 
     def __str__(self) -> str:
-        return f"{self.suite}({self.case}, {self.variant})"
+        return point_name(self.suite, self.case, self.variant)
 
 
 @dataclass(frozen=True)

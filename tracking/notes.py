@@ -7,9 +7,7 @@ from typing import Any, TypedDict
 from tracking.files import ROOT, set_aside, to_json, write_atomically
 from tracking.interpreter import SetupError
 from tracking.messages import Missing, Point, Readings
-from tracking.stored import Damaged
-
-FORMAT = 1
+from tracking.stored import NOTES_FORMAT, Damaged, notes_path
 
 
 class Contents(TypedDict):
@@ -18,13 +16,8 @@ class Contents(TypedDict):
     missing: dict[str, dict[str, str]]  # the status and reason, by "forward.Gpu(headline-1024, fa4)"
 
 
-def notes_path(result_file: Path) -> Path:
-    """Its name does not end in `.json`, or asv would read it as results."""
-    return result_file.with_suffix(".notes")
-
-
 def no_notes() -> Contents:
-    return {"format": FORMAT, "setups": [], "missing": {}}
+    return {"format": NOTES_FORMAT, "setups": [], "missing": {}}
 
 
 def read_notes(result_file: Path) -> Contents:
@@ -32,8 +25,10 @@ def read_notes(result_file: Path) -> Contents:
     path = notes_path(result_file)
     try:
         data = json.loads(path.read_bytes())
-        if data["format"] != FORMAT:
-            raise SetupError(f"{path} has format {data['format']!r}; this version of tracking/ writes format {FORMAT}")
+        if data["format"] != NOTES_FORMAT:
+            raise SetupError(
+                f"{path} has format {data['format']!r}; this version of tracking/ writes format {NOTES_FORMAT}"
+            )
         texts = (note[key] for note in data["missing"].values() for key in ("status", "reason"))
         if not all(isinstance(text, str) for text in texts):
             raise TypeError("a status and a reason are text")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from benchmarks.harness.sets import Point
 
 MACHINE_FILE = "machine.json"
-# The formats that this module reads.
+# The formats that tracking/ reads and writes.
 RESULT_VERSION, BENCHMARKS_VERSION, MACHINE_VERSION, NOTES_FORMAT = 2, 2, 1, 1
 
 # Far beyond any measurement, and close enough to 1 that products and quotients of figures stay finite.
@@ -118,6 +118,21 @@ def read_benchmarks(results_dir: Path) -> dict[str, dict[str, Any]]:
     return benchmarks
 
 
+def notes_path(result_file: Path) -> Path:
+    """Its name does not end in `.json`, or asv would read it as results."""
+    return result_file.with_suffix(".notes")
+
+
+def point_name(suite: str, case: str, variant: str) -> str:
+    """The point's key in the notes."""
+    return f"{suite}({case}, {variant})"
+
+
+def is_never_zero(benchmark: str) -> bool:
+    """Times and ratios, unlike counts and errors."""
+    return re.search(r"\.track_(\w*seconds|ratio\w*)$", benchmark) is not None
+
+
 def points_of(benchmark: dict[str, Any]) -> list[Point]:
     """The case and variant at each of asv's indices, for an entry of benchmarks.json or a row of results."""
     axes = [tuple(_expect(list, axis)) for axis in benchmark["params"]]
@@ -143,7 +158,7 @@ def _readings(name: str, row: dict[str, Any]) -> dict[Point, Reading]:
     )
     if not len(points) == len(values) == len(lows) == len(highs):
         raise ValueError(f"{name} does not have one value for each point")
-    least = _SMALLEST_TIME if re.search(r"\.track_(\w*seconds|ratio\w*)$", name) else 0
+    least = _SMALLEST_TIME if is_never_zero(name) else 0
     readings = {}
     # Most slots hold NaN, which alone differs from itself.
     for index in [index for index, value in enumerate(values) if value == value]:
@@ -158,7 +173,7 @@ def _readings(name: str, row: dict[str, Any]) -> dict[Point, Reading]:
 
 
 def _notes(result_file: Path) -> tuple[list[dict[str, Any]], dict[str, dict[str, str]]]:
-    path = result_file.with_suffix(".notes")
+    path = notes_path(result_file)
     if not os.path.lexists(path):
         return [], {}
     with _loaded(path, "format", NOTES_FORMAT) as notes:

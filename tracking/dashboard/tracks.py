@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tracking.dashboard import figures
 from tracking.dashboard.suites import Suite
-from tracking.stored import Reading, ResultFile
+from tracking.stored import Reading, ResultFile, point_name
 
 FAILED, SKIPPED = "failed", "skipped"
 
@@ -54,7 +54,7 @@ def outdated_suites(result: ResultFile) -> set[str]:
 def gather(runs: list[ResultFile], suites: dict[str, Suite]) -> dict[Key, Track]:
     """The points that some run tried, in the suites' order. Those that today's axes lack are left out, as asv does."""
     tracks = {Key(suite.name, *point): Track() for suite in suites.values() for point in suite.points}
-    by_note = {f"{key.suite}({key.case}, {key.variant})": key for key in tracks}
+    by_note = {point_name(*key): key for key in tracks}
     for run, result in enumerate(runs):
         failed = set()
         for benchmark, readings in result.readings.items():

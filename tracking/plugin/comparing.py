@@ -169,7 +169,7 @@ def _print_losses(before: Ledger, after: Ledger, path: Path, only: running.Selec
         print(terminal_text(f"{error}. It was skipped."))
         return
     lost = {
-        f"{name.rpartition('.')[0]}({case}, {variant})"
+        stored.point_name(name.rpartition(".")[0], case, variant)
         for name, row in before.rows.items()
         for case, variant in row.measured - (after.rows[name].measured if name in after.rows else set())
         if only is None or (case, variant) in only.get(name, ())

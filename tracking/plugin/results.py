@@ -17,7 +17,7 @@ from tracking.ledger import Cell, Ledger, Row, label
 from tracking.messages import Missing, Point, Readings
 from tracking.notes import Notes
 from tracking.plugin.errors import as_user_errors
-from tracking.stored import Damaged
+from tracking.stored import MACHINE_FILE, MACHINE_VERSION, Damaged
 from tracking.text import terminal_text
 
 Benchmark = dict[str, Any]  # an entry of benchmarks.json
@@ -66,7 +66,7 @@ class StoredResults(Results):
             except Damaged as error:
                 log.warning(terminal_text(f"{error}. Its points count as not measured."))
             self.path = shard.directory / self._filename
-            write_json(str(self.path.with_name("machine.json")), {"machine": self.params["machine"]}, api_version=1)
+            write_json(str(self.path.with_name(MACHINE_FILE)), {"machine": self.params["machine"]}, MACHINE_VERSION)
         self._lock = locks.hold_result_file(self.path)
         try:
             self.ledger = Ledger.read(self.path) if self.path.exists() else self.ledger

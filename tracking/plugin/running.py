@@ -14,7 +14,7 @@ from asv.console import log
 from asv.environment import Environment
 
 from benchmarks.harness import sets
-from tracking import checkout, files, pool, selection, shards
+from tracking import checkout, files, pool, selection, shards, stored
 from tracking.interpreter import interpreter
 from tracking.messages import Missing, Point, Readings, has_failed
 from tracking.plugin.environment import package_root
@@ -172,7 +172,7 @@ def _checked(name: str, reading: Any) -> Any:
     if isinstance(reading, Missing):
         return reading
     value = statistics.median(reading["samples"]) if isinstance(reading, dict) else reading
-    if value is None or value < 0 or (value == 0 and re.search(r"\.track_(\w*seconds|ratio\w*)$", name)):
+    if value is None or value < 0 or (value == 0 and stored.is_never_zero(name)):
         return Missing("failed", f"{name.rpartition('.')[2]} gave the impossible value {value}")
     return reading
 
