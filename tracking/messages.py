@@ -38,5 +38,9 @@ def all_missing(point: Point, missing: Missing) -> Readings:
     return dict.fromkeys(point.benchmarks, missing)
 
 
+def first_missing(readings: Readings) -> Missing | None:
+    return next((value for value in readings.values() if isinstance(value, Missing)), None)
+
+
 def has_failed(readings: Readings) -> bool:
     return any(isinstance(value, Missing) and value.status == "failed" for value in readings.values())

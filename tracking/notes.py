@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 from tracking.files import ROOT, set_aside, to_json, write_atomically
 from tracking.interpreter import SetupError
-from tracking.messages import Missing, Point, Readings
+from tracking.messages import Point, Readings, first_missing
 from tracking.stored import NOTES_FORMAT, Damaged, notes_path
 
 
@@ -58,7 +58,7 @@ class Notes:
         # Results are committed, and which card this is or where this clone lies is nobody's business.
         setup = {key: value for key, value in setup.items() if key != "gpu_uuid"}
         note = None
-        if missing := next((value for value in readings.values() if isinstance(value, Missing)), None):
+        if missing := first_missing(readings):
             note = {"status": missing.status, "reason": missing.reason.replace(f"{ROOT}/", "")}
         if setup in self._data["setups"] and self._data["missing"].get(str(point)) == note:
             return

@@ -18,7 +18,7 @@ from tracking.bench import table
 from tracking.bench.choice import Choice, cases_named, variants_named
 from tracking.files import ROOT
 from tracking.interpreter import SetupError, interpreter
-from tracking.messages import Point, Readings, has_failed
+from tracking.messages import Point, Readings, first_missing, has_failed
 from tracking.progress import Progress
 from tracking.text import terminal_text
 
@@ -78,7 +78,7 @@ def _measure(points: Sequence[Point], measured: dict[Point, Readings]) -> None:
     with contextlib.closing(pool.measure(points, interpreter(), ROOT, on_prepared=progress.prepared)) as measurements:
         for point, readings in measurements:
             measured[point] = readings
-            seconds, why = table.figure(point, readings, "seconds"), table.missing(readings)
+            seconds, why = table.figure(point, readings, "seconds"), first_missing(readings)
             _say(f"{progress.finished(point)} {point}: {table.duration(seconds) if seconds else why and why.status}")
             for line in why.output.splitlines() if why else ():
                 _say(f"    {line}")

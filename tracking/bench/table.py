@@ -10,7 +10,7 @@ from rich.text import Text
 
 from benchmarks.harness.sets import GRIDS
 from tracking import rates
-from tracking.messages import Missing, Point, Readings
+from tracking.messages import Missing, Point, Readings, first_missing
 from tracking.options import PASS_NAMES
 from tracking.text import terminal_text
 
@@ -31,10 +31,6 @@ def figure(point: Point, readings: Readings, name: str) -> float | None:
     return None if isinstance(reading, Missing) else reading
 
 
-def missing(readings: Readings) -> Missing | None:
-    return next((reading for reading in readings.values() if isinstance(reading, Missing)), None)
-
-
 def duration(seconds: float) -> str:
     size, unit = next((pair for pair in ((1, "s"), (1e-3, "ms")) if seconds >= pair[0]), (1e-6, "us"))
     return f"{seconds / size:.4g} {unit}"
@@ -51,7 +47,7 @@ def show(console: Console, measured: Measured, machine: str) -> None:
                 _table({point: measured[point] for point in in_suite}, variants, plain=not console.is_terminal)
             )
         for point in in_suite:
-            if why := missing(measured[point]):
+            if why := first_missing(measured[point]):
                 outcome = why.status if figure(point, measured[point], "seconds") is None else "no speed"
                 line = terminal_text(f"{point.case}, {point.variant}: {outcome}: {why.reason}")
                 console.print(Text(line, style="red" if why.status == "failed" else ""), soft_wrap=True)
@@ -99,7 +95,7 @@ def _table(measured: Measured, variants: Sequence[str], *, plain: bool) -> Table
 def _cells(point: Point, readings: Readings, work: rates.Work) -> Sequence[Text | str]:
     seconds, ratio, error = (figure(point, readings, name) for name in ("seconds", "ratio", "error"))
     if seconds is None:
-        why = missing(readings)
+        why = first_missing(readings)
         assert why is not None
         return [Text(why.status, style="red" if why.status == "failed" else "dim"), "", "", ""]
     return [

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tracking import pool
 from tracking.interpreter import Interpreter
-from tracking.messages import Missing, Point, Readings, Step, all_missing
+from tracking.messages import Missing, Point, Step, all_missing, first_missing
 from tracking.process import WorkerProcess
 
 # A side's samples, paired by index with the other side's, or why it has none.
@@ -40,7 +40,7 @@ def run(
     with pool.dismissing(crews):
         checks = {}
         for crew, point, readings in pool.prepare(crews, "check", python):
-            checks[crew, point] = _missing(readings)
+            checks[crew, point] = first_missing(readings)
             advance()
         for point in points:
             sides = [checks[crew, point] or crew.worker_of[point] for crew in crews]
@@ -59,7 +59,7 @@ def _alternate(point: Point, sides: Sequence[WorkerProcess | Missing], rounds: i
 
     def ask(index: int, step: Step, *arguments: int) -> list[Any]:
         readings = workers[index].call(step, point, *arguments)
-        if missing := _missing(readings):
+        if missing := first_missing(readings):
             lost[index] = missing
         return [] if missing else list(readings.values())
 
@@ -82,7 +82,3 @@ def _count(point: Point, sides: Sequence[WorkerProcess | Missing]) -> dict[Figur
         (point, name): Outcome(*(found[name] if isinstance(found[name], Missing) else [found[name]] for found in both))
         for name in point.benchmarks
     }
-
-
-def _missing(readings: Readings) -> Missing | None:
-    return next((value for value in readings.values() if isinstance(value, Missing)), None)

@@ -16,7 +16,7 @@ from asv.environment import Environment
 from benchmarks.harness import sets
 from tracking import checkout, files, pool, selection, shards, stored
 from tracking.interpreter import interpreter
-from tracking.messages import Missing, Point, Readings, has_failed
+from tracking.messages import Missing, Point, Readings, first_missing, has_failed
 from tracking.plugin.environment import package_root
 from tracking.plugin.errors import as_user_errors
 from tracking.plugin.results import StoredResults, axes
@@ -190,7 +190,7 @@ def _report(benchmarks: Any, results: StoredResults, count: str, point: Point, r
             value, unit = results.ledger.rows[name].cells[point.case, point.variant].value, benchmarks[name]["unit"]
             shown = util.human_value(value, unit) if unit in ("seconds", "bytes") else f"{value:.4g}"
             parts.append(f"{name.rpartition('.track_')[2]} {shown}")
-    missing = next((reading for reading in readings.values() if isinstance(reading, Missing)), None)
+    missing = first_missing(readings)
     if missing:
         parts.append(f"{missing.status}: {missing.reason}")
     line = terminal_text(f"{count} {point}: {', '.join(parts)}")
