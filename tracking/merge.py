@@ -18,7 +18,7 @@ from tracking.ledger import Ledger
 from tracking.notes import no_notes, read_notes
 from tracking.shards import SHARDS
 from tracking.stored import MACHINE_FILE, MACHINE_VERSION, Damaged, notes_path
-from tracking.text import terminal_text
+from tracking.text import say, terminal_text
 
 _RESULT_FILE = re.compile(r"[0-9a-f]{8}-.+\.json")
 _LONGEST_ENVIRONMENT = 127  # in a file's name; asv hashes a longer one
@@ -154,7 +154,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except SetupError as error:
         options.fail(error)
     for problem in problems:
-        print(terminal_text(problem), file=sys.stderr)
+        say(problem)
     return int(bool(problems))
 
 

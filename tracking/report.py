@@ -15,7 +15,7 @@ from tracking import options, rates, spreadsheet, stored
 from tracking.files import ROOT, shown
 from tracking.interpreter import SetupError
 from tracking.stored import Reading, ResultFile
-from tracking.text import terminal_text
+from tracking.text import say, terminal_text
 
 _SECONDS = ".track_seconds"
 
@@ -30,10 +30,6 @@ def _parser(root: Path) -> argparse.ArgumentParser:
     add("--tag", help="for the column of that name (default: the commit's hash)")
     add("-o", "--output", type=Path, default=root / "reports", metavar="DIR", help="- for stdout (default: reports)")
     return parser
-
-
-def _say(line: str) -> None:
-    print(terminal_text(line), file=sys.stderr)
 
 
 def _git(root: Path, *arguments: str) -> list[str]:
@@ -81,7 +77,7 @@ def _latest(results: Sequence[ResultFile], root: Path) -> list[ResultFile]:
 def _chosen(given: argparse.Namespace, passes: Sequence[Pass], root: Path) -> list[ResultFile]:
     results, damaged = stored.read_all(root / "results")
     for error in damaged:
-        _say(f"{error}. It was skipped.")
+        say(f"{error}. It was skipped.")
     machines = sorted({result.machine for result in results})
     for name in given.machine:
         if name not in machines:
@@ -114,9 +110,9 @@ def _times(result: ResultFile, passes: Sequence[Pass], tag: str | None) -> list[
             when = None if reading.started_at is None else datetime.fromtimestamp(reading.started_at / 1000, UTC)
             times.append(spreadsheet.Time(run, suite, case, variant, reading.value, when))
     if failed:
-        _say(f"{shown(result.path)}: {failed} failed point(s) have no row. Its notes say why they failed.")
+        say(f"{shown(result.path)}: {failed} failed point(s) have no row. Its notes say why they failed.")
     if strange := len(readings) - len(times) - failed:
-        _say(f"{shown(result.path)}: {strange} point(s) of cases that these suites lack have no row.")
+        say(f"{shown(result.path)}: {strange} point(s) of cases that these suites lack have no row.")
     return times
 
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.harness.sets import GRIDS
+from benchmarks.harness import sets
 from tracking.files import ROOT
 from tracking.interpreter import SetupError
 from tracking.messages import Point
@@ -15,10 +15,17 @@ from tracking.messages import Point
 _DISCOVERED = ROOT / "results" / "benchmarks.json"
 
 
+def chosen_set() -> str:
+    try:
+        return sets.chosen_set()
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+
+
 def select(set_name: str, device: str, patterns: Sequence[re.Pattern[str]] = ()) -> list[Point]:
     """The set's points on that device. With patterns, only the readings that one of them finds, as with `-b`."""
     points = []
-    for suite, grid in GRIDS.items():
+    for suite, grid in sets.GRIDS.items():
         in_set = grid.points(set_name, device)
         axes = ((case, variant) for case in grid.cases for variant in grid.variants)
         benchmarks = benchmarks_of(suite) if in_set else {}

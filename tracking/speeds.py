@@ -15,6 +15,7 @@ from tabulate import tabulate  # type: ignore[import-untyped]
 
 from benchmarks.harness.sets import GRIDS, Point
 from tracking import rates
+from tracking.selection import pattern
 from tracking.stored import points_of
 
 Figures = dict[Point, float | None]  # None is a failure
@@ -151,20 +152,13 @@ def _table(figures: Figures, style: str, summaries: dict[str, Callable[[list[flo
     return tabulate(list(zip(*columns, strict=True)), headers="firstrow", disable_numparse=True)
 
 
-def _pattern(text: str) -> re.Pattern[str]:
-    try:
-        return re.compile(text)
-    except re.error as error:
-        raise argparse.ArgumentTypeError(f"not a regular expression: {error}") from None
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m tracking.speeds", description="Print the stored speeds of each timed suite: higher is faster."
     )
     parser.add_argument("result_file", type=Path, help="results/MACHINE/COMMIT-ENVIRONMENT.json")
     for name in ("suites", "cases", "tables"):
-        parser.add_argument(f"--{name}", type=_pattern, default="", metavar="REGEX", help=f"keep the {name} it matches")
+        parser.add_argument(f"--{name}", type=pattern, default="", metavar="REGEX", help=f"keep the {name} it matches")
     parser.add_argument("--all", action="store_true", help="also print peak memory and error")
     variants = sorted({variant for grid in GRIDS.values() for variant in grid.variants})
     parser.add_argument("--against", choices=variants, metavar="PEER", help="also print speeds against this one")

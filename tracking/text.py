@@ -1,6 +1,7 @@
 """Keeps commit subjects, labels and reasons as text, whatever reads the output."""
 
 import re
+import sys
 from collections.abc import Iterable, Sequence
 
 # Line breaks, escape sequences, and the marks that reorder text.
@@ -13,6 +14,11 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 def terminal_text(text: str) -> str:
     """One line, with nothing that a terminal would act on."""
     return _CONTROLS.sub(" ", text)
+
+
+def say(line: str) -> None:
+    """On stderr, so that a table on stdout can be piped."""
+    print(terminal_text(line), file=sys.stderr, flush=True)
 
 
 def markdown_text(text: str) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from benchmarks.harness import own_shapes, sets
+from benchmarks.harness import own_shapes
 from tracking import checkout, options, pool, selection, shards, spreadsheet
 from tracking.bench import table
 from tracking.bench.choice import Choice, cases_named, variants_named
@@ -20,7 +20,7 @@ from tracking.files import ROOT
 from tracking.interpreter import SetupError, interpreter
 from tracking.messages import Point, Readings, first_missing, has_failed
 from tracking.progress import Progress
-from tracking.text import terminal_text
+from tracking.text import say
 
 _INTERRUPTED = 130
 _UNLIMITED_WIDTH = 10_000
@@ -57,31 +57,24 @@ def _choice(given: argparse.Namespace) -> Choice:
     cases = cases_named(options.listed([*given.named, *given.shapes]))
     set_name = given.set
     if not set_name and (given.patterns or (given.shard and not cases)):
-        try:
-            set_name = sets.chosen_set()
-        except ValueError as error:
-            raise SetupError(str(error)) from None
+        set_name = selection.chosen_set()
     variants, passes = variants_named(options.listed(given.variants)), options.passes_named(given.passes)
     choice = Choice(cases, variants, passes, set_name, given.shard, given.patterns)
     choice.check()
     return choice
 
 
-def _say(line: str) -> None:
-    print(terminal_text(line), file=sys.stderr, flush=True)
-
-
 def _measure(points: Sequence[Point], measured: dict[Point, Readings]) -> None:
     """Fills `measured` as it goes, so that an interruption leaves something to show."""
     checkout.claim()
-    progress = Progress(len(points), _say)
+    progress = Progress(len(points), say)
     with contextlib.closing(pool.measure(points, interpreter(), ROOT, on_prepared=progress.prepared)) as measurements:
         for point, readings in measurements:
             measured[point] = readings
             seconds, why = table.figure(point, readings, "seconds"), first_missing(readings)
-            _say(f"{progress.finished(point)} {point}: {table.duration(seconds) if seconds else why and why.status}")
+            say(f"{progress.finished(point)} {point}: {table.duration(seconds) if seconds else why and why.status}")
             for line in why.output.splitlines() if why else ():
-                _say(f"    {line}")
+                say(f"    {line}")
 
 
 def _write_csv(measured: table.Measured, destination: Path, tag: str) -> None:
@@ -93,7 +86,7 @@ def _write_csv(measured: table.Measured, destination: Path, tag: str) -> None:
         if (seconds := table.figure(point, readings, "seconds"))
     ]
     for path in spreadsheet.write(times, destination, f"bench-{python.machine_name}-{now:%Y%m%dT%H%M%S}"):
-        _say(f"Wrote {path}")
+        say(f"Wrote {path}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -107,13 +100,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             spreadsheet.prepare(given.csv)
         # The lock of a processor is named after it.
         os.environ[shards.SHARD_VARIABLE] = str(given.shard or "")
-        if not (points := choice.points(interpreter().device, _say)):
-            _say(f"Shard {given.shard} has none of the chosen points.")
+        if not (points := choice.points(interpreter().device, say)):
+            say(f"Shard {given.shard} has none of the chosen points.")
             return 0
         try:
             _measure([dataclasses.replace(point, timeout=given.timeout or point.timeout) for point in points], measured)
         except KeyboardInterrupt:
-            _say(f"Interrupted after {len(measured)} of {len(points)} points.")
+            say(f"Interrupted after {len(measured)} of {len(points)} points.")
             status = _INTERRUPTED
         is_terminal = sys.stdout.isatty()
         console = Console(force_terminal=is_terminal, width=None if is_terminal else _UNLIMITED_WIDTH, highlight=False)

@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         base, head = _revision(options.base), _revision(options.head)
         python = interpreter()
-        points = gated_points(options.set or _chosen_set(), python.device, options.bench)
+        points = gated_points(options.set or selection.chosen_set(), python.device, options.bench)
         roots = _package_root(base, "base"), _package_root(head, "head")
         threshold = (options.threshold or _THRESHOLD_PERCENT[python.device]) / 100
         findings = _gate(points, python, roots, threshold)
@@ -110,13 +110,6 @@ def _package_root(revision: _Revision, side: str) -> Path:
         return ROOT
     directory = checkout.directory()
     return checkout.export(revision.commit, directory.with_name(f"{directory.name}-{side}"))
-
-
-def _chosen_set() -> str:
-    try:
-        return sets.chosen_set()
-    except ValueError as error:
-        raise SetupError(str(error)) from None
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -13,6 +13,7 @@ from asv.machine import Machine
 from asv.repo import NoSuchNameError, get_repo
 
 from benchmarks.harness.sets import Point
+from tracking import selection
 from tracking.ledger import Cell
 from tracking.plugin import running
 from tracking.plugin.changes import BETTER, WORSE, Rule, is_ours
@@ -31,7 +32,7 @@ _RULE = Rule(factor=1.02)
 @as_user_errors()
 def find(conf: Any, range_spec: str, bench: str, invert: bool = False, skip_save: bool = False, **given: Any) -> int:
     """Exits with 1 if the range has no such change."""
-    running.chosen_set()
+    selection.chosen_set()
     running.refuse_shard("find")
     patterns, repo = running.checked_patterns([bench]), get_repo(conf)
     commits = _commits(repo, range_spec)

@@ -31,7 +31,7 @@ _stock_run = run_command.Run.run
 @as_user_errors()
 def run(conf: Any, **options: Any) -> int | None:
     # A typo should not wait for torch to load.
-    chosen_set()
+    selection.chosen_set()
     shard = shards.chosen_shard()
     options["bench"] = checked_patterns(options.get("bench") or ())
     # asv's own tests of what to skip would pass over a whole suite that was cut short, or had one failure.
@@ -113,13 +113,6 @@ def measure(
     return failed
 
 
-def chosen_set() -> str:
-    try:
-        return sets.chosen_set()
-    except ValueError as error:
-        raise util.UserError(str(error)) from None
-
-
 def refuse_shard(command: str) -> None:
     if shards.chosen_shard():
         raise util.UserError(f"asv {command} needs all of a commit's points: unset {shards.SHARD_VARIABLE}.")
@@ -137,21 +130,21 @@ def checked_patterns(patterns: Sequence[str]) -> list[str]:
 
 def selected(benchmarks: Any) -> Selection:
     """The points that `--bench`, the set and the shard all select. Benchmarks without any are left out."""
-    python, wanted = interpreter(), {}
+    python, set_name, wanted = interpreter(), selection.chosen_set(), {}
     for name, benchmark in benchmarks.items():
         suite, _, method = name.rpartition(".")
         if suite not in sets.GRIDS or not method.startswith("track_"):
             raise util.UserError(f"{name} is not a track_ method of a suite in benchmarks.harness.sets.GRIDS.")
         labels = list(itertools.product(*axes(benchmark)))
-        in_set = sets.GRIDS[suite].points(chosen_set(), python.device)
+        in_set = sets.GRIDS[suite].points(set_name, python.device)
         wanted[name] = {labels[index] for index in benchmarks.benchmark_selection[name]} & in_set
     if not any(wanted.values()):
         raise util.UserError(
-            f"No selected point is in the {chosen_set()} set for {python.machine_name}. See {sets.SET_VARIABLE} "
+            f"No selected point is in the {set_name} set for {python.machine_name}. See {sets.SET_VARIABLE} "
             "in docs/measuring.md."
         )
     if shard := shards.chosen_shard():
-        cases = shard.cases(chosen_set(), python.device)
+        cases = shard.cases(set_name, python.device)
         wanted = {name: {point for point in points if point[0] in cases} for name, points in wanted.items()}
     return {name: points for name, points in wanted.items() if points}
 
