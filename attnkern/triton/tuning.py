@@ -1,13 +1,13 @@
 """Launch settings, as checked-in tables: tuning at run time would let noise pick the kernel.
 
-A problem takes the first row whose head dims are at least its own.
+A problem takes the first row whose head dims are at least its own. A card's file in `tuned/` may replace that row.
 """
 
-import itertools
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
 from attnkern.problem import Problem
+from attnkern.triton import overrides
 from attnkern.triton.card import Card
 from attnkern.triton.mods.analysis import bytes_loaded_per_pair, has_slope, loads_by_key
 
@@ -160,9 +160,9 @@ def portable_settings(problem: Problem, card: Card, *, persistent: bool) -> Port
 
 def _portable_row(problem: Problem, card: Card, persistent: bool) -> PortableSettings:
     if problem.q.element_size() == 4:
-        return look_up(problem, PORTABLE_FLOAT32)
+        return look_up(problem, PORTABLE_FLOAT32, capability=card.capability)
     if card.capability != (9, 0):
-        return look_up(problem, PORTABLE_OTHER)
+        return look_up(problem, PORTABLE_OTHER, capability=card.capability)
     if problem.q.element_size() == 1:
         return look_up(problem, FP8_SM90)
     return look_up(problem, PERSISTENT_SM90 if persistent else PORTABLE_SM90)
@@ -211,9 +211,10 @@ BACKWARD_FLOAT32: Mapping[HeadDims, BackwardSettings] = {
 
 def portable_backward_settings(problem: Problem, card: Card) -> BackwardSettings:
     if problem.q.element_size() == 4:
-        row = look_up(problem, BACKWARD_FLOAT32)
+        table = BACKWARD_FLOAT32
     else:
-        row = look_up(problem, BACKWARD_SM90 if card.capability == (9, 0) else BACKWARD_OTHER)
+        table = BACKWARD_SM90 if card.capability == (9, 0) else BACKWARD_OTHER
+    row = look_up(problem, table, capability=card.capability)
     return row if problem.mods is None else BackwardSettings(*(_with_room_for_loads(own, problem) for own in row))
 
 
@@ -232,6 +233,30 @@ def _loaded_bytes(problem: Problem) -> int:
     return 0 if problem.mods is None or problem.mods.score is None else bytes_loaded_per_pair(problem.mods.score)
 
 
-def look_up(problem: Problem, *tables: Mapping[HeadDims, Settings]) -> Settings:
-    rows = itertools.chain.from_iterable(table.items() for table in tables)
-    return next(row for (dim, dim_v), row in rows if problem.score_dim <= dim and problem.dim_v <= dim_v)
+def look_up(problem: Problem, *tables: Mapping[HeadDims, Settings], capability: tuple[int, int] = (9, 0)) -> Settings:
+    """A table that serves other cards than sm_90 needs the `capability`."""
+    dim, dim_v = problem.score_dim, problem.dim_v
+    table, dims = next((table, dims) for table in tables for dims in table if dim <= dims[0] and dim_v <= dims[1])
+    # The sweep tries neither, and the room that they need was fitted to the tables' own rows.
+    if problem.mods is not None or problem.dropout_p:
+        return table[dims]
+    return overrides.settings_of(table, dims, capability)
+
+
+overrides.register(
+    HOPPER=HOPPER,
+    HOPPER_LONG=HOPPER_LONG,
+    HOPPER_CACHED=HOPPER_CACHED,
+    HOPPER_FP8=HOPPER_FP8,
+    HOPPER_FP8_DENSE=HOPPER_FP8_DENSE,
+    HOPPER_WIDENING=HOPPER_WIDENING,
+    HOPPER_BACKWARD=HOPPER_BACKWARD,
+    PORTABLE_SM90=PORTABLE_SM90,
+    PERSISTENT_SM90=PERSISTENT_SM90,
+    FP8_SM90=FP8_SM90,
+    PORTABLE_OTHER=PORTABLE_OTHER,
+    PORTABLE_FLOAT32=PORTABLE_FLOAT32,
+    BACKWARD_SM90=BACKWARD_SM90,
+    BACKWARD_OTHER=BACKWARD_OTHER,
+    BACKWARD_FLOAT32=BACKWARD_FLOAT32,
+)

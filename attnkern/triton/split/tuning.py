@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from attnkern.problem import Problem
+from attnkern.triton import overrides
 from attnkern.triton.card import Card
 from attnkern.triton.launch import block_width
 from attnkern.triton.requests import short_queries
@@ -23,6 +24,7 @@ _LONG_LAPS, _LONG_LEAST_KEYS = 8, 8192
 _FEW_ROWS = 16
 # In a cache no longer than this, more parts or seats shared out take longer than they can save.
 _SHORT_KEYS = 2048
+LARGE_CARDS = ((9, 0), (10, 0))
 
 
 class SplitSettings(NamedTuple):
@@ -63,24 +65,35 @@ FLOAT32: Mapping[HeadDims, SplitSettings] = {
     (256, 256): SplitSettings(rows=16, keys=16, warps=8, stages=2, resident=1),
     (576, 512): SplitSettings(rows=16, keys=16, warps=8, stages=1, resident=1),
 }
+overrides.register(
+    "split.",
+    LARGE=LARGE,
+    LARGE_LATENT=LARGE_LATENT,
+    LARGE_UNCUT=LARGE_UNCUT,
+    LARGE_FP8=LARGE_FP8,
+    SMALL=SMALL,
+    FLOAT32=FLOAT32,
+)
 
 
 def settings_for(problem: Problem, card: Card, queries: int, shares_keys: bool) -> SplitSettings:
     """For requests of up to that many queries."""
     if problem.q.itemsize == 4:
         table = FLOAT32
-    elif card.capability in ((9, 0), (10, 0)):
+    elif card.capability in LARGE_CARDS:
         wide = LARGE_UNCUT if _stays_uncut(problem, card, queries) else LARGE_LATENT if shares_keys else LARGE
         table = LARGE_FP8 if problem.k.itemsize == 1 else wide
     else:
         table = SMALL
-    settings = look_up(problem, table)
+    settings = look_up(problem, table, capability=card.capability)
     # Tiles of another height use other instructions, which sum in another order.
     needed = problem.group if problem.deterministic else queries * problem.group
     return settings._replace(rows=min(settings.rows, block_width(needed)))
 
 
 def _stays_uncut(problem: Problem, card: Card, queries: int) -> bool:
+    if card.capability not in LARGE_CARDS or problem.k.itemsize != 2:
+        return False
     is_free = not (problem.deterministic or problem.num_splits or problem.is_packed)
     is_plain = problem.page_table is None and problem.mods is None and max(problem.score_dim, problem.dim_v) <= 128
     is_small = queries * problem.group <= _FEW_ROWS and problem.seq_k <= _SHORT_KEYS
@@ -106,7 +119,7 @@ def cutting_for(problem: Problem, card: Card, settings: SplitSettings, queries: 
         parts, least_keys = (problem.num_splits, 1) if problem.num_splits else (_FIXED_PARTS, _FIXED_LEAST_KEYS)
         queries = few
     elif (
-        parts := problem.num_splits or _usual_parts(problem, card, settings, programs, keys)
+        parts := problem.num_splits or _usual_parts(problem, card, settings, queries, programs, keys)
     ) > 1 or problem.num_splits:
         least_keys, queries = 1, min(queries, short_queries(problem)) if problem.is_packed else queries
     else:
@@ -120,8 +133,8 @@ def cutting_for(problem: Problem, card: Card, settings: SplitSettings, queries: 
     return Cutting(parts, least_blocks, queries, problem.sequences * (parts - 1) if shares else 0)
 
 
-def _usual_parts(problem: Problem, card: Card, settings: SplitSettings, programs: int, keys: int) -> int:
-    if settings in LARGE_UNCUT.values():
+def _usual_parts(problem: Problem, card: Card, settings: SplitSettings, queries: int, programs: int, keys: int) -> int:
+    if _stays_uncut(problem, card, queries):
         return 1
     parts = _parts_that_fill(card, programs)
     # Alone on its multiprocessor, such a program cannot keep up with memory: it widens fp8 for many rows, or it
