@@ -16,6 +16,7 @@ from asv.plugins.summarylist import SummaryList
 from tracking.history import History
 from tracking.plugin import feed
 from tracking.plugin.graphs import SparseGraph, SparseGraphs
+from tracking.stored import MACHINE_VERSION
 
 _BRANCH = "HEAD"
 # By page: before what a link to the dashboard goes. Without a network, the first page leads to the second.
@@ -91,7 +92,9 @@ def _index(history: History, graphs: SparseGraphs, conf: Any, repo: Any) -> dict
         "params": {key: sorted(values, key=str) for key, values in params.items()},
         "graph_param_list": combinations,
         "benchmarks": history.benchmarks,
-        "machines": {name: {"machine": name, "version": 1} for name in sorted(params["machine"], key=str)},
+        "machines": {
+            name: {"machine": name, "version": MACHINE_VERSION} for name in sorted(params["machine"], key=str)
+        },
         "tags": {tag: revision for tag, revision in tags.items() if revision is not None},
     }
 
