@@ -8,9 +8,9 @@ from pathlib import Path
 
 from benchmarks.harness.sets import DEFAULT
 from tracking import rates, svg
-from tracking.dashboard.variants import PEERS, colour
 from tracking.history import History
 from tracking.stored import ResultFile
+from tracking.variants import PEERS, colour
 
 DIRECTORY = "charts"
 

@@ -9,7 +9,7 @@ from tracking.dashboard.figures import Figure
 from tracking.dashboard.suites import Suite
 from tracking.dashboard.timings import Judge, Move
 from tracking.dashboard.tracks import FAILED, SKIPPED, Absence, Key, Track
-from tracking.dashboard.variants import PEERS
+from tracking.variants import is_ours
 
 KINDS = ("status", "time", "memory", "error", "compile")
 # These figures have no noise, but small changes in some are of no interest. In the others any change counts.
@@ -33,9 +33,9 @@ def ranked(tracks: dict[Key, Track], suites: dict[str, Suite]) -> list[Change]:
     """Failures come first and then times. Within a kind, what still holds comes first, and then the largest."""
     judge, changes = Judge(tracks, suites), list[Change]()
     for key, track in tracks.items():
-        suite = suites[key.suite]
-        if key.variant in PEERS or suite.measures_the_machine:
+        if not is_ours(key.suite, key.variant):
             continue
+        suite = suites[key.suite]
         changes += _of_status(key, track, suite)
         changes += (Change(key, "time", move.after > move.before, move) for move in judge.moves(key))
         for figure in suite.figures:

@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from benchmarks.harness.sets import SET_NAMES
-from tracking.dashboard import changes, standing, suites, tracks, variants
+from tracking import variants
+from tracking.dashboard import changes, standing, suites, tracks
 from tracking.dashboard.suites import Suite
 from tracking.dashboard.tracks import Key, Track
 from tracking.history import History

@@ -7,7 +7,7 @@ from tracking import rates
 from tracking.dashboard.figures import SECONDS
 from tracking.dashboard.suites import Suite
 from tracking.dashboard.tracks import FAILED, SKIPPED, Key, Track
-from tracking.dashboard.variants import PEERS
+from tracking.variants import PEERS
 
 
 class Limit(NamedTuple):

@@ -10,7 +10,7 @@ from benchmarks.harness.sets import GRIDS, SET_NAMES, Point
 from tracking import rates, stored
 from tracking.dashboard import figures
 from tracking.dashboard.figures import Figure
-from tracking.dashboard.variants import PEERS
+from tracking.variants import PEERS
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 

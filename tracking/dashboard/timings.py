@@ -10,8 +10,8 @@ from tracking.dashboard.figures import Figure
 from tracking.dashboard.steps import Step
 from tracking.dashboard.suites import Suite
 from tracking.dashboard.tracks import Key, Track
-from tracking.dashboard.variants import PEERS
 from tracking.stored import Reading
+from tracking.variants import PEERS
 
 Verdict = Literal["real", "gradual", "noise", "reference"]
 

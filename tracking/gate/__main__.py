@@ -17,12 +17,12 @@ from rich.progress import Progress
 
 from benchmarks.harness import sets
 from tracking import checkout, selection
-from tracking.dashboard.variants import PEERS
 from tracking.files import ROOT
 from tracking.gate import table, trial, verdicts
 from tracking.gate.verdicts import Finding, Verdict
 from tracking.interpreter import Interpreter, SetupError, interpreter
 from tracking.messages import Missing, Point
+from tracking.variants import is_ours
 
 # Two processes of one commit differ by less than this in nearly every trial.
 _THRESHOLD_PERCENT = {"cuda": 1.5, "cpu": 20.0}
@@ -56,13 +56,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def gated_points(set_name: str, device: str, patterns: Sequence[re.Pattern[str]]) -> list[Point]:
-    """The times of our own variants, and what the compiler reports of them. No commit changes a peer or a limit."""
+    """The times of our own variants, and what the compiler reports of them."""
     points = []
     for point in selection.select(set_name, device, patterns):
         known = selection.benchmarks_of(point.suite)
         wanted = (f"{point.suite}.{method}" for method in ("track_seconds", *verdicts.COMPILED))
         names = tuple(name for name in wanted if name in known)
-        if names and point.variant not in PEERS and not point.suite.startswith("limits."):
+        if names and is_ours(point.suite, point.variant):
             points.append(dataclasses.replace(point, benchmarks=names))
     if not points:
         raise SetupError(f"nothing selected in the {set_name} set can be gated on {device}; see docs/gate.md")

@@ -7,9 +7,8 @@ from typing import NamedTuple
 from asv._stats import is_different
 
 from benchmarks.harness.sets import Point
-from tracking.dashboard.variants import PEERS
 from tracking.ledger import Cell, Ledger
-from tracking.rates import LIMIT_SUITES
+from tracking.variants import is_ours
 
 # asv's marks.
 WORSE, BETTER, BROKE, MENDED, SAME = "+", "-", "!", "*", " "
@@ -48,11 +47,6 @@ class Change(NamedTuple):
         if self.before and self.before.value and self.after and self.after.value is not None:
             return self.after.value / self.before.value
         return None
-
-
-def is_ours(benchmark: str, point: Point) -> bool:
-    """No commit changes a peer, or the machine's limits."""
-    return point[1] not in PEERS and benchmark.rpartition(".")[0] not in LIMIT_SUITES.values()
 
 
 def changes(
@@ -94,7 +88,7 @@ def _without_drift(change: Change, found: Mapping[tuple[str, Point], Change]) ->
     suite, _, method = change.benchmark.rpartition(".")
     ratio = found.get((f"{suite}.track_ratio", change.point)) if method.startswith(_FOLLOWERS) else None
     is_drift = ratio is not None and ratio.ratio is not None and ratio.mark != change.mark
-    return change._replace(mark=SAME) if is_drift or not is_ours(change.benchmark, change.point) else change
+    return change._replace(mark=SAME) if is_drift or not is_ours(suite, change.point[1]) else change
 
 
 def _has_spread(cell: Cell) -> bool:

@@ -16,11 +16,12 @@ from benchmarks.harness.sets import Point
 from tracking import selection
 from tracking.ledger import Cell
 from tracking.plugin import running
-from tracking.plugin.changes import BETTER, WORSE, Rule, is_ours
+from tracking.plugin.changes import BETTER, WORSE, Rule
 from tracking.plugin.comparing import shown
 from tracking.plugin.errors import as_user_errors
 from tracking.plugin.results import StoredResults
 from tracking.text import terminal_text
+from tracking.variants import is_ours
 
 Key = tuple[str, Point]  # a benchmark, and one of its points
 Read = Callable[[str, Sequence[Key]], dict[Key, Cell]]  # gives a commit's values
@@ -135,6 +136,6 @@ def _commits(repo: Any, range_spec: str) -> list[str]:
 def _telling(selected: running.Selection, bench: str) -> list[Key]:
     """Of all that the pattern selects: our own variants, and their ratios or else their times."""
     keys = [(name, point) for name, points in sorted(selected.items()) for point in sorted(points)]
-    keys = [key for key in keys if is_ours(*key)] or keys
+    keys = [(name, point) for name, point in keys if is_ours(name.rpartition(".")[0], point[1])] or keys
     endings = (bench, ".track_ratio", ".track_seconds", "")
     return next(filter(None, ([key for key in keys if key[0].endswith(ending)] for ending in endings)))

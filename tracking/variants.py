@@ -1,8 +1,10 @@
-"""What is the same for a variant in every chart: whose it is, and its colour."""
+"""Whose each variant is, and its colour in every chart."""
 
 import zlib
 
-# Other people's kernels, and how a reader knows them. No commit of ours makes one slower.
+from tracking.rates import LIMIT_SUITES
+
+# Other people's kernels, and how a reader knows them.
 PEERS = {
     "cudnn": "cuDNN",
     "fa2": "FlashAttention-2",
@@ -30,6 +32,11 @@ _COLOURS = {
     "sdpa": "#5fa000",
 }
 _SPARE = ("#3d8f8f", "#c2703d", "#7a6ff0", "#9a9a2e", "#c75b7a", "#4f9bd9")
+
+
+def is_ours(suite: str, variant: str) -> bool:
+    """No commit changes a peer, or the machine's limits."""
+    return variant not in PEERS and suite not in LIMIT_SUITES.values()
 
 
 def colour(variant: str) -> str:
