@@ -16,7 +16,7 @@ from attnkern.compat.flash.options import Returned, WindowSize, bound, flag, pla
 from attnkern.compat.flash.rotation import Rotary
 from attnkern.kvcache import kvcache_attention
 from attnkern.problem import capacity
-from attnkern.validation.tensors import check_offset_pair
+from attnkern.validation.tensors import check_offset_pair, check_page_table
 from attnkern.validation.values import has_values
 
 __all__ = [
@@ -112,7 +112,7 @@ def flash_attn_varlen_func(
         out, lse = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, most_q, most_k, **options)
     else:
         check_offset_pair(cu_seqlens_q, cu_seqlens_k, q)
-        cache.check_table("block_table", block_table, q, cu_seqlens_q.shape[0] - 1)
+        check_page_table("block_table", block_table, q, cu_seqlens_q.shape[0] - 1)
         options.update(page_table=block_table, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=most_q)
         out, lse = forward_only(
             "block_table", (q, k, v), lambda: kvcache_attention(q, k, v, cu_seqlens_k.diff(), **options)

@@ -17,7 +17,7 @@ from attnkern.compat.flash.options import Returned, WindowSize, bound, flag, int
 from attnkern.compat.flash.rotation import Rotary
 from attnkern.compat.flash.slots import Slots
 from attnkern.merge import merge_attention
-from attnkern.validation.tensors import INPUT_DTYPES, check_axes, check_tensor
+from attnkern.validation.tensors import INDEX_DTYPES, INPUT_DTYPES, check_axes, check_tensor
 
 __all__ = [
     "flash_attn_combine",
@@ -206,7 +206,7 @@ def get_scheduler_metadata(
     sm_margin: int = 0,
 ) -> Tensor:
     """An empty int32 tensor. The kernels share out their work as they run, and need no plan made ahead."""
-    check_tensor("cache_seqlens", cache_seqlens, dtypes=(torch.int32, torch.int64))
+    check_tensor("cache_seqlens", cache_seqlens, dtypes=INDEX_DTYPES)
     return cache_seqlens.new_empty(0, dtype=torch.int32)
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from attnkern import autocast
+from attnkern.validation.tensors import broadcasts_to
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -38,8 +39,7 @@ def checked_mask(mask: Tensor, query: Tensor, scores: tuple[int, ...]) -> Tensor
     mask = autocast_input(mask)
     if mask.dtype not in (torch.bool, torch.float32, query.dtype):
         raise TypeError(f"attn_mask has dtype {mask.dtype}; expected torch.bool, torch.float32 or the dtype of query")
-    fits = [size == 1 or size == whole for size, whole in zip(reversed(mask.shape), reversed(scores), strict=False)]
-    if mask.ndim > len(scores) or not all(fits):
+    if not broadcasts_to(mask.shape, scores):
         raise ValueError(f"attn_mask has shape {tuple(mask.shape)}; expected one that broadcasts to {scores}")
     return mask
 

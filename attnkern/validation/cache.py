@@ -8,10 +8,10 @@ from torch import Tensor
 from attnkern import autocast, fp8
 from attnkern.problem import NewTokens, Problem
 from attnkern.validation.tensors import (
-    INDEX_DTYPES,
     INPUT_DTYPES,
     check_axes,
     check_heads,
+    check_page_table,
     check_per_sequence,
     check_qv,
     check_tensor,
@@ -51,13 +51,10 @@ def check_requests(
     check_per_sequence("cache_seqlens", cache_seqlens, k_cache, requests)
     if cache_leftpad is not None:
         check_per_sequence("cache_leftpad", cache_leftpad, k_cache, requests)
-    if page_table is None:
-        if k_cache.shape[0] != requests:
-            raise ValueError(f"k_cache has batch size {k_cache.shape[0]}; expected {requests}, or a page_table")
-        return
-    check_tensor("page_table", page_table, k_cache, INDEX_DTYPES)
-    if page_table.ndim != 2 or page_table.shape[0] != requests:
-        raise ValueError(f"page_table has shape {tuple(page_table.shape)}; expected ({requests}, max_pages)")
+    if page_table is not None:
+        check_page_table("page_table", page_table, k_cache, requests)
+    elif k_cache.shape[0] != requests:
+        raise ValueError(f"k_cache has batch size {k_cache.shape[0]}; expected {requests}, or a page_table")
 
 
 def checked_splits(num_splits: int | None) -> int | None:

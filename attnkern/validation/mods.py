@@ -10,7 +10,7 @@ from attnkern.mods.grids import grid_of
 from attnkern.mods.traced import Request, TracedMods
 from attnkern.mods.tracing import trace
 from attnkern.problem import Problem
-from attnkern.validation.tensors import INDEX_DTYPES, check_tensor
+from attnkern.validation.tensors import INDEX_DTYPES, broadcasts_to, check_tensor
 
 _BIAS_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool)
 # The queries and the keys of the longest sequence. A caller's max_seqlen may be larger than its Problem's.
@@ -56,8 +56,7 @@ def with_traced(problem: Problem, request: Request) -> Problem:
 def _check_bias(bias: Tensor, problem: Problem, lengths: Lengths) -> None:
     check_tensor("bias", bias, problem.q, _BIAS_DTYPES)
     full = (problem.sequences, problem.heads, *lengths)
-    fits = [size == 1 or size == whole for size, whole in zip(reversed(bias.shape), reversed(full), strict=False)]
-    if bias.ndim > 4 or not all(fits):
+    if not broadcasts_to(bias.shape, full):
         raise ValueError(
             f"bias has shape {tuple(bias.shape)}; expected one that broadcasts to [batch, heads, seq_q, seq_k] = {full}"
         )
@@ -73,9 +72,9 @@ def _check_block_mask(block_mask: BlockMask, problem: Problem, lengths: Lengths)
         raise ValueError(f"block_mask has block size {(rows, keys)}; expected at least 1")
     counts = block_mask.kv_num_blocks
     outer = tuple(counts.shape[:-1])
-    wholes = (problem.heads, problem.sequences)
-    if len(outer) > 2 or not all(size == 1 or size == whole for size, whole in zip(outer[::-1], wholes, strict=False)):
-        raise ValueError(f"block_mask was made for batch and heads {outer}; expected {wholes[::-1]}, or 1 for either")
+    full = (problem.sequences, problem.heads)
+    if not broadcasts_to(outer, full):
+        raise ValueError(f"block_mask was made for batch and heads {outer}; expected {full}, or 1 for either")
     shape = (*outer, (seq_q + rows - 1) // rows)
     for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
         if (tensor := getattr(block_mask, name)) is not None:

@@ -69,6 +69,11 @@ def fits_queries(k: Tensor, q: Tensor) -> bool:
     return k.dtype == q.dtype or (k.dtype in fp8.DTYPES and q.dtype not in fp8.DTYPES)
 
 
+def broadcasts_to(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
+    fits = [size == 1 or size == whole for size, whole in zip(reversed(shape), reversed(full), strict=False)]
+    return len(shape) <= len(full) and all(fits)
+
+
 def _layout(axes: tuple[str, ...]) -> str:
     return f"[{', '.join(axes)}]"
 
@@ -95,6 +100,15 @@ def check_per_sequence(name: str, numbers: Tensor, q: Tensor, sequences: int) ->
     check_tensor(name, numbers, q, INDEX_DTYPES)
     if numbers.shape != (sequences,):
         raise ValueError(f"{name} has shape {tuple(numbers.shape)}; expected [batch] = ({sequences},)")
+
+
+def check_page_table(name: str, table: Tensor, q: Tensor, rows: int | None) -> None:
+    """With `rows` None, it may have any number of them."""
+    check_tensor(name, table, q, INDEX_DTYPES)
+    if table.ndim != 2 or (rows is not None and table.shape[0] != rows):
+        raise ValueError(
+            f"{name} has shape {tuple(table.shape)}; expected ({'rows' if rows is None else rows}, max_pages)"
+        )
 
 
 def check_offsets(name: str, offsets: Tensor, q: Tensor) -> None:

@@ -12,7 +12,12 @@ from attnkern.compat.flash.rotation import Rotary, rotated
 from attnkern.kvcache import kvcache_attention
 from attnkern.problem import capacity
 from attnkern.spans import repaired
-from attnkern.validation.tensors import INDEX_DTYPES, check_axes, check_offsets, check_per_sequence, check_tensor
+from attnkern.validation.tensors import (
+    check_axes,
+    check_offsets,
+    check_page_table,
+    check_per_sequence,
+)
 from attnkern.validation.values import check_side, may_read
 
 
@@ -51,7 +56,7 @@ def cache_of(
     for name, tensor in (("k_cache", k_cache), ("v_cache", v_cache)):
         check_axes(name, tensor, queries.q, ("batch or pages", "tokens", "heads", "dim"))
     if table is not None:
-        check_table(table_name, table, k_cache, requests if cache_batch_idx is None else None)
+        check_page_table(table_name, table, k_cache, requests if cache_batch_idx is None else None)
     if cache_batch_idx is not None:
         table = _chosen_rows(cache_batch_idx, k_cache, table, requests)
     elif table is None and v_cache.shape[0] == k_cache.shape[0] > requests:
@@ -65,14 +70,6 @@ def cache_of(
     if cache_leftpad is not None:
         check_per_sequence("cache_leftpad", cache_leftpad, k_cache, requests)
     return Cache(k_cache, v_cache, cache_seqlens, table, cache_leftpad)
-
-
-def check_table(name: str, table: Tensor, k: Tensor, rows: int | None) -> None:
-    check_tensor(name, table, k, INDEX_DTYPES)
-    if table.ndim != 2 or (rows is not None and table.shape[0] != rows):
-        raise ValueError(
-            f"{name} has shape {tuple(table.shape)}; expected ({'rows' if rows is None else rows}, max_pages)"
-        )
 
 
 def check_new(new: New, q: Tensor, cache: Cache, rotary: Rotary, *, has_lengths: bool) -> None:
