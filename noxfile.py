@@ -34,7 +34,7 @@ def _pytest(session: nox.Session, *args: str) -> None:
 
 
 def _tool(session: nox.Session, module: str) -> None:
-    """A tool needs no torch in its own interpreter: for want of it, its workers share one virtualenv."""
+    """Only `tune` needs torch in its own interpreter. For want of it, the others' workers share one virtualenv."""
     python = _python(session, "requirements.txt")
     try:
         # nox would send the tool's stderr to stdout, where it would spoil a table that is piped.
@@ -129,3 +129,9 @@ def report(session: nox.Session) -> None:
 def gate(session: nox.Session) -> None:
     """Time two commits in alternation, by default HEAD and the working tree, and fail on a regression."""
     _tool(session, "tracking.gate")
+
+
+@nox.session(venv_backend=_backend(*_RUNTIME), reuse_venv=True)
+def tune(session: nox.Session) -> None:
+    """Sweep the launch settings on this card, and with --write store those that are faster."""
+    _tool(session, "tracking.tune")

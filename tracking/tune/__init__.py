@@ -1,0 +1,1 @@
+"""The sweep that finds launch settings for a card: `nox -s tune`."""

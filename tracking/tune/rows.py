@@ -1,0 +1,134 @@
+"""The rows that can be tuned, and the calls that select each."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from attnkern.triton import overrides
+from attnkern.triton.kernels import KERNELS
+from attnkern.triton.overrides import Capability
+from attnkern.triton.split.tuning import LARGE_CARDS
+from attnkern.triton.tuning import HeadDims
+from tracking.tune import shapes
+from tracking.tune.shapes import Shapes
+
+
+class Point(NamedTuple):
+    shape: str
+    variant: str
+
+
+class Use(NamedTuple):
+    """Of a table."""
+
+    serves: Callable[[Capability], bool]
+    variants: tuple[str, ...]  # The first that the card can run is timed, and the others are checked.
+    shapes: Shapes
+    words: tuple[str, ...] = ()  # without which no shape selects the table
+    is_backward: bool = False
+    fixed: tuple[str, ...] = ()  # fields that are not swept unless they are named
+
+
+class Row(NamedTuple):
+    table: str
+    dims: HeadDims
+    capability: Capability
+
+    @property
+    def name(self) -> str:
+        return overrides.row_name(self.table, self.dims)
+
+    @property
+    def use(self) -> Use:
+        return USES[self.table]
+
+    @property
+    def untuned(self) -> Any:
+        return overrides.TABLES[self.table][self.dims]
+
+    @property
+    def current(self) -> Any:
+        return overrides.settings_of(overrides.TABLES[self.table], self.dims, self.capability)
+
+    @property
+    def variants(self) -> list[str]:
+        return [variant for variant in self.use.variants if KERNELS[variant].oldest <= self.capability]
+
+    def timed_points(self, own_shapes: Sequence[str] = ()) -> list[Point]:
+        if own_shapes:
+            chosen = [shapes.completed(shape, (*self.use.words, *_words(self.dims))) for shape in own_shapes]
+        else:
+            # A row also serves narrower heads, unless an earlier row takes them.
+            usual = self.use.shapes.timed
+            chosen = [*map(self._shape, usual), self._shape(usual[1], share=0.5)]
+        return [Point(shape, self.variants[0]) for shape in dict.fromkeys(chosen)]
+
+    def checked_points(self) -> list[Point]:
+        timed, checked = self.use.shapes
+        chosen = [*map(self._shape, checked), *(self._shape(timed[0], share) for share in (1.0, 0.75, 0.5))]
+        return [Point(shape, variant) for variant in self.variants for shape in dict.fromkeys(chosen)]
+
+    def _shape(self, shape: str, share: float = 1.0) -> str:
+        dim, dim_v = (int(dim * share) // 16 * 16 for dim in self.dims)
+        return shapes.forced(shape, (*self.use.words, *_words((dim, dim_v))))
+
+
+def rows_for(capability: Capability) -> list[Row]:
+    tables = (table for table, use in USES.items() if use.serves(capability))
+    return [Row(table, dims, capability) for table in tables for dims in overrides.TABLES[table]]
+
+
+def _words(dims: HeadDims) -> tuple[str, str]:
+    return f"d{dims[0]}", f"v{dims[1]}"
+
+
+def _sm90(capability: Capability) -> bool:
+    return capability == (9, 0)
+
+
+def _not_sm90(capability: Capability) -> bool:
+    return capability != (9, 0)
+
+
+def _large(capability: Capability) -> bool:
+    return capability in LARGE_CARDS
+
+
+def _small(capability: Capability) -> bool:
+    return capability not in LARGE_CARDS
+
+
+def _any(capability: Capability) -> bool:
+    return True
+
+
+_HOPPER, _SPLIT = ("hopper",), ("split_kv",)
+_GRID, _PERSISTENT = ("triton_tma", "triton"), ("triton_persistent_tma", "triton_persistent")
+_PORTABLE = (*_GRID, *_PERSISTENT)
+# A producer that gathers or converts leaves no registers for a third consumer.
+_CONSUMERS = ("consumers",)
+# It caps the registers of a persistent launch alone, and these tables are timed on a grid.
+_RESIDENT = ("resident",)
+
+USES = {
+    "HOPPER": Use(_sm90, _HOPPER, shapes.FORWARD),
+    "HOPPER_LONG": Use(_sm90, _HOPPER, shapes.FORWARD),
+    "HOPPER_CACHED": Use(_sm90, _HOPPER, shapes.PREFILL, fixed=_CONSUMERS),
+    "HOPPER_FP8": Use(_sm90, _HOPPER, shapes.FP8, ("e4m3",), fixed=_CONSUMERS),
+    "HOPPER_FP8_DENSE": Use(_sm90, _HOPPER, shapes.FORWARD, ("e4m3",), fixed=_CONSUMERS),
+    "HOPPER_WIDENING": Use(_sm90, _HOPPER, shapes.PREFILL, ("cache=e4m3",), fixed=_CONSUMERS),
+    "HOPPER_BACKWARD": Use(_sm90, _HOPPER, shapes.BACKWARD, is_backward=True),
+    "PORTABLE_SM90": Use(_sm90, _GRID, shapes.FORWARD, fixed=_RESIDENT),
+    "PERSISTENT_SM90": Use(_sm90, _PERSISTENT, shapes.FORWARD),
+    "FP8_SM90": Use(_sm90, _PORTABLE, shapes.FORWARD, ("e4m3",), fixed=_RESIDENT),
+    "PORTABLE_OTHER": Use(_not_sm90, _PORTABLE, shapes.FORWARD, fixed=_RESIDENT),
+    "PORTABLE_FLOAT32": Use(_any, _PORTABLE, shapes.FORWARD_FLOAT32, ("fp32",), fixed=_RESIDENT),
+    "BACKWARD_SM90": Use(_sm90, _PORTABLE, shapes.BACKWARD, is_backward=True, fixed=_RESIDENT),
+    "BACKWARD_OTHER": Use(_not_sm90, _PORTABLE, shapes.BACKWARD, is_backward=True, fixed=_RESIDENT),
+    "BACKWARD_FLOAT32": Use(_any, _PORTABLE, shapes.BACKWARD_FLOAT32, ("fp32",), is_backward=True, fixed=_RESIDENT),
+    "split.LARGE": Use(_large, _SPLIT, shapes.DECODE),
+    "split.LARGE_LATENT": Use(_large, _SPLIT, shapes.LATENT, ("mla",)),
+    "split.LARGE_UNCUT": Use(_large, _SPLIT, shapes.UNCUT, fixed=("rows",)),
+    "split.LARGE_FP8": Use(_large, _SPLIT, shapes.DECODE, ("cache=e4m3",)),
+    "split.SMALL": Use(_small, _SPLIT, shapes.DECODE),
+    "split.FLOAT32": Use(_any, _SPLIT, shapes.DECODE, ("fp32",)),
+}

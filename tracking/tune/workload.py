@@ -1,0 +1,71 @@
+"""One shape's tensors, and the Plans that run a row's candidates on them."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkern.problem import Outcome
+from attnkern.triton import overrides
+from attnkern.triton.card import card_of
+from attnkern.triton.kernels import KERNELS
+from attnkern.triton.launch import Plan
+from attnkern.validation import validate_either
+from benchmarks.harness import own_shapes
+from benchmarks.harness.inputs import make_inputs, make_output_gradient
+from tracking.tune.rows import Point, Row
+
+
+class Workload:
+    """Plans come from the launchers themselves, so nothing that a public call remembers can stand in for them."""
+
+    def __init__(self, row: Row, point: Point, device: str) -> None:
+        self.row, self.case = row, own_shapes.parse(point.shape)
+        self.inputs = make_inputs(self.case, device)
+        self._problem = validate_either(self.inputs.q, self.inputs.k, self.inputs.v, **self.inputs.options)
+        self._kernel, self._card = KERNELS[point.variant], card_of(self.inputs.q.device)
+
+    @functools.cached_property
+    def d_out(self) -> Tensor:
+        return make_output_gradient(self.inputs)
+
+    def selects_row(self) -> bool:
+        problem, kernel = self._problem, self._kernel
+        if [*kernel.card_objections(problem, self._card), *kernel.input_objections(problem)]:
+            return False
+        out = problem.new_out()
+        if self.row.use.is_backward and (problem.is_cached or problem.k.itemsize == 1 or out.dtype != problem.q.dtype):
+            return False
+        with overrides.trying(self.row.name, self.row.current) as trial:
+            self._plan(Outcome(out, problem.new_lse(), out, None))
+        return trial.was_read
+
+    def plan(self, settings: Any) -> Plan[Any]:
+        outcome = self._outcome if self.row.use.is_backward else None
+        with overrides.trying(self.row.name, settings):
+            return self._plan(outcome)
+
+    def _plan(self, outcome: Outcome | None) -> Plan[Any]:
+        if not self.row.use.is_backward:
+            return self._kernel.plan_forward(self._problem, self._card)
+        assert outcome is not None and self._kernel.plan_backward is not None
+        return self._kernel.plan_backward(self._problem, outcome, self._card)
+
+    @functools.cached_property
+    def _outcome(self) -> Outcome:
+        # It runs on every card, and compiles soonest.
+        out, lse = KERNELS["triton"].run_forward(self._problem)
+        return Outcome(out, lse, self.d_out.view(out.shape), None)
+
+
+def selects_row(row: Row, point: Point, device: str) -> bool:
+    selects = Workload(row, point, device).selects_row()
+    torch.cuda.empty_cache()
+    return selects
+
+
+def carry_out(plan: Plan[Any]) -> Any:
+    for launch in plan.launches:
+        launch.run()
+    return plan.collect()
