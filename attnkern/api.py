@@ -24,6 +24,7 @@ def attention(
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[Options]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
+@entry.replayed
 def attention(
     q: Tensor,
     k: Tensor,
@@ -147,6 +148,7 @@ def varlen_attention(
     return_lse: bool,
     **options: Unpack[Options],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
+@entry.replayed
 def varlen_attention(
     q: Tensor,
     k: Tensor,

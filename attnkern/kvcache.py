@@ -53,6 +53,7 @@ def kvcache_attention(
     return_lse: bool,
     **options: Unpack[_CacheOptions],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
+@entry.replayed
 def kvcache_attention(
     q: Tensor,
     k_cache: Tensor,

@@ -20,6 +20,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 logging.getLogger("torch.__trace").propagate = True
 pytest.register_assert_rewrite("tests.support")
 
+from attnkern import replay  # noqa: E402
 from tests.support.child import Child  # noqa: E402
 from tests.support.machine import HANG_SECONDS, INTERPRETED, ON_GPU  # noqa: E402
 from tests.support.ranks import Ranks  # noqa: E402
@@ -74,6 +75,12 @@ def _return_gpu_memory():
     yield
     if ON_GPU and torch.cuda.memory_reserved() > 1 << 29:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def _forget_replays():
+    """A test that patches the planning must not be handed an earlier test's launches."""
+    replay.forget()
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from attnkern import replay
 from attnkern.triton.dealing import deal_key_tiles
 from attnkern.triton.hopper.backward import workspace
 from attnkern.validation import validate
@@ -48,6 +49,7 @@ def test_rounds_change_no_bit(monkeypatch, variant, case):
     # Less than one head, rounds that end inside a sequence or a group, and a short last round.
     for kibibytes in (1, 400, 900):
         monkeypatch.setattr(workspace, "MOST_BYTES", kibibytes << 10)
+        replay.forget()
         assert_identical(train(variant, call), whole)
 
 

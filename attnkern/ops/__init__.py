@@ -17,30 +17,33 @@ from attnkern.ops.shared import (
     for_backward,
     library,
     refuse_second_derivative,
-    register,
+    register_with_shortcut,
     restore,
     save,
 )
 from attnkern.problem import Gradients, NewTokens, Outcome, Problem
+from attnkern.replay import as_one_step
 
 Append = Callable[[Problem, NewTokens], None]
 
 
-def as_op(variant: str, forward: Forward, backward: Backward) -> Forward:
+def as_op(variant: str, forward: Forward, backward: Backward, *, replays: bool = False) -> Forward:
     """Registers `torch.ops.attnkern.<variant>_forward` and `_backward`, and returns a function that calls the first."""
-    op = register(
+    op, shortcut = register_with_shortcut(
         f"{variant}_forward({PROBLEM}) -> (Tensor, Tensor)",
         lambda *fields: forward(Problem(*fields)),
         lambda *fields: describe(Problem(*fields)),
+        replays=replays,
     )
-    backward_op = register(
+    backward_op, backward_shortcut = register_with_shortcut(
         f"{variant}_backward({OUTCOME}, {PROBLEM}) -> (Tensor, Tensor, Tensor, Tensor)",
         lambda out, lse, d_out, d_lse, *fields: backward(
             for_backward(Problem(*fields)), Outcome(out, lse, d_out, d_lse)
         )[:4],
         lambda out, lse, d_out, d_lse, *fields: Problem(*fields).new_gradients()[:4],
+        replays=replays,
     )
-    derivative = _derivative(backward_op)
+    derivative = _derivative(backward_op, backward_shortcut)
     torch.library.register_autograd(op, derivative, setup_context=save, lib=library)
     torch.library.register_autograd(backward_op, refuse_second_derivative, lib=library)
 
@@ -49,7 +52,7 @@ def as_op(variant: str, forward: Forward, backward: Backward) -> Forward:
 
         @staticmethod
         def forward(ctx: Any, *fields: Any) -> tuple[Tensor, Tensor]:
-            results = op(*fields)
+            results = shortcut(*fields)
             save(ctx, fields, results)
             return results
 
@@ -60,12 +63,14 @@ def as_op(variant: str, forward: Forward, backward: Backward) -> Forward:
     def call(problem: Problem) -> tuple[Tensor, Tensor]:
         if problem.mods is not None:
             return with_mods(problem)
-        return (Attention.apply if problem.needs_gradient and not torch.compiler.is_compiling() else op)(*problem[:-1])
+        if torch.compiler.is_compiling():
+            return op(*problem[:-1])
+        return as_one_step(Attention.apply, *problem[:-1]) if problem.needs_gradient else shortcut(*problem[:-1])
 
     return call
 
 
-def as_append_op(name: str, append: Append) -> Append:
+def as_append_op(name: str, append: Append, *, replays: bool = False) -> Append:
     """Registers `torch.ops.attnkern.<name>_append`, which tells tracers that it writes to the cache."""
     written = PROBLEM.replace("Tensor k, Tensor v", "Tensor(a!) k, Tensor(b!) v")
 
@@ -73,14 +78,15 @@ def as_append_op(name: str, append: Append) -> Append:
         problem = Problem(*fields)
         append(problem, NewTokens(k_new, v_new))
         # Autograd cannot see a kernel's writes, and may have saved the cache for some other gradient.
-        torch.autograd.graph.increment_version((problem.k, problem.v))
+        as_one_step(torch.autograd.graph.increment_version, (problem.k, problem.v))
 
-    op = register(
+    op, shortcut = register_with_shortcut(
         f"{name}_append(Tensor k_new, Tensor v_new, {written}) -> ()",
         run,
         lambda k_new, v_new, q, k, v, *rest: _pin_offsets(k, v),
+        replays=replays,
     )
-    return lambda problem, new: op(*new, *problem[:-1])
+    return lambda problem, new: (op if torch.compiler.is_compiling() else shortcut)(*new, *problem[:-1])
 
 
 def _pin_offsets(*caches: Tensor) -> None:
@@ -91,9 +97,11 @@ def _pin_offsets(*caches: Tensor) -> None:
                 int(number)
 
 
-def _derivative(backward_op: Any) -> Callable[..., tuple[Tensor | None, ...]]:
+def _derivative(op: Any, shortcut: Callable[..., Any]) -> Callable[..., tuple[Tensor | None, ...]]:
     def derivative(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         problem, outcome, _ = restore(ctx, d_out, d_lse)
-        return by_field(Gradients(*backward_op(*outcome, *problem[:-1])), ctx.needs_input_grad)
+        # With `create_graph`, the op's link is what refuses a second derivative.
+        run = op if torch.compiler.is_compiling() or torch.is_grad_enabled() else shortcut
+        return by_field(Gradients(*run(*outcome, *problem[:-1])), ctx.needs_input_grad)
 
     return derivative

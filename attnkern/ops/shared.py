@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnkern.problem import Gradients, Outcome, Problem
+from attnkern.replay import replayed
 from attnkern.variant import Unsupported
 
 Forward = Callable[[Problem], tuple[Tensor, Tensor]]
@@ -28,11 +29,19 @@ _TENSOR_FIELDS = ("q", "k", "v", "alibi_slopes", "sinks", "dropout_seed", "cu_se
 library = torch.library.Library("attnkern", "FRAGMENT")
 
 
-def register(schema: str, run: Callable[..., Any], describe: Callable[..., Any]) -> Any:
-    name = library.define(schema)
+def register(schema: str, run: Callable[..., Any], describe: Callable[..., Any], tags: Sequence[torch.Tag] = ()) -> Any:
+    name = library.define(schema, tags=tuple(tags))
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnkern::{name}", describe, lib=library)
     return getattr(torch.ops.attnkern, name).default
+
+
+def register_with_shortcut(
+    schema: str, run: Callable[..., Any], describe: Callable[..., Any], *, replays: bool
+) -> tuple[Any, Callable[..., Any]]:
+    """The op, and what to call where no link for autograd is needed. If it `replays`, that may skip the dispatcher."""
+    op = register(schema, replayed(run) if replays else run, describe)
+    return op, replayed(run, in_place_of=op) if replays else op
 
 
 def for_backward(problem: Problem) -> Problem:

@@ -7,6 +7,8 @@ import warnings
 
 import triton
 
+from attnkern import replay
+
 # Why `hopper` cannot run. torch.compile guards on it, and so traces again once it is set.
 reason: str | None = None
 
@@ -43,6 +45,7 @@ def record(description: str) -> None:
         if reason is not None:
             return
         reason = f"its Gluon kernels do not compile with Triton {triton.__version__} ({description})"
+    replay.forget()
     warnings.warn(
         f"attnkern cannot use variant 'hopper': {reason}. Calls that name no variant use the portable Triton kernels",
         RuntimeWarning,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnkern.problem import Gradients, Problem
+from attnkern.replay import as_one_step
 from attnkern.sinks import sink_terms
 from attnkern.triton import tma
 from attnkern.triton.sources import new_target
@@ -43,7 +44,7 @@ class Targets(NamedTuple):
                 # PyTorch sums in float32.
                 torch.sum(target.unflatten(2, (result.shape[2], -1)), 3, out=result)
         if sinks is not None and delta is not None:
-            self.results.sinks.copy_(sink_terms(sinks, lse, delta).sum((0, 2)))
+            self.results.sinks.copy_(as_one_step(sink_terms, sinks, lse, delta).sum((0, 2)))
         return self.results
 
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnkern import dropout
+from attnkern import dropout, replay
 from attnkern.problem import Problem
 from attnkern.triton import splats
 from attnkern.triton.card import INTERPRETED
@@ -37,6 +37,10 @@ class Launch(NamedTuple):
     then: Callable[[], None] | None = None  # called once it is launched
 
     def run(self) -> None:
+        if replay.is_recording():
+            assert self.then is None, "a replay would leave it out"
+            replay.as_one_step(self._launcher(), *(self.arguments[name] for name in self.kernel.arg_names))
+            return
         # Triton 3.9 warns unless it is told whether to fuse a product with a sum, and later releases will not fuse.
         self.kernel[(self.programs,)](enable_fp_fusion=True, **self.arguments)
         if self.then is not None:
@@ -44,6 +48,10 @@ class Launch(NamedTuple):
 
     def compile(self) -> triton.compiler.CompiledKernel:
         return self.kernel.run(grid=(self.programs,), warmup=True, enable_fp_fusion=True, **self.arguments)
+
+    def _launcher(self) -> Callable[..., None]:
+        """Takes arguments like these by position, and does not look the kernel up again."""
+        return (self.kernel if INTERPRETED else self.compile())[self.programs, 1, 1]
 
 
 class Plan(NamedTuple, Generic[Results]):

@@ -66,7 +66,7 @@ def _has_unaligned_cache(problem: Problem) -> bool:
     return not (tma.has_whole_rows(problem.k) and tma.has_whole_rows(problem.v))
 
 
-_append = as_append_op("triton", lambda problem, new: run_append(problem, new))
+_append = as_append_op("triton", lambda problem, new: run_append(problem, new), replays=True)
 
 
 def _variant(name: str) -> Variant:
@@ -74,6 +74,7 @@ def _variant(name: str) -> Variant:
         name,
         lambda problem: KERNELS[name].run_forward(problem),
         lambda problem, outcome: KERNELS[name].run_backward(problem, outcome),
+        replays=True,
     )
     return Variant(name, forward, partial(_objections, name), default_on="cuda", append=_append)
 
@@ -83,6 +84,7 @@ def _hopper(op_name: str, *, is_named: bool) -> Variant:
         op_name,
         lambda problem: fallback.run_forward(problem, is_named=is_named),
         lambda problem, outcome: fallback.run_backward(problem, outcome, is_named=is_named),
+        replays=True,
     )
     return Variant("hopper", forward, partial(_objections, "hopper"), default_on="cuda", append=_append)
 

@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 from attnkern.problem import Gradients, Problem
+from tests.support.replays import unreplayed
 
 _MARGIN = 1 << 16
 
@@ -72,11 +73,14 @@ def guarded_results(filler=math.nan):
         return buffers[-1][_MARGIN:-_MARGIN].view_as(like)
 
     new_out, new_lse, new_gradients = Problem.new_out, Problem.new_lse, Problem.new_gradients
-    with mock.patch.multiple(
-        Problem,
-        new_out=lambda problem: guard(new_out(problem)),
-        new_lse=lambda problem: guard(new_lse(problem)),
-        new_gradients=lambda problem: Gradients(*map(guard, new_gradients(problem)[:4])),
+    with (
+        unreplayed(),
+        mock.patch.multiple(
+            Problem,
+            new_out=lambda problem: guard(new_out(problem)),
+            new_lse=lambda problem: guard(new_lse(problem)),
+            new_gradients=lambda problem: Gradients(*map(guard, new_gradients(problem)[:4])),
+        ),
     ):
         yield buffers
     for buffer in buffers:

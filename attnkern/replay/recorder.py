@@ -1,0 +1,81 @@
+"""Watches one call, and writes down what it asks of PyTorch and Triton. Anything unforeseen spoils the recording."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from attnkern.replay.script import Script
+
+_Result = TypeVar("_Result")
+
+# A signature settles their answers, so a replay need not ask.
+_QUESTIONS = {
+    *("shape", "stride", "ndim", "numel", "layout", "is_nested", "data_ptr", "requires_grad"),
+    *("dtype", "itemsize", "element_size", "device", "get_device", "is_cpu", "is_cuda"),
+}
+# It also settles the shapes and strides of their results.
+_STEPS = {
+    *("new_empty", "new_full", "zeros", "randint", "contiguous", "to", "copy_", "__setitem__", "sum"),
+    *("__getitem__", "as_strided", "expand", "squeeze", "unflatten"),
+}
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, script: Script) -> None:
+        super().__init__()
+        self.script = script
+        self.has_own_steps = False
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        result = function(*arguments, **keywords)
+        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+        if name in _STEPS:
+            self.script.add(function, arguments, keywords, result)
+        elif name not in _QUESTIONS:
+            self.script.is_spoilt = True
+        return result
+
+
+class _Current(threading.local):
+    recorder: _Recorder | None = None
+
+
+_current = _Current()
+
+
+def record(
+    function: Callable[..., _Result], arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[_Result, Callable[..., _Result] | None]:
+    """The call's result, and if possible a function that repeats it. That takes the keywords' values by position."""
+    recorder = _Recorder(Script((*arguments, *keywords.values())))
+    _current.recorder = recorder
+    try:
+        with recorder:
+            result = function(*arguments, **keywords)
+    finally:
+        _current.recorder = None
+    # Without a step of its own, the call ran on plain PyTorch, whose links to autograd no mode can see.
+    return result, recorder.script.finish(result) if recorder.has_own_steps else None
+
+
+def is_recording() -> bool:
+    return _current.recorder is not None
+
+
+def as_one_step(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Calls a function that a replay must call too. It may reach tensors only through its arguments."""
+    if (recorder := _current.recorder) is None:
+        return function(*arguments)
+    _current.recorder = None
+    try:
+        with torch.overrides._pop_mode_temporarily():
+            result = function(*arguments)
+    finally:
+        _current.recorder = recorder
+    recorder.has_own_steps = True
+    recorder.script.add(function, arguments, {}, result)
+    return result
