@@ -1,6 +1,6 @@
 """The two passes as `torch.library` ops. A tracer sees neither their transfers nor the work that differs by rank."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from attnkern.distributed import passes
 from attnkern.distributed.agreement import check_agreement
 from attnkern.distributed.ring import Ring
 from attnkern.distributed.schedule import Sharding, steps_of
-from attnkern.ops.shared import OUTCOME, describe, library, refuse_second_derivative
+from attnkern.ops.shared import OUTCOME, describe, library, refuse_second_derivative, register
 from attnkern.problem import Outcome, Problem
 
 _CALL = (
@@ -67,12 +67,8 @@ def _backward(out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, *fi
     return passes.backward(Call(*fields).work(), Outcome(out, lse, d_out, d_lse))[:4]
 
 
-def _register(schema: str, run: Callable[..., Any], describe: Callable[..., Any]) -> Any:
-    # The tag keeps the op out of Inductor's CUDA graphs, which would not repeat what it does on the host.
-    name = library.define(schema, tags=(torch.Tag.cudagraph_unsafe,))
-    library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"attnkern::{name}", describe, lib=library)
-    return getattr(torch.ops.attnkern, name).default
+# The tag keeps an op out of Inductor's CUDA graphs, which would not repeat what it does on the host.
+_register = partial(register, tags=(torch.Tag.cudagraph_unsafe,))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
