@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from attnkern import registry, replay
@@ -172,6 +173,17 @@ def test_a_replay_follows_the_stream_into_a_cuda_graph():
     v.neg_()
     graph.replay()
     oracle.check(*result, q, k, v, **options)
+
+
+@pytest.mark.gpu
+def test_a_replay_calls_tritons_launch_hooks(monkeypatch):
+    q, k, v, options = SMALL.inputs()
+    _until_recorded(lambda: attend(TUNED, q, k, v, **options))
+    names = []
+    monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", lambda launch: names.append(launch.get()["name"]))
+    with _only_replays():
+        attend_and_check(TUNED, q, k, v, **options)
+    assert names == ["hopper_forward"]
 
 
 def _doubled(tensor):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attnkern import dropout, replay
 from attnkern.problem import Problem
-from attnkern.triton import splats
+from attnkern.triton import direct, splats
 from attnkern.triton.card import INTERPRETED
 from attnkern.triton.device.dropout import Dropout
 from attnkern.triton.device.scoring import LEAST_UNIT, PerHead, Scoring
@@ -50,8 +50,7 @@ class Launch(NamedTuple):
         return self.kernel.run(grid=(self.programs,), warmup=True, enable_fp_fusion=True, **self.arguments)
 
     def _launcher(self) -> Callable[..., None]:
-        """Takes arguments like these by position, and does not look the kernel up again."""
-        return (self.kernel if INTERPRETED else self.compile())[self.programs, 1, 1]
+        return self.kernel[(self.programs,)] if INTERPRETED else direct.launcher(self.compile(), self.programs)
 
 
 class Plan(NamedTuple, Generic[Results]):
