@@ -219,6 +219,15 @@ MODS_BUILD_GPU = Grid(
 
 MODS_MEMORY_GPU = Grid(device="cuda", pass_=Pass.BOTH, cases=("mod-document-16384",), variants=(DEFAULT, "triton_tma"))
 
+HOST_FORWARD_GPU = Grid(
+    device="cuda",
+    cases=("small-causal-256", "small-causal-1024", "small-decode", "small-mod-document-256"),
+    variants=(DEFAULT,),
+    default=cross(["small-causal-256"], [DEFAULT]),
+)
+
+HOST_TRAINING_GPU = Grid(device="cuda", pass_=Pass.BOTH, cases=("small-causal-256",), variants=(DEFAULT,))
+
 LIMITS_GPU, LIMITS_CPU = (
     Grid(device=device, cases=tuple(LIMITS[device]), variants=("torch",), default=cross(LIMITS[device], ["torch"]))
     for device in ("cuda", "cpu")
@@ -257,6 +266,8 @@ GRIDS = {
     "mods.BuildGpu": MODS_BUILD_GPU,
     "mods.MemoryGpu": MODS_MEMORY_GPU,
     "mods.Cpu": MODS_CPU,
+    "host.ForwardGpu": HOST_FORWARD_GPU,
+    "host.TrainingGpu": HOST_TRAINING_GPU,
     "compiled.Sm90": COMPILED_SM90,
     "compiled.BackwardSm90": COMPILED_BACKWARD_SM90,
     "compiled.DecodeSm90": COMPILED_DECODE_SM90,
