@@ -93,6 +93,7 @@ class HopperBackwardSettings(NamedTuple):
 
 HOPPER_BACKWARD: Mapping[HeadDims, HopperBackwardSettings] = {
     (64, 64): HopperBackwardSettings(64, 64, rows=128, keys=128),
+    (96, 96): HopperBackwardSettings(96, 96, rows=64, keys=128),
     (128, 128): HopperBackwardSettings(128, 128, rows=64, keys=128),
     (192, 128): HopperBackwardSettings(192, 128, rows=64, keys=128, in_series=True),
     (192, 192): HopperBackwardSettings(192, 192, rows=64, keys=64),
@@ -104,7 +105,7 @@ def hopper_backward_settings(problem: Problem) -> HopperBackwardSettings:
     settings = look_up(problem, HOPPER_BACKWARD)
     if _loaded_bytes(problem):
         # Beside the tile that a score function loads, two results would make ptxas serialise every product.
-        return settings._replace(rows=64, in_series=settings.in_series or settings.columns == 128)
+        return settings._replace(rows=64, in_series=settings.in_series or settings.columns in (96, 128))
     # These keep a second number for each weight, and 128 queries would spill.
     is_curved = problem.softcap is not None or (problem.mods is not None and has_slope(problem.mods.score))
     return settings._replace(rows=64) if is_curved or problem.dropout_p else settings

@@ -12,7 +12,7 @@ from attnkern.triton.device.lists import block_at, turn_of
 from attnkern.triton.device.masking import seen_blocks, transposed
 from attnkern.triton.device.schedule import tile_count
 from attnkern.triton.hopper.backward.work import KeyTile, Work, entries_of, locate, workspace_block
-from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE_ROWS, scrambled
+from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE_COLUMNS, PIECE_ROWS, scrambled
 from attnkern.triton.hopper.barriers import DQ_FREE, DQ_FULL, WARP, WARPGROUP, arrive, sync
 from attnkern.triton.hopper.queue import receive
 from attnkern.triton.hopper.versions import tma_add
@@ -22,7 +22,8 @@ from attnkern.triton.hopper.versions import tma_add
 def hand_over(work: Work, piece: gl.tensor, INDEX: gl.constexpr) -> None:
     """Called by the consumer."""
     sync(DQ_FREE + INDEX, WARPGROUP + WARP)
-    work.dq.index(INDEX).store(scrambled(piece))
+    rows = scrambled(piece)
+    work.dq.index(INDEX).slice(0, rows.shape[0]).store(rows)
     fence_async_shared()
     arrive(DQ_FULL + INDEX, WARPGROUP + WARP)
 
@@ -49,11 +50,15 @@ def add_pieces(work: Work, INDEX: gl.constexpr) -> None:
 @gluon.jit
 def _add_block(work: Work, block: gl.tensor, turn: gl.tensor, INDEX: gl.constexpr) -> None:
     space = work.workspace
+    BLOCK_ROWS: gl.constexpr = work.sums // PIECE_COLUMNS
+    BOX_ROWS: gl.constexpr = space.dq_sum.block_shape[0]
     if space.turns is not None:
         _wait_for_turn(space.turns + block * CONSUMERS + INDEX, turn)
     for piece in gl.static_range(INDEX, work.pieces, CONSUMERS):
         sync(DQ_FULL + INDEX, WARPGROUP + WARP)
-        tma_add(space.dq_sum, [(block * work.pieces + piece) * PIECE_ROWS, 0], work.dq.index(INDEX))
+        for row in gl.static_range(0, min(PIECE_ROWS, BLOCK_ROWS - piece * PIECE_ROWS), BOX_ROWS):
+            corner = [block * BLOCK_ROWS + piece * PIECE_ROWS + row, 0]
+            tma_add(space.dq_sum, corner, work.dq.index(INDEX).slice(row, BOX_ROWS))
         tma.store_wait(0)
         arrive(DQ_FREE + INDEX, WARPGROUP + WARP)
     if space.turns is not None:

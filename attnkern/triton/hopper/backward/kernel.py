@@ -13,7 +13,14 @@ from attnkern.triton.hopper.backward.adder import add_pieces
 from attnkern.triton.hopper.backward.consumer import consume
 from attnkern.triton.hopper.backward.producer import produce
 from attnkern.triton.hopper.backward.work import Work, Workspace
-from attnkern.triton.hopper.backward.workspace import CONSUMERS, PLACE_PARAMETERS, SIDE
+from attnkern.triton.hopper.backward.workspace import (
+    CONSUMERS,
+    PIECE,
+    PIECE_COLUMNS,
+    PIECE_ROWS,
+    PLACE_PARAMETERS,
+    SIDE,
+)
 from attnkern.triton.hopper.barriers import D_OUT_FREE, Q_FREE, TILE_K_FREE, TILE_V_FREE, WARP, WARPGROUP
 from attnkern.triton.hopper.descriptors import parts
 from attnkern.triton.hopper.queue import allocate_queue
@@ -61,10 +68,11 @@ def hopper_backward(
     DIM_V: gl.constexpr,
     ROWS: gl.constexpr,
     KEYS: gl.constexpr,
-    PIECES: gl.constexpr,
+    SUMS: gl.constexpr,
     D_OUT_STAGES: gl.constexpr,
     IN_SERIES: gl.constexpr,
 ) -> None:
+    gl.static_assert(ROWS == SIDE or SUMS // ROWS % SIDE == 0, "only the last piece of a block can be narrow")
     # Not assigned to a name first: Triton would turn its constants into run-time values.
     _run_roles(
         Work(
@@ -76,7 +84,7 @@ def hopper_backward(
             d_out=allocate_ring(parts(d_out, d_out_tail), SLOTS=D_OUT_STAGES, READERS=CONSUMERS, FIRST_FREE=D_OUT_FREE),
             terms=allocate_buffer(terms, _STAGES),
             d_scores=gl.allocate_shared_memory(q.dtype, [2, CONSUMERS * SIDE, ROWS], gl.NVMMASharedLayout(128, 16)),
-            dq=allocate_buffer(dq_sum, CONSUMERS),
+            dq=gl.allocate_shared_memory(gl.float32, [CONSUMERS, PIECE_ROWS, PIECE_COLUMNS], dq_sum.layout),
             dk=Target(dk, seq_k, heads, DIM),
             dv=Target(dv, seq_k, heads, DIM_V),
             workspace=Workspace(terms, dq_sum, turns, first_head, blocks_per_head),
@@ -91,7 +99,8 @@ def hopper_backward(
             right=right,
             rows=ROWS,
             keys=KEYS,
-            pieces=PIECES,
+            sums=SUMS,
+            pieces=(SUMS + PIECE - 1) // PIECE,
             in_series=IN_SERIES,
         )
     )

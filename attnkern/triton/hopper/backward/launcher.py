@@ -1,5 +1,6 @@
 """The launches of the Hopper backward pass. Each round prepares the workspace, runs the main kernel and finishes dQ."""
 
+import math
 from functools import partial
 
 import torch
@@ -10,7 +11,7 @@ from attnkern.triton.card import Card
 from attnkern.triton.dealing import SCHEDULE_PARAMETERS, deal_key_tiles, deal_tiles
 from attnkern.triton.hopper.backward import workspace
 from attnkern.triton.hopper.backward.kernel import hopper_backward
-from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS, PIECE_ROWS
+from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS
 from attnkern.triton.hopper.descriptors import descriptors, unswizzled
 from attnkern.triton.launch import Launch, Plan, block_width, column_parts, dropout_of, register_limit, scoring_of
 from attnkern.triton.mods.gradients import with_captured_gradients
@@ -33,13 +34,13 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     key_deal = deal_key_tiles(problem, keys, splits, card.multiprocessors, "sections", laps)
     listed = listed_mods(problem, card, key_deal, rows, keys, of_keys=True, turns=problem.deterministic)
 
-    blocks_per_head, pieces = workspace.blocks_per_head(problem, rows), rows * settings.columns // PIECE.value
+    blocks_per_head, sums = workspace.blocks_per_head(problem, rows), rows * settings.columns
     group = problem.group // splits
-    bytes_per_head = group * blocks_per_head * pieces * PIECE.value * torch.float32.itemsize
+    bytes_per_head = group * blocks_per_head * sums * torch.float32.itemsize
     rounds = workspace.rounds(key_deal, bytes_per_head, card.multiprocessors)
     blocks = rounds[0].heads * group * blocks_per_head
     new = partial(problem.q.new_empty, dtype=torch.float32)
-    terms, dq_sum = new(blocks * 2 * rows), new((blocks * pieces * PIECE_ROWS.value, PIECE_COLUMNS.value))
+    terms, dq_sum = new(blocks * 2 * rows), new((blocks * sums // PIECE_COLUMNS.value, PIECE_COLUMNS.value))
     turns = new(blocks * CONSUMERS.value, dtype=torch.int32) if problem.deterministic else None
     claimed = new(1, dtype=torch.int32)
     delta = None if problem.sinks is None else problem.new_lse()
@@ -51,7 +52,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "blocks_per_head": blocks_per_head,
         **{name: query_deal.arguments[name] for name in (*SCHEDULE_PARAMETERS, "directory")},
         "ROWS": rows,
-        "PIECES": pieces,
+        "SUMS": sums,
         "num_warps": 8,
     }
     before = {
@@ -73,7 +74,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "dk": targets.dk,
         "dv": targets.dv,
         "terms": unswizzled(terms, [2 * rows]),
-        "dq_sum": unswizzled(dq_sum, [PIECE_ROWS.value, PIECE_COLUMNS.value]),
+        "dq_sum": unswizzled(dq_sum, [math.gcd(sums, PIECE.value) // PIECE_COLUMNS.value, PIECE_COLUMNS.value]),
         "turns": turns,
         "claimed": claimed,
         "blocks_per_head": blocks_per_head,
@@ -86,7 +87,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "DIM_V": problem.dim_v,
         "ROWS": rows,
         "KEYS": keys,
-        "PIECES": pieces,
+        "SUMS": sums,
         "D_OUT_STAGES": settings.d_out_stages,
         "IN_SERIES": settings.in_series,
         "num_warps": 4,

@@ -47,7 +47,8 @@ def start_late_piece(work: Work, ticket: gl.tensor, PIECE: gl.constexpr, INDEX: 
         INDEX * SIDE if work.keys == SIDE else 0, work.keys
     )
     by_query = d_scores.slice(PIECE // len(panels) * SIDE, SIDE, dim=1).permute((1, 0))
-    return warpgroup_mma(by_query, panels[PIECE % len(panels)], zeros(SIDE), use_acc=False, is_async=True)
+    panel = panels[PIECE % len(panels)]
+    return warpgroup_mma(by_query, panel, zeros(panel.shape[1]), use_acc=False, is_async=True)
 
 
 @gluon.jit
@@ -76,5 +77,5 @@ def _panels(tile: gl.tuple) -> gl.tuple:
     panels: gl.tuple = ()
     for part in gl.static_range(len(tile)):
         for column in gl.static_range(0, gl.constexpr(tile[part].shape[1]), SIDE):
-            panels += (tile[part].slice(column, SIDE, dim=1),)
+            panels += (tile[part].slice(column, min(SIDE, tile[part].shape[1]), dim=1),)
     return panels

@@ -52,6 +52,7 @@ class Work(NamedTuple):
     right: gl.tensor
     rows: gl.constexpr
     keys: gl.constexpr
+    sums: gl.constexpr  # in a block of dQ
     pieces: gl.constexpr
     in_series: gl.constexpr
 

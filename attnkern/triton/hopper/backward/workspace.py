@@ -1,8 +1,9 @@
 """The float32 memory in which dQ is summed, with the kernels that run before and after the main one.
 
 It is laid out in blocks of one head's ROWS queries, so that TMA moves a block without bounds. A block has its terms
-(the offsets of its weights, then delta), a deterministic turn for each consumer, and its dQ in pieces of 64 x 64.
-The numbers of a piece lie in the order in which a warpgroup holds them, which spares shared memory bank conflicts.
+(the offsets of its weights, then delta), a deterministic turn for each consumer, and its dQ in pieces of 64 x 64,
+of which the last may be half as wide. The numbers of a piece lie in the order in which a warpgroup holds them, which
+spares shared memory bank conflicts.
 
 A large dense problem takes several rounds, each of which has the workspace for some of the batch's heads.
 """
@@ -23,7 +24,7 @@ from attnkern.triton.device.tiles import Pointers, load_tile, store_tile
 CONSUMERS = tl.constexpr(2)
 SIDE = tl.constexpr(64)
 PIECE = tl.constexpr(64 * 64)
-# A piece as TMA sees it, whose rows are at most 256 long.
+# A whole piece as TMA sees it, whose rows are at most 256 long.
 PIECE_ROWS, PIECE_COLUMNS = tl.constexpr(16), tl.constexpr(256)
 MOST_BYTES = 512 << 20
 # Tiles of a round for each multiprocessor. With fewer, many would stand idle at its end, and speed comes before memory.
@@ -75,7 +76,8 @@ def first_block(
 @triton.jit
 def scrambled(piece: tl.tensor) -> tl.tensor:
     """A row is (warp, half, quad) and a column is (eighth, lane, pair). A thread holds whole halves and pairs."""
-    return piece.reshape(4, 2, 8, 8, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(PIECE_ROWS, PIECE_COLUMNS)
+    axes = piece.reshape(4, 2, 8, piece.shape[1] // 8, 4, 2)
+    return axes.permute(3, 0, 2, 4, 1, 5).reshape(SIDE * piece.shape[1] // PIECE_COLUMNS, PIECE_COLUMNS)
 
 
 @triton.jit
@@ -106,7 +108,7 @@ def prepare_workspace(
     seq_k: tl.tensor,
     directory: "tl.tensor | None",
     ROWS: tl.constexpr,
-    PIECES: tl.constexpr,
+    SUMS: tl.constexpr,  # of a block
 ) -> None:
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
     if not is_spare(schedule):
@@ -119,8 +121,8 @@ def prepare_workspace(
         block = (first_block(schedule, sequence, head, 1, first_head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)
         tl.store(terms + block * (2 * ROWS) + down, load_offset(lse, index, inside))
         tl.store(terms + block * (2 * ROWS) + ROWS + down, row_delta)
-        for piece in tl.static_range(PIECES):
-            tl.store(dq_sum + (block * PIECES + piece) * PIECE + tl.arange(0, PIECE), 0.0)
+        for first in tl.static_range(0, SUMS, PIECE):
+            tl.store(dq_sum + block * SUMS + first + tl.arange(0, min(PIECE, SUMS - first)), 0.0)
         if turns is not None:
             tl.store(turns + block * CONSUMERS + tl.arange(0, CONSUMERS), 0)
         if delta is not None:
@@ -145,13 +147,13 @@ def finish_query_gradient(
     seq_k: tl.tensor,
     directory: "tl.tensor | None",
     ROWS: tl.constexpr,
-    PIECES: tl.constexpr,
+    SUMS: tl.constexpr,  # of a block
 ) -> None:
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
     if not is_spare(schedule):
         sequence, head, row = tile_in_sections(schedule, tl.program_id(0), ROWS, first_head)
         block = (first_block(schedule, sequence, head, 1, first_head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)
         index = tl.arange(0, ROWS * dq.block_dim)
-        pieces = tl.load(dq_sum + block * (PIECES * PIECE) + index, index < PIECES * PIECE)
+        pieces = tl.load(dq_sum + block * SUMS + index, index < SUMS)
         narrow = (pieces * (scale * sequence.poison)).to(dq.base.dtype.element_ty)
         store_tile(dq, sequence.queries, head, row, _unscrambled(narrow, ROWS, dq.block_dim))
