@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+from triton.language.extra.cuda import gdc_wait
 
 from attnkern.triton.dealing import SIZE_PARAMETERS
 from attnkern.triton.device.dropout import Dropout
@@ -109,6 +110,7 @@ def hopper_backward(
 @gluon.jit
 def _run_roles(work: Work) -> None:
     fence_async_shared()
+    gdc_wait()
     gl.warp_specialize(
         [
             (consume, (work, 0)),

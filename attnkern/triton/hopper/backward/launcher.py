@@ -23,6 +23,7 @@ _SMALL_RESIDENT = 8
 # Tiles in a section, for each multiprocessor. Few heads at a time keep their Q, dO and dQ in the L2 cache. More heads
 # start the tiles of one head further apart, so that each finds its deterministic turn already there.
 _SECTION, _DETERMINISTIC_SECTION = 0.5, 3.0
+_EARLY_START = {"launch_pdl": True}
 
 
 def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
@@ -100,8 +101,8 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         key_tiles, of_keys = key_deal.part(first, heads)
         launches += (
             Launch(workspace.prepare_workspace, query_tiles, before | by_block | of_queries),
-            Launch(hopper_backward, min(key_tiles, card.multiprocessors), main | of_keys),
-            Launch(workspace.finish_query_gradient, query_tiles, after | by_block | of_queries),
+            Launch(hopper_backward, min(key_tiles, card.multiprocessors), main | of_keys | _EARLY_START),
+            Launch(workspace.finish_query_gradient, query_tiles, after | by_block | of_queries | _EARLY_START),
         )
     collect = partial(targets.collect, problem.sinks, outcome.lse, delta)
     return with_captured_gradients(Plan(tuple(launches), collect), problem, outcome, card)

@@ -5,6 +5,8 @@ It is laid out in blocks of one head's ROWS queries, so that TMA moves a block w
 of which the last may be half as wide. The numbers of a piece lie in the order in which a warpgroup holds them, which
 spares shared memory bank conflicts.
 
+The main kernel and the last start while the one before them is ending. `gdc_wait` returns once that has ended.
+
 A large dense problem takes several rounds, each of which has the workspace for some of the batch's heads.
 """
 
@@ -13,6 +15,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attnkern.problem import Problem
 from attnkern.triton.dealing import SCHEDULE_PARAMETERS, Deal
@@ -111,6 +114,7 @@ def prepare_workspace(
     SUMS: tl.constexpr,  # of a block
 ) -> None:
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    gdc_launch_dependents()
     if not is_spare(schedule):
         tile = tile_in_sections(schedule, tl.program_id(0), ROWS, first_head)
         sequence, head, row = tile
@@ -150,6 +154,7 @@ def finish_query_gradient(
     SUMS: tl.constexpr,  # of a block
 ) -> None:
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    gdc_wait()
     if not is_spare(schedule):
         sequence, head, row = tile_in_sections(schedule, tl.program_id(0), ROWS, first_head)
         block = (first_block(schedule, sequence, head, 1, first_head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)
