@@ -9,7 +9,15 @@ import triton
 import triton.language as tl
 
 from attnkern.triton.dealing import deal_tiles
-from attnkern.triton.device.schedule import Schedule, is_spare, step_count, tile_at, tile_count, tile_in_sections
+from attnkern.triton.device.schedule import (
+    Schedule,
+    is_spare,
+    step_count,
+    tile_at,
+    tile_count,
+    tile_in_sections,
+    tile_with_last_section,
+)
 from attnkern.validation import validate, validate_packed
 from tests.support.cases import require
 from tests.support.machine import DEVICE, HALF
@@ -95,6 +103,26 @@ def test_a_part_of_the_heads_has_their_tiles_alone(first, heads):
     visits = _visits(_dense(3, 3, 2), 3, "sections", (first, heads))
     expected = [(*divmod(head, 3), index) for head in range(first, first + heads) for index in range(2)]
     assert sorted(visit[:3] for visit in visits) == expected
+
+
+@triton.jit(do_not_specialize=["last_heads"])
+def _list_with_last_section(table, last_heads):
+    """Heads 1 to 7 of three sequences of three, with two tiles each, in sections of two heads."""
+    one = tl.full((), 1, tl.int32)
+    schedule = Schedule(3 * one, 7 * one, 2 * one, 0 * one, 2 * one, one, one, None)
+    tile = tile_with_last_section(schedule, tl.program_id(0), 1, one, last_heads)
+    tl.store(table + tl.program_id(0), 10 * (3 * tile.sequence.number + tile.head) + tile.row)
+
+
+@pytest.mark.parametrize(
+    "sections", [[[1], [2, 3], [4, 5], [6, 7]], [[1, 2], [3, 4, 5, 6, 7]], [[1, 2, 3, 4, 5, 6, 7]]], ids=str
+)
+def test_the_last_section_may_be_longer(sections):
+    problem = _dense(1, 1, 1)
+    require("triton_persistent", problem.q, problem.k, problem.v)
+    table = torch.zeros(14, dtype=torch.int32, device=DEVICE)
+    _list_with_last_section[(14,)](table, len(sections[-1]))
+    assert table.tolist() == [10 * head + index for heads in sections for index in (1, 0) for head in heads]
 
 
 @pytest.mark.parametrize("order", ORDERS)

@@ -57,7 +57,7 @@ def _deal(
     if problem.is_packed or problem.is_cached:
         launch, listing, tiles = directory.plan(problem, heads, rows, sorted_tiles, of_keys=of_keys, order=order)
         preparation.append(launch)
-    elif order == "sections" or (tiles_per_head > 1 and _is_uneven(problem)):
+    elif order == "sections" or (tiles_per_head > 1 and is_uneven(problem)):
         sorted_heads = min(all_heads, math.ceil(sorted_tiles / tiles_per_head))
         pairs = (all_heads - sorted_heads) * tiles_per_head // 2 if order == "pairs" else 0
     right = problem.seq_q if problem.right is None else problem.right
@@ -67,7 +67,7 @@ def _deal(
     return Deal(programs, {**sizes, "directory": listing}, tuple(preparation), tiles)
 
 
-def _is_uneven(problem: Problem) -> bool:
+def is_uneven(problem: Problem) -> bool:
     # Most masks are causal at heart, and the order costs the others little.
     if problem.has_mask:
         return True

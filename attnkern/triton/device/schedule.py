@@ -82,6 +82,24 @@ def tile_in_sections(schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr, 
 
 
 @triton.jit
+def tile_with_last_section(
+    schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr, first_head: tl.tensor, last_heads: tl.tensor
+) -> Tile:
+    """As `tile_in_sections` without a directory, but the last section has `last_heads`."""
+    early_heads = schedule.all_heads - last_heads
+    is_last = number >= early_heads * schedule.tiles_per_head
+    passed = tl.where(is_last, early_heads, 0)
+    batch_head, index = _place_in_sections(
+        number - passed * schedule.tiles_per_head,
+        tl.where(is_last, last_heads, early_heads),
+        schedule.tiles_per_head,
+        tl.where(is_last, last_heads, schedule.sorted_heads),
+    )
+    batch, head = divide(first_head + passed + batch_head, schedule.heads)
+    return Tile(dense_sequence(batch, schedule.seq_q, schedule.seq_k), head, index * ROWS)
+
+
+@triton.jit
 def in_cache(tile: Tile, IS_PACKED: tl.constexpr) -> Tile:
     """A directory puts every sequence in a batch of one. In a cache it has its own entry, as do dense queries."""
     number, queries, keys, poison = tile.sequence

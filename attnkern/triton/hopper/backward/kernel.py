@@ -31,7 +31,7 @@ from attnkern.triton.hopper.stores import Target
 _STAGES = gl.constexpr(2)
 
 
-@gluon.jit(do_not_specialize=(*SIZE_PARAMETERS, *PLACE_PARAMETERS, "splits"))
+@gluon.jit(do_not_specialize=(*SIZE_PARAMETERS, *PLACE_PARAMETERS, "last_heads", "splits"))
 def hopper_backward(
     q: gl.tensor,
     q_tail: "gl.tensor | None",
@@ -61,6 +61,7 @@ def hopper_backward(
     seq_q: gl.tensor,
     seq_k: gl.tensor,
     directory: "gl.tensor | None",
+    last_heads: "gl.tensor | None",
     group: gl.tensor,
     splits: gl.tensor,
     left: "gl.tensor | None",
@@ -94,6 +95,7 @@ def hopper_backward(
             dropout=dropout,
             mods=mods,
             schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory),
+            last_heads=last_heads,
             group=group,
             splits=splits,
             left=left,

@@ -8,7 +8,7 @@ import torch
 from attnkern.problem import Gradients, Outcome, Problem
 from attnkern.triton import gradients, tma, tuning
 from attnkern.triton.card import Card
-from attnkern.triton.dealing import SCHEDULE_PARAMETERS, deal_key_tiles, deal_tiles
+from attnkern.triton.dealing import SCHEDULE_PARAMETERS, Deal, deal_key_tiles, deal_tiles, is_uneven
 from attnkern.triton.hopper.backward import workspace
 from attnkern.triton.hopper.backward.kernel import hopper_backward
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS
@@ -23,6 +23,8 @@ _SMALL_RESIDENT = 8
 # Tiles in a section, for each multiprocessor. Few heads at a time keep their Q, dO and dQ in the L2 cache. More heads
 # start the tiles of one head further apart, so that each finds its deterministic turn already there.
 _SECTION, _DETERMINISTIC_SECTION = 0.5, 3.0
+# A longer last section lets uneven tiles end together, as long as its Q, dO and dQ stay in the L2 cache.
+_LAST_SECTION, _LAST_SECTION_BYTES = 2, 32 << 20
 _EARLY_START = {"launch_pdl": True}
 
 
@@ -99,6 +101,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     for first, heads in rounds:
         query_tiles, of_queries = query_deal.part(first * group, heads * group)
         key_tiles, of_keys = key_deal.part(first, heads)
+        of_keys["last_heads"] = _last_heads(problem, key_deal, heads, card)
         launches += (
             Launch(workspace.prepare_workspace, query_tiles, before | by_block | of_queries),
             Launch(hopper_backward, min(key_tiles, card.multiprocessors), main | of_keys | _EARLY_START),
@@ -106,3 +109,12 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         )
     collect = partial(targets.collect, problem.sinks, outcome.lse, delta)
     return with_captured_gradients(Plan(tuple(launches), collect), problem, outcome, card)
+
+
+def _last_heads(problem: Problem, key_deal: Deal, heads: int, card: Card) -> int | None:
+    if problem.is_packed or problem.deterministic or problem.mods is not None:
+        return None
+    tiles_per_head, group, usual = (key_deal.arguments[name] for name in ("tiles_per_head", "group", "sorted_heads"))
+    wanted = math.ceil(_LAST_SECTION * card.multiprocessors / tiles_per_head) if is_uneven(problem) else 0
+    row_bytes = (problem.dim + problem.dim_v) * problem.q.itemsize + problem.dim * torch.float32.itemsize
+    return min(heads, max(usual, min(wanted, _LAST_SECTION_BYTES // (group * problem.seq_q * row_bytes))))

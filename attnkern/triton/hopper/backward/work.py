@@ -12,7 +12,7 @@ from attnkern.triton.device.dropout import Dropout
 from attnkern.triton.device.lists import listed_blocks
 from attnkern.triton.device.masking import Band, seen_blocks, transposed
 from attnkern.triton.device.mods import Mods
-from attnkern.triton.device.schedule import Schedule, first_key, tile_in_sections
+from attnkern.triton.device.schedule import Schedule, first_key, tile_in_sections, tile_with_last_section
 from attnkern.triton.device.scoring import Scoring
 from attnkern.triton.device.sequences import Sequence
 from attnkern.triton.hopper.backward.workspace import first_block
@@ -46,6 +46,7 @@ class Work(NamedTuple):
     dropout: Dropout | None
     mods: Mods | None
     schedule: Schedule
+    last_heads: gl.tensor | None  # None if the last section is like the others
     group: gl.tensor
     splits: gl.tensor
     left: gl.tensor | None
@@ -68,7 +69,10 @@ class KeyTile(NamedTuple):
 
 @gluon.jit
 def locate(work: Work, number: gl.tensor) -> KeyTile:
-    tile = tile_in_sections(work.schedule, number, work.keys, work.workspace.first_head)
+    if work.last_heads is None:
+        tile = tile_in_sections(work.schedule, number, work.keys, work.workspace.first_head)
+    else:
+        tile = tile_with_last_section(work.schedule, number, work.keys, work.workspace.first_head, work.last_heads)
     sequence, key = tile.sequence, first_key(tile, work.keys)
     band = transposed(Band(sequence.queries.length, sequence.keys.length, work.left, work.right))
     first, end = seen_blocks(band, key, work.keys, work.rows)
