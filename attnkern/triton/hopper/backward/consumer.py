@@ -103,8 +103,11 @@ def _differentiate(
     if work.dropout is not None:
         is_kept = kept(work.dropout, stream, (row + across)[None, :], (key + down)[:, None])
         weights, sensitivity = drop(weights, sensitivity, is_kept, work.mods)
-    if work.in_series:
+    # Rounding this early adds error to dQ and dK, but in series there is room for only one number a pair in float32.
+    IS_CROWDED: gl.constexpr = work.scoring.softcap is not None or work.dropout is not None or work.mods is not None
+    if work.in_series and IS_CROWDED:
         weights, sensitivity = narrow(weights, work.k.descriptors[0]), narrow(sensitivity, work.k.descriptors[0])
+    if work.in_series:
         d_weights = _start_weight_gradient(work, ticket, INDEX)
     elif work.rows > WARPGROUP_ROWS:
         # Already satisfied. It ends the basic block, which keeps these many exponentials above the wait below.
@@ -114,7 +117,7 @@ def _differentiate(
     delta = terms.slice(work.rows, work.rows).load(by_query)[None, :]
     d_scores = score_gradient(sensitivity, d_weights, delta, work.dropout, work.mods, weights)
     d_scores = narrow(d_scores, work.k.descriptors[0])
-    return weights if work.in_series else narrow(weights, work.k.descriptors[0]), d_scores
+    return weights if work.in_series and IS_CROWDED else narrow(weights, work.k.descriptors[0]), d_scores
 
 
 @gluon.jit
