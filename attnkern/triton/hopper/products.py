@@ -82,4 +82,17 @@ def lane_sums(weights: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def scale_rows(matrix: gl.tensor, factor: gl.tensor) -> gl.tensor:
-    return matrix * gl.convert_layout(factor, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)[:, None]
+    return matrix * _by_row(factor, matrix)
+
+
+@gluon.jit
+def decay_rows(matrix: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    """`scale_rows` for factors that are mostly 1. Long runs are limited by power, and an idle lane draws less."""
+    UNLESS_ONE: gl.constexpr = "{ .reg .pred needed; setp.neu.f32 needed, $2, 1.0; @needed mul.f32 $0, $0, $2; }"
+    factors = _by_row(factor, matrix)
+    return gl.inline_asm_elementwise(UNLESS_ONE, "=f,0,f", [matrix, factors], gl.float32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def _by_row(factor: gl.tensor, matrix: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(factor, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)[:, None]

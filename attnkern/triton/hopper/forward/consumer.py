@@ -16,6 +16,7 @@ from attnkern.triton.hopper.forward.output import write_tile
 from attnkern.triton.hopper.forward.rows import after_dropout, empty_tile, indices, receive_queries, rows_at, to_scores
 from attnkern.triton.hopper.forward.work import Work, next_place, places
 from attnkern.triton.hopper.products import (
+    decay_rows,
     finish_scores,
     finish_values,
     lane_sums,
@@ -69,7 +70,7 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
             wide_weights = weigh(scores, exponent)
             total = scale_rows(total, decay) + lane_sums(wide_weights)
             weights = narrow(after_dropout(work, rows, wide_weights, block), work.v.buffers[0])
-            acc = [scale_rows(part, decay) for part in acc]
+            acc = [decay_rows(part, decay) for part in acc]
             ticket += 1
         place, step = next_place(work, step, end_place, IS_PRODUCER=False), step + 1
 
