@@ -36,6 +36,8 @@ HOPPER_LONG: Mapping[HeadDims, HopperSettings] = {
     (64, 64): HopperSettings(keys=128, queries_in_registers=False, consumers=3, producer_registers=32),
 }
 LONG_ROW_KEYS = 1536
+# Enough if every query sees that many, and tiles of three consumers pad the queries no more than tiles of two.
+EVEN_ROW_KEYS = 768
 # A producer that gathers or converts needs more registers, and leaves none for a third consumer.
 HOPPER_CACHED: Mapping[HeadDims, HopperSettings] = {
     (128, 128): HopperSettings(keys=128, queries_in_registers=True, producer_registers=56),
@@ -75,11 +77,15 @@ def _hopper_row(problem: Problem) -> HopperSettings:
         return look_up(problem, HOPPER_WIDENING)
     if problem.is_cached:
         return look_up(problem, HOPPER_CACHED)
-    is_long = sum(problem.keys_seen_at_ends) >= 2 * LONG_ROW_KEYS
     # ALiBi makes three consumers slower than two, dropout makes them spill, and mods may do either.
-    if is_long and problem.alibi_slopes is None and not problem.dropout_p and problem.mods is None:
+    if _has_long_rows(problem) and problem.alibi_slopes is None and not problem.dropout_p and problem.mods is None:
         return look_up(problem, HOPPER_LONG, HOPPER)
     return look_up(problem, HOPPER)
+
+
+def _has_long_rows(problem: Problem) -> bool:
+    ends, fits_three = problem.keys_seen_at_ends, not problem.is_packed and -problem.seq_q % 192 <= -problem.seq_q % 128
+    return sum(ends) >= 2 * LONG_ROW_KEYS or (fits_three and min(ends) >= EVEN_ROW_KEYS)
 
 
 class HopperBackwardSettings(NamedTuple):
