@@ -13,11 +13,12 @@ import torch
 
 import attnkern
 from attnkern.offline import compile_attention, compile_backward
+from attnkern.triton import tuning
 from attnkern.triton.hopper.backward import workspace
 from benchmarks.harness.resources import most_usage
 from tests.support.cases import EVERY_OPTION, KERNELS, Case
 from tests.support.machine import INTERPRETED
-from tests.support.settings import SHARED_MEMORY, SM80, SM86, SM90, SM100, backward_rows_for, rows_for, spill_limit
+from tests.support.settings import SHARED_MEMORY, SM80, SM86, SM90, SM100, Row, backward_rows_for, rows_for, spill_limit
 
 CARDS = {
     "hopper": [SM90],
@@ -67,7 +68,11 @@ def _fixed_barriers(kernel):
 
 
 def _builds(compile_pass, variant, capability, halves, switches):
-    for row, options in itertools.product(ROWS[compile_pass](variant, capability), switches):
+    rows = ROWS[compile_pass](variant, capability)
+    if variant == "hopper" and compile_pass is compile_attention:
+        rows = [row._replace(extra_keys=row.extra_keys or 2 * tuning.SHORT_KEYS) for row in rows]
+        rows += [Row(*dims) for dims in tuning.HOPPER_SHORT]
+    for row, options in itertools.product(rows, switches):
         for dtype in [torch.float32] if row.float32 else halves:
             case = row.lengthen(Case(dim=row.dim, dim_v=row.dim_v, dtype=dtype, **options))
             name = f"{compile_pass.__name__}-{variant}-sm_{capability[0]}{capability[1]}-{case}"
@@ -167,7 +172,8 @@ def _count_distinct_kernels(variant):
 
 @pytest.mark.parametrize("variant", KERNELS)
 def test_lengths_and_head_counts_share_one_kernel(without_interpreter, variant):
-    assert without_interpreter(_count_distinct_kernels, variant) == 1
+    # `hopper` has another for few keys.
+    assert without_interpreter(_count_distinct_kernels, variant) == (2 if variant == "hopper" else 1)
 
 
 def _refusal(variant, capability):

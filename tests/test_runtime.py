@@ -173,18 +173,19 @@ def test_new_thread_needs_no_allocator_and_keeps_the_users(variant, case):
 
 
 @pytest.mark.gpu
-@each_variant([Case(300, 300, batch=2, heads=16, sinks=True)], KERNELS)
+@each_variant([Case(300, 400, batch=2, heads=16, sinks=True)], KERNELS)
 def test_all_lengths_share_one_compilation(variant, case, monkeypatch):
     q, k, v, options = case.inputs()
     # No other test has a kernel with float64 sinks, so the first compilation is counted too.
     sinks, compiled = options["sinks"].double(), []
     # The listener also hears of kernels that are read from the cache on disk.
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **event: compiled.append(event["src"].name))
-    for seq_k in range(1, 301):
+    for seq_k in range(1, 401):
         seq_q, heads, batch = 1 + seq_k * 7 % 300, (1, 3, 16)[seq_k % 3], 1 + seq_k // 150 % 2
         parts = (tensor[:batch, :seq, :heads].contiguous() for tensor, seq in ((q, seq_q), (k, seq_k), (v, seq_k)))
         attend(variant, *parts, causal=seq_k % 2 == 0, sinks=sinks[:heads])
-    assert len(compiled) == 1
+    # Here `hopper` takes its kernel for few keys, but for the longest of the calls that are not causal.
+    assert len(compiled) == (2 if variant == "hopper" else 1)
 
 
 @each_variant([Case(40, 70, batch=2, heads=4, kv_heads=2, **EVERY_OPTION)], FORWARD_KERNELS)

@@ -22,6 +22,7 @@ class HopperSettings(NamedTuple):
     queries_in_registers: bool  # spares the scores' product half of its reads from shared memory
     consumers: int = 2  # warpgroups, each with 64 queries of a tile
     producer_registers: int = 24  # of each thread. The consumers share the rest
+    resident: int = 1  # programs on a multiprocessor
 
 
 HOPPER: Mapping[HeadDims, HopperSettings] = {
@@ -38,6 +39,15 @@ HOPPER_LONG: Mapping[HeadDims, HopperSettings] = {
 LONG_ROW_KEYS = 1536
 # Enough if every query sees that many, and tiles of three consumers pad the queries no more than tiles of two.
 EVEN_ROW_KEYS = 768
+# Tried first on up to SHORT_KEYS keys, where a call is mostly waiting for its first and last bytes. Small programs have
+# less to load before they start, and one computes while another waits.
+HOPPER_SHORT: Mapping[HeadDims, HopperSettings] = {
+    (64, 64): HopperSettings(keys=64, queries_in_registers=True, consumers=1, resident=3),
+    (128, 128): HopperSettings(keys=64, queries_in_registers=True, consumers=1, resident=2),
+}
+SHORT_KEYS = 256
+# And on up to twice as many, if the keys that a query sees on average hold no more numbers than this.
+_SHORT_ROW_NUMBERS = 192 * 128
 # A producer that gathers or converts needs more registers, and leaves none for a third consumer.
 HOPPER_CACHED: Mapping[HeadDims, HopperSettings] = {
     (128, 128): HopperSettings(keys=128, queries_in_registers=True, producer_registers=56),
@@ -78,9 +88,18 @@ def _hopper_row(problem: Problem) -> HopperSettings:
     if problem.is_cached:
         return look_up(problem, HOPPER_CACHED)
     # ALiBi makes three consumers slower than two, dropout makes them spill, and mods may do either.
-    if _has_long_rows(problem) and problem.alibi_slopes is None and not problem.dropout_p and problem.mods is None:
-        return look_up(problem, HOPPER_LONG, HOPPER)
-    return look_up(problem, HOPPER)
+    if problem.alibi_slopes is not None or problem.dropout_p or problem.mods is not None:
+        return look_up(problem, HOPPER)
+    if _is_short(problem):
+        return look_up(problem, HOPPER_SHORT, HOPPER)
+    return look_up(problem, HOPPER_LONG, HOPPER) if _has_long_rows(problem) else look_up(problem, HOPPER)
+
+
+def _is_short(problem: Problem) -> bool:
+    """Blocks of another size round differently, so this must not depend on what else is in the batch."""
+    if problem.is_packed or problem.softcap is not None or problem.seq_k > 2 * SHORT_KEYS:
+        return False
+    return problem.seq_k <= SHORT_KEYS or sum(problem.keys_seen_at_ends) // 2 * problem.dim <= _SHORT_ROW_NUMBERS
 
 
 def _has_long_rows(problem: Problem) -> bool:
@@ -253,6 +272,7 @@ def look_up(problem: Problem, *tables: Mapping[HeadDims, Settings], capability: 
 overrides.register(
     HOPPER=HOPPER,
     HOPPER_LONG=HOPPER_LONG,
+    HOPPER_SHORT=HOPPER_SHORT,
     HOPPER_CACHED=HOPPER_CACHED,
     HOPPER_FP8=HOPPER_FP8,
     HOPPER_FP8_DENSE=HOPPER_FP8_DENSE,

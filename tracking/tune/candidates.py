@@ -16,7 +16,7 @@ _LADDERS = {
     "warps": (4, 8),
     "stages": (1, 2, 3, 4, 5),
     "resident": (1, 2, 3, 4),
-    "consumers": (2, 3),
+    "consumers": (1, 2, 3),
     "producer_registers": (24, 32, 40, 56, 72),
     "d_out_stages": (1, 2),
 }
@@ -63,7 +63,7 @@ def _around(
         swept.add(name)
         choices.append([_parsed(name, text, value) for text in typed] if typed else _next_to(value, ladders.get(name)))
     for candidate in map(settings._make, itertools.product(*choices)):
-        if "resident" in settings._fields and "resident" not in swept:
+        if {"resident", "warps"} <= set(settings._fields) and "resident" not in swept:
             # More warps must not halve the registers that a persistent launch leaves each thread.
             resident = min(settings.resident, max(1, settings.resident * settings.warps // candidate.warps))
             candidate = candidate._replace(resident=resident)

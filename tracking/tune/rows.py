@@ -104,14 +104,15 @@ def _any(capability: Capability) -> bool:
 _HOPPER, _SPLIT = ("hopper",), ("split_kv",)
 _GRID, _PERSISTENT = ("triton_tma", "triton"), ("triton_persistent_tma", "triton_persistent")
 _PORTABLE = (*_GRID, *_PERSISTENT)
-# A producer that gathers or converts leaves no registers for a third consumer.
-_CONSUMERS = ("consumers",)
-# It caps the registers of a persistent launch alone, and these tables are timed on a grid.
+# A producer that gathers or converts leaves no registers for a third consumer, or a second program.
+_CONSUMERS = ("consumers", "resident")
+# Two programs of several consumers would spill, and a portable kernel that is timed on a grid does not read it.
 _RESIDENT = ("resident",)
 
 USES = {
-    "HOPPER": Use(_sm90, _HOPPER, shapes.FORWARD),
-    "HOPPER_LONG": Use(_sm90, _HOPPER, shapes.FORWARD),
+    "HOPPER": Use(_sm90, _HOPPER, shapes.FORWARD, fixed=_RESIDENT),
+    "HOPPER_LONG": Use(_sm90, _HOPPER, shapes.FORWARD, fixed=_RESIDENT),
+    "HOPPER_SHORT": Use(_sm90, _HOPPER, shapes.SHORT, fixed=("consumers",)),
     "HOPPER_CACHED": Use(_sm90, _HOPPER, shapes.PREFILL, fixed=_CONSUMERS),
     "HOPPER_FP8": Use(_sm90, _HOPPER, shapes.FP8, ("e4m3",), fixed=_CONSUMERS),
     "HOPPER_FP8_DENSE": Use(_sm90, _HOPPER, shapes.FORWARD, ("e4m3",), fixed=_CONSUMERS),

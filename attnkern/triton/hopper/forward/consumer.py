@@ -37,7 +37,7 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
     no_top, no_total = gl.full_like(down, float("-inf"), dtype=gl.float32), lane_sums(zeros(work.keys))
     tile, top, total, acc = empty_tile(work), no_top, no_total, zero_accumulator(work.v.buffers)
     weights, ticket = narrow(zeros(work.keys), work.v.buffers[0]), 0
-    if NEXT == 0:
+    if NEXT == 0 and work.consumers > 1:
         give_turn(NEXT)
     step = 0
     place, end_place = places(work)
@@ -49,11 +49,13 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
         for entry in range(rows.end - 1, rows.first - 1, -1):
             block, clauses = block_at(work.mods, entry)
             wait(work.k, ticket)
-            take_turn(INDEX)
+            if work.consumers > 1:
+                take_turn(INDEX)
             started_scores = start_scores(queries, tile_of(work.k, ticket))
             wait(work.v, ticket)
             started_values = start_values(weights, tile_of(work.v, ticket), acc)
-            give_turn(NEXT)
+            if work.consumers > 1:
+                give_turn(NEXT)
 
             products = finish_scores(started_scores, started_values)
             scores = to_scores(work, rows, products, entry, block, clauses, ticket)

@@ -53,6 +53,7 @@ def hopper_forward(
     KEYS: gl.constexpr,
     CONSUMERS: gl.constexpr,
     QUERIES_IN_REGISTERS: gl.constexpr,
+    CONSUMER_REGISTERS: gl.constexpr,
     PRODUCER_REGISTERS: gl.constexpr,
     K_WIDTHS: gl.constexpr,  # None unless K and V are a cache
     V_WIDTHS: gl.constexpr,
@@ -98,14 +99,14 @@ def hopper_forward(
             is_packed=PACKED,
         ),
         PRODUCERS,
+        CONSUMER_REGISTERS,
         PRODUCER_REGISTERS,
     )
 
 
 @gluon.jit
-def _run_roles(work: Work, PRODUCERS: gl.constexpr, REGISTERS: gl.constexpr) -> None:
+def _run_roles(work: Work, PRODUCERS: gl.constexpr, CONSUMER_REGISTERS: gl.constexpr, REGISTERS: gl.constexpr) -> None:
     """PRODUCERS counts the producer's threads, and REGISTERS those of each."""
-    CONSUMER_REGISTERS: gl.constexpr = (512 - REGISTERS) // work.consumers // 8 * 8
     fence_async_shared()
     # The first role runs on the launched warps and keeps the registers that the others leave.
     if work.is_fp8:
@@ -113,6 +114,12 @@ def _run_roles(work: Work, PRODUCERS: gl.constexpr, REGISTERS: gl.constexpr) -> 
             [(consume_fp8, (work, 0)), (consume_fp8, (work, 1)), (produce, (work,))],
             worker_num_warps=[4, 4],
             worker_num_regs=[CONSUMER_REGISTERS, REGISTERS],
+        )
+    elif work.consumers == 1:
+        gl.warp_specialize(
+            [(consume, (work, 0)), (produce, (work,))],
+            worker_num_warps=[PRODUCERS // WARP],
+            worker_num_regs=[REGISTERS],
         )
     elif work.consumers == 2:
         gl.warp_specialize(

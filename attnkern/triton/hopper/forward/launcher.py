@@ -25,7 +25,8 @@ def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
     settings = tuning.hopper_settings(problem)
     rows = settings.consumers * WARPGROUP_ROWS.value
     has_queue = _has_queue(problem)
-    deal = deal_tiles(problem, rows, card.multiprocessors, "sections" if has_queue else "pairs")
+    resident = settings.resident * card.multiprocessors
+    deal = deal_tiles(problem, rows, resident, "sections" if has_queue else "pairs")
     listed = listed_mods(problem, card, deal, rows, settings.keys)
     out, lse = problem.new_out(), problem.new_lse()
     is_fp8, least = problem.q.itemsize == 1, least_width(problem)
@@ -33,6 +34,8 @@ def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
     if is_fp8 and widths_v == (256,):
         widths_v = (128, 128)  # Each part's product needs registers beside the whole accumulator.
     swizzle_v = PIECE.value if is_fp8 else 128
+    warpgroups = settings.consumers + 1  # The producer counts as a whole one.
+    registers = register_limit(4 * warpgroups * settings.resident)
     arguments = {
         **descriptors("q", problem.q, WARPGROUP_ROWS.value, widths, problem.is_packed),
         **_source("k", problem, problem.k, settings.keys, widths, 128),
@@ -48,15 +51,16 @@ def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
         "KEYS": settings.keys,
         "CONSUMERS": settings.consumers,
         "QUERIES_IN_REGISTERS": settings.queries_in_registers,
+        "CONSUMER_REGISTERS": (warpgroups * registers - settings.producer_registers) // settings.consumers // 8 * 8,
         "PRODUCER_REGISTERS": settings.producer_registers,
         "V_SWIZZLE": swizzle_v,
         "FP8_KEYS": problem.k.itemsize == 1,
         "PACKED": problem.is_packed,
         "HAS_QUEUE": has_queue,
         "num_warps": 4,
-        "maxnreg": register_limit(4 * (settings.consumers + 1)),  # the producer counts as a whole warpgroup
+        "maxnreg": registers,
     }
-    launch = Launch(hopper_forward, min(deal.programs, card.multiprocessors), arguments)
+    launch = Launch(hopper_forward, min(deal.programs, resident), arguments)
     launches = (*deal.preparation, *listed.launches, launch, *short_launches(problem, card, out, lse))
     return Plan(launches, lambda: (out, lse))
 
