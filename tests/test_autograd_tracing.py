@@ -129,3 +129,12 @@ def test_mixed_dtypes_under_autocast_trace_as_one_graph():
     out = torch.compile(attend, fullgraph=True, backend="aot_eager")(q)
     assert out.dtype == torch.bfloat16
     assert torch.equal(out, attend(q))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+@each_variant([Step(5, 7, heads=1)], MAIN)
+def test_a_jit_trace_follows_its_inputs(variant, case):
+    example, call = case.call().with_leaves(), replace(case, seed=1).call().with_leaves()
+    require_call(variant, call)
+    traced = torch.jit.trace(lambda *qkv: attend(variant, call.with_inputs(*qkv)), example.inputs, check_trace=False)
+    check(backward(Result(*traced(*call.inputs)), call), call)
