@@ -103,8 +103,9 @@ def _differentiate(
     if work.dropout is not None:
         is_kept = kept(work.dropout, stream, (row + across)[None, :], (key + down)[:, None])
         weights, sensitivity = drop(weights, sensitivity, is_kept, work.mods)
-    # Rounding this early adds error to dQ and dK, but in series there is room for only one number a pair in float32.
-    IS_CROWDED: gl.constexpr = work.scoring.softcap is not None or work.dropout is not None or work.mods is not None
+    # Rounding before the second product adds error to dQ and dK. It is done only where an option needs the registers.
+    IS_CHANGED: gl.constexpr = work.scoring.softcap is not None or work.scoring.slopes is not None
+    IS_CROWDED: gl.constexpr = IS_CHANGED or work.dropout is not None or work.mods is not None
     if work.in_series and IS_CROWDED:
         weights, sensitivity = narrow(weights, work.k.descriptors[0]), narrow(sensitivity, work.k.descriptors[0])
     if work.in_series:
