@@ -43,6 +43,8 @@ TRAINING = {"dropout_p": 0.1, "deterministic": True, "return_lse": True}
 ROWS = {compile_attention: rows_for, compile_backward: backward_rows_for}
 # Bytes. These two rows fill the registers, and are still faster than smaller tiles that do not spill.
 HOPPER_SPILLS = {(compile_backward, 64, 64): 16, (compile_backward, 192, 128): 48}
+# With Triton 3.6 alone: one number, which is read outside the loop over the keys.
+HOPPER_SPILLS[compile_attention, 192, 192] = 8
 # The first head of a round takes one more register. The last two rows spill it only with Triton 3.7.
 SPILLS_IN_ROUNDS = {(64, 64): 16, (192, 128): 56, (192, 192): 8, (256, 256): 8}
 
@@ -172,8 +174,8 @@ def _count_distinct_kernels(variant):
 
 @pytest.mark.parametrize("variant", KERNELS)
 def test_lengths_and_head_counts_share_one_kernel(without_interpreter, variant):
-    # `hopper` has another for few keys.
-    assert without_interpreter(_count_distinct_kernels, variant) == (2 if variant == "hopper" else 1)
+    # `hopper` has another for few keys, and one for long rows.
+    assert without_interpreter(_count_distinct_kernels, variant) == (3 if variant == "hopper" else 1)
 
 
 def _refusal(variant, capability):
