@@ -1,10 +1,12 @@
 import fcntl
 import gc
+import inspect
 import logging
 import operator
 import os
 import zlib
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
@@ -45,6 +47,16 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.timeout(HANG_SECONDS * (3 if is_slow_to_compile else 1), method="thread"))
     if ON_GPU:
         items.sort(key=_place)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    result = yield
+    if ON_GPU and pyfuncitem.get_closest_marker("as_if_long") and _parameter(pyfuncitem, "variant") == "hopper":
+        replay.forget()
+        with mock.patch("attnkern.triton.tuning.SHORT_KEYS", 0):
+            pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters})
+    return result
 
 
 def pytest_collection_finish():

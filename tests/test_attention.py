@@ -19,6 +19,8 @@ from tests.support.cases import (
 )
 from tests.support.machine import DEVICE, ON_GPU, OTHER_HALF
 
+pytestmark = pytest.mark.as_if_long
+
 GROUPED = {"batch": 2, "heads": 4, "kv_heads": 2}
 
 OPTIONS = [

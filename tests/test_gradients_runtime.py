@@ -13,6 +13,7 @@ from tests.support.cases import KERNELS, each_variant
 from tests.support.child import Child
 from tests.support.grading import check, check_step, train_and_check
 from tests.support.machine import with_peak_bytes
+from tests.support.replays import until_recorded
 from tests.support.training import (
     EVERY_SWITCH,
     EVERY_TERM,
@@ -85,6 +86,7 @@ def test_training_never_waits_for_the_gpu(variant, case):
     train(variant, call)
     torch.cuda.set_sync_debug_mode("error")
     try:
+        until_recorded(lambda: train(variant, call))
         result = train(variant, call)
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -97,7 +99,7 @@ def _captured(variant, call):
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        train(variant, call)
+        until_recorded(lambda: train(variant, call))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=side):
         result = train(variant, call)
@@ -151,7 +153,7 @@ def test_backward_runs_on_the_stream_of_the_forward_pass(variant, case):
     with torch.cuda.stream(side):
         # The first use of a kernel or a stream may wait for the device, and so hide the fault.
         call.d_out.neg_()
-        train(variant, call)
+        until_recorded(lambda: train(variant, call))
         result = forward(variant, call)
         # A kernel on any other stream would overtake this delay and read the old d_out.
         torch.cuda._sleep(100_000_000)
@@ -223,6 +225,7 @@ def _kernels_loaded_by_each_call(variant, cases):
 @each_variant([Step(), Packed((130,))], MAIN_KERNELS)
 def test_all_lengths_share_the_compilations_of_the_first(variant, case):
     cases = []
+    # At this head dim, all of them are few keys to `hopper`.
     for seq_k in range(1, 301):
         seq_q, heads, count = 1 + seq_k * 7 % 300, (1, 3, 16)[seq_k % 3], (1, 2, 3, 16)[seq_k // 80]
         if isinstance(case, Packed):

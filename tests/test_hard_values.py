@@ -9,6 +9,8 @@ from benchmarks.harness import oracle
 from tests.support.cases import Case, assert_identical, attend, attend_and_check, check_case, each_variant
 from tests.support.machine import DEVICE
 
+pytestmark = pytest.mark.as_if_long
+
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 

@@ -18,6 +18,8 @@ from tests.support.cases import (
 from tests.support.layouts import LAYOUTS, every_second, guarded_results, stored_as, surrounded
 from tests.support.machine import HALF
 
+pytestmark = pytest.mark.as_if_long
+
 PLAIN = Case(70, 97, batch=2, causal=True)
 WITH_OPTIONS = Case(70, 97, batch=2, heads=4, kv_heads=2, **EVERY_OPTION)
 

@@ -21,7 +21,7 @@ from tests.support.formats import E4M3, TWO_GROUPS, Mixed
 from tests.support.grading import train_and_check
 from tests.support.layouts import surrounded
 from tests.support.machine import DEVICE, HALF, ON_GPU, OTHER_HALF
-from tests.support.replays import unreplayed
+from tests.support.replays import unreplayed, until_recorded
 from tests.support.serving import Cached
 from tests.support.training import EVERY_SWITCH, Packed, Step, each_of, train
 
@@ -39,11 +39,6 @@ def _on_this_device(monkeypatch):
     monkeypatch.setattr("attnkern.validation.check_values", lambda problem: None)
 
 
-def _until_recorded(call):
-    for _ in range(replay.CALLS_BEFORE_RECORDING + 1):
-        call()
-
-
 @contextlib.contextmanager
 def _only_replays():
     refuse = {"side_effect": AssertionError("the call was planned again")}
@@ -57,7 +52,7 @@ def _only_replays():
 )
 def test_a_replay_attends_to_its_own_tensors(variant, case):
     q, k, v, options = case.inputs()
-    _until_recorded(lambda: attend(variant, q, k, v, **options))
+    until_recorded(lambda: attend(variant, q, k, v, **options))
     q, k, v, options = replace(case, seed=1).inputs()
     with _only_replays():
         result = attend_and_check(variant, q, k, v, **options)
@@ -71,7 +66,7 @@ def test_a_replay_attends_to_its_own_tensors(variant, case):
 )
 def test_a_training_step_is_replayed(variant, case):
     first, call = case.call(), replace(case, seed=1).call()
-    _until_recorded(lambda: train(variant, first))
+    until_recorded(lambda: train(variant, first))
     with _only_replays():
         result = train(variant, call)
     with unreplayed():
@@ -84,7 +79,7 @@ def test_a_training_step_is_replayed(variant, case):
 )
 def test_a_replay_follows_the_lengths_and_writes_the_cache(variant, case):
     first, call = case.call(), replace(case, seed=1).call()
-    _until_recorded(lambda: serving.serve(variant, first))
+    until_recorded(lambda: serving.serve(variant, first))
     call["cache_seqlens"][0] -= 2
     version = call["k_cache"]._version
     with _only_replays():
@@ -94,7 +89,7 @@ def test_a_replay_follows_the_lengths_and_writes_the_cache(variant, case):
 
 def test_tensors_that_were_one_may_be_several():
     q, k, v, options = replace(SMALL, seq_k=SMALL.seq_q).inputs()
-    _until_recorded(lambda: attend(TUNED, q, q, q, **options))
+    until_recorded(lambda: attend(TUNED, q, q, q, **options))
     attend_and_check(TUNED, q, k, v, **options)
 
 
@@ -134,7 +129,7 @@ def test_tracers_and_the_profiler_still_see_the_op():
             seen.append(op.name())
             return op(*arguments, **keywords or {})
 
-    _until_recorded(lambda: attend(TUNED, q, k, v, **options))
+    until_recorded(lambda: attend(TUNED, q, k, v, **options))
     with Watching():
         attend(TUNED, q, k, v, **options)
     with torch.autograd.profiler.profile() as profile:
@@ -156,7 +151,7 @@ def test_nothing_is_replayed_below_a_frame_that_dynamo_gave_up_on():
 def test_checks_can_be_switched_on_after_a_recording(monkeypatch):
     monkeypatch.undo()
     call = DECODE.call()
-    _until_recorded(lambda: serving.serve(None, call))
+    until_recorded(lambda: serving.serve(None, call))
     monkeypatch.setenv("ATTNKERN_CHECK", "1")
     call["cache_seqlens"] -= 100
     with pytest.raises(ValueError, match="cache_seqlens has"):
@@ -166,7 +161,7 @@ def test_checks_can_be_switched_on_after_a_recording(monkeypatch):
 @pytest.mark.gpu
 def test_a_replay_follows_the_stream_into_a_cuda_graph():
     q, k, v, options = SMALL.inputs()
-    _until_recorded(lambda: attend(TUNED, q, k, v, **options))
+    until_recorded(lambda: attend(TUNED, q, k, v, **options))
     graph = torch.cuda.CUDAGraph()
     with _only_replays(), torch.cuda.graph(graph):
         result = attend(TUNED, q, k, v, **options)
@@ -178,7 +173,7 @@ def test_a_replay_follows_the_stream_into_a_cuda_graph():
 @pytest.mark.gpu
 def test_a_replay_calls_tritons_launch_hooks(monkeypatch):
     q, k, v, options = SMALL.inputs()
-    _until_recorded(lambda: attend(TUNED, q, k, v, **options))
+    until_recorded(lambda: attend(TUNED, q, k, v, **options))
     names = []
     monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", lambda launch: names.append(launch.get()["name"]))
     with _only_replays():

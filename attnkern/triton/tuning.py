@@ -37,7 +37,7 @@ HOPPER_LONG: Mapping[HeadDims, HopperSettings] = {
     (64, 64): HopperSettings(keys=128, queries_in_registers=False, consumers=3, producer_registers=32),
 }
 LONG_ROW_KEYS = 1536
-# Enough if every query sees that many, and tiles of three consumers pad the queries no more than tiles of two.
+# A row is also long if every query sees this many keys, and three consumers pad the queries no more than two.
 EVEN_ROW_KEYS = 768
 # Tried first on up to SHORT_KEYS keys, where a call is mostly waiting for its first and last bytes. Small programs have
 # less to load before they start, and one computes while another waits.
@@ -46,7 +46,7 @@ HOPPER_SHORT: Mapping[HeadDims, HopperSettings] = {
     (128, 128): HopperSettings(keys=64, queries_in_registers=True, consumers=1, resident=2),
 }
 SHORT_KEYS = 256
-# And on up to twice as many, if the keys that a query sees on average hold no more numbers than this.
+# A call on up to twice SHORT_KEYS is also short if its mean keys for a query, times the head dim, are at most this.
 _SHORT_ROW_NUMBERS = 192 * 128
 # A producer that gathers or converts needs more registers, and leaves none for a third consumer.
 HOPPER_CACHED: Mapping[HeadDims, HopperSettings] = {
@@ -96,7 +96,7 @@ def _hopper_row(problem: Problem) -> HopperSettings:
 
 
 def _is_short(problem: Problem) -> bool:
-    """Blocks of another size round differently, so this must not depend on what else is in the batch."""
+    """Smaller blocks round differently, so the size of the batch has no say. Nor do a packed sequence's neighbours."""
     if problem.is_packed or problem.softcap is not None or problem.seq_k > 2 * SHORT_KEYS:
         return False
     return problem.seq_k <= SHORT_KEYS or sum(problem.keys_seen_at_ends) // 2 * problem.dim <= _SHORT_ROW_NUMBERS
