@@ -75,7 +75,10 @@ def test_a_training_step_is_replayed(variant, case):
 
 @each_of(
     ([DECODE], ["split_kv", *ON_A_GPU]),
-    ([replace(DECODE, **TWO_GROUPS, kv_dtype=E4M3, new_dtype=HALF), replace(DECODE, seq_q=(1, 90))], [None] * ON_GPU),
+    (
+        [replace(DECODE, **TWO_GROUPS, kv_dtype=E4M3, new_dtype=HALF), replace(DECODE, seq_q=(1, 90), seq_k=(20, 93))],
+        [None] * ON_GPU,
+    ),
 )
 def test_a_replay_follows_the_lengths_and_writes_the_cache(variant, case):
     first, call = case.call(), replace(case, seed=1).call()
@@ -85,6 +88,15 @@ def test_a_replay_follows_the_lengths_and_writes_the_cache(variant, case):
     with _only_replays():
         serving.serve_and_check(variant, call)
     assert call["k_cache"]._version > version
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_variant_without_kernels_is_unharmed_by_the_recorder(needs_gradient):
+    for seed in range(replay.CALLS_BEFORE_RECORDING + 2):
+        if needs_gradient:
+            train_and_check("torch", replace(STEP, seed=seed).call())
+        else:
+            serving.check_cached("torch", replace(DECODE, seed=seed))
 
 
 def test_tensors_that_were_one_may_be_several():

@@ -1,7 +1,8 @@
 """Watches one call, and writes down what it asks of PyTorch and Triton. Anything unforeseen spoils the recording."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -31,7 +32,9 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
-        result = function(*arguments, **keywords)
+        # If this is an op, what happens inside it is no step of the recording.
+        with _recording_with(None):
+            result = function(*arguments, **keywords)
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         if name in _STEPS:
             self.script.add(function, arguments, keywords, result)
@@ -47,17 +50,22 @@ class _Current(threading.local):
 _current = _Current()
 
 
+@contextlib.contextmanager
+def _recording_with(recorder: _Recorder | None) -> Iterator[None]:
+    before, _current.recorder = _current.recorder, recorder
+    try:
+        yield
+    finally:
+        _current.recorder = before
+
+
 def record(
     function: Callable[..., _Result], arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> tuple[_Result, Callable[..., _Result] | None]:
     """The call's result, and if possible a function that repeats it. That takes the keywords' values by position."""
     recorder = _Recorder(Script((*arguments, *keywords.values())))
-    _current.recorder = recorder
-    try:
-        with recorder:
-            result = function(*arguments, **keywords)
-    finally:
-        _current.recorder = None
+    with _recording_with(recorder), recorder:
+        result = function(*arguments, **keywords)
     # Without a step of its own, the call ran on plain PyTorch, whose links to autograd no mode can see.
     return result, recorder.script.finish(result) if recorder.has_own_steps else None
 
@@ -70,12 +78,8 @@ def as_one_step(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Calls a function that a replay must call too. It may reach tensors only through its arguments."""
     if (recorder := _current.recorder) is None:
         return function(*arguments)
-    _current.recorder = None
-    try:
-        with torch.overrides._pop_mode_temporarily():
-            result = function(*arguments)
-    finally:
-        _current.recorder = recorder
+    with _recording_with(None), torch.overrides._pop_mode_temporarily():
+        result = function(*arguments)
     recorder.has_own_steps = True
     recorder.script.add(function, arguments, {}, result)
     return result
