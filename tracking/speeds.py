@@ -7,13 +7,13 @@ import math
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate  # type: ignore[import-untyped]
 
-from benchmarks.harness.sets import GRIDS, Point
+from benchmarks.harness.sets import DEFAULT, GRIDS, Point
 from tracking import rates
 from tracking.selection import pattern
 from tracking.stored import points_of
@@ -28,10 +28,12 @@ _SPEED_TITLES = {
     "track_ratio_to_bf16": "speed against bf16",
     "track_ratio_to_copy": "share of a copy's bandwidth",
     "track_ratio_to_built_in": "speed against causal=True",
+    "track_ratio_to_sdpa": "speed of the host against SDPA",
 }
 # The title, and the size of the unit.
 _AMOUNTS = {
     "track_build_seconds": ("microseconds to build the block lists", 1e-6),
+    "track_host_seconds": ("microseconds on the host", 1e-6),
     "track_forward_memory": ("MB beyond inputs and results, forward", 1e6),
     "track_training_memory": ("MB beyond inputs and results, both passes", 1e6),
 }
@@ -66,10 +68,7 @@ def against_the_best(ratios: Figures, peers: Sequence[str]) -> tuple[str, str]:
     Every time was taken beside the reference's, so a quotient of two ratios is as free of drift as they are.
     """
     ours = {point: ratio for point, ratio in ratios.items() if point[1] not in peers}
-    rivals = {case: {"reference": 1.0} for case, _ in ours}
-    for (case, variant), ratio in ratios.items():
-        if case in rivals and variant in peers and ratio is not None:
-            rivals[case][variant] = ratio
+    rivals = _rivals(ratios, peers)
     best = {case: min(found, key=found.__getitem__) for case, found in rivals.items()}
     # A peer that was not measured would flatter, so the title counts.
     counts = (f"{peer} (on {sum(peer in found for found in rivals.values())} of {len(rivals)} cases)" for peer in peers)
@@ -79,6 +78,29 @@ def against_the_best(ratios: Figures, peers: Sequence[str]) -> tuple[str, str]:
             for (case, variant), ratio in ours.items()
         }
     )
+
+
+def _rivals(ratios: Figures, peers: Sequence[str]) -> dict[str, dict[str, float]]:
+    """For each case that has another variant, the ratios of the reference and of those peers that were measured."""
+    rivals = {case: {"reference": 1.0} for case, variant in ratios if variant not in peers}
+    for (case, variant), ratio in ratios.items():
+        if case in rivals and variant in peers and ratio is not None:
+            rivals[case][variant] = ratio
+    return rivals
+
+
+def overall(result_file: Path, suites: Iterable[str], cases: re.Pattern[str], peers: Sequence[str]) -> str | None:
+    """The default kernel against the fastest of the reference and `peers`, on the cases that have them all."""
+    pooled: Figures = {}
+    for suite in suites:
+        ratios = _stored(result_file, f"{suite}.track_ratio", cases)
+        kernel = DEFAULT if DEFAULT in GRIDS[suite].variants else "hopper"
+        for case, rivals in _rivals(ratios, peers).items():
+            if (case, kernel) in ratios and rivals.keys() >= set(peers):
+                ratio = ratios[case, kernel]
+                pooled[f"{suite}({case})", DEFAULT] = ratio and ratio / min(rivals.values())
+    title = f"{len(pooled)} cases: speed against the best of {', '.join(('the reference', *peers))}"
+    return f"{title}\n\n{table(pooled)}" if pooled else None
 
 
 def against_one(ratios: Figures, peer: str) -> tuple[str, str]:
@@ -100,11 +122,7 @@ def tables(
     """A title and a table for each figure that the file holds of that suite and those cases."""
 
     def stored(method: str) -> Figures:
-        return {
-            point: value
-            for point, value in read(result_file, f"{suite}.{method}").items()
-            if cases.search(point[0]) and (value is None or not math.isnan(value))
-        }
+        return _stored(result_file, f"{suite}.{method}", cases)
 
     for method, title in _SPEED_TITLES.items():
         if ratios := stored(method):
@@ -121,6 +139,14 @@ def tables(
         yield "peak memory in MiB", _table(_in_units_of(2**20, peaks), ".1f", {})
     if everything and (errors := stored("track_error")):
         yield "relative error", _table(errors, ".2e", {"worst": max})
+
+
+def _stored(result_file: Path, benchmark: str, cases: re.Pattern[str]) -> Figures:
+    return {
+        point: value
+        for point, value in read(result_file, benchmark).items()
+        if cases.search(point[0]) and (value is None or not math.isnan(value))
+    }
 
 
 def _rates(seconds: Figures, suite: str) -> Iterator[tuple[str, str]]:
@@ -152,6 +178,26 @@ def _table(figures: Figures, style: str, summaries: dict[str, Callable[[list[flo
     return tabulate(list(zip(*columns, strict=True)), headers="firstrow", disable_numparse=True)
 
 
+def _sections(arguments: argparse.Namespace) -> list[str]:
+    suites = filter(arguments.suites.search, GRIDS)
+    if arguments.overall:
+        pooled = overall(arguments.result_file, suites, arguments.cases, arguments.best_of)
+        return [pooled] if pooled else []
+    return [
+        f"{suite}: {title}\n\n{text}"
+        for suite in suites
+        for title, text in tables(
+            arguments.result_file,
+            suite,
+            arguments.cases,
+            everything=arguments.all,
+            best_of=arguments.best_of,
+            against=arguments.against,
+        )
+        if arguments.tables.search(title)
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m tracking.speeds", description="Print the stored speeds of each timed suite: higher is faster."
@@ -170,21 +216,12 @@ def main() -> None:
         metavar="PEER",
         help="also print speeds against the fastest of these and the reference",
     )
+    parser.add_argument(
+        "--overall", action="store_true", help="print one table of the default kernel in all the suites"
+    )
     arguments = parser.parse_args()
     try:
-        sections = [
-            f"{suite}: {title}\n\n{text}"
-            for suite in filter(arguments.suites.search, GRIDS)
-            for title, text in tables(
-                arguments.result_file,
-                suite,
-                arguments.cases,
-                everything=arguments.all,
-                best_of=arguments.best_of,
-                against=arguments.against,
-            )
-            if arguments.tables.search(title)
-        ]
+        sections = _sections(arguments)
     except (OSError, ValueError, KeyError, TypeError) as error:
         parser.error(f"{arguments.result_file} is not an asv result file: {error!r}")
     if not sections:

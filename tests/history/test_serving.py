@@ -263,6 +263,25 @@ def test_speeds_are_set_against_the_best_peer_that_was_measured():
     ]
 
 
+def test_the_overall_standing_pools_the_cases_that_have_every_peer(tmp_path):
+    pytest.importorskip("tabulate")
+    from tracking.speeds import overall
+
+    def row(kernel, ratios):
+        return [ratios, [["'a'", "'b'"], [repr(kernel), "'fa4'"]]]
+
+    results = {
+        "forward.Gpu.track_ratio": row("hopper", [0.25, 0.5, 0.1, float("nan")]),
+        "prefill.ModelsForwardGpu.track_ratio": row("default", [2.0, 1.5, 0.125, 1.0]),
+    }
+    path = tmp_path / "commit.json"
+    path.write_text(json.dumps({"result_columns": ["result", "params"], "results": results}))
+    suites = [name.removesuffix(".track_ratio") for name in results]
+    title, *_, mean, worst = overall(path, suites, re.compile(""), ["fa4"]).splitlines()
+    assert (title.split()[0], mean.split()[-1], worst.split()[-1]) == ("3", "2.000", "0.500")
+    assert overall(path, suites, re.compile("c"), ["fa4"]) is None
+
+
 def test_a_decode_prints_bytes_a_second_and_a_prefill_flops(tmp_path):
     pytest.importorskip("tabulate")
     from tracking.speeds import tables
