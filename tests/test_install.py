@@ -42,7 +42,8 @@ def test_the_wheel_is_pure_python_typed_and_licensed(wheel):
         code = {name for name in archive.namelist() if not name.startswith(info)}
         assert "License-Expression: BSD-3-Clause" in archive.read(f"{info}/METADATA").decode().splitlines()
         assert archive.read(f"{info}/licenses/LICENSE") == (ROOT / "LICENSE").read_bytes()
-    assert code == {"attnkern/py.typed", *(str(path.relative_to(ROOT)) for path in ROOT.glob("attnkern/**/*.py"))}
+    sources = (*ROOT.glob("attnkern/**/*.py"), *ROOT.glob("attnkern/triton/tuned/*.json"))
+    assert code == {"attnkern/py.typed", *(str(path.relative_to(ROOT)) for path in sources)}
 
 
 def test_the_readme_example_runs_from_the_wheel(wheel, tmp_path):
