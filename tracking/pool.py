@@ -11,7 +11,8 @@ from pathlib import Path
 from tracking import demands
 from tracking.interpreter import Interpreter, SetupError
 from tracking.messages import Point, Readings, Step
-from tracking.process import WorkerProcess, wait_for_any
+from tracking.process import WorkerProcess
+from tracking.supervised import wait_for_any
 
 WORKERS_VARIABLE = "ATTNKERN_BENCH_WORKERS"
 # A CUDA context and a case of the usual size. Larger ones wait their turn. A card of 80 GB has room for 16.

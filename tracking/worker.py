@@ -1,11 +1,8 @@
 """A process that measures points of one commit on request, so that torch and CUDA start once and not per point."""
 
-import ctypes
 import functools
 import importlib
 import json
-import os
-import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -21,8 +18,7 @@ from benchmarks.harness.sets import GRIDS
 from benchmarks.harness.suite import Skip
 from tracking.checkout import PACKAGE
 from tracking.messages import Missing, Point, Readings, Step, all_missing
-
-_PR_SET_PDEATHSIG = 1
+from tracking.supervised import connect
 
 
 class _OnlyFrom:
@@ -87,14 +83,6 @@ def _alternation(suite: str) -> alternate.Alternation:
     return alternate.Alternation(GRIDS[suite])
 
 
-def _die_with(parent: int) -> None:
-    """A hung worker would otherwise hold the GPU after asv was killed."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        sys.exit()
-
-
 if __name__ == "__main__":
-    _die_with(int(sys.argv[1]))
-    serve(Connection(int(sys.argv[2])), sys.argv[3])
+    connection, (package_root,) = connect()
+    serve(connection, package_root)

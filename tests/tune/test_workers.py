@@ -19,7 +19,7 @@ def test_a_worker_is_kept_until_it_hangs_crashes_or_raises():
         first, second, raised, third, *others = workers.run(jobs)
     assert first == second != third
     assert "ValueError" in raised.reason
-    assert others == [Failure("crashed: exit status 3"), Failure("hung"), 2]
+    assert others == [Failure("the worker died: exit status 3"), Failure("hung"), 2]
 
 
 def test_a_job_has_a_time_limit():
