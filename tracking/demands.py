@@ -6,6 +6,7 @@ from benchmarks.harness.dtypes import ITEMSIZE
 from benchmarks.harness.sets import DEFAULT, GRIDS
 from tracking.messages import Point
 from tracking.rates import LIMIT_SUITES
+from tracking.variants import default_kernel
 
 _BYTES_PER_ELEMENT = 2
 # How many times q, k, v and the output are held. A backward pass adds their gradients and float32 accumulators.
@@ -24,7 +25,7 @@ def team(point: Point) -> tuple[str, ...]:
         return (point.variant,)
     grid, case = GRIDS[point.suite], case_named(point.case)
     # cuDNN builds a plan for each shape in each process. As the reference of our default variant, it has them already.
-    ours = DEFAULT if DEFAULT in grid.variants else "hopper"
+    ours = default_kernel(point.suite)
     variant = ours if point.variant == "cudnn" else point.variant
     if isinstance(case, CacheCase):
         # Heads and queries decide the kernel, and there are too many shapes for one worker to build cuDNN's plans.

@@ -17,6 +17,7 @@ from benchmarks.harness.sets import DEFAULT, GRIDS, Point
 from tracking import rates
 from tracking.selection import pattern
 from tracking.stored import points_of
+from tracking.variants import default_kernel
 
 Figures = dict[Point, float | None]  # None is a failure
 
@@ -94,7 +95,7 @@ def overall(result_file: Path, suites: Iterable[str], cases: re.Pattern[str], pe
     pooled: Figures = {}
     for suite in suites:
         ratios = _stored(result_file, f"{suite}.track_ratio", cases)
-        kernel = DEFAULT if DEFAULT in GRIDS[suite].variants else "hopper"
+        kernel = default_kernel(suite)
         for case, rivals in _rivals(ratios, peers).items():
             if (case, kernel) in ratios and rivals.keys() >= set(peers):
                 ratio = ratios[case, kernel]

@@ -2,6 +2,7 @@
 
 import zlib
 
+from benchmarks.harness.sets import DEFAULT, GRIDS
 from tracking.rates import LIMIT_SUITES
 
 # Other people's kernels, and how a reader knows them.
@@ -41,3 +42,8 @@ def is_ours(suite: str, variant: str) -> bool:
 
 def colour(variant: str) -> str:
     return _COLOURS.get(variant) or _SPARE[zlib.crc32(variant.encode(errors="replace")) % len(_SPARE)]
+
+
+def default_kernel(suite: str) -> str:
+    """The suite's name for what `variant=None` runs on Hopper."""
+    return DEFAULT if DEFAULT in GRIDS[suite].variants else "hopper"
