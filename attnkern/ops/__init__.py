@@ -26,8 +26,6 @@ from attnkern.replay import as_one_step
 
 Append = Callable[[Problem, NewTokens], None]
 
-_WITH_GRADIENTS = Problem._fields.index("sinks") + 1
-
 
 def as_op(variant: str, forward: Forward, backward: Backward, *, replays: bool = False) -> Forward:
     """Registers `torch.ops.attnkern.<variant>_forward` and `_backward`, and returns a function that calls the first."""
@@ -53,8 +51,7 @@ def as_op(variant: str, forward: Forward, backward: Backward, *, replays: bool =
         """The same link for eager calls. The registered one takes time with the square of an op's arguments."""
 
         @staticmethod
-        def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-            fields = inputs[-1]
+        def forward(ctx: Any, *fields: Any) -> tuple[Tensor, Tensor]:
             results = shortcut(*fields)
             save(ctx, fields, results)
             return results
@@ -66,14 +63,9 @@ def as_op(variant: str, forward: Forward, backward: Backward, *, replays: bool =
     def call(problem: Problem) -> tuple[Tensor, Tensor]:
         if problem.mods is not None:
             return with_mods(problem)
-        fields = problem[:-1]
-        # torch.jit.trace would take the tensors in a tuple for constants.
-        if torch.compiler.is_compiling() or torch._C._is_tracing():
-            return op(*fields)
-        if not problem.needs_gradient:
-            return shortcut(*fields)
-        # Autograd spends time on each input, so it is shown only those up to the last that has a gradient.
-        return as_one_step(Attention.apply, *fields[:_WITH_GRADIENTS], fields)
+        if torch.compiler.is_compiling():
+            return op(*problem[:-1])
+        return as_one_step(Attention.apply, *problem[:-1]) if problem.needs_gradient else shortcut(*problem[:-1])
 
     return call
 
