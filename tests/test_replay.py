@@ -222,6 +222,15 @@ def test_only_what_the_signature_settles_is_recorded(function, is_replayed):
     assert len(calls) == (replay.CALLS_BEFORE_RECORDING + 1 if is_replayed else 6)
 
 
+def test_a_replay_allocates_inference_tensors_only_in_that_mode():
+    fast, tensor = replay.replayed(_doubled), torch.ones(3, device=DEVICE)
+    with torch.no_grad():
+        until_recorded(lambda: fast(tensor))
+        with torch.inference_mode():
+            assert fast(tensor).is_inference()
+        assert not fast(tensor).is_inference()
+
+
 def test_recordings_hold_no_tensor_and_are_bounded(monkeypatch):
     monkeypatch.setattr(replay, "MOST_SIGNATURES", 3)
     fast, alive = replay.replayed(_doubled), weakref.WeakValueDictionary()

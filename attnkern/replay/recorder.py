@@ -19,7 +19,7 @@ _QUESTIONS = {
 }
 # It also settles the shapes and strides of their results.
 _STEPS = {
-    *("new_empty", "new_full", "zeros", "randint", "contiguous", "to", "copy_", "__setitem__", "sum"),
+    *("new_full", "zeros", "randint", "contiguous", "to", "copy_", "__setitem__", "sum"),
     *("__getitem__", "as_strided", "expand", "squeeze", "unflatten"),
 }
 
@@ -36,7 +36,11 @@ class _Recorder(TorchFunctionMode):
         with _recording_with(None):
             result = function(*arguments, **keywords)
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
-        if name in _STEPS:
+        if name == "new_empty":
+            # As Inductor's code allocates: without the dispatcher, in under half the time.
+            allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{result.device.type}")
+            self.script.add(allocate, (tuple(result.shape), result.stride(), result.dtype), {}, result)
+        elif name in _STEPS:
             self.script.add(function, arguments, keywords, result)
         elif name not in _QUESTIONS:
             self.script.is_spoilt = True
