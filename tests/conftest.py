@@ -24,7 +24,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from attnkern import replay  # noqa: E402
 from tests.support.child import Child  # noqa: E402
-from tests.support.machine import HANG_SECONDS, INTERPRETED, ON_GPU  # noqa: E402
+from tests.support.machine import DEVICE, HANG_SECONDS, INTERPRETED, ON_GPU  # noqa: E402
 from tests.support.ranks import Ranks  # noqa: E402
 
 if INTERPRETED and find_spec("triton"):
@@ -93,6 +93,13 @@ def _return_gpu_memory():
 def _forget_replays():
     """A test that patches the planning must not be handed an earlier test's launches."""
     replay.forget()
+
+
+@pytest.fixture
+def replays_on_this_device(monkeypatch):
+    monkeypatch.setattr(replay.signature, "DEVICE_TYPE", DEVICE)
+    # The CPU would check the lengths of every call, and so never replay one.
+    monkeypatch.setattr("attnkern.validation.check_values", lambda problem: None)
 
 
 @pytest.fixture

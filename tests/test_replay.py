@@ -21,22 +21,15 @@ from tests.support.formats import E4M3, TWO_GROUPS, Mixed
 from tests.support.grading import train_and_check
 from tests.support.layouts import surrounded
 from tests.support.machine import DEVICE, HALF, ON_GPU, OTHER_HALF
-from tests.support.replays import unreplayed, until_recorded
+from tests.support.replays import TUNED, unreplayed, until_recorded
 from tests.support.serving import Cached
 from tests.support.training import EVERY_SWITCH, Packed, Step, each_of, train
 
-TUNED = "hopper" if ON_GPU else "triton_tma"
+pytestmark = pytest.mark.usefixtures("replays_on_this_device")
 SMALL = Case(causal=True) if ON_GPU else Case(5, 7, heads=1, dim=16, causal=True)
 STEP = Step(causal=True, deterministic=True) if ON_GPU else Step(5, 7, heads=1, dim=16)
 DECODE = Cached(1, (20, 3), append=True, **({} if ON_GPU else {"heads": 1, "dim": 16}))
 ON_A_GPU = (TUNED,) if ON_GPU else ()
-
-
-@pytest.fixture(autouse=True)
-def _on_this_device(monkeypatch):
-    monkeypatch.setattr(signature, "DEVICE_TYPE", DEVICE)
-    # The CPU would check the lengths of every call, and so never replay one.
-    monkeypatch.setattr("attnkern.validation.check_values", lambda problem: None)
 
 
 @contextlib.contextmanager

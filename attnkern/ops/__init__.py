@@ -12,6 +12,7 @@ from attnkern.ops.shared import (
     PROBLEM,
     Backward,
     Forward,
+    backward_needs_its_op,
     by_field,
     describe,
     for_backward,
@@ -58,7 +59,7 @@ def as_op(variant: str, forward: Forward, backward: Backward, *, replays: bool =
 
         backward = staticmethod(derivative)
 
-    with_mods = as_op_with_mods(variant, forward, backward)
+    with_mods = as_op_with_mods(variant, forward, backward, replays=replays)
 
     def call(problem: Problem) -> tuple[Tensor, Tensor]:
         if problem.mods is not None:
@@ -100,8 +101,7 @@ def _pin_offsets(*caches: Tensor) -> None:
 def _derivative(op: Any, shortcut: Callable[..., Any]) -> Callable[..., tuple[Tensor | None, ...]]:
     def derivative(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         problem, outcome, _ = restore(ctx, d_out, d_lse)
-        # With `create_graph`, the op's link is what refuses a second derivative.
-        run = op if torch.compiler.is_compiling() or torch.is_grad_enabled() else shortcut
+        run = op if backward_needs_its_op() else shortcut
         return by_field(Gradients(*run(*outcome, *problem[:-1])), ctx.needs_input_grad)
 
     return derivative

@@ -16,27 +16,30 @@ _MODS = "Tensor[] captured, Tensor? grid, int grid_rows, int grid_keys, str? mas
 _MOD_ARGUMENTS = 6
 
 
-def as_op_with_mods(variant: str, forward: Forward, backward: Backward) -> Forward:
+def as_op_with_mods(variant: str, forward: Forward, backward: Backward, *, replays: bool) -> Forward:
     """Registers `<variant>_mods_forward` and `_mods_backward`. The second returns its Gradients as one list."""
 
     def run_backward(out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Any, wanted: Any, *arguments: Any) -> Any:
         gradients = backward(shared.for_backward(_problem(arguments, wanted)), Outcome(out, lse, d_out, d_lse))
         return [*gradients[:4], *gradients.captured]
 
-    op = shared.register(
+    op, shortcut = shared.register_with_shortcut(
         f"{variant}_mods_forward({_MODS}, {PROBLEM}) -> (Tensor, Tensor)",
         lambda *arguments: forward(_problem(arguments)),
         lambda *arguments: shared.describe(Problem(*arguments[_MOD_ARGUMENTS:])),
+        replays=replays,
     )
-    backward_op = shared.register(
+    backward_op, backward_shortcut = shared.register_with_shortcut(
         f"{variant}_mods_backward({OUTCOME}, int[] wanted, {_MODS}, {PROBLEM}) -> Tensor[]",
         run_backward,
         _describe_backward,
+        replays=replays,
     )
 
     def call_backward_op(problem: Problem, outcome: Outcome) -> Gradients:
         assert problem.mods is not None
-        q, k, v, sinks, *captured = backward_op(*outcome, problem.mods.wanted, *arguments_of(problem))
+        run = backward_op if shared.backward_needs_its_op() else backward_shortcut
+        q, k, v, sinks, *captured = run(*outcome, problem.mods.wanted, *arguments_of(problem))
         return Gradients(q, k, v, sinks, tuple(captured))
 
     def derivative(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
@@ -48,7 +51,7 @@ def as_op_with_mods(variant: str, forward: Forward, backward: Backward) -> Forwa
         op, derivative, setup_context=lambda ctx, inputs, output: _save(ctx, _problem(inputs), output), lib=library
     )
     torch.library.register_autograd(backward_op, shared.refuse_second_derivative, lib=library)
-    through_ops = _linked(lambda problem: op(*arguments_of(problem)), call_backward_op)
+    through_ops = _linked(lambda problem: shortcut(*arguments_of(problem)), call_backward_op)
     directly = _linked(forward, _once(backward))
 
     def call(problem: Problem) -> tuple[Tensor, Tensor]:

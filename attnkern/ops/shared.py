@@ -44,6 +44,11 @@ def register_with_shortcut(
     return op, replayed(run, in_place_of=op) if replays else op
 
 
+def backward_needs_its_op() -> bool:
+    """With `create_graph`, the op's link is what refuses a second derivative."""
+    return torch.compiler.is_compiling() or torch.is_grad_enabled()
+
+
 def for_backward(problem: Problem) -> Problem:
     """PyTorch's switch is read as the pass runs, as its own kernels read it, so no traced graph holds its value."""
     return problem._replace(deterministic=True) if torch.are_deterministic_algorithms_enabled() else problem

@@ -10,10 +10,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from attnkern.replay.recorder import as_one_step, is_recording, record
+from attnkern.replay.recorder import as_one_step, is_recording, looked_up, record
 from attnkern.replay.signature import signature_of
 
-__all__ = ["as_one_step", "forget", "is_recording", "replayed"]
+__all__ = ["as_one_step", "forget", "is_recording", "looked_up", "replayed"]
 
 # Recording takes as long as several calls, and many a shape comes up only once or twice.
 CALLS_BEFORE_RECORDING = 2
@@ -46,9 +46,10 @@ def replayed(
         if is_barred or (signature := signature_of(arguments, keywords)) is None:
             return (function if is_recording() else watched)(*arguments, **keywords)
         key = (function, signature)
-        if (replay := _replays.get(key)) is not None:
-            return replay(*arguments, *keywords.values())
-        return _count_or_record(key, function, arguments, keywords)
+        if (replay := _replays.get(key)) is None:
+            return _count_or_record(key, function, arguments, keywords)
+        result = replay(*arguments, *keywords.values())
+        return function(*arguments, **keywords) if result is NotImplemented else result
 
     # Dynamo keeps its graphs, and counts them against a limit, by code object.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
@@ -65,7 +66,8 @@ def _count_or_record(
     key: Hashable, function: Callable[..., _Result], arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> _Result:
     calls = _calls_so_far.get(key, 0)
-    if calls == CALLS_BEFORE_RECORDING:
+    # What spoilt a recording may have passed, so it is tried again, ever more seldom.
+    if calls >= CALLS_BEFORE_RECORDING and calls.bit_count() == 1:
         result, replay = record(function, arguments, keywords)
     else:
         result, replay = function(*arguments, **keywords), None

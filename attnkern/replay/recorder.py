@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from attnkern.replay.script import Script
 
 _Result = TypeVar("_Result")
+_Found = TypeVar("_Found", bound=tuple[Any, ...])
 
 # A signature settles their answers, so a replay need not ask.
 _QUESTIONS = {
@@ -19,8 +20,8 @@ _QUESTIONS = {
 }
 # It also settles the shapes and strides of their results.
 _STEPS = {
-    *("new_full", "zeros", "randint", "contiguous", "to", "copy_", "__setitem__", "sum"),
-    *("__getitem__", "as_strided", "expand", "squeeze", "unflatten"),
+    *("new_full", "new_zeros", "zeros", "randint", "contiguous", "to", "float", "copy_", "__setitem__"),
+    *("__getitem__", "as_strided", "expand", "squeeze", "unflatten", "view", "detach", "sum", "mul_", "div_"),
 }
 
 
@@ -76,6 +77,20 @@ def record(
 
 def is_recording() -> bool:
     return _current.recorder is not None
+
+
+def looked_up(find: Callable[..., _Found | None], *constants: Any) -> _Found | None:
+    """Asks for what earlier calls have left. Only a call that finds it is recorded, and only such a one is replayed.
+
+    The items of the answer may differ from call to call, and so must not decide what the call goes on to do.
+    """
+    if (recorder := _current.recorder) is None:
+        return find(*constants)
+    if (found := find(*constants)) is None:
+        recorder.script.is_spoilt = True
+    else:
+        recorder.script.add_lookup(find, constants, found)
+    return found
 
 
 def as_one_step(function: Callable[..., _Result], *arguments: Any) -> _Result:

@@ -13,6 +13,9 @@ DEVICE_TYPE = "cuda"
 _ALIGNMENT = 16
 _TENSORS = frozenset((Tensor, torch.nn.Parameter))
 _CONSTANTS = frozenset((bool, int, float, str, torch.dtype, type(None)))
+_SEQUENCES = frozenset((tuple, list))
+# With more, a call is most likely a mistake, such as a list that holds itself.
+_MOST_VALUES = 256
 _swap_frame_hook = _C._dynamo.eval_frame.set_eval_frame
 
 
@@ -22,8 +25,8 @@ def signature_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashab
         return None
     # With their types, since 1, 1.0 and True are equal and do not pass the same checks.
     parts: list[Any] = [*keywords]
-    tensors, addresses = [], []
-    for value in (*arguments, *keywords.values()):
+    values, tensors, addresses = [*arguments, *keywords.values()], [], []
+    for value in values:
         kind = type(value)
         if kind in _CONSTANTS:
             parts += (kind, value)
@@ -39,8 +42,9 @@ def signature_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashab
             parts.append(address % _ALIGNMENT)
             tensors.append(value)
             addresses.append(address)
-        elif kind is tuple and _CONSTANTS.issuperset(kinds := tuple(map(type, value))):
-            parts += (kinds, value)
+        elif kind in _SEQUENCES and len(values) + len(value) <= _MOST_VALUES:
+            parts += (kind, len(value))
+            values += value
         else:
             return None
     if not (tensors and _is_current(tensors[0].device)):

@@ -38,13 +38,12 @@ class Launch(NamedTuple):
 
     def run(self) -> None:
         if replay.is_recording():
-            assert self.then is None, "a replay would leave it out"
             replay.as_one_step(self._launcher(), *(self.arguments[name] for name in self.kernel.arg_names))
-            return
-        # Triton 3.9 warns unless it is told whether to fuse a product with a sum, and later releases will not fuse.
-        self.kernel[(self.programs,)](enable_fp_fusion=True, **self.arguments)
+        else:
+            # Triton 3.9 warns unless it is told whether to fuse a product with a sum, and later releases will not fuse.
+            self.kernel[(self.programs,)](enable_fp_fusion=True, **self.arguments)
         if self.then is not None:
-            self.then()
+            replay.as_one_step(self.then)
 
     def compile(self) -> triton.compiler.CompiledKernel:
         return self.kernel.run(grid=(self.programs,), warmup=True, enable_fp_fusion=True, **self.arguments)

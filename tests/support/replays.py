@@ -1,13 +1,25 @@
 """Replays, for tests that patch what a call plans and for those of the replays themselves."""
 
+import contextlib
 from unittest import mock
 
 from attnkern import replay
 from attnkern.replay import signature
+from attnkern.triton.launch import Launch
+from tests.support.machine import ON_GPU
+
+TUNED = "hopper" if ON_GPU else "triton_tma"
 
 
 def unreplayed():
     return mock.patch.object(signature, "DEVICE_TYPE", None)
+
+
+@contextlib.contextmanager
+def only_replays():
+    refuse = {"side_effect": AssertionError("the call was planned again")}
+    with mock.patch.object(Launch, "run", **refuse):
+        yield
 
 
 def until_recorded(call):

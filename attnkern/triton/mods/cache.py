@@ -2,8 +2,10 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,41 +17,46 @@ MAX_BYTES = 256 << 20
 _LAST_CALL = 1 << 30
 
 
+class _CallNumber(int):
+    """Each is an object of its own, which a recording can tell from an equal constant."""
+
+
+class Use(NamedTuple):
+    """An entry, as one call sees it."""
+
+    lists: Tensor
+    snapshots: tuple[Tensor, ...]
+    call: int
+    keep: Callable[[], None]  # for when the kernels that fill the lists are launched
+
+
 @dataclass
-class Entry:
+class _Entry:
     lists: Tensor
     snapshots: tuple[Tensor, ...]  # of the tensors that the lists were built from
     calls: int = 0  # that have gone on to bring the lists up to date. An interrupted one leaves that to the next
-
-    @property
-    def next_call(self) -> int:
-        return self.calls % _LAST_CALL + 1
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (self.lists, *self.snapshots))
 
 
-_entries: OrderedDict[Hashable, Entry] = OrderedDict()
+_entries: OrderedDict[Hashable, _Entry] = OrderedDict()
 _lock = threading.Lock()
 
 
-def find(key: Hashable) -> Entry | None:
+def find(key: Hashable, device: torch.device) -> Use | None:
+    place = owner(device), key
     with _lock:
-        if key in _entries:
-            _entries.move_to_end(key)
-        return _entries.get(key)
+        if (entry := _entries.get(place)) is None:
+            return None
+        _entries.move_to_end(place)
+    return _use(place, entry)
 
 
-def keep(key: Hashable, entry: Entry, call: int) -> None:
-    """Once the kernels that fill it are launched."""
-    entry.calls = call
-    with _lock:
-        if _entries.get(key) is entry or entry.nbytes > MAX_BYTES:
-            return
-        _entries[key] = entry
-        while len(_entries) > MAX_ENTRIES or sum(kept.nbytes for kept in _entries.values()) > MAX_BYTES:
-            _entries.popitem(last=False)
+def begin(key: Hashable, lists: Tensor, snapshots: tuple[Tensor, ...]) -> Use:
+    """A new entry, for a call that has an `owner`."""
+    return _use((owner(lists.device), key), _Entry(lists, snapshots))
 
 
 def owner(device: torch.device) -> Hashable | None:
@@ -63,3 +70,18 @@ def owner(device: torch.device) -> Hashable | None:
         if is_making_a_graph(device):
             return None
     return device, torch.cuda.current_stream(device).cuda_stream, threading.get_ident()
+
+
+def _use(place: Hashable, entry: _Entry) -> Use:
+    call = _CallNumber(entry.calls % _LAST_CALL + 1)
+    return Use(entry.lists, entry.snapshots, call, partial(_keep, place, entry, call))
+
+
+def _keep(place: Hashable, entry: _Entry, call: int) -> None:
+    entry.calls = call
+    with _lock:
+        if _entries.get(place) is entry or entry.nbytes > MAX_BYTES:
+            return
+        _entries[place] = entry
+        while len(_entries) > MAX_ENTRIES or sum(kept.nbytes for kept in _entries.values()) > MAX_BYTES:
+            _entries.popitem(last=False)

@@ -11,6 +11,7 @@ from torch import Tensor
 from attnkern.mods.builder import Builder
 from attnkern.mods.program import Program
 from attnkern.problem import Problem
+from attnkern.replay import looked_up
 from attnkern.triton.card import Card
 from attnkern.triton.dealing import SIZE_PARAMETERS, Deal
 from attnkern.triton.device.lists import FIRST_ROW, Lists
@@ -67,20 +68,19 @@ def listed_mods(
     lengths = (problem.cu_seqlens_q, problem.cu_seqlens_k, problem.cache_seqlens, problem.cache_leftpad)
     watched = [*(lowered.traced.tensors[slot] for slot in mask.slots), *(t for t in lengths if t is not None)]
     key = _key(problem, watched, mask, shape, down, across, of_keys)
-    found = None if key is None else cache.find(key)
-    entry = found or cache.Entry(
-        problem.q.new_empty(FIRST_ROW.value + shape.rows * shape.width, dtype=torch.int32),
-        () if key is None else new_snapshots(watched),
-    )
-    mods = lowered.mods._replace(lists=Lists(entry.lists, *map(disguise, shape[1:])))
+    use = found = None if key is None else looked_up(cache.find, key, problem.q.device)
+    size = FIRST_ROW.value + shape.rows * shape.width
+    lists = found.lists if found else problem.q.new_empty(size, dtype=torch.int32)
+    if not (found or key is None or cache.owner(problem.q.device) is None):
+        use = cache.begin(key, lists, new_snapshots(watched))
+    mods = lowered.mods._replace(lists=Lists(lists, *map(disguise, shape[1:])))
     if found and not watched:
         return Listed(mods, ())
 
-    call = entry.next_call
-    launches = [watch(watched, entry.snapshots, entry.lists, call)] if entry.snapshots else []
+    launches = [watch(watched, use.snapshots, lists, use.call)] if use and watched else []
     arguments = {
         "mods": mods,
-        "call": call if found else 0,
+        "call": found.call if found else 0,
         **{name: deal.arguments[name] for name in (*SIZE_PARAMETERS, "directory")},
         "DOWN": down,
         "ACROSS": across,
@@ -93,8 +93,8 @@ def listed_mods(
     for counts_turns in (False, True) if turns else (False,):
         programs = min(deal.tiles, _RESIDENT * card.multiprocessors)
         launches.append(Launch(list_blocks, programs, {**arguments, "COUNTS_TURNS": counts_turns}))
-    if key is not None:
-        launches[-1] = launches[-1]._replace(then=functools.partial(cache.keep, key, entry, call))
+    if use:
+        launches[-1] = launches[-1]._replace(then=use.keep)
     return Listed(mods, tuple(launches))
 
 
@@ -116,14 +116,13 @@ def _shape(problem: Problem, mask: Program, down: int, across: int, of_keys: boo
 
 
 def _key(problem: Problem, watched: list[Tensor], *settings: Hashable) -> Hashable | None:
-    """All that the lists depend on but the values of the watched tensors. None if they are not to be kept."""
-    owner = cache.owner(problem.q.device)
-    if owner is None or sum(tensor.numel() * tensor.itemsize for tensor in watched) > MAX_WATCHED_BYTES:
+    """All that the lists depend on but the values of the watched tensors. None if they are never kept."""
+    if sum(tensor.numel() * tensor.itemsize for tensor in watched) > MAX_WATCHED_BYTES:
         return None
     band = (problem.seq_q, problem.seq_k, problem.left, problem.right)
     untiled = short_queries(problem) if leaves_short_requests(problem) else 0
     layout = (problem.is_packed, problem.is_cached, problem.seq_new, untiled)
-    return owner, settings, band, layout, tuple((tensor.shape, tensor.dtype) for tensor in watched)
+    return settings, band, layout, tuple((tensor.shape, tensor.dtype) for tensor in watched)
 
 
 def _grid_arguments(lowered: Lowered, down: int, across: int, of_keys: bool) -> dict[str, Any]:

@@ -1,0 +1,131 @@
+"""A replay of a call with mods follows their closures, their tensors, and the block lists that other calls left."""
+
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attnkern.triton.mods import cache, lists
+from tests.support.cases import assert_identical, attend, attend_and_check
+from tests.support.machine import DEVICE, ON_GPU
+from tests.support.mods import EVERY_MOD, Bias, Modded, check_with, checkers, curved, documents, train_with
+from tests.support.replays import TUNED, only_replays, unreplayed, until_recorded
+from tests.support.serving import Cached, serve, serve_and_check
+from tests.support.training import GROUPED, Packed, Step, each_of
+
+pytestmark = pytest.mark.usefixtures("replays_on_this_device")
+STEP = Step(300, 300, **GROUPED, deterministic=True) if ON_GPU else Step(5, 7, heads=1, dim=16, deterministic=True)
+# Long enough that a mask hides whole blocks.
+LONG = Step(600, 600, **GROUPED) if ON_GPU else Step(9, 300, heads=1)
+DECODE = Cached(1, (20, 3), append=True, **({} if ON_GPU else {"heads": 1, "dim": 16}))
+
+
+@pytest.fixture(autouse=True)
+def _empty_cache(monkeypatch):
+    monkeypatch.setattr(cache, "_entries", type(cache._entries)())
+
+
+@each_of(
+    ([Modded(STEP, *EVERY_MOD), Modded(STEP, checkers), Modded(STEP, Bias("1hqk", torch.bool))], (TUNED,)),
+    ([Modded(Packed((40, 0, 70), (33, 5, 90), **GROUPED, deterministic=True), documents, curved)], (TUNED,) * ON_GPU),
+)
+def test_a_training_step_is_replayed_on_other_tensors(variant, case):
+    first, other = case.call_and_mods(), Modded(replace(case.case, seed=1), *case.recipes).call_and_mods()
+    until_recorded(lambda: train_with(variant, *first))
+    with only_replays():
+        result, gradients = train_with(variant, *other)
+    with unreplayed():
+        expected, expected_gradients = check_with(train_with(variant, *other), *other)
+    assert_identical((*result, *gradients), (*expected, *expected_gradients))
+
+
+@each_of(([Modded(DECODE, documents, curved)], ("split_kv", TUNED)))
+def test_a_decode_is_replayed_on_other_lengths(variant, case):
+    call, _ = case.call_and_mods()
+    until_recorded(lambda: serve(variant, call))
+    call["cache_seqlens"][0] -= 2
+    with only_replays():
+        serve_and_check(variant, call)
+
+
+class InDocuments:
+    """A recorded call whose mask reads `ids`, which begin as one document."""
+
+    def __init__(self):
+        *self.tensors, self.options = LONG.inputs()
+        self.ids = torch.zeros(LONG.seq_k, dtype=torch.int32, device=DEVICE)
+        self.options["mask_mod"] = lambda b, h, q_idx, kv_idx: self.ids[q_idx] == self.ids[kv_idx]
+        until_recorded(self.attend)
+
+    def cut_at(self, key):
+        self.ids.data[:key], self.ids.data[key:] = 0, 1
+
+    def attend(self):
+        return attend(TUNED, *self.tensors, **self.options)
+
+    def check(self):
+        return attend_and_check(TUNED, *self.tensors, **self.options)
+
+
+def test_replays_and_planned_calls_keep_the_same_lists_up_to_date():
+    call = InDocuments()
+    for key, how in ((5, only_replays), (290, unreplayed), (140, only_replays), (0, only_replays)):
+        call.cut_at(key)
+        with how():
+            call.check()
+
+
+def test_a_replay_builds_no_lists_that_are_up_to_date():
+    call = InDocuments()
+    (entry,) = cache._entries.values()
+    call.cut_at(5)
+    with only_replays():
+        for is_built in (True, False, False):
+            call.attend()
+            # The lists begin with the number of the last call that found a tensor changed.
+            assert (int(entry.lists[0]) == entry.calls) == is_built
+
+
+def test_a_replay_gives_way_while_its_lists_are_gone():
+    call = InDocuments()
+    cache._entries.clear()
+    call.cut_at(5)
+    call.check()
+    call.cut_at(290)
+    with only_replays():
+        call.check()
+
+
+def test_a_replay_on_another_thread_has_its_own_lists():
+    thread = threading.Thread(target=InDocuments().attend)
+    thread.start()
+    thread.join()
+    assert len(cache._entries) == 2
+
+
+def test_lists_that_are_never_kept_are_built_by_each_replay(monkeypatch):
+    monkeypatch.setattr(lists, "MAX_WATCHED_BYTES", 0)
+    call = InDocuments()
+    call.cut_at(5)
+    with only_replays():
+        call.check()
+
+
+def test_a_new_number_in_a_closure_is_not_replayed_as_the_old():
+    q, k, v, options = STEP.inputs()
+    options["score_mod"], factor = lambda score, b, h, q_idx, kv_idx: score * factor, 2.0
+    until_recorded(lambda: attend(TUNED, q, k, v, **options))
+    factor = 0.5
+    attend_and_check(TUNED, q, k, v, **options)
+
+
+@pytest.mark.gpu
+def test_a_graph_made_after_a_recording_builds_its_own_lists():
+    call, graph = InDocuments(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call.attend()
+    cache._entries.clear()
+    call.cut_at(140)
+    graph.replay()
+    assert_identical(result, call.check())
