@@ -19,15 +19,21 @@ def replayed(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, 
 
 
 def _needs_every_step(keywords: dict[str, Any]) -> bool:
-    """Lists of blocks and checks go by what tensors hold, and Flex would compile again under the recorder."""
+    """Checks go by what tensors hold, and Flex would compile again under the recorder."""
     variant = keywords.get("variant")
     is_flex = isinstance(variant, str) and variant.startswith("flex")
-    return is_flex or keywords.get("bias") is not None or os.environ.get(CHECK_VARIABLE) == "1"
+    return is_flex or os.environ.get(CHECK_VARIABLE) == "1"
+
+
+# Only a trace tells what a mod does, so a call that has one is replayed from here on.
+_dispatch_traced = replayed(dispatch.run)
 
 
 def run(problem: Problem, variant: str | None, new: NewTokens | None = None) -> Tensor | tuple[Tensor, Tensor]:
-    if problem.mods is None or problem.mods.pending is None:
+    if problem.mods is None:
         return dispatch.run(problem, variant, new)
+    if problem.mods.pending is None:
+        return _dispatch_traced(problem, variant=variant, new=new)
     # This import loads Dynamo, which an eager call must not wait for.
     from attnkern import dynamo
 

@@ -1,6 +1,5 @@
 """A repeated call is replayed: it must give what the first call would, and keep out of every tracer's way."""
 
-import contextlib
 import gc
 import weakref
 from dataclasses import replace
@@ -11,9 +10,8 @@ import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from attnkern import registry, replay
+from attnkern import replay
 from attnkern.replay import signature
-from attnkern.triton.launch import Launch
 from benchmarks.harness import oracle
 from tests.support import serving
 from tests.support.cases import FORWARD_KERNELS, KERNELS, Case, assert_identical, attend, attend_and_check
@@ -21,7 +19,7 @@ from tests.support.formats import E4M3, TWO_GROUPS, Mixed
 from tests.support.grading import train_and_check
 from tests.support.layouts import surrounded
 from tests.support.machine import DEVICE, HALF, ON_GPU, OTHER_HALF
-from tests.support.replays import TUNED, unreplayed, until_recorded
+from tests.support.replays import TUNED, only_replays, unreplayed, until_recorded
 from tests.support.serving import Cached
 from tests.support.training import EVERY_SWITCH, Packed, Step, each_of, train
 
@@ -32,13 +30,6 @@ DECODE = Cached(1, (20, 3), append=True, **({} if ON_GPU else {"heads": 1, "dim"
 ON_A_GPU = (TUNED,) if ON_GPU else ()
 
 
-@contextlib.contextmanager
-def _only_replays():
-    refuse = {"side_effect": AssertionError("the call was planned again")}
-    with mock.patch.object(Launch, "run", **refuse), mock.patch.object(registry, "select", **refuse):
-        yield
-
-
 @each_of(
     ([SMALL], FORWARD_KERNELS if ON_GPU else (TUNED, "split_kv")),
     ([replace(SMALL, dim=59), replace(SMALL, dim=96), Mixed(dtype=E4M3, **TWO_GROUPS)], ON_A_GPU),
@@ -47,7 +38,7 @@ def test_a_replay_attends_to_its_own_tensors(variant, case):
     q, k, v, options = case.inputs()
     until_recorded(lambda: attend(variant, q, k, v, **options))
     q, k, v, options = replace(case, seed=1).inputs()
-    with _only_replays():
+    with only_replays():
         result = attend_and_check(variant, q, k, v, **options)
     with unreplayed():
         assert_identical(result, attend(variant, q, k, v, **options))
@@ -60,7 +51,7 @@ def test_a_replay_attends_to_its_own_tensors(variant, case):
 def test_a_training_step_is_replayed(variant, case):
     first, call = case.call(), replace(case, seed=1).call()
     until_recorded(lambda: train(variant, first))
-    with _only_replays():
+    with only_replays():
         result = train(variant, call)
     with unreplayed():
         assert_identical(result, train_and_check(variant, call))
@@ -78,7 +69,7 @@ def test_a_replay_follows_the_lengths_and_writes_the_cache(variant, case):
     until_recorded(lambda: serving.serve(variant, first))
     call["cache_seqlens"][0] -= 2
     version = call["k_cache"]._version
-    with _only_replays():
+    with only_replays():
         serving.serve_and_check(variant, call)
     assert call["k_cache"]._version > version
 
@@ -107,6 +98,7 @@ def test_whatever_a_plan_or_a_check_reads_is_in_the_signature():
     unaligned = q.new_empty(q.numel() + 1)[1:].view_as(q)
     others = [q[:, :3], q.transpose(1, 2), q.float(), q.detach().requires_grad_(), unaligned, surrounded(q, 0), k, k[:]]
     options = [{"causal": True}, {"causal": 1}, {"scale": 1}, {"scale": 1.0}, {"window": (1, 0)}, {"window": (True, 0)}]
+    options += [{"window": window} for window in ([1, 0], ((1,), 0), (1, (0,)), ((1, 0),))]
     found = [_signature(other, k, v) for other in (q, *others)] + [_signature(q, k, v, **each) for each in options]
     for state in (torch.no_grad, *(lambda dtype=dtype: torch.autocast(DEVICE, dtype) for dtype in (HALF, OTHER_HALF))):
         with state():
@@ -122,7 +114,9 @@ def test_lazy_sparse_and_empty_tensors_and_functions_have_no_signature():
     lazy_zeros = torch._efficientzerotensor(q.shape, dtype=q.dtype, device=DEVICE)
     for other in (q._neg_view(), lazy_zeros, q.to_sparse(), q.new_empty(0), q.to("meta")):
         assert _signature(other, k, v) is None
-    assert _signature(q, k, v, mask_mod=lambda *indices: True) is None
+    endless = []
+    endless.append(endless)
+    assert _signature(q, k, v, mask_mod=lambda *indices: True) is None and _signature(q, k, v, window=endless) is None
 
 
 def test_tracers_and_the_profiler_still_see_the_op():
@@ -168,7 +162,7 @@ def test_a_replay_follows_the_stream_into_a_cuda_graph():
     q, k, v, options = SMALL.inputs()
     until_recorded(lambda: attend(TUNED, q, k, v, **options))
     graph = torch.cuda.CUDAGraph()
-    with _only_replays(), torch.cuda.graph(graph):
+    with only_replays(), torch.cuda.graph(graph):
         result = attend(TUNED, q, k, v, **options)
     v.neg_()
     graph.replay()
@@ -181,7 +175,7 @@ def test_a_replay_calls_tritons_launch_hooks(monkeypatch):
     until_recorded(lambda: attend(TUNED, q, k, v, **options))
     names = []
     monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", lambda launch: names.append(launch.get()["name"]))
-    with _only_replays():
+    with only_replays():
         attend_and_check(TUNED, q, k, v, **options)
     assert names == ["hopper_forward"]
 

@@ -2,9 +2,11 @@
 
 import threading
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 from attnkern.triton.mods import cache, lists
 from tests.support.cases import assert_identical, attend, attend_and_check
@@ -118,6 +120,28 @@ def test_a_new_number_in_a_closure_is_not_replayed_as_the_old():
     until_recorded(lambda: attend(TUNED, q, k, v, **options))
     factor = 0.5
     attend_and_check(TUNED, q, k, v, **options)
+
+
+def test_a_block_mask_is_read_again_by_each_replay():
+    q, k, v, options = LONG.inputs()
+
+    def keys_before(end):
+        return create_block_mask(lambda b, h, q_idx, kv_idx: kv_idx < end, 1, 1, LONG.seq_q, LONG.seq_k, DEVICE)
+
+    early, late = keys_before(128), keys_before(256)
+    # The two then differ in their tensors alone.
+    early.mask_mod = late.mask_mod
+    until_recorded(lambda: attend(TUNED, q, k, v, block_mask=early, **options))
+    with only_replays():
+        attend_and_check(TUNED, q, k, v, block_mask=late, **options)
+
+
+def test_a_call_with_only_a_bias_is_not_traced_again():
+    first, other = (Modded(replace(STEP, seed=seed), Bias()).call_and_mods() for seed in (0, 1))
+    until_recorded(lambda: train_with(TUNED, *first))
+    with only_replays(), mock.patch("attnkern.api.validate", side_effect=AssertionError):
+        outcome = train_with(TUNED, *other)
+    check_with(outcome, *other)
 
 
 @pytest.mark.gpu

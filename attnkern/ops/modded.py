@@ -11,6 +11,7 @@ from attnkern.mods.traced import BlockGrid, TracedMods
 from attnkern.ops import shared
 from attnkern.ops.shared import OUTCOME, PROBLEM, Backward, Forward, library
 from attnkern.problem import Gradients, Outcome, Problem
+from attnkern.replay import as_one_step
 
 _MODS = "Tensor[] captured, Tensor? grid, int grid_rows, int grid_keys, str? mask, str? score"
 _MOD_ARGUMENTS = 6
@@ -58,7 +59,9 @@ def as_op_with_mods(variant: str, forward: Forward, backward: Backward, *, repla
         assert problem.mods is not None
         if problem.mods.opaque is not None:
             return directly(problem)
-        return op(*arguments_of(problem)) if torch.compiler.is_compiling() else through_ops(problem)
+        if torch.compiler.is_compiling():
+            return op(*arguments_of(problem))
+        return as_one_step(through_ops, problem) if problem.needs_gradient else through_ops(problem)
 
     return call
 

@@ -7,13 +7,17 @@ import torch
 from torch import _C, Tensor
 from torch.autograd import forward_ad
 
+from attnkern.mods.program import Program
+from attnkern.mods.traced import BlockGrid, TracedMods
+from attnkern.problem import NewTokens, Problem
+
 # Elsewhere the host does the work itself, and has no time to save.
 DEVICE_TYPE = "cuda"
 # Triton specialises a kernel on it, and TMA asks for it.
 _ALIGNMENT = 16
 _TENSORS = frozenset((Tensor, torch.nn.Parameter))
-_CONSTANTS = frozenset((bool, int, float, str, torch.dtype, type(None)))
-_SEQUENCES = frozenset((tuple, list))
+_CONSTANTS = frozenset((bool, int, float, str, torch.dtype, type(None), Program))
+_SEQUENCES = frozenset((tuple, list, Problem, NewTokens, TracedMods, BlockGrid))
 # With more, a call is most likely a mistake, such as a list that holds itself.
 _MOST_VALUES = 256
 _swap_frame_hook = _C._dynamo.eval_frame.set_eval_frame
