@@ -19,7 +19,12 @@ def replayed(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, 
 
 
 def _needs_every_step(keywords: dict[str, Any]) -> bool:
-    """Checks go by what tensors hold, and Flex would compile again under the recorder."""
+    """Checks go by what tensors hold, and Flex would compile again under the recorder.
+
+    A function has no signature either, and asking here spares its call the signatures of the tensors before it.
+    """
+    if keywords.get("mask_mod") is not None or keywords.get("score_mod") is not None:
+        return True
     variant = keywords.get("variant")
     is_flex = isinstance(variant, str) and variant.startswith("flex")
     return is_flex or os.environ.get(CHECK_VARIABLE) == "1"

@@ -66,10 +66,13 @@ def owner(device: torch.device) -> Hashable | None:
     """
     if device.type != "cuda":
         return device, threading.get_ident()
-    with torch.cuda.device(device):
-        if is_making_a_graph(device):
-            return None
-    return device, torch.cuda.current_stream(device).cuda_stream, threading.get_ident()
+    if device.index != torch._C._cuda_getDevice():
+        with torch.cuda.device(device):
+            return owner(device)
+    if is_making_a_graph(device):
+        return None
+    # A Stream object takes several times as long to make.
+    return device, torch._C._cuda_getCurrentRawStream(device.index), threading.get_ident()
 
 
 def _use(place: Hashable, entry: _Entry) -> Use:
