@@ -1,4 +1,4 @@
-"""Further grids of whole sequences, from public benchmark suites. Only the `full` set measures them."""
+"""Further grids of whole sequences, most from public benchmark suites. Only the `full` set measures them."""
 
 from benchmarks.harness import sets, timed
 from benchmarks.harness.suite import Samples, unit
@@ -51,6 +51,20 @@ class ModelsForwardGpu(timed.OnGpu):
 class ModelsBackwardGpu(timed.OnGpu):
     version = "1"
     grid = sets.GRIDS["prefill.ModelsBackwardGpu"]
+    params = grid.axes
+
+
+class BetweenForwardGpu(timed.OnGpu):
+    """Lengths, batches and heads between those of the other grids."""
+
+    version = "1"
+    grid = sets.GRIDS["prefill.BetweenForwardGpu"]
+    params = grid.axes
+
+
+class BetweenBackwardGpu(timed.OnGpu):
+    version = "1"
+    grid = sets.GRIDS["prefill.BetweenBackwardGpu"]
     params = grid.axes
 
 

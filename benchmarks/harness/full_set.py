@@ -27,6 +27,8 @@ FULL_GRIDS = {
     "prefill.LlmBackwardGpu": _grid(prefill_cases.LLM, _WITH_CUDNN, Pass.BACKWARD),
     "prefill.ModelsForwardGpu": _grid(prefill_cases.MODELS, _WITH_FA4),
     "prefill.ModelsBackwardGpu": _grid(prefill_cases.MODELS, _WITH_FA4, Pass.BACKWARD),
+    "prefill.BetweenForwardGpu": _grid(prefill_cases.BETWEEN, _WITH_FA4),
+    "prefill.BetweenBackwardGpu": _grid(prefill_cases.BETWEEN, _WITH_FA4, Pass.BACKWARD),
     "prefill.DtypesGpu": _grid(prefill_cases.TABLE, _WITH_CUDNN),
     "prefill.DiffusionGpu": _grid(prefill_cases.DIFFUSION, _WITH_CUDNN),
     "packed.Fp16ForwardGpu": _grid(prefill_cases.FP16_PACKED, _WITH_CUDNN),

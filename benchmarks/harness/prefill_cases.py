@@ -49,6 +49,18 @@ MODELS = {
     )
     for batch in (1, 16)
 }
+BETWEEN = {
+    f"between-{mask}-{heads}on{kv_heads}x{dim}-b{batch}-{seq}": replace(
+        _alone(batch, heads, seq, dim), kv_heads=kv_heads, causal=causal
+    )
+    for mask, causal in _MASKS.items()
+    for heads, kv_heads, dim, batch, seq in (
+        *((20, 20, 64, 11, 200), (12, 12, 128, 7, 300), (10, 10, 128, 24, 400), (32, 8, 128, 3, 450)),
+        *((10, 10, 64, 6, 1500), (14, 14, 128, 5, 1500), (48, 8, 128, 2, 2700), (12, 12, 64, 5, 3000)),
+        *((20, 20, 128, 3, 3000), (28, 4, 128, 3, 3000), (32, 8, 128, 1, 4300), (40, 8, 128, 1, 5000)),
+        *((14, 2, 64, 3, 6000), (9, 9, 128, 3, 7000), (16, 1, 128, 1, 7000), (18, 18, 64, 2, 11000)),
+    )
+}
 FP16_PACKED = {
     f"fp16-packed-cv{cv:g}": replace(_alone(256, 8, 1129, 64, "float16"), variation=cv) for cv in (0.5, 1.0, 2.0, 5.0)
 }
@@ -103,4 +115,4 @@ DIFFUSION = _crossed(
     ),
 )
 
-PREFILL_CASES = ODD_LENGTHS | CONSTANT | LLM | MODELS | FP16_PACKED | PAGE_MASK | TABLE | DIFFUSION
+PREFILL_CASES = ODD_LENGTHS | CONSTANT | LLM | MODELS | BETWEEN | FP16_PACKED | PAGE_MASK | TABLE | DIFFUSION
