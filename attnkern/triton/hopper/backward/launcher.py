@@ -9,7 +9,7 @@ from attnkern.problem import Gradients, Outcome, Problem
 from attnkern.triton import gradients, tma, tuning
 from attnkern.triton.card import Card
 from attnkern.triton.dealing import SCHEDULE_PARAMETERS, Deal, deal_key_tiles, deal_tiles, is_uneven
-from attnkern.triton.hopper.backward import workspace
+from attnkern.triton.hopper.backward import splitting, workspace
 from attnkern.triton.hopper.backward.kernel import hopper_backward
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS
 from attnkern.triton.hopper.descriptors import descriptors, unswizzled
@@ -31,7 +31,7 @@ _EARLY_START = {"launch_pdl": True}
 def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     settings = tuning.hopper_backward_settings(problem)
     rows, keys, is_packed = settings.rows, settings.keys, problem.is_packed
-    splits = gradients.group_splits(problem, keys, card.multiprocessors)
+    splits = splitting.group_splits(problem, keys, card.multiprocessors)
     query_deal = deal_tiles(problem, rows, _SMALL_RESIDENT * card.multiprocessors, "sections")
     laps = _DETERMINISTIC_SECTION if problem.deterministic else _SECTION
     key_deal = deal_key_tiles(problem, keys, splits, card.multiprocessors, "sections", laps)
