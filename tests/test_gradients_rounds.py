@@ -7,14 +7,14 @@ import torch
 
 from attnkern import replay
 from attnkern.triton.dealing import deal_key_tiles
-from attnkern.triton.hopper.backward import workspace
+from attnkern.triton.hopper.backward import splitting, workspace
 from attnkern.validation import validate
 from tests.support.cases import assert_identical, each_variant
 from tests.support.grading import train_and_check
 from tests.support.machine import with_peak_bytes
 from tests.support.training import EVERY_SWITCH, Packed, Step, backward, forward, train
 
-# A query head has 96 KiB of workspace. With so few tiles, each is a head of the main kernel.
+# A query head has 96 KiB of workspace.
 FEW_TILES = Step(300, 200, batch=3, heads=6, kv_heads=2, **EVERY_SWITCH)
 
 
@@ -39,10 +39,12 @@ def test_rounds_hold_each_head_once_and_fill_the_card(batch, heads, kv_heads, se
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("splits", [1, 3])
 @each_variant(
     [FEW_TILES, replace(FEW_TILES, batch=70), Packed((70, 0, 300), heads=6, kv_heads=2, **EVERY_SWITCH)], ["hopper"]
 )
-def test_rounds_change_no_bit(monkeypatch, variant, case):
+def test_rounds_change_no_bit(monkeypatch, variant, case, splits):
+    monkeypatch.setattr(splitting, "group_splits", lambda *arguments: splits)
     call = case.call()
     whole = train_and_check(variant, call)
     monkeypatch.setattr(workspace, "LEAST_LAPS", 1e-3)

@@ -24,7 +24,7 @@ def _splits(batch, heads, kv_heads, seq_q, seq_k, **options):
         (1, 32, 8, 4096, {}, 1),
         (1, 32, 8, 4300, {}, 4),
         (3, 28, 4, 3000, {"causal": True}, 7),
-        (1, 32, 1, 5000, {"causal": True}, 32),
+        (1, 32, 1, 5000, {"causal": True, "deterministic": True}, 32),
         # Short tiles do not repay their parts.
         (7, 12, 4, 1300, {"causal": True}, 1),
         (1, 32, 8, 4300, {"window": (64, 64)}, 1),
