@@ -218,6 +218,16 @@ def test_a_replay_allocates_inference_tensors_only_in_that_mode():
         assert not fast(tensor).is_inference()
 
 
+def test_a_spoilt_recording_keeps_no_tile_alive():
+    def tile_by_tile(tensor):
+        tiles = [weakref.ref(tensor.exp().mul_(2)) for _ in range(3)]
+        assert not any(tile() is not None for tile in tiles)
+        return tensor
+
+    fast, tensor = replay.replayed(tile_by_tile), torch.ones(3, device=DEVICE)
+    until_recorded(lambda: fast(tensor))
+
+
 def test_recordings_hold_no_tensor_and_are_bounded(monkeypatch):
     monkeypatch.setattr(replay, "MOST_SIGNATURES", 3)
     fast, alive = replay.replayed(_doubled), weakref.WeakValueDictionary()

@@ -36,6 +36,9 @@ class _Recorder(TorchFunctionMode):
         # If this is an op, what happens inside it is no step of the recording.
         with _recording_with(None):
             result = function(*arguments, **keywords)
+        if self.script.is_spoilt:
+            # A script keeps its tensors alive, and the `torch` variant makes one for each tile of scores.
+            return result
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         if name == "new_empty":
             # As Inductor's code allocates: without the dispatcher, in under half the time.
