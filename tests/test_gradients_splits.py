@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attnkern.triton.hopper.backward.splitting import group_splits
-from attnkern.validation import validate
+from attnkern.validation import validate, validate_packed
 from tests.support.cases import each_variant
 from tests.support.grading import check_step
 from tests.support.training import Step
@@ -34,6 +34,12 @@ def _splits(batch, heads, kv_heads, seq_q, seq_k, **options):
 )
 def test_groups_are_split_where_few_long_tiles_would_end_apart(batch, heads, kv_heads, seq, options, expected):
     assert _splits(batch, heads, kv_heads, seq, seq, **options) == expected
+
+
+def test_empty_sequences_do_not_hide_a_long_one():
+    q, k = (torch.empty(128).expand(4096, heads, 128) for heads in (8, 1))
+    offsets = torch.tensor([0] + [4096] * 64)
+    assert group_splits(validate_packed(q, k, k, offsets, offsets, 4096, 4096, causal=True), 128, 132) == 8
 
 
 def test_splits_divide_the_group_for_any_shape():

@@ -19,16 +19,15 @@ _LONGEST = 2
 
 
 def group_splits(problem: Problem, keys: int, multiprocessors: int) -> int:
-    if problem.has_mask:
-        # Only the lists know how long such tiles take.
+    if problem.has_mask or problem.is_packed:
+        # Only the device knows how long such tiles take.
         return gradients.group_splits(problem, keys, multiprocessors)
     unsplit_laps = problem.batch * problem.kv_heads * math.ceil(problem.seq_k / keys) / multiprocessors
     queries_of_a_key = sum(problem.keys_seen_at_ends) / 2 * problem.seq_q / problem.seq_k
-    are_alike = not (problem.is_packed or is_uneven(problem))
 
     def time(splits: int) -> float:
         laps = splits * unsplit_laps
-        tiles_in_turn = math.ceil(laps) if are_alike else max(_LONGEST, laps + _UNEVEN_END)
+        tiles_in_turn = max(_LONGEST, laps + _UNEVEN_END) if is_uneven(problem) else math.ceil(laps)
         return tiles_in_turn * (problem.group / splits * queries_of_a_key + _PARTS_COST * (splits > 1))
 
     divisors = [splits for splits in range(1, problem.group + 1) if problem.group % splits == 0]
