@@ -15,14 +15,11 @@ _Result = TypeVar("_Result")
 
 
 def replayed(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    return replay.replayed(function, in_place_of=function, unless=_needs_every_step)
+    return replay.replayed(function, in_place_of=function, unless=_cannot_be_replayed)
 
 
-def _needs_every_step(keywords: dict[str, Any]) -> bool:
-    """Checks go by what tensors hold, and Flex would compile again under the recorder.
-
-    A function has no signature either, and asking here spares its call the signatures of the tensors before it.
-    """
+def _cannot_be_replayed(keywords: dict[str, Any]) -> bool:
+    """A mod must be traced first, checks go by what tensors hold, and Flex would compile again under the recorder."""
     if keywords.get("mask_mod") is not None or keywords.get("score_mod") is not None:
         return True
     variant = keywords.get("variant")

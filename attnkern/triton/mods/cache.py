@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from attnkern.graphs import is_making_a_graph
+from attnkern.triton.mods.watching import new_snapshots
 
 MAX_ENTRIES = 64
 MAX_BYTES = 256 << 20
@@ -46,7 +47,7 @@ _lock = threading.Lock()
 
 
 def find(key: Hashable, device: torch.device) -> Use | None:
-    place = owner(device), key
+    place = _owner(device), key
     with _lock:
         if (entry := _entries.get(place)) is None:
             return None
@@ -54,12 +55,14 @@ def find(key: Hashable, device: torch.device) -> Use | None:
     return _use(place, entry)
 
 
-def begin(key: Hashable, lists: Tensor, snapshots: tuple[Tensor, ...]) -> Use:
-    """A new entry, for a call that has an `owner`."""
-    return _use((owner(lists.device), key), _Entry(lists, snapshots))
+def begin(key: Hashable, lists: Tensor, watched: Sequence[Tensor]) -> Use | None:
+    """A new entry, if this call may leave one."""
+    if (owner := _owner(lists.device)) is None:
+        return None
+    return _use((owner, key), _Entry(lists, new_snapshots(watched)))
 
 
-def owner(device: torch.device) -> Hashable | None:
+def _owner(device: torch.device) -> Hashable | None:
     """Whose entries a call may use, or None while it must neither use nor leave any.
 
     Lists are rebuilt in place, which is safe only among launches that one thread makes to one stream.
@@ -68,7 +71,7 @@ def owner(device: torch.device) -> Hashable | None:
         return device, threading.get_ident()
     if device.index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
-            return owner(device)
+            return _owner(device)
     if is_making_a_graph(device):
         return None
     # A Stream object takes several times as long to make.

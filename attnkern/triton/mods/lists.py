@@ -22,7 +22,7 @@ from attnkern.triton.mods import cache
 from attnkern.triton.mods.arguments import Lowered, lower
 from attnkern.triton.mods.functions import index_function
 from attnkern.triton.mods.listing import list_blocks
-from attnkern.triton.mods.watching import new_snapshots, watch
+from attnkern.triton.mods.watching import watch
 from attnkern.triton.requests import leaves_short_requests, short_queries
 
 # Beyond this, comparing the tensors with a snapshot costs about as much as building the lists.
@@ -68,11 +68,10 @@ def listed_mods(
     lengths = (problem.cu_seqlens_q, problem.cu_seqlens_k, problem.cache_seqlens, problem.cache_leftpad)
     watched = [*(lowered.traced.tensors[slot] for slot in mask.slots), *(t for t in lengths if t is not None)]
     key = _key(problem, watched, mask, shape, down, across, of_keys)
-    use = found = None if key is None else looked_up(cache.find, key, problem.q.device)
+    found = None if key is None else looked_up(cache.find, key, problem.q.device)
     size = FIRST_ROW.value + shape.rows * shape.width
     lists = found.lists if found else problem.q.new_empty(size, dtype=torch.int32)
-    if not (found or key is None or cache.owner(problem.q.device) is None):
-        use = cache.begin(key, lists, new_snapshots(watched))
+    use = found or (None if key is None else cache.begin(key, lists, watched))
     mods = lowered.mods._replace(lists=Lists(lists, *map(disguise, shape[1:])))
     if found and not watched:
         return Listed(mods, ())
