@@ -131,10 +131,26 @@ def test_mixed_dtypes_under_autocast_trace_as_one_graph():
     assert torch.equal(out, attend(q))
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+jit_warns = pytest.mark.filterwarnings(
+    "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
+)
+
+
+@jit_warns
+@pytest.mark.usefixtures("replays_on_this_device")
+@pytest.mark.parametrize(
+    "options", [{}, {"mask_mod": lambda b, h, q_idx, kv_idx: q_idx < kv_idx}], ids=["plain", "mod"]
+)
 @each_variant([Step(5, 7, heads=1)], MAIN)
-def test_a_jit_trace_follows_its_inputs(variant, case):
-    example, call = case.call().with_leaves(), replace(case, seed=1).call().with_leaves()
+def test_a_jit_trace_follows_its_inputs(variant, case, options):
+    example, call = (replace(case, seed=seed).call().with_leaves().with_options(**options) for seed in (0, 1))
     require_call(variant, call)
     traced = torch.jit.trace(lambda *qkv: attend(variant, call.with_inputs(*qkv)), example.inputs, check_trace=False)
     check(backward(Result(*traced(*call.inputs)), call), call)
+
+
+@jit_warns
+def test_a_jit_trace_refuses_the_gradient_of_a_mod_that_is_no_program():
+    call = Step(5, 7, heads=1).call().with_leaves().with_options(score_mod=lambda score, *indices: score.lgamma())
+    with pytest.raises(attnkern.Unsupported, match=r"lgamma.* no gradient under torch\.jit\.trace"):
+        torch.jit.trace(lambda *qkv: attend("torch", call.with_inputs(*qkv)), call.inputs, check_trace=False)

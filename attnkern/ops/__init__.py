@@ -16,6 +16,7 @@ from attnkern.ops.shared import (
     by_field,
     describe,
     for_backward,
+    is_traced,
     library,
     refuse_second_derivative,
     register_with_shortcut,
@@ -64,7 +65,7 @@ def as_op(variant: str, forward: Forward, backward: Backward, *, replays: bool =
     def call(problem: Problem) -> tuple[Tensor, Tensor]:
         if problem.mods is not None:
             return with_mods(problem)
-        if torch.compiler.is_compiling():
+        if is_traced():
             return op(*problem[:-1])
         return as_one_step(Attention.apply, *problem[:-1]) if problem.needs_gradient else shortcut(*problem[:-1])
 

@@ -12,6 +12,7 @@ from attnkern.ops import shared
 from attnkern.ops.shared import OUTCOME, PROBLEM, Backward, Forward, library
 from attnkern.problem import Gradients, Outcome, Problem
 from attnkern.replay import as_one_step
+from attnkern.variant import Unsupported
 
 _MODS = "Tensor[] captured, Tensor? grid, int grid_rows, int grid_keys, str? mask, str? score"
 _MOD_ARGUMENTS = 6
@@ -58,8 +59,10 @@ def as_op_with_mods(variant: str, forward: Forward, backward: Backward, *, repla
     def call(problem: Problem) -> tuple[Tensor, Tensor]:
         assert problem.mods is not None
         if problem.mods.opaque is not None:
+            if torch.jit.is_tracing() and problem.needs_gradient:  # type: ignore[attr-defined]
+                raise Unsupported(f"{problem.mods.opaque.reason}, and so has no gradient under torch.jit.trace")
             return directly(problem)
-        if torch.compiler.is_compiling():
+        if shared.is_traced():
             return op(*arguments_of(problem))
         return as_one_step(through_ops, problem) if problem.needs_gradient else through_ops(problem)
 

@@ -44,6 +44,11 @@ def register_with_shortcut(
     return op, replayed(run, in_place_of=op) if replays else op
 
 
+def is_traced() -> bool:
+    """A graph must hold the op. `torch.jit.trace` would hold an autograd Function, and call it with stale arguments."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+
+
 def backward_needs_its_op() -> bool:
     """With `create_graph`, the op's link is what refuses a second derivative."""
     return torch.compiler.is_compiling() or torch.is_grad_enabled()
