@@ -55,10 +55,13 @@ def _throughput(results: list[ResultFile], suite: str, title: str) -> str | None
     result = _newest_of_the_fullest(results, lambda result: len(headline(result, "track_seconds", _KERNEL)))
     if result is None:
         return None
-    seconds = {variant: headline(result, "track_seconds", variant) for variant in (_KERNEL, *_RIVALS)}
-    # Every time is taken beside cuDNN's, so that is known even where it is not a point of its own.
-    ours, ratios = seconds[_KERNEL], headline(result, "track_ratio", _KERNEL)
-    seconds["cudnn"] = {case: ours[case] / ratios[case] for case in ours if case in ratios} | seconds["cudnn"]
+    ours, ratios = headline(result, "track_seconds", _KERNEL), headline(result, "track_ratio", _KERNEL)
+    cudnn = {case: ours[case] / ratios[case] for case in ours if case in ratios}
+    seconds = {_KERNEL: ours}
+    for rival in _RIVALS:
+        # The card's clock drifts between points, so a rival is placed by its ratio to cuDNN, and not by its own time.
+        theirs = dict.fromkeys(cudnn, 1.0) if rival == "cudnn" else headline(result, "track_ratio", rival)
+        seconds[rival] = {case: cudnn[case] * theirs[case] for case in cudnn if case in theirs}
     work = {case: found.amount for case in sorted(ours, key=_length) if (found := rates.work(suite, case))}
     series = [
         svg.Series(

@@ -47,6 +47,16 @@ def test_the_newest_whole_grid_is_drawn_and_names_its_card_and_commit(repository
     assert repository.hashes[6][:8] in charts.draw(repository.load())["forward.svg"]
 
 
+def test_a_rival_is_placed_by_its_ratio_and_not_by_its_own_time(repository):
+    found = repository.load()
+    readings = found.results[2].readings
+    ours, theirs = (readings["forward.Gpu.track_ratio"]["headline-16384", name].value for name in ("hopper", "fa4"))
+    seconds = readings["forward.Gpu.track_seconds"]
+    rate = rates.work("forward.Gpu", "headline-16384").amount / seconds["headline-16384", "hopper"].value
+    del seconds["headline-16384", "fa4"]
+    assert f"{rate * ours / theirs:.0f}" in texts(charts.draw(found)["forward.svg"])
+
+
 def test_a_cpu_or_a_less_measured_card_changes_no_chart(repository):
     before = charts.draw(repository.load())
     repository.measure(device="cpu")
