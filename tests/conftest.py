@@ -5,6 +5,7 @@ import logging
 import operator
 import os
 import zlib
+from collections import OrderedDict
 from importlib.util import find_spec
 from unittest import mock
 
@@ -100,6 +101,11 @@ def replays_on_this_device(monkeypatch):
     monkeypatch.setattr(replay.signature, "DEVICE_TYPE", DEVICE)
     # The CPU would check the lengths of every call, and so never replay one.
     monkeypatch.setattr("attnkern.validation.check_values", lambda problem: None)
+
+
+@pytest.fixture
+def no_block_lists(monkeypatch):
+    monkeypatch.setattr("attnkern.triton.mods.cache._entries", OrderedDict())
 
 
 @pytest.fixture

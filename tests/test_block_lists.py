@@ -20,14 +20,12 @@ from attnkern.validation import validate_either
 from benchmarks.harness import oracle
 from tests.support.machine import DEVICE, INTERPRETED, ON_GPU
 
-pytestmark = pytest.mark.skipif(not (ON_GPU or INTERPRETED), reason="needs a GPU or the interpreter")
+pytestmark = [
+    pytest.mark.skipif(not (ON_GPU or INTERPRETED), reason="needs a GPU or the interpreter"),
+    pytest.mark.usefixtures("no_block_lists"),
+]
 ROWS, KEYS, HEADS = 16, 32, 2
 UNCOUNTED = tl.constexpr(-7)
-
-
-@pytest.fixture(autouse=True)
-def _empty_cache(monkeypatch):
-    monkeypatch.setattr(cache, "_entries", type(cache._entries)())
 
 
 @triton.jit(do_not_specialize=("number", "q_start", "k_start", "seq_q", "seq_k", "left", "right"))

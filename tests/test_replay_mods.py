@@ -16,16 +16,11 @@ from tests.support.replays import TUNED, only_replays, unreplayed, until_recorde
 from tests.support.serving import Cached, serve, serve_and_check
 from tests.support.training import GROUPED, Packed, Step, each_of
 
-pytestmark = pytest.mark.usefixtures("replays_on_this_device")
+pytestmark = pytest.mark.usefixtures("replays_on_this_device", "no_block_lists")
 STEP = Step(300, 300, **GROUPED, deterministic=True) if ON_GPU else Step(5, 7, heads=1, dim=16, deterministic=True)
 # Long enough that a mask hides whole blocks.
 LONG = Step(600, 600, **GROUPED) if ON_GPU else Step(9, 300, heads=1)
 DECODE = Cached(1, (20, 3), append=True, **({} if ON_GPU else {"heads": 1, "dim": 16}))
-
-
-@pytest.fixture(autouse=True)
-def _empty_cache(monkeypatch):
-    monkeypatch.setattr(cache, "_entries", type(cache._entries)())
 
 
 @each_of(

@@ -4,7 +4,6 @@ import json
 import re
 import sys
 import types
-from collections import OrderedDict
 from dataclasses import replace
 
 import pytest
@@ -116,10 +115,9 @@ def test_building_is_the_difference_that_a_changed_mask_makes(monkeypatch):
 
 @pytest.mark.skipif(ON_GPU, reason="its tensors are on the CPU")
 @pytest.mark.parametrize("name", ["causal", "document"])
-def test_only_the_changed_step_lists_its_blocks_again(name, monkeypatch):
+def test_only_the_changed_step_lists_its_blocks_again(name, no_block_lists):
     from attnkern.triton.mods import cache
 
-    monkeypatch.setattr(cache, "_entries", OrderedDict())
     calls = block_lists._calls(small(name), "triton", "cpu")
     calls["unchanged"]()
     for step, expected in (("changed", True), ("unchanged", False), ("changed", True)):

@@ -13,6 +13,7 @@ from attnkern.triton.overrides import Capability
 from tracking import locks, options
 from tracking.files import shown
 from tracking.interpreter import SetupError
+from tracking.text import say
 from tracking.tune import choice, report
 from tracking.tune.machine import OLDEST, has_gpu, this_machine
 from tracking.tune.store import store
@@ -20,7 +21,6 @@ from tracking.tune.sweep import Findings, Sweep
 from tracking.tune.workers import Workers
 
 _INTERRUPTED = 130
-_say = partial(print, file=sys.stderr, flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SetupError as error:
         options.fail(error)
     except KeyboardInterrupt:
-        _say("Interrupted." + " The rows that were finished are stored." * arguments.write)
+        say("Interrupted." + " The rows that were finished are stored." * arguments.write)
         return _INTERRUPTED
 
 
@@ -58,7 +58,7 @@ def _tune(arguments: argparse.Namespace) -> int:
         locks.hold(f"card {machine.uuid}", "Another command is measuring on this card."),
         Workers(arguments.workers or machine.workers, arguments.timeout) as workers,
     ):
-        sweep = Sweep(workers, machine.device, arguments.margin / 100, _say)
+        sweep = Sweep(workers, machine.device, arguments.margin / 100, say)
         for row, own in points.items():
             findings = sweep.tune(row, candidates[row], own, arguments.max_shapes)
             print(report.summary(findings, f"{machine.name} with Triton {triton.__version__}"), flush=True)
