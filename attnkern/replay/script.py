@@ -1,4 +1,4 @@
-"""Turns a list of calls into one Python function, in which each tensor is a variable and all else a constant.
+"""Turns a list of calls into one Python function. Tensors and what was looked up are variables, all else constants.
 
 def replay(given0, given1, given2):
     made0 = constant0(given0, constant1, dtype=constant2)
