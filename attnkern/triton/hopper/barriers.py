@@ -8,7 +8,6 @@ WARPGROUP = gl.constexpr(128)
 
 # The first barrier of each use. Triton numbers its own from 0: one for each consumer, and one for all roles.
 TURNS = gl.constexpr(5)
-NUMBER_FREE = gl.constexpr(7)  # also the turn of a third consumer, so a kernel with a queue has two
 Q_FREE = gl.constexpr(8)
 # Forward only.
 K_FREE = gl.constexpr(12)
@@ -16,6 +15,7 @@ V_FREE = gl.constexpr(14)
 # Backward only.
 TILE_K_FREE = gl.constexpr(3)
 TILE_V_FREE = gl.constexpr(4)
+NUMBER_FREE = gl.constexpr(7)
 D_OUT_FREE = gl.constexpr(10)
 DQ_FULL = gl.constexpr(12)
 DQ_FREE = gl.constexpr(14)

@@ -135,3 +135,8 @@ def allocate_barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_
     for slot in gl.static_range(SLOTS):
         mbarrier.init(barriers.index(slot), count=ARRIVALS)
     return barriers
+
+
+@gluon.constexpr_function
+def in_every_thread(warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1], [32], [warps], [0])

@@ -9,6 +9,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
+from attnkern.triton.hopper.hints import opaque
+
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 copy_to_shared = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 meet = getattr(gl, "barrier", None) or gl.thread_barrier  # all the threads of one role
@@ -30,6 +32,4 @@ reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.sh
 @gluon.jit
 def not_hoisted(value: gl.tensor) -> gl.tensor:
     """The same int32. From 3.7 on, Triton would compute what follows from it outside the loop, and then spill that."""
-    if _HOISTS_AND_SPILLS:
-        value = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, is_pure=False, pack=1)
-    return value
+    return opaque(value) if _HOISTS_AND_SPILLS else value

@@ -11,10 +11,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from attnkern.triton.device.lists import block_at, turn_of
 from attnkern.triton.device.masking import seen_blocks, transposed
 from attnkern.triton.device.schedule import tile_count
+from attnkern.triton.hopper.backward.queue import receive
 from attnkern.triton.hopper.backward.work import KeyTile, Work, entries_of, locate, workspace_block
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE_COLUMNS, PIECE_ROWS, scrambled
 from attnkern.triton.hopper.barriers import DQ_FREE, DQ_FULL, WARP, WARPGROUP, arrive, sync
-from attnkern.triton.hopper.queue import receive
 from attnkern.triton.hopper.versions import tma_add
 
 

@@ -16,6 +16,7 @@ from attnkern.triton.device.mods import Site
 from attnkern.triton.device.schedule import tile_count
 from attnkern.triton.device.scoring import load_slope
 from attnkern.triton.hopper.backward.adder import hand_over
+from attnkern.triton.hopper.backward.queue import receive
 from attnkern.triton.hopper.backward.shares import own_columns, own_key, own_keys, start_late_piece, store_share
 from attnkern.triton.hopper.backward.work import KeyTile, Work, entries_of, locate
 from attnkern.triton.hopper.backward.workspace import CONSUMERS
@@ -29,7 +30,6 @@ from attnkern.triton.hopper.products import (
     start_values,
     zeros,
 )
-from attnkern.triton.hopper.queue import receive
 from attnkern.triton.hopper.ring import release, slot_of, tile_of, wait
 
 

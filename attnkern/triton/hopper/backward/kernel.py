@@ -13,6 +13,7 @@ from attnkern.triton.device.scoring import Scoring
 from attnkern.triton.hopper.backward.adder import add_pieces
 from attnkern.triton.hopper.backward.consumer import consume
 from attnkern.triton.hopper.backward.producer import produce
+from attnkern.triton.hopper.backward.queue import allocate_queue
 from attnkern.triton.hopper.backward.work import Work, Workspace
 from attnkern.triton.hopper.backward.workspace import (
     CONSUMERS,
@@ -24,7 +25,6 @@ from attnkern.triton.hopper.backward.workspace import (
 )
 from attnkern.triton.hopper.barriers import D_OUT_FREE, Q_FREE, TILE_K_FREE, TILE_V_FREE, WARP, WARPGROUP
 from attnkern.triton.hopper.descriptors import parts
-from attnkern.triton.hopper.queue import allocate_queue
 from attnkern.triton.hopper.ring import allocate_buffer, allocate_ring
 from attnkern.triton.hopper.stores import Target
 

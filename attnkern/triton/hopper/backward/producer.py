@@ -5,8 +5,8 @@ from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.lists import block_at
 from attnkern.triton.device.schedule import tile_count
+from attnkern.triton.hopper.backward.queue import claim
 from attnkern.triton.hopper.backward.work import Work, entries_of, locate, workspace_block
-from attnkern.triton.hopper.queue import claim
 from attnkern.triton.hopper.ring import fill, fill_beside
 
 

@@ -15,8 +15,8 @@ from attnkern.triton.device.mods import Mods
 from attnkern.triton.device.schedule import Schedule, first_key, tile_in_sections, tile_with_last_section
 from attnkern.triton.device.scoring import Scoring
 from attnkern.triton.device.sequences import Sequence
+from attnkern.triton.hopper.backward.queue import Queue
 from attnkern.triton.hopper.backward.workspace import first_block
-from attnkern.triton.hopper.queue import Queue
 from attnkern.triton.hopper.ring import Ring
 from attnkern.triton.hopper.stores import Target
 

@@ -12,9 +12,10 @@ from attnkern.triton.device.lists import block_at
 from attnkern.triton.device.scoring import unit_of
 from attnkern.triton.device.softmax import raise_top, weigh
 from attnkern.triton.hopper.barriers import give_turn, take_turn
+from attnkern.triton.hopper.forward.notes import has_blocks, no_strip, read
 from attnkern.triton.hopper.forward.output import write_tile
-from attnkern.triton.hopper.forward.rows import after_dropout, empty_tile, indices, receive_queries, rows_at, to_scores
-from attnkern.triton.hopper.forward.work import Work, next_place, places
+from attnkern.triton.hopper.forward.rows import after_dropout, indices, receive_queries, rows_of, to_scores
+from attnkern.triton.hopper.forward.work import Work
 from attnkern.triton.hopper.products import (
     decay_rows,
     finish_scores,
@@ -35,15 +36,15 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
     NEXT: gl.constexpr = (INDEX + 1) % work.consumers
     down, across = indices(work)
     no_top, no_total = gl.full_like(down, float("-inf"), dtype=gl.float32), lane_sums(zeros(work.keys))
-    tile, top, total, acc = empty_tile(work), no_top, no_total, zero_accumulator(work.v.buffers)
+    tile, top, total, acc = no_strip(work.schedule), no_top, no_total, zero_accumulator(work.v.buffers)
     weights, ticket = narrow(zeros(work.keys), work.v.buffers[0]), 0
     if NEXT == 0 and work.consumers > 1:
         give_turn(NEXT)
-    step = 0
-    place, end_place = places(work)
-    while place < end_place:
+    q_ticket = gl.to_tensor(INDEX)
+    note = read(work.notes, q_ticket, work.schedule)
+    while has_blocks(note):
         finished, finished_top, top = tile, top, no_top
-        rows = rows_at(work, step, place, down, across, INDEX)
+        rows = rows_of(work, note, q_ticket, down, across)
         tile = rows.tile
         queries = receive_queries(work, rows)
         for entry in range(rows.end - 1, rows.first - 1, -1):
@@ -74,7 +75,8 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
             weights = narrow(after_dropout(work, rows, wide_weights, block), work.v.buffers[0])
             acc = [decay_rows(part, decay) for part in acc]
             ticket += 1
-        place, step = next_place(work, step, end_place, IS_PRODUCER=False), step + 1
+        q_ticket += work.consumers
+        note = read(work.notes, q_ticket, work.schedule)
 
     wait(work.v, ticket)
     acc = finish_values(start_values(weights, tile_of(work.v, ticket), acc), weights)

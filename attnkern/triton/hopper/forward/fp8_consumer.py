@@ -11,13 +11,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.lists import block_at
-from attnkern.triton.device.schedule import step_count
 from attnkern.triton.device.scoring import unit_of
 from attnkern.triton.device.softmax import raise_top, weigh
 from attnkern.triton.hopper.barriers import give_turn, take_turn
 from attnkern.triton.hopper.forward.fp8 import add_values, add_values_now, maxima, pack_weights, start_values
+from attnkern.triton.hopper.forward.notes import has_blocks, no_strip, read
 from attnkern.triton.hopper.forward.output import write_tile
-from attnkern.triton.hopper.forward.rows import after_dropout, empty_tile, indices, receive_queries, rows_at, to_scores
+from attnkern.triton.hopper.forward.rows import after_dropout, indices, receive_queries, rows_of, to_scores
 from attnkern.triton.hopper.forward.work import Work
 from attnkern.triton.hopper.products import finish_scores, lane_sums, scale_rows, start_scores, zero_accumulator, zeros
 from attnkern.triton.hopper.ring import release, tile_of, wait
@@ -31,12 +31,14 @@ def consume_fp8(work: Work, INDEX: gl.constexpr) -> None:
     IN_SERIES: gl.constexpr = work.out.dim > _WIDEST_BESIDE_SCORES
     down, across = indices(work)
     no_top, no_total = gl.full_like(down, float("-inf"), dtype=gl.float32), lane_sums(zeros(work.keys))
-    tile, top, total, acc = empty_tile(work), no_top, no_total, zero_accumulator(work.v.buffers)
+    tile, top, total, acc = no_strip(work.schedule), no_top, no_total, zero_accumulator(work.v.buffers)
     weights, late_decay, ticket = pack_weights(zeros(work.keys)), gl.zeros_like(no_top), 0
     if NEXT == 0:
         _pass_turn(work, ticket - 1, NEXT)
-    for step in range(step_count(work.schedule)):
-        rows = rows_at(work, step, step, down, across, INDEX)
+    q_ticket = gl.to_tensor(INDEX)
+    note = read(work.notes, q_ticket, work.schedule)
+    while has_blocks(note):
+        rows = rows_of(work, note, q_ticket, down, across)
         finished, finished_top, tile, top = tile, top, rows.tile, no_top
         queries = receive_queries(work, rows)
         for entry in range(rows.end - 1, rows.first - 1, -1):
@@ -69,6 +71,8 @@ def consume_fp8(work: Work, INDEX: gl.constexpr) -> None:
                 total, acc = no_total, zero_accumulator(work.v.buffers)
             total = scale_rows(total, decay) + sums
             ticket += 1
+        q_ticket += work.consumers
+        note = read(work.notes, q_ticket, work.schedule)
 
     wait(work.v, ticket)
     write_tile(work, tile, add_values_now(weights, tile_of(work.v, ticket), acc, late_decay), top, total)

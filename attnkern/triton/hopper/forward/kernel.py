@@ -7,7 +7,6 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from attnkern.triton.dealing import SIZE_PARAMETERS
 from attnkern.triton.device.cache import PageTable
 from attnkern.triton.device.dropout import Dropout
-from attnkern.triton.device.lists import CLAIMED
 from attnkern.triton.device.mods import Mods
 from attnkern.triton.device.schedule import Schedule
 from attnkern.triton.device.scoring import Scoring
@@ -17,9 +16,9 @@ from attnkern.triton.hopper.descriptors import parts
 from attnkern.triton.hopper.forward.consumer import consume
 from attnkern.triton.hopper.forward.feed import Feed, converted_ring, landing_ring
 from attnkern.triton.hopper.forward.fp8_consumer import consume_fp8
+from attnkern.triton.hopper.forward.notes import allocate_notes
 from attnkern.triton.hopper.forward.producer import produce
 from attnkern.triton.hopper.forward.work import Work
-from attnkern.triton.hopper.queue import allocate_queue
 from attnkern.triton.hopper.ring import allocate_ring
 from attnkern.triton.hopper.stores import Target
 
@@ -66,8 +65,6 @@ def hopper_forward(
     IS_FP8: gl.constexpr = q.dtype.is_fp8()
     WIDENS: gl.constexpr = FP8_KEYS and not IS_FP8
     PRODUCERS: gl.constexpr = WARPGROUP if CACHED or FP8_KEYS else WARP
-    THREADS: gl.constexpr = CONSUMERS * WARPGROUP + PRODUCERS
-    gl.static_assert(not HAS_QUEUE or (CONSUMERS == 2 and PRODUCERS == WARP))
     # An fp8 consumer may wait for the next turn before it hands back its queries.
     Q_SLOTS: gl.constexpr = 2 * CONSUMERS if IS_FP8 else CONSUMERS
     queries = allocate_ring(parts(q, q_tail), SLOTS=Q_SLOTS, READERS=1, FIRST_FREE=Q_FREE, PRODUCERS=PRODUCERS)
@@ -77,6 +74,7 @@ def hopper_forward(
     _run_roles(
         Work(
             q=queries,
+            notes=allocate_notes(queries, IS_DENSE=directory is None),
             k=converted_ring(keys, q.dtype) if WIDENS else keys,
             v=converted_ring(values, q.dtype if IS_FP8 else gl.float16) if FP8_KEYS else values,
             k_feed=Feed(keys, k if CACHED else None, WIDENS),
@@ -88,7 +86,6 @@ def hopper_forward(
             dropout=dropout,
             mods=mods,
             schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory),
-            queue=allocate_queue(mods.lists.base + CLAIMED, THREADS) if mods is not None and HAS_QUEUE else None,
             group=group,
             left=left,
             right=right,
@@ -97,6 +94,7 @@ def hopper_forward(
             queries_in_registers=QUERIES_IN_REGISTERS,
             is_fp8=IS_FP8,
             is_packed=PACKED,
+            has_queue=HAS_QUEUE,
         ),
         PRODUCERS,
         CONSUMER_REGISTERS,

@@ -7,12 +7,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.lists import block_at
+from attnkern.triton.device.schedule import Tile
 from attnkern.triton.device.sequences import Span
 from attnkern.triton.hopper.forward.convert import convert
 from attnkern.triton.hopper.forward.feed import fetch
-from attnkern.triton.hopper.forward.work import Work, locate, next_place, places
-from attnkern.triton.hopper.products import WARPGROUP_ROWS
-from attnkern.triton.hopper.ring import fill, publish, wait
+from attnkern.triton.hopper.forward.notes import Note, no_strip, post
+from attnkern.triton.hopper.forward.tiles import blocks_of, locate, next_place, places, strip_of
+from attnkern.triton.hopper.forward.work import Work
+from attnkern.triton.hopper.hints import opaque
+from attnkern.triton.hopper.ring import publish, request, wait
 
 
 @gluon.jit
@@ -24,7 +27,8 @@ def produce(work: Work) -> None:
     step = 0
     place, end_place = places(work)
     while place < end_place:
-        tile, first, end = locate(work, place)
+        tile = locate(work, place)
+        first, end = blocks_of(work, tile)
         kv_head = tile.head // work.group
         for entry in range(end - 1, first - 1, -1):
             block, _ = block_at(work.mods, entry)
@@ -38,19 +42,28 @@ def produce(work: Work) -> None:
             if not work.k_feed.is_converted:
                 fetch(work.k_feed, work.table, ticket, corner)
             if entry == end - 1:
-                for index in gl.static_range(work.consumers):
-                    row = tile.row + index * WARPGROUP_ROWS
-                    fill(work.q, step * work.consumers + index, tile.sequence.queries, tile.head, row)
+                _send_strips(work, step, tile, first, end)
             if not work.v_feed.is_converted:
                 fetch(work.v_feed, work.table, ticket, behind)
             behind = corner
             ticket += 1
-        place, step = next_place(work, step, end_place, IS_PRODUCER=True), step + 1
+        place, step = next_place(work, step, end_place), step + 1
     fetch(work.v_feed, work.table, ticket, behind)
     if work.v_feed.is_converted:
         _convert_turn(work, ticket - 1)
         convert(work.v_feed.landing, work.v, ticket)
         publish(work.v, ticket)
+    for index in range(opaque(work.consumers)):
+        post(work.notes, step * work.consumers + index, Note(no_strip(work.schedule), 0, 0))
+
+
+@gluon.jit
+def _send_strips(work: Work, step: gl.tensor, tile: Tile, first: gl.tensor, end: gl.tensor) -> None:
+    # Unrolled, it would crowd the consumers out of the instruction cache.
+    for index in range(opaque(work.consumers)):
+        ticket, strip = step * work.consumers + index, strip_of(work, tile, index)
+        post(work.notes, ticket, Note(strip, first, end))
+        request(work.q, ticket, strip.sequence.queries, strip.head, strip.row)
 
 
 @gluon.jit

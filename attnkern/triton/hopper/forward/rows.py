@@ -10,8 +10,8 @@ from attnkern.triton.device.masking import Band, mask, position
 from attnkern.triton.device.mods import Site, modify
 from attnkern.triton.device.schedule import Tile
 from attnkern.triton.device.scoring import adjust, load_descale, load_slope
-from attnkern.triton.device.sequences import dense_sequence
-from attnkern.triton.hopper.forward.work import Work, locate
+from attnkern.triton.hopper.forward.notes import Note
+from attnkern.triton.hopper.forward.work import Work
 from attnkern.triton.hopper.products import WARPGROUP_ROWS, product_layout, to_registers
 from attnkern.triton.hopper.ring import release, tile_of, wait
 from attnkern.triton.hopper.versions import not_hoisted
@@ -30,13 +30,6 @@ class Rows(NamedTuple):
 
 
 @gluon.jit
-def empty_tile(work: Work) -> Tile:
-    """What the first turn finishes. It has no rows."""
-    zero = gl.to_tensor(0)
-    return Tile(dense_sequence(zero, work.schedule.seq_q, work.schedule.seq_k), zero, zero - WARPGROUP_ROWS)
-
-
-@gluon.jit
 def indices(work: Work) -> tuple[gl.tensor, gl.tensor]:
     """Down a block of scores, and across it."""
     down = gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, product_layout(work.keys)))
@@ -44,15 +37,12 @@ def indices(work: Work) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def rows_at(
-    work: Work, step: gl.tensor, place: gl.tensor, down: gl.tensor, across: gl.tensor, INDEX: gl.constexpr
-) -> Rows:
-    whole, first, end = locate(work, place)
-    tile = Tile(whole.sequence, whole.head, whole.row + INDEX * WARPGROUP_ROWS)
+def rows_of(work: Work, note: Note, q_ticket: gl.tensor, down: gl.tensor, across: gl.tensor) -> Rows:
+    tile, first, end = note
     slope = load_slope(work.scoring, tile.sequence, tile.head)
     descale = load_descale(work.scoring, tile.sequence, tile.head // work.group)
     stream = stream_of(work.dropout, tile.sequence.number, tile.head)
-    return Rows(tile, first, end, down, across, slope, descale, stream, step * work.consumers + INDEX)
+    return Rows(tile, first, end, down, across, slope, descale, stream, q_ticket)
 
 
 @gluon.jit

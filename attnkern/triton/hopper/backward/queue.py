@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from attnkern.triton.hopper.barriers import NUMBER_FREE, arrive, sync
+from attnkern.triton.hopper.ring import in_every_thread
 
 
 class Queue(NamedTuple):
@@ -29,7 +30,7 @@ def claim(queue: Queue, step: gl.tensor) -> gl.tensor:
     number = gl.atomic_add(queue.claimed, 1, sem="relaxed")
     if step > 0:
         sync(NUMBER_FREE, queue.threads)
-    queue.number.store(gl.full([1], number, gl.int32, _in_every_thread(1)))
+    queue.number.store(gl.full([1], number, gl.int32, in_every_thread(1)))
     mbarrier.arrive(queue.full)
     return number
 
@@ -37,11 +38,6 @@ def claim(queue: Queue, step: gl.tensor) -> gl.tensor:
 @gluon.jit
 def receive(queue: Queue, step: gl.tensor, WARPS: gl.constexpr) -> gl.tensor:
     mbarrier.wait(queue.full, step & 1)
-    number = queue.number.load(_in_every_thread(WARPS)).item()
+    number = queue.number.load(in_every_thread(WARPS)).item()
     arrive(NUMBER_FREE, queue.threads)
     return number
-
-
-@gluon.constexpr_function
-def _in_every_thread(warps: int) -> gl.BlockedLayout:
-    return gl.BlockedLayout([1], [32], [warps], [0])

@@ -1,0 +1,74 @@
+"""Which tiles a program works on. Its producer finds them, and tells the consumers in `notes.py`."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from attnkern.triton.device.lists import CLAIMED, listed_blocks
+from attnkern.triton.device.masking import Band
+from attnkern.triton.device.schedule import (
+    Schedule,
+    Tile,
+    in_cache,
+    step_count,
+    tile_at,
+    tile_count,
+    tile_in_sections,
+)
+from attnkern.triton.hopper.forward.work import Work
+from attnkern.triton.hopper.hints import opaque
+from attnkern.triton.hopper.products import WARPGROUP_ROWS
+
+
+@gluon.jit
+def places(work: Work) -> tuple[gl.tensor, gl.tensor]:
+    """Of this program's first tile, and past its last. With a queue a place is a tile's number, and else a step."""
+    if work.has_queue:
+        first, end = gl.program_id(0), tile_count(work.schedule)
+    else:
+        first, end = gl.to_tensor(0), step_count(work.schedule)
+    return first, end
+
+
+@gluon.jit
+def next_place(work: Work, step: gl.tensor, end: gl.tensor) -> gl.tensor:
+    if work.has_queue:
+        claimed = work.mods.lists.base + CLAIMED  # type: ignore[union-attr]
+        claims = gl.atomic_add(claimed, 1, sem="relaxed")
+        # Every tile is followed by one claim. The last of them leaves the count ready for the next launch.
+        gl.store(claimed, 0, claims == end - 1)
+        place = gl.num_programs(0) + claims
+    else:
+        place = step + 1
+    return place
+
+
+@gluon.jit
+def locate(work: Work, place: gl.tensor) -> Tile:
+    ROWS: gl.constexpr = work.consumers * WARPGROUP_ROWS
+    # The producer has time to work everything out for each tile, and no registers in which to keep it.
+    schedule = Schedule(*[opaque(size) for size in work.schedule[:-1]], work.schedule.directory)  # type: ignore[call-arg]
+    if work.has_queue:
+        tile = tile_in_sections(schedule, place, ROWS)
+    else:
+        tile = tile_at(schedule, place, ROWS, PERSISTENT=True)
+    sequence, head, row = tile if work.k_feed.pool is None else in_cache(tile, work.is_packed)
+    if work.mods is None or not work.mods.has_mask:
+        # Spare consumers go before row 0 and not after the last row, where causal tiles are the longest.
+        needed = gl.cdiv(sequence.queries.length.to(gl.uint32), WARPGROUP_ROWS)
+        row -= ((work.consumers - 1) * needed % work.consumers).to(gl.int32) * WARPGROUP_ROWS
+    return Tile(sequence, head, row)
+
+
+@gluon.jit
+def blocks_of(work: Work, tile: Tile) -> tuple[gl.tensor, gl.tensor]:
+    """The half-open range of its key blocks, as entries for `block_at`."""
+    ROWS: gl.constexpr = work.consumers * WARPGROUP_ROWS
+    sequence, head, row = tile
+    band = Band(sequence.queries.length, sequence.keys.length, work.left, work.right)
+    return listed_blocks(work.mods, sequence, head, band, row, ROWS, work.keys, AT_LEAST=1)
+
+
+@gluon.jit
+def strip_of(work: Work, tile: Tile, consumer: gl.tensor) -> Tile:
+    """A consumer's 64 rows of a tile."""
+    return Tile(tile.sequence, tile.head, tile.row + consumer * WARPGROUP_ROWS)
