@@ -43,8 +43,6 @@ TRAINING = {"dropout_p": 0.1, "deterministic": True, "return_lse": True}
 ROWS = {compile_attention: rows_for, compile_backward: backward_rows_for}
 # Bytes. These two rows fill the registers, and are still faster than smaller tiles that do not spill.
 HOPPER_SPILLS = {(compile_backward, 64, 64): 16, (compile_backward, 192, 128): 48}
-# With Triton 3.6 alone: one number, which is read outside the loop over the keys.
-HOPPER_SPILLS[compile_attention, 192, 192] = 8
 # The first head of a round takes one more register. The last two rows spill it only with Triton 3.7.
 SPILLS_IN_ROUNDS = {(64, 64): 16, (192, 128): 56, (192, 192): 8, (256, 256): 8}
 

@@ -52,6 +52,7 @@ def hopper_forward(
     KEYS: gl.constexpr,
     CONSUMERS: gl.constexpr,
     QUERIES_IN_REGISTERS: gl.constexpr,
+    LATE_ADDRESSES: gl.constexpr,
     CONSUMER_REGISTERS: gl.constexpr,
     PRODUCER_REGISTERS: gl.constexpr,
     K_WIDTHS: gl.constexpr,  # None unless K and V are a cache
@@ -92,6 +93,7 @@ def hopper_forward(
             keys=KEYS,
             consumers=CONSUMERS,
             queries_in_registers=QUERIES_IN_REGISTERS,
+            late_addresses=LATE_ADDRESSES,
             is_fp8=IS_FP8,
             is_packed=PACKED,
             has_queue=HAS_QUEUE,

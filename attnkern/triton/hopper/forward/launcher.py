@@ -51,6 +51,7 @@ def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
         "KEYS": settings.keys,
         "CONSUMERS": settings.consumers,
         "QUERIES_IN_REGISTERS": settings.queries_in_registers,
+        "LATE_ADDRESSES": _has_late_addresses(problem, settings.consumers),
         "CONSUMER_REGISTERS": (warpgroups * registers - settings.producer_registers) // settings.consumers // 8 * 8,
         "PRODUCER_REGISTERS": settings.producer_registers,
         "V_SWIZZLE": swizzle_v,
@@ -68,6 +69,15 @@ def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
 def _has_queue(problem: Problem) -> bool:
     """Only the lists know what a tile costs under a mask. A producer that gathers or converts cannot claim tiles."""
     return problem.has_mask and not problem.is_cached and problem.k.itemsize > 1
+
+
+def _has_late_addresses(problem: Problem, consumers: int) -> bool:
+    """With the registers that this frees, ptxas moves more of the softmax before the wait for the values' product.
+
+    That is slower where the scores take so long that the product has ended by then, and for a lone consumer.
+    """
+    has_score_mod = problem.mods is not None and problem.mods.score is not None
+    return consumers > 1 and not (has_score_mod or problem.softcap is not None or problem.alibi_slopes is not None)
 
 
 def _source(

@@ -9,6 +9,7 @@ from attnkern.triton.device.sequences import first_statistic
 from attnkern.triton.device.softmax import finish
 from attnkern.triton.hopper.forward.fp8 import in_order
 from attnkern.triton.hopper.forward.work import Work
+from attnkern.triton.hopper.hints import opaque
 from attnkern.triton.hopper.products import scale_rows
 from attnkern.triton.hopper.stores import rows_from, store_part
 
@@ -19,10 +20,12 @@ def write_tile(work: Work, tile: Tile, acc: gl.tuple, top: gl.tensor, lane_total
     total = gl.convert_layout(gl.sum(lane_totals, 1), by_row, assert_trivial=True)
     factor, lse = finish(top, total, work.scoring, tile, tile.head // work.group)
     factor *= gain_of(work.dropout)
-    queries = tile.sequence.queries
-    rows, inside = rows_from(queries, tile.row, by_row)
+    queries, row = tile.sequence.queries, tile.row
+    if work.late_addresses:
+        row = opaque(row)
+    rows, inside = rows_from(queries, row, by_row)
     gl.store(work.lse + first_statistic(queries, tile.head, work.out.heads, work.out.seq) + rows, lse, inside)
     for part in gl.static_range(len(acc)):
         result = scale_rows(acc[part], factor)
         result = in_order(result) if work.is_fp8 else result
-        store_part(work.out, queries, tile.head, tile.row, part * acc[0].shape[1], result, work.is_fp8)
+        store_part(work.out, queries, tile.head, row, part * acc[0].shape[1], result, work.is_fp8)

@@ -34,6 +34,7 @@ class Work(NamedTuple):
     keys: gl.constexpr
     consumers: gl.constexpr
     queries_in_registers: gl.constexpr
+    late_addresses: gl.constexpr  # of the output: computed as a tile is written, and not kept through its loop
     is_fp8: gl.constexpr  # of the products
     is_packed: gl.constexpr
     has_queue: gl.constexpr  # Without one, each program's tiles are fixed in advance
