@@ -35,7 +35,14 @@ class Deal(NamedTuple):
 
 def deal_tiles(problem: Problem, rows: int, resident: int, order: Order) -> Deal:
     """Tiles of `rows` queries, for a card that runs `resident` programs at a time."""
-    return _deal(problem, problem.heads, problem.group, rows, resident, order, _SORTED_LAPS, of_keys=False)
+    tiles_per_head = math.ceil(problem.seq_q / rows)
+    return _deal(problem, problem.heads, problem.group, rows, tiles_per_head, resident, order)
+
+
+def deal_joined_tiles(problem: Problem, rows: int, strip_rows: int, resident: int) -> Deal:
+    """Of a dense batch, in pairs. The kernel sees a group as one head, in which its members' strips take turns."""
+    joined_rows = math.ceil(problem.seq_q / strip_rows) * strip_rows * problem.group
+    return _deal(problem, problem.kv_heads, problem.group, rows, math.ceil(joined_rows / rows), resident, "pairs")
 
 
 def deal_key_tiles(
@@ -43,14 +50,23 @@ def deal_key_tiles(
 ) -> Deal:
     """Tiles of keys. The kernel sees each split of a KV head as a head, with a `group` of query heads of its own."""
     heads, group = problem.kv_heads * splits, problem.group // splits
-    deal = _deal(problem, heads, group, keys, resident, order, laps, of_keys=True)
+    deal = _deal(problem, heads, group, keys, math.ceil(problem.seq_k / keys), resident, order, laps, of_keys=True)
     return deal._replace(arguments={**deal.arguments, "splits": splits})
 
 
 def _deal(
-    problem: Problem, heads: int, group: int, rows: int, resident: int, order: Order, laps: float, *, of_keys: bool
+    problem: Problem,
+    heads: int,
+    group: int,
+    rows: int,
+    tiles_per_head: int,
+    resident: int,
+    order: Order,
+    laps: float = _SORTED_LAPS,
+    *,
+    of_keys: bool = False,
 ) -> Deal:
-    all_heads, tiles_per_head = problem.batch * heads, math.ceil((problem.seq_k if of_keys else problem.seq_q) / rows)
+    all_heads = problem.batch * heads
     tiles, sorted_tiles = all_heads * tiles_per_head, math.ceil(laps * resident)
     pairs = sorted_heads = 0
     listing, preparation = None, []

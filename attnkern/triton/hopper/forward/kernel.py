@@ -23,7 +23,7 @@ from attnkern.triton.hopper.ring import allocate_ring
 from attnkern.triton.hopper.stores import Target
 
 
-@gluon.jit(do_not_specialize=SIZE_PARAMETERS)
+@gluon.jit(do_not_specialize=(*SIZE_PARAMETERS, "out_heads"))
 def hopper_forward(
     q: gl.tensor,
     q_tail: "gl.tensor | None",
@@ -34,6 +34,7 @@ def hopper_forward(
     table: "PageTable | None",
     out: gl.tensor,
     lse: gl.tensor,
+    out_heads: gl.tensor,  # not `heads * group`: a product would take a register, and a parameter takes none
     scoring: Scoring,
     dropout: "Dropout | None",
     mods: "Mods | None",
@@ -61,6 +62,7 @@ def hopper_forward(
     FP8_KEYS: gl.constexpr,
     PACKED: gl.constexpr,
     HAS_QUEUE: gl.constexpr,
+    JOINS_HEADS: gl.constexpr,
 ) -> None:
     CACHED: gl.constexpr = K_WIDTHS is not None
     IS_FP8: gl.constexpr = q.dtype.is_fp8()
@@ -81,7 +83,7 @@ def hopper_forward(
             k_feed=Feed(keys, k if CACHED else None, WIDENS),
             v_feed=Feed(values, v if CACHED else None, FP8_KEYS),
             table=table,
-            out=Target(out, seq_q, heads, DIM_V),
+            out=Target(out, seq_q, out_heads, DIM_V),
             lse=lse,
             scoring=scoring,
             dropout=dropout,
@@ -97,6 +99,7 @@ def hopper_forward(
             is_fp8=IS_FP8,
             is_packed=PACKED,
             has_queue=HAS_QUEUE,
+            joins_heads=JOINS_HEADS,
         ),
         PRODUCERS,
         CONSUMER_REGISTERS,

@@ -8,11 +8,11 @@ from torch import Tensor
 from attnkern.problem import Problem
 from attnkern.triton import tma, tuning
 from attnkern.triton.card import Card
-from attnkern.triton.dealing import deal_tiles
 from attnkern.triton.hopper.descriptors import descriptors
 from attnkern.triton.hopper.forward.convert import PIECE
 from attnkern.triton.hopper.forward.gather import COPY_BYTES
 from attnkern.triton.hopper.forward.kernel import hopper_forward
+from attnkern.triton.hopper.forward.tiling import tiling_of
 from attnkern.triton.hopper.products import WARPGROUP_ROWS
 from attnkern.triton.launch import Launch, Plan, column_parts, dropout_of, least_width, register_limit, scoring_of
 from attnkern.triton.mods.lists import listed_mods
@@ -23,11 +23,8 @@ from attnkern.triton.split.launcher import short_launches
 
 def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
     settings = tuning.hopper_settings(problem)
-    rows = settings.consumers * WARPGROUP_ROWS.value
-    has_queue = _has_queue(problem)
-    resident = settings.resident * card.multiprocessors
-    deal = deal_tiles(problem, rows, resident, "sections" if has_queue else "pairs")
-    listed = listed_mods(problem, card, deal, rows, settings.keys)
+    tiling = tiling_of(problem, settings.consumers, settings.resident * card.multiprocessors)
+    listed = listed_mods(problem, card, tiling.deal, settings.consumers * WARPGROUP_ROWS.value, settings.keys)
     out, lse = problem.new_out(), problem.new_lse()
     is_fp8, least = problem.q.itemsize == 1, least_width(problem)
     widths, widths_v = column_parts(problem.dim, least), column_parts(problem.dim_v, least)
@@ -43,10 +40,11 @@ def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
         "table": page_table_of(problem),
         "out": out,
         "lse": lse,
+        "out_heads": problem.heads,
         "scoring": scoring_of(problem, fp8_weights=is_fp8),
         "dropout": dropout_of(problem),
         "mods": listed.mods,
-        **deal.arguments,
+        **tiling.arguments,
         "DIM_V": problem.dim_v,
         "KEYS": settings.keys,
         "CONSUMERS": settings.consumers,
@@ -57,18 +55,12 @@ def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
         "V_SWIZZLE": swizzle_v,
         "FP8_KEYS": problem.k.itemsize == 1,
         "PACKED": problem.is_packed,
-        "HAS_QUEUE": has_queue,
         "num_warps": 4,
         "maxnreg": registers,
     }
-    launch = Launch(hopper_forward, min(deal.programs, resident), arguments)
-    launches = (*deal.preparation, *listed.launches, launch, *short_launches(problem, card, out, lse))
+    launch = Launch(hopper_forward, tiling.programs, arguments)
+    launches = (*tiling.deal.preparation, *listed.launches, launch, *short_launches(problem, card, out, lse))
     return Plan(launches, lambda: (out, lse))
-
-
-def _has_queue(problem: Problem) -> bool:
-    """Only the lists know what a tile costs under a mask. A producer that gathers or converts cannot claim tiles."""
-    return problem.has_mask and not problem.is_cached and problem.k.itemsize > 1
 
 
 def _has_late_addresses(problem: Problem, consumers: int) -> bool:

@@ -4,10 +4,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.lists import CLAIMED, listed_blocks
-from attnkern.triton.device.masking import Band
+from attnkern.triton.device.masking import Band, seen_blocks
 from attnkern.triton.device.schedule import (
     Schedule,
     Tile,
+    divide,
     in_cache,
     step_count,
     tile_at,
@@ -55,6 +56,8 @@ def locate(work: Work, place: gl.tensor) -> Tile:
     if work.mods is None or not work.mods.has_mask:
         # Spare consumers go before row 0 and not after the last row, where causal tiles are the longest.
         needed = gl.cdiv(sequence.queries.length.to(gl.uint32), WARPGROUP_ROWS)
+        if work.joins_heads:
+            head, needed = head * work.group, needed * work.group.to(gl.uint32)
         row -= ((work.consumers - 1) * needed % work.consumers).to(gl.int32) * WARPGROUP_ROWS
     return Tile(sequence, head, row)
 
@@ -65,10 +68,24 @@ def blocks_of(work: Work, tile: Tile) -> tuple[gl.tensor, gl.tensor]:
     ROWS: gl.constexpr = work.consumers * WARPGROUP_ROWS
     sequence, head, row = tile
     band = Band(sequence.queries.length, sequence.keys.length, work.left, work.right)
-    return listed_blocks(work.mods, sequence, head, band, row, ROWS, work.keys, AT_LEAST=1)
+    if work.joins_heads:
+        first, _ = seen_blocks(band, strip_of(work, tile, 0).row, WARPGROUP_ROWS, work.keys)
+        _, end = seen_blocks(band, strip_of(work, tile, work.consumers - 1).row, WARPGROUP_ROWS, work.keys, AT_LEAST=1)
+    else:
+        first, end = listed_blocks(work.mods, sequence, head, band, row, ROWS, work.keys, AT_LEAST=1)
+    return first, end
 
 
 @gluon.jit
 def strip_of(work: Work, tile: Tile, consumer: gl.tensor) -> Tile:
-    """A consumer's 64 rows of a tile."""
-    return Tile(tile.sequence, tile.head, tile.row + consumer * WARPGROUP_ROWS)
+    """A consumer's 64 rows of a tile.
+
+    Where heads are joined, a tile names the first head of a group, and its row counts the first strip of every head,
+    then the second, and so on. A group then has one tile that is partly empty, and not one for each head.
+    """
+    head, row = tile.head, tile.row + consumer * WARPGROUP_ROWS
+    if work.joins_heads:
+        # Up to two spare strips lie before row 0, and `divide` knows no signs. The shift counts in strips.
+        strip, member = divide((row >> 6) + 2 * work.group, opaque(work.group))
+        head, row = head + member, (strip - 2) * WARPGROUP_ROWS
+    return Tile(tile.sequence, head, row)

@@ -38,3 +38,4 @@ class Work(NamedTuple):
     is_fp8: gl.constexpr  # of the products
     is_packed: gl.constexpr
     has_queue: gl.constexpr  # Without one, each program's tiles are fixed in advance
+    joins_heads: gl.constexpr  # see `tiles.strip_of`
