@@ -1,6 +1,6 @@
-"""`hopper` fills a tile from any heads of a group.
+"""`hopper` fills a tile from any heads of a group, and spreads a last wave that would leave the card idle.
 
-That changes no bit of any row, so a result does not depend on the batch or on the other heads.
+Neither changes a bit of any row, so a result does not depend on the batch or on the other heads.
 """
 
 import random
@@ -8,6 +8,8 @@ import random
 import pytest
 import torch
 
+from attnkern.triton import tuning
+from attnkern.triton.card import card_of
 from attnkern.triton.hopper.forward.tiling import tiling_of
 from attnkern.validation import validate
 from tests.support.cases import EVERY_OPTION, Case, assert_identical, attend, attend_and_check, each_variant
@@ -18,12 +20,28 @@ def _tiling(batch, heads, kv_heads, seq, consumers, **options):
     return tiling_of(validate(q, k, k, **options), consumers, 132)
 
 
-def test_a_group_has_one_tile_that_is_partly_empty():
-    # 94 strips a head. Apart, the heads would make 1344 tiles, and an eleventh wave.
-    assert _tiling(3, 14, 2, 6000, 3).deal.tiles == 1320
+@pytest.mark.parametrize(
+    ("shape", "options", "tiles", "spread", "programs"),
+    [
+        # 94 strips a head. Apart, the heads would make 1344 tiles, and an eleventh wave.
+        ((3, 14, 2, 6000, 3), {}, 1320, 0, 132),
+        ((3, 14, 14, 6000, 3), {}, 1344, 24, 132),
+        ((3, 14, 14, 6000, 3), {"causal": True}, 1344, 0, 132),
+        ((1, 8, 8, 1024, 2), {"causal": True}, 64, 64, 128),
+        ((1, 66, 66, 128, 2), {}, 66, 66, 132),
+        ((1, 67, 67, 128, 2), {}, 67, 0, 67),
+        ((1, 5, 1, 1, 2), {}, 3, 3, 6),
+        ((1, 5, 1, 1, 1), {}, 5, None, 5),
+        ((1, 5, 1, 1, 2), {"mask_mod": lambda b, h, q, k: q >= k}, 5, None, 5),
+    ],
+)
+def test_tiles_and_programs(shape, options, tiles, spread, programs):
+    tiling = _tiling(*shape, **options)
+    assert (tiling.deal.tiles, tiling.arguments["spread"], tiling.programs) == (tiles, spread, programs)
 
 
 def _drawn_cases():
+    """Most are less than a wave, and so are spread too."""
     draw = random.Random(0)
     for _ in range(16):
         group, kv_heads = draw.choice((2, 2, 3, 7, 16)), draw.randint(1, 3)
@@ -69,3 +87,20 @@ def test_each_strip_knows_its_own_head_and_row(dtype, options):
         torch.manual_seed(0)
         results.append(attend("hopper", *(tensor.to(dtype) for tensor in tensors), causal=True, **options))
     assert_identical(*results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("consumers", "dim", "seq_k"), [(2, 64, 600), (2, 128, 600), (2, 256, 1), (3, 64, 1700)])
+@pytest.mark.parametrize("waves", [0, 1, 2])
+def test_a_last_wave_is_the_same_spread_or_not(consumers, dim, seq_k, waves):
+    programs = card_of(torch.device("cuda")).multiprocessors
+    # One tile a head.
+    q, k, v, _ = Case(64 * consumers - 5, seq_k, heads=(waves + 1) * programs, dim=dim).inputs()
+    assert tuning.hopper_settings(validate(q, k, v)).consumers == consumers
+    out, lse = attend_and_check("hopper", q, k, v)
+    most = programs // consumers
+    for rest, spread in ((1, 1), (2, 2), (most, most), (most + 1, 0)):
+        heads = waves * programs + rest
+        fewer = [tensor[:, :, :heads] for tensor in (q, k, v)]
+        assert tiling_of(validate(*fewer), consumers, programs).arguments["spread"] == spread
+        assert_identical(attend("hopper", *fewer), (out[:, :, :heads], lse[:, :heads]))

@@ -47,23 +47,26 @@ def is_spare(schedule: Schedule) -> tl.tensor:
 
 
 @triton.jit
-def step_count(schedule: Schedule) -> tl.tensor:
-    """Of a persistent program."""
+def step_count(schedule: Schedule, extra_numbers: tl.tensor = 0) -> tl.tensor:
+    """Of a persistent program, if so many numbers are dealt after those of the tiles."""
     tiles, pairs = _counts(schedule)
-    return _own_deals(tiles - pairs) + _own_deals(pairs)
+    return _own_deals(tiles + extra_numbers - pairs) + _own_deals(pairs)
 
 
 @triton.jit
 def tile_at(schedule: Schedule, step: tl.tensor, ROWS: tl.constexpr, PERSISTENT: tl.constexpr) -> Tile:
-    number = tl.program_id(0)
-    if PERSISTENT:
-        _, pairs = _counts(schedule)
-        own_pairs = _own_deals(pairs)
-        in_pair = step < 2 * own_pairs
-        lap = tl.where(in_pair, step >> 1, step - own_pairs)
-        deal = lap * tl.num_programs(0) + _seat(lap)
-        number = tl.where(in_pair, 2 * deal + (step & 1), deal + pairs)
-    return tile_in_pairs(schedule, number, ROWS)
+    return tile_in_pairs(schedule, number_at(schedule, step) if PERSISTENT else tl.program_id(0), ROWS)
+
+
+@triton.jit
+def number_at(schedule: Schedule, step: tl.tensor) -> tl.tensor:
+    """Of a persistent program's tile."""
+    _, pairs = _counts(schedule)
+    own_pairs = _own_deals(pairs)
+    in_pair = step < 2 * own_pairs
+    lap = tl.where(in_pair, step >> 1, step - own_pairs)
+    deal = lap * tl.num_programs(0) + _seat(lap)
+    return tl.where(in_pair, 2 * deal + (step & 1), deal + pairs)
 
 
 @triton.jit

@@ -81,3 +81,19 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
     wait(work.v, ticket)
     acc = finish_values(start_values(weights, tile_of(work.v, ticket), acc), weights)
     write_tile(work, tile, acc, top, total)
+    if work.spread is not None:
+        _stand_by(work, ticket, q_ticket, INDEX)
+
+
+@gluon.jit
+def _stand_by(work: Work, first_ticket: gl.tensor, q_ticket: gl.tensor, INDEX: gl.constexpr) -> None:
+    """Meets the barriers of a tile that another consumer computes, if the last note names one."""
+    note = read(work.notes, q_ticket, work.schedule)  # Again, or it would take registers all along.
+    release(work.q, q_ticket)
+    for ticket in range(first_ticket, first_ticket + note.first - note.end):
+        wait(work.k, ticket)
+        wait(work.v, ticket)
+        take_turn(INDEX)
+        give_turn((INDEX + 1) % work.consumers)
+        release(work.k, ticket)
+        release(work.v, ticket)

@@ -23,7 +23,7 @@ from attnkern.triton.hopper.ring import allocate_ring
 from attnkern.triton.hopper.stores import Target
 
 
-@gluon.jit(do_not_specialize=(*SIZE_PARAMETERS, "out_heads"))
+@gluon.jit(do_not_specialize=(*SIZE_PARAMETERS, "out_heads", "spread"))
 def hopper_forward(
     q: gl.tensor,
     q_tail: "gl.tensor | None",
@@ -49,6 +49,7 @@ def hopper_forward(
     group: gl.tensor,
     left: "gl.tensor | None",
     right: gl.tensor,
+    spread: "gl.tensor | None",
     DIM_V: gl.constexpr,
     KEYS: gl.constexpr,
     CONSUMERS: gl.constexpr,
@@ -89,6 +90,7 @@ def hopper_forward(
             dropout=dropout,
             mods=mods,
             schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory),
+            spread=spread,
             group=group,
             left=left,
             right=right,

@@ -22,7 +22,7 @@ _ALL_FIELDS = gl.constexpr(12)
 
 class Note(NamedTuple):
     strip: Tile  # the consumer's 64 rows of a tile
-    first: gl.tensor  # the half-open range of the entries for its blocks of keys
+    first: gl.tensor  # the half-open range of the entries for its blocks of keys. Swapped, if it is to stand by
     end: gl.tensor
 
 

@@ -12,7 +12,7 @@ from attnkern.triton.device.sequences import Span
 from attnkern.triton.hopper.forward.convert import convert
 from attnkern.triton.hopper.forward.feed import fetch
 from attnkern.triton.hopper.forward.notes import Note, no_strip, post
-from attnkern.triton.hopper.forward.tiles import blocks_of, locate, next_place, places, strip_of
+from attnkern.triton.hopper.forward.tiles import ALL_CONSUMERS, blocks_of, locate, next_place, places, strip_of
 from attnkern.triton.hopper.forward.work import Work
 from attnkern.triton.hopper.hints import opaque
 from attnkern.triton.hopper.ring import publish, request, wait
@@ -27,7 +27,7 @@ def produce(work: Work) -> None:
     step = 0
     place, end_place = places(work)
     while place < end_place:
-        tile = locate(work, place)
+        tile, consumer = locate(work, place)
         first, end = blocks_of(work, tile)
         kv_head = tile.head // work.group
         for entry in range(end - 1, first - 1, -1):
@@ -42,7 +42,7 @@ def produce(work: Work) -> None:
             if not work.k_feed.is_converted:
                 fetch(work.k_feed, work.table, ticket, corner)
             if entry == end - 1:
-                _send_strips(work, step, tile, first, end)
+                _send_strips(work, step, tile, first, end, consumer)
             if not work.v_feed.is_converted:
                 fetch(work.v_feed, work.table, ticket, behind)
             behind = corner
@@ -58,12 +58,16 @@ def produce(work: Work) -> None:
 
 
 @gluon.jit
-def _send_strips(work: Work, step: gl.tensor, tile: Tile, first: gl.tensor, end: gl.tensor) -> None:
+def _send_strips(
+    work: Work, step: gl.tensor, tile: Tile, first: gl.tensor, end: gl.tensor, consumer: gl.tensor
+) -> None:
     # Unrolled, it would crowd the consumers out of the instruction cache.
     for index in range(opaque(work.consumers)):
         ticket, strip = step * work.consumers + index, strip_of(work, tile, index)
-        post(work.notes, ticket, Note(strip, first, end))
-        request(work.q, ticket, strip.sequence.queries, strip.head, strip.row)
+        computes = (consumer == ALL_CONSUMERS) | (consumer == index)
+        post(work.notes, ticket, Note(strip, gl.where(computes, first, end), gl.where(computes, end, first)))
+        if computes:
+            request(work.q, ticket, strip.sequence.queries, strip.head, strip.row)
 
 
 @gluon.jit

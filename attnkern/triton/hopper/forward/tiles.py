@@ -10,14 +10,17 @@ from attnkern.triton.device.schedule import (
     Tile,
     divide,
     in_cache,
+    number_at,
     step_count,
-    tile_at,
     tile_count,
+    tile_in_pairs,
     tile_in_sections,
 )
 from attnkern.triton.hopper.forward.work import Work
 from attnkern.triton.hopper.hints import opaque
 from attnkern.triton.hopper.products import WARPGROUP_ROWS
+
+ALL_CONSUMERS = gl.constexpr(-1)
 
 
 @gluon.jit
@@ -26,7 +29,8 @@ def places(work: Work) -> tuple[gl.tensor, gl.tensor]:
     if work.has_queue:
         first, end = gl.program_id(0), tile_count(work.schedule)
     else:
-        first, end = gl.to_tensor(0), step_count(work.schedule)
+        copies = 0 if work.spread is None else work.spread * (work.consumers - 1)
+        first, end = gl.to_tensor(0), step_count(work.schedule, copies)
     return first, end
 
 
@@ -44,14 +48,19 @@ def next_place(work: Work, step: gl.tensor, end: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def locate(work: Work, place: gl.tensor) -> Tile:
+def locate(work: Work, place: gl.tensor) -> tuple[Tile, gl.tensor]:
+    """The tile at that place, and the only consumer that computes in it, or ALL_CONSUMERS."""
     ROWS: gl.constexpr = work.consumers * WARPGROUP_ROWS
     # The producer has time to work everything out for each tile, and no registers in which to keep it.
     schedule = Schedule(*[opaque(size) for size in work.schedule[:-1]], work.schedule.directory)  # type: ignore[call-arg]
+    consumer = ALL_CONSUMERS
     if work.has_queue:
         tile = tile_in_sections(schedule, place, ROWS)
     else:
-        tile = tile_at(schedule, place, ROWS, PERSISTENT=True)
+        number = number_at(schedule, place)
+        if work.spread is not None:
+            number, consumer = _original(number, tile_count(schedule), work.spread, work.consumers)
+        tile = tile_in_pairs(schedule, number, ROWS)
     sequence, head, row = tile if work.k_feed.pool is None else in_cache(tile, work.is_packed)
     if work.mods is None or not work.mods.has_mask:
         # Spare consumers go before row 0 and not after the last row, where causal tiles are the longest.
@@ -59,7 +68,7 @@ def locate(work: Work, place: gl.tensor) -> Tile:
         if work.joins_heads:
             head, needed = head * work.group, needed * work.group.to(gl.uint32)
         row -= ((work.consumers - 1) * needed % work.consumers).to(gl.int32) * WARPGROUP_ROWS
-    return Tile(sequence, head, row)
+    return Tile(sequence, head, row), consumer
 
 
 @gluon.jit
@@ -89,3 +98,17 @@ def strip_of(work: Work, tile: Tile, consumer: gl.tensor) -> Tile:
         strip, member = divide((row >> 6) + 2 * work.group, opaque(work.group))
         head, row = head + member, (strip - 2) * WARPGROUP_ROWS
     return Tile(tile.sequence, head, row)
+
+
+@gluon.jit
+def _original(
+    number: gl.tensor, tiles: gl.tensor, spread: gl.tensor, CONSUMERS: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """The number of a tile that may be a copy, and the consumer for which it was dealt.
+
+    The last `spread` tiles are dealt once for each consumer, which then has a multiprocessor's tensor cores to itself.
+    The copies are numbered after all the tiles, so each is the last of its program.
+    """
+    copy = number - tiles
+    consumer = gl.where(copy < 0, gl.where(copy < -spread, ALL_CONSUMERS, 0), 1 + copy % (CONSUMERS - 1))
+    return gl.where(copy < 0, number, tiles - 1 - copy // (CONSUMERS - 1)), consumer

@@ -23,5 +23,16 @@ def tiling_of(problem: Problem, consumers: int, resident: int) -> Tiling:
         deal = deal_joined_tiles(problem, rows, WARPGROUP_ROWS.value, resident)
     else:
         deal = deal_tiles(problem, rows, resident, "sections" if has_queue else "pairs")
-    switches = {"HAS_QUEUE": has_queue, "JOINS_HEADS": joins_heads}
-    return Tiling(deal, min(deal.programs, resident), deal.arguments | switches)
+    # Consumers of fp8 cannot stand by, and widened keys would be widened again for each copy.
+    spread = _spread(deal, consumers, resident) if joins_heads and problem.k.itemsize > 1 else None
+    programs = min(deal.programs + (spread or 0) * (consumers - 1), resident)
+    switches = {"spread": spread, "HAS_QUEUE": has_queue, "JOINS_HEADS": joins_heads}
+    return Tiling(deal, programs, deal.arguments | switches)
+
+
+def _spread(deal: Deal, consumers: int, resident: int) -> int:
+    """The tiles of the last wave, if there is an idle program for each of their consumers, and otherwise 0."""
+    waves, rest = divmod(deal.tiles, resident)
+    # Where tiles are sorted, a program that has none in the last wave has had longer ones before.
+    others_are_idle = not waves or not deal.arguments["sorted_heads"]
+    return rest if others_are_idle and rest * consumers <= resident else 0

@@ -28,6 +28,7 @@ class Work(NamedTuple):
     dropout: Dropout | None
     mods: Mods | None
     schedule: Schedule
+    spread: gl.tensor | None  # a count of the last tiles: see `tiles.py`
     group: gl.tensor
     left: gl.tensor | None
     right: gl.tensor
