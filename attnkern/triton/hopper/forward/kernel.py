@@ -133,8 +133,9 @@ def _run_roles(work: Work, PRODUCERS: gl.constexpr, CONSUMER_REGISTERS: gl.const
             worker_num_regs=[CONSUMER_REGISTERS, REGISTERS],
         )
     else:
+        # In this order the consumers' code lies in one piece, and collides least in the instruction cache.
         gl.warp_specialize(
-            [(consume, (work, 0)), (consume, (work, 1)), (consume, (work, 2)), (produce, (work,))],
-            worker_num_warps=[4, 4, 1],
-            worker_num_regs=[CONSUMER_REGISTERS, CONSUMER_REGISTERS, REGISTERS],
+            [(consume, (work, 0)), (produce, (work,)), (consume, (work, 1)), (consume, (work, 2))],
+            worker_num_warps=[1, 4, 4],
+            worker_num_regs=[REGISTERS, CONSUMER_REGISTERS, CONSUMER_REGISTERS],
         )
