@@ -95,6 +95,8 @@ def test_each_row_for_few_keys(variant, case, monkeypatch):
         ({"seq_q": 1024, "seq_k": 1024}, 2),
         ({"seq_q": 1152, "seq_k": 1152}, 3),
         ({"seq_q": 1152, "seq_k": 1152, "causal": True}, 2),
+        ({"seq_q": 2048, "seq_k": 2048, "causal": True}, 2),
+        ({"seq_q": 2600, "seq_k": 2600, "causal": True}, 3),
         ({"seq_q": 4096, "seq_k": 4096, "causal": True}, 3),
     ],
     ids=str,

@@ -36,7 +36,7 @@ HOPPER: Mapping[HeadDims, HopperSettings] = {
 HOPPER_LONG: Mapping[HeadDims, HopperSettings] = {
     (64, 64): HopperSettings(keys=128, queries_in_registers=False, consumers=3, producer_registers=32),
 }
-LONG_ROW_KEYS = 1536
+LONG_ROW_KEYS = 1280
 # A row is also long if every query sees this many keys, and three consumers pad the queries no more than two.
 EVEN_ROW_KEYS = 768
 # Tried first on up to SHORT_KEYS keys, where a call is mostly waiting for its first and last bytes. Small programs have
