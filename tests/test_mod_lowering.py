@@ -12,6 +12,7 @@ from attnkern.mods.traced import TracedMods
 from attnkern.offline import compile_attention, compile_backward
 from attnkern.triton.device.mods import tile_pairs
 from attnkern.triton.device.sequences import dense_sequence
+from attnkern.triton.launch import scoring_of
 from attnkern.triton.mods.arguments import lower
 from attnkern.triton.mods.clauses import clauses_of
 from attnkern.triton.mods.functions import score_function
@@ -121,6 +122,25 @@ def test_indices_wrap_and_are_then_clamped(shape, is_transposed):
     places = [(builder.step("row", torch.int32), k), (k - q + 10, q - k - 20), (far, -far), (q.like(-1), q.like(99))]
     loads = [builder.step("load", torch.float32, place, 0) for place in places]
     _check(builder.program(*loads), (table.T if is_transposed else table,))
+
+
+@pytest.mark.parametrize(
+    ("of_score", "options", "divisor"),
+    [
+        (lambda s: 20 * torch.tanh(s / 20), {}, 20),
+        (lambda s: s / 20, {"softcap": 5.0}, 1),
+        (lambda s: s / 20, {"alibi_slopes": torch.ones(3, device=DEVICE)}, 1),
+        (lambda s: s + torch.tanh(s / 20), {}, 1),
+        (lambda s: (s / 20).floor(), {}, 1),
+        # A hidden score is -inf, and must stay so.
+        (lambda s: s / -20, {}, 1),
+        (lambda s: s / 1e30, {}, 1),
+        (lambda s: 20 / s, {}, 1),
+    ],
+)
+def test_only_a_first_division_goes_into_the_scale(of_score, options, divisor):
+    problem = _problem(scale=0.5, score_mod=lambda score, b, h, q, k: of_score(score), **options)
+    assert (lower(problem).context.score_divisor, scoring_of(problem).scale) == (divisor, 0.5 / divisor)
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,13 @@ from tests.support.training import (
     forward,
 )
 
+
+def _capped_with_a_gain(extent):
+    """The scale takes over its division, also for the gradient of the gain."""
+    gain = (3 + extent.normal(extent.heads) / 4).requires_grad_()
+    return Mods({"score_mod": lambda score, b, h, q_idx, kv_idx: gain[h] * torch.tanh(score / 3)}, {"gain": gain})
+
+
 ON_ITS_OWN = [
     Modded(Step(150 if ON_GPU else 20, 290, **GROUPED, inductor=True), checkers),
     Modded(Step(40, 70, **GROUPED, inductor=True), learned),
@@ -74,6 +81,7 @@ ODD_HEAD_DIMS = Modded(Step(20, 40, heads=1, dim=31, dim_v=72, scale=-0.2), docu
     (IN_DOCUMENTS, OWN if ON_GPU else MAIN),
     ([WIDE] * ON_GPU, MAIN),
     ([IN_FLOAT32], MAIN),
+    ([Modded(Step(40, 70, causal=True), _capped_with_a_gain)], MAIN),
     ([ODD_HEAD_DIMS], ONE_KERNEL),
     ([Modded(Step(40, 70, batch=2, **GROUPED), curved)], (*UNCOMPILED, "flex_eager")),
     (WITH_ONE_OPTION, ["torch"]),

@@ -15,6 +15,7 @@ from attnkern.triton import direct, splats
 from attnkern.triton.card import INTERPRETED
 from attnkern.triton.device.dropout import Dropout
 from attnkern.triton.device.scoring import LEAST_UNIT, PerHead, Scoring
+from attnkern.triton.mods.analysis import divisor_in_scale
 from attnkern.triton.tuning import PortableSettings
 
 _REGISTERS = 1 << 16  # of a multiprocessor, handed to each thread in eights
@@ -97,7 +98,7 @@ def scoring_of(problem: Problem, *, fp8_weights: bool = False) -> Scoring:
     plain = not is_changed and slopes is None and _FOLDABLE_SCALES[0] < problem.scale < _FOLDABLE_SCALES[1]
     return Scoring(
         unit=problem.scale if plain else 1.0,
-        scale=None if plain else problem.scale,
+        scale=None if plain else problem.scale / divisor_in_scale(problem),
         softcap=problem.softcap,
         slopes=per_head(slopes),
         sinks=sinks,

@@ -9,10 +9,13 @@ import torch
 
 from attnkern.mods.derivative import with_slope
 from attnkern.mods.program import COMPARISONS, INPUTS, Program, Step
+from attnkern.problem import Problem
 
 Bounds = tuple[int, int]  # both inclusive
 
 _LARGEST_INDEX = (1 << 29) - 1
+# From 1 up to this, a divisor takes no useful scale out of the range of float32.
+_LARGEST_DIVISOR = 2.0**20
 _MONOTONIC: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -50,6 +53,32 @@ def has_slope(score: Program | None) -> bool:
     program = with_slope(score)
     slope = program.steps[program.results[1]]
     return (slope.op, slope.constant) != ("const", 1)
+
+
+def divisor_in_scale(problem: Problem) -> float:
+    """A constant by which the score function first divides, as a soft cap does, or 1. The scale does that for free."""
+    if problem.mods is None or problem.mods.score is None or problem.q.dtype == torch.float32:
+        return 1.0
+    # These two come between the scale and the score function.
+    return _first_divisor(problem.mods.score) if problem.softcap is None and problem.alibi_slopes is None else 1.0
+
+
+@functools.lru_cache(512)
+def _first_divisor(score: Program) -> float:
+    steps = score.steps
+    readers = [index for index, step in enumerate(steps) if any(steps[x].op == "score" for x in step.operands)]
+    if len(readers) != 1 or readers[0] in feeding_a_jump(score):
+        return 1.0
+    divisor = divisor_of_score(score, readers[0])
+    return divisor if divisor is not None and 1 < divisor < _LARGEST_DIVISOR else 1.0
+
+
+def divisor_of_score(program: Program, index: int) -> float | None:
+    """The constant, if that step is the score divided by one."""
+    op, _, operands, _ = program.steps[index]
+    if op == "div" and [program.steps[operand].op for operand in operands] == ["score", "const"]:
+        return program.steps[operands[1]].constant
+    return None
 
 
 def never_negative(program: Program, is_cached: bool) -> frozenset[int]:

@@ -12,7 +12,7 @@ from attnkern.mods.program import Program
 from attnkern.mods.traced import TracedMods
 from attnkern.problem import Problem
 from attnkern.triton.device.mods import Mods
-from attnkern.triton.mods.analysis import has_slope
+from attnkern.triton.mods.analysis import divisor_in_scale, has_slope
 from attnkern.triton.mods.captured import arguments_of, form_of
 from attnkern.triton.mods.clauses import clauses_of
 from attnkern.triton.mods.functions import mask_function, score_function
@@ -40,7 +40,7 @@ def lower(problem: Problem, rows: int = 0, keys: int = 0, *, keys_down: bool = F
     forms = tuple(form_of(tensor, slot in biases) for slot, tensor in enumerate(traced.tensors))
     # Positions in a cache start anywhere.
     tile = (0, 0) if problem.is_cached else (rows, keys)
-    context = Context(forms, problem.is_cached, problem.q.dtype != torch.float32, *tile)
+    context = Context(forms, problem.is_cached, problem.q.dtype != torch.float32, divisor_in_scale(problem), *tile)
     constants = _constants(traced.score, traced.mask, context, keys_down)
     return Lowered(Mods(arguments_of(traced.tensors) or ABSENT, ABSENT, *constants), traced, context)
 

@@ -13,7 +13,7 @@ import torch
 
 from attnkern.mods.program import INPUTS, Number, Program
 from attnkern.triton.card import INTERPRETED
-from attnkern.triton.mods.analysis import feeding_a_jump, never_negative, rank_of
+from attnkern.triton.mods.analysis import divisor_of_score, feeding_a_jump, never_negative, rank_of
 from attnkern.triton.mods.captured import Form, pointer_at
 
 _OPERATORS = {
@@ -32,6 +32,7 @@ class Context(NamedTuple):
     forms: tuple[Form, ...]
     is_cached: bool
     is_rough: bool  # whether the scores come from inputs of 16 bits or fewer
+    score_divisor: float  # by which the kernel has divided the score already
     # A tile's q_idx, and its kv_idx, lie between two neighbouring multiples of these. 0 promises nothing.
     rows: int
     keys: int
@@ -56,8 +57,10 @@ class Writer:
     def _expression(self, index: int) -> str:
         op, dtype, operands, constant = self._steps[index]
         names = [f"v{operand}" for operand in operands]
+        if op == "score":
+            return op if self._context.score_divisor == 1 else f"score * {self._context.score_divisor}"
         if op in INPUTS:
-            return op if op == "score" else f"tl.cast(pairs.{op}, tl.int32)"
+            return f"tl.cast(pairs.{op}, tl.int32)"
         if shortcut := self._shortcut(index):
             return shortcut
         match op:
@@ -84,6 +87,8 @@ class Writer:
 
     def _shortcut(self, index: int) -> str | None:
         op, dtype, operands, _ = self._steps[index]
+        if divisor_of_score(self._program, index) == self._context.score_divisor:
+            return "score"
         if op == "cast" and dtype == torch.float32:
             return self._as_gap(operands[0])
         if op in ("floordiv", "mod"):
