@@ -63,6 +63,12 @@ class Problem(NamedTuple):
         return self.mods is not None and (self.mods.mask is not None or self.mods.grid is not None)
 
     @property
+    def changes_scores(self) -> bool:
+        """Whether a soft cap, ALiBi or a score function follows the scale."""
+        has_score_mod = self.mods is not None and self.mods.score is not None
+        return has_score_mod or self.softcap is not None or self.alibi_slopes is not None
+
+    @property
     def sequences(self) -> int:
         return self.batch if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 

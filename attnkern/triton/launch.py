@@ -94,8 +94,7 @@ def settings_arguments(settings: PortableSettings, *, persistent: bool) -> dict[
 
 def scoring_of(problem: Problem, *, fp8_weights: bool = False) -> Scoring:
     slopes, sinks = problem.alibi_slopes, problem.sinks
-    is_changed = problem.softcap is not None or (problem.mods is not None and problem.mods.score is not None)
-    plain = not is_changed and slopes is None and _FOLDABLE_SCALES[0] < problem.scale < _FOLDABLE_SCALES[1]
+    plain = not problem.changes_scores and _FOLDABLE_SCALES[0] < problem.scale < _FOLDABLE_SCALES[1]
     return Scoring(
         unit=problem.scale if plain else 1.0,
         scale=None if plain else problem.scale / divisor_in_scale(problem),

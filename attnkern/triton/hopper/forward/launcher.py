@@ -68,8 +68,7 @@ def _has_late_addresses(problem: Problem, consumers: int) -> bool:
 
     That is slower where the scores take so long that the product has ended by then, and for a lone consumer.
     """
-    has_score_mod = problem.mods is not None and problem.mods.score is not None
-    return consumers > 1 and not (has_score_mod or problem.softcap is not None or problem.alibi_slopes is not None)
+    return consumers > 1 and not problem.changes_scores
 
 
 def _source(
