@@ -10,7 +10,6 @@ from attnkern.api import attention
 from attnkern.compat.huggingface.packing import also_kept, attend_packed
 from attnkern.compat.huggingface.record import Mask
 from attnkern.compat.sdpa_arguments import autocast_input
-from attnkern.compat.sdpa_bias import levelling
 from attnkern.kvcache import kvcache_attention
 from attnkern.validation.options import Options, Window
 from attnkern.variant import Unsupported
@@ -72,8 +71,7 @@ def attend(
     elif isinstance(attention_mask, BlockMask):
         options = {"block_mask": attention_mask, "bias": position_bias}
     else:
-        bias = _from_tensor(attention_mask, position_bias)
-        options = {"bias": bias, "score_mod": levelling(bias, q, k, v)}
+        options = {"bias": _from_tensor(attention_mask, position_bias)}
     options.update(
         {
             "scale": scaling,
