@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,17 @@ DIRECTORY = Path(__file__).with_name("tuned")
 # The tables that a file may change, by the names that it has for them.
 TABLES: dict[str, Table] = {}
 _names: dict[int, str] = {}
+
+# What the kernels can be built with. Any other value would fail inside Triton, or give a wrong result.
+_TILE_SIDES, _PADDED_DIMS = (16, 32, 64, 128, 256, 512, 1024), (64, 96, 128, 192, 256)
+_ALLOWED: dict[str, Sequence[int]] = {
+    "rows": _TILE_SIDES,
+    "keys": _TILE_SIDES,
+    "warps": (1, 2, 4, 8, 16, 32),
+    "resident": range(1, 33),
+    "consumers": (1, 2, 3),
+    "producer_registers": range(24, 257, 8),
+}
 
 
 @dataclass
@@ -72,20 +83,20 @@ def read(path: Path) -> dict[str, tuple[Any, dict[str, Any]]]:
     """The settings of each row, and its entry as written. Raises ValueError, which says what is wrong."""
     rows = {row_name(name, dims): settings for name, table in TABLES.items() for dims, settings in table.items()}
     try:
-        entries = _as_object(json.loads(path.read_text(encoding="utf-8")), "the file")
+        entries = _as_object(json.loads(path.read_bytes()), "the file")
         for row, entry in entries.items():
             if row not in rows:
                 raise ValueError(f"no table has the row {row!r}")
             if "settings" not in _as_object(entry, row):
                 raise ValueError(f'{row} has no "settings"')
-        return {row: (_changed(rows[row], entry["settings"], row), entry) for row, entry in entries.items()}
+        return {row: (changed(rows[row], entry["settings"], row), entry) for row, entry in entries.items()}
     except FileNotFoundError:
         return {}
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot read the launch settings in {path}: {error}. Mend the file, or delete it") from None
 
 
-def _changed(settings: Any, fields: Any, place: str) -> Any:
+def changed(settings: Any, fields: Any, place: str) -> Any:
     """A field that is left out keeps the table's value, so that a file outlives the adding of one."""
     changes = {}
     for name, value in _as_object(fields, place).items():
@@ -93,13 +104,26 @@ def _changed(settings: Any, fields: Any, place: str) -> Any:
             raise ValueError(f"{place} has the field {name!r}; expected one of {', '.join(settings._fields)}")
         usual = getattr(settings, name)
         if hasattr(usual, "_fields"):
-            value = _changed(usual, value, f"{place}.{name}")
+            value = changed(usual, value, f"{place}.{name}")
         elif type(value) is not type(usual):
             raise ValueError(f"{place}.{name} is {json.dumps(value)}; expected a value like {json.dumps(usual)}")
+        elif (allowed := _allowed(place, name, usual)) and value not in allowed:
+            listed = allowed if len(allowed) < 8 else (*allowed[:3], "...", allowed[-1])
+            raise ValueError(f"{place}.{name} is {value}; expected one of {', '.join(map(str, listed))}")
         elif type(value) is int and value < (least := min(1, usual, settings._field_defaults.get(name, 1))):
             raise ValueError(f"{place}.{name} is {value}; expected at least {least}")
         changes[name] = value
     return settings._replace(**changes)
+
+
+def _allowed(row: str, name: str, usual: int) -> Sequence[int] | None:
+    if name in ("columns", "columns_v"):
+        # Fewer would drop the end of each head.
+        return [dim for dim in _PADDED_DIMS if dim >= usual]
+    if row.startswith("HOPPER_BACKWARD:") and name in ("rows", "keys"):
+        # Each of its two consumers takes 64 rows of an MMA.
+        return 64, 128
+    return _ALLOWED.get(name)
 
 
 def _as_object(value: Any, place: str) -> dict[str, Any]:

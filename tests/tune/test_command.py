@@ -104,6 +104,7 @@ def test_a_row_that_cannot_be_tuned_fails(card, capsys):
         (["PORTABLE_OTHER"], "no row for sm_90 matches"),
         (["--vary", "key"], "did you mean keys"),
         (["--vary", "keys=0"], "keys cannot be '0'"),
+        (["--vary", "keys=100"], "keys is 100; expected one of"),
         (["--vary", "in_series=2"], "expected true or false"),
         ([ROW.name, "--vary", f"keys={ROW.untuned.keys}"], "nothing to try"),
         (["--shapes", "b2-s64"], "lacks the number of heads"),

@@ -12,6 +12,7 @@ from attnkern.triton.split import tuning as split_tuning
 from attnkern.validation import validate_either
 from tests.support.settings import SM80, SM86, SM90
 from tracking import files
+from tracking.tune.candidates import as_objects
 from tracking.tune.rows import Row
 from tracking.tune.store import store
 
@@ -32,6 +33,18 @@ def test_the_checked_in_files_can_be_read():
     for path in paths:
         assert re.fullmatch(r"sm_[0-9]+\.json", path.name)
         assert overrides.read(path).keys() == json.loads(path.read_text()).keys()
+
+
+def test_every_row_of_the_tables_is_allowed_in_a_file():
+    for name, table in overrides.TABLES.items():
+        for dims, settings in table.items():
+            assert overrides.changed(settings, as_objects(settings), overrides.row_name(name, dims)) == settings
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_is_read(tuned, encoding):
+    (tuned / "sm_80.json").write_text('{\r\n"PORTABLE_OTHER:128x128": {"settings": {"keys": 256}}}\r\n', encoding)
+    assert _portable(_problem(), SM80).keys == 256
 
 
 def test_an_entry_changes_its_own_fields_row_and_card(tuned):
@@ -67,6 +80,13 @@ def test_a_tuned_row_still_leaves_a_short_cache_uncut(tuned):
         ('{"PORTABLE_OTHER:128x128": {"settings": {"keys": "64"}}}', 'keys is "64"'),
         ('{"PORTABLE_OTHER:128x128": {"settings": {"keys": true}}}', "keys is true"),
         ('{"BACKWARD_OTHER:128x128": {"settings": {"for_keys": {"rows": 0}}}}', "for_keys.rows is 0"),
+        ('{"PORTABLE_OTHER:128x128": {"settings": {"keys": 100}}}', "keys is 100; expected one of 16, 32, 64"),
+        ('{"PORTABLE_OTHER:128x128": {"settings": {"warps": 3}}}', "warps is 3; expected one of 1, 2, 4"),
+        ('{"PORTABLE_OTHER:128x128": {"settings": {"stages": 0}}}', "stages is 0; expected at least 1"),
+        ('{"split.SMALL:128x128": {"settings": {"rows": 8}}}', "rows is 8"),
+        ('{"HOPPER:128x128": {"settings": {"producer_registers": 30}}}', "expected one of 24, 32, 40, ..., 256"),
+        ('{"HOPPER_BACKWARD:128x128": {"settings": {"keys": 256}}}', "expected one of 64, 128."),
+        ('{"HOPPER_BACKWARD:128x128": {"settings": {"columns": 64}}}', "columns is 64; expected one of 128, 192"),
     ],
 )
 def test_a_malformed_file_is_named_and_left_alone(tuned, text, message):

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from attnkern.triton import overrides
 from tracking.tune.rows import Row
 
 # For each field that is to change, its values as typed. With none it takes its neighbours.
@@ -31,6 +32,9 @@ def candidates(row: Row, varied: Varied) -> list[Any]:
         ladders = ladders | dict.fromkeys(("rows", "keys"), _HOPPER_BACKWARD_SIDES)
     current = row.current
     found = dict.fromkeys(_around(current, ladders, varied, row.use.fixed))
+    for each in found:
+        # A winner that the package would refuse to read must not reach the file.
+        overrides.changed(row.untuned, as_objects(each), row.name)
     return sorted((each for each in found if each != current), key=lambda each: len(changes(each, current)))
 
 
@@ -39,6 +43,11 @@ def flattened(settings: Any, prefix: str = "") -> dict[str, Any]:
     for name, value in settings._asdict().items():
         fields |= flattened(value, f"{prefix}{name}.") if _is_nested(value) else {prefix + name: value}
     return fields
+
+
+def as_objects(value: Any) -> Any:
+    """Settings as the file has them."""
+    return {name: as_objects(part) for name, part in value._asdict().items()} if _is_nested(value) else value
 
 
 def changes(settings: Any, base: Any) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from attnkern.triton import overrides
 from tracking.files import to_json, write_atomically
+from tracking.tune.candidates import as_objects
 from tracking.tune.rows import Row
 
 
@@ -21,13 +22,9 @@ def store(row: Row, settings: Any, notes: Mapping[str, str]) -> Path:
         entries.pop(row.name, None)
         # An entry that repeated the table would hide later changes to it.
         if settings != row.untuned:
-            entries[row.name] = {"settings": _as_objects(settings), **notes}
+            entries[row.name] = {"settings": as_objects(settings), **notes}
         write_atomically(path, to_json(entries))
     return path
-
-
-def _as_objects(value: Any) -> Any:
-    return {name: _as_objects(part) for name, part in value._asdict().items()} if hasattr(value, "_fields") else value
 
 
 @contextlib.contextmanager
