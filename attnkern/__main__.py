@@ -8,8 +8,8 @@ import sys
 import torch
 
 import attnkern
-from attnkern import registry
-from attnkern.validation import validate_either
+from attnkern.api import problem_of
+from attnkern.dispatch.backends import select
 
 _PACKAGES = ("attnkern", "torch", "triton", "numpy", "transformers")
 # Too many queries for `split_kv` to lead, so the default is that of training and prefill.
@@ -27,7 +27,7 @@ def main(arguments: list[str] | None = None) -> int:
     # Before the list, since only a launch shows that Gluon does not compile.
     error = _error_of_default(q)
     print(f"\nFor bfloat16 at head dim {_SHAPE[3]}:")
-    default = registry.select(validate_either(q, q, q), None).name
+    default = select(problem_of(q, q, q), None).name
     rows = {name: _status(reasons) for name, reasons in attnkern.explain(q, q, q).items()}
     rows[default] = "runs (the default)" if error is None else f"failed (the default): {error}"
     _print_rows(rows)

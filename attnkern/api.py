@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from attnkern import entry, registry
+from attnkern import _torch, dispatch
+from attnkern.dispatch import backends
 from attnkern.mods.traced import MaskMod, ScoreMod
+from attnkern.problem import Problem
 from attnkern.validation import validate, validate_either, validate_packed
 from attnkern.validation.options import Descale, Options, Window
 
@@ -24,7 +26,7 @@ def attention(
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[Options]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
-@entry.replayed
+@dispatch.replayed
 def attention(
     q: Tensor,
     k: Tensor,
@@ -84,7 +86,7 @@ def attention(
         TypeError, ValueError: An argument is malformed.
         Unsupported: The named variant, or with no name every variant, cannot run this problem.
     """
-    problem = validate(
+    call = validate(
         q,
         k,
         v,
@@ -106,7 +108,7 @@ def attention(
         deterministic=deterministic,
         return_lse=return_lse,
     )
-    return entry.run(problem, variant)
+    return dispatch.run(call, variant)
 
 
 @overload
@@ -148,7 +150,7 @@ def varlen_attention(
     return_lse: bool,
     **options: Unpack[Options],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
-@entry.replayed
+@dispatch.replayed
 def varlen_attention(
     q: Tensor,
     k: Tensor,
@@ -202,7 +204,7 @@ def varlen_attention(
             otherwise a sequence with a bad offset gives NaN.
         Unsupported: The named variant, or with no name every variant, cannot run this problem.
     """
-    problem = validate_packed(
+    call = validate_packed(
         q,
         k,
         v,
@@ -228,12 +230,12 @@ def varlen_attention(
         deterministic=deterministic,
         return_lse=return_lse,
     )
-    return entry.run(problem, variant)
+    return dispatch.run(call, variant)
 
 
 def variants() -> tuple[str, ...]:
     """The name of every variant, in order of preference, whether or not it can run on this machine."""
-    return tuple(variant.name for variant in registry.VARIANTS)
+    return tuple(backends.BACKENDS)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, tuple[str, ...]]:
@@ -242,10 +244,16 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, tuple[
     To ask about `varlen_attention` or `kvcache_attention`, give its further arguments as keywords.
     """
     if (name := options.pop("variant", None)) is not None:
-        registry.named(name)
-    problem = validate_either(q, k, v, **options)
-    if problem.mods is not None and problem.mods.pending is not None:
+        backends.named(name)
+    problem, mods, _ = validate_either(q, k, v, **options)
+    if mods is not None and torch.compiler.is_dynamo_compiling():
         # The answer depends on the traced mods, which Dynamo never sees.
-        torch._dynamo.graph_break(msg="explain takes a bias or a mod only outside a graph: ask before compiling")
+        _torch.graph_break("explain takes a bias or a mod only outside a graph: ask before compiling")
         return torch.compiler.disable(explain)(q, k, v, **options)
-    return {variant.name: variant.reasons(problem) for variant in registry.VARIANTS}
+    problem = dispatch.with_traced(problem, mods)
+    return {name: backend.reasons(problem) for name, backend in backends.BACKENDS.items()}
+
+
+def problem_of(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Problem:
+    """What a backend would be handed, for the keywords that `explain` takes. For tools that plan without running."""
+    return dispatch.with_traced(*validate_either(q, k, v, **options)[:2])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from attnkern import entry
+from attnkern import dispatch
 from attnkern.mods.traced import MaskMod, ScoreMod
 from attnkern.validation import validate_cached
 from attnkern.validation.options import Descale, Options, Window
@@ -53,7 +53,7 @@ def kvcache_attention(
     return_lse: bool,
     **options: Unpack[_CacheOptions],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
-@entry.replayed
+@dispatch.replayed
 def kvcache_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -121,7 +121,7 @@ def kvcache_attention(
             `ATTNKERN_CHECK=1`; otherwise a request with a bad one gives NaN.
         Unsupported: The named variant, or with no name every variant, cannot run this problem.
     """
-    problem, new = validate_cached(
+    call = validate_cached(
         q,
         k_cache,
         v_cache,
@@ -152,4 +152,4 @@ def kvcache_attention(
         deterministic=deterministic,
         return_lse=return_lse,
     )
-    return entry.run(problem, variant, new)
+    return dispatch.run(call, variant)

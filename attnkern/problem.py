@@ -5,7 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern.mods.traced import TracedMods
+from attnkern.mods.traced import TracedMods, UserMods
+
+# Set to 1, it has the values of tensors checked, even if that means waiting for a GPU.
+CHECK_VARIABLE = "ATTNKERN_CHECK"
+# Up to this many queries times heads of a group, memory and not arithmetic limits a request.
+_SHORT_ROWS = 64
+# In bytes: of TMA's addresses and strides, and of the widest copy.
+ALIGNMENT = 16
 
 
 class Problem(NamedTuple):
@@ -86,6 +93,11 @@ class Problem(NamedTuple):
         return self.max_seqlen_q if self.is_packed else self.seq_q
 
     @property
+    def short_queries(self) -> int:
+        """The most queries of a short request. A decode always is one."""
+        return max(1, _SHORT_ROWS // max(1, self.group))
+
+    @property
     def heads(self) -> int:
         return self.q.shape[2]
 
@@ -151,9 +163,12 @@ class Problem(NamedTuple):
     def new_lse(self) -> Tensor:
         return self.q.new_empty((self.batch, self.heads, self.seq_q), dtype=torch.float32)
 
+    def new_result(self) -> "Result":
+        return Result(self.new_out(), self.new_lse())
+
     def new_gradients(self) -> "Gradients":
         """Without those of captured tensors, which are sums and start from zero."""
-        sinks = self.q.new_empty(0) if self.sinks is None else self.sinks.new_empty(self.heads)
+        sinks = None if self.sinks is None else self.sinks.new_empty(self.heads)
         q, k, v = (tensor.new_empty(tensor.shape) for tensor in (self.q, self.k, self.v))
         return Gradients(q, k, v, sinks)
 
@@ -163,6 +178,19 @@ class NewTokens(NamedTuple):
 
     k: Tensor  # [batch, seq_new, kv_heads, dim]
     v: Tensor  # [batch, seq_new, kv_heads, dim_v]
+
+
+class Call(NamedTuple):
+    """The checked arguments of a public function. The mods are not in the Problem until they are traced."""
+
+    problem: Problem
+    mods: UserMods | None = None
+    new: NewTokens | None = None
+
+
+class Result(NamedTuple):
+    out: Tensor
+    lse: Tensor  # A backend may leave it unwritten if the Problem does not ask for it
 
 
 class Outcome(NamedTuple):
@@ -180,8 +208,19 @@ class Gradients(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    sinks: Tensor  # has no elements where there are no sinks: an op cannot return None
+    sinks: Tensor | None
     captured: tuple[Tensor, ...] = ()  # one for each of `mods.wanted`
+
+
+def has_aligned_strides(tensor: Tensor) -> bool:
+    step = ALIGNMENT // tensor.itemsize
+    *outer, (dim, dim_stride) = zip(tensor.shape, tensor.stride(), strict=True)
+    return (dim_stride == 1 or dim == 1) and all(size == 1 or (gap > 0 and gap % step == 0) for size, gap in outer)
+
+
+def has_aligned_rows(tensor: Tensor) -> bool:
+    """Whether, from an aligned address, every row can be copied 16 bytes at a time."""
+    return tensor.shape[3] * tensor.itemsize % ALIGNMENT == 0 and has_aligned_strides(tensor)
 
 
 def default_out_dtype(q: Tensor) -> torch.dtype:

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from attnkern.ops.shared import register
+from attnkern.dispatch.ops import define
 from attnkern.reference import rotary as reference
 from attnkern.spans import locate
 
@@ -50,8 +50,4 @@ def _rotate_rows(x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, step: int,
     return kernel.rotate(x, cos, sin, starts, step, interleaved)
 
 
-_op = register(
-    "rotate(Tensor x, Tensor cos, Tensor sin, Tensor starts, Tensor? offsets, int step, bool interleaved) -> Tensor",
-    _run,
-    lambda x, *rest: x.new_empty(x.shape),
-)
+_op = define("rotate", _run.__annotations__, _run, lambda x, *rest: x.new_empty(x.shape))

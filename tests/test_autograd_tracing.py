@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import attnkern
+from attnkern.api import problem_of
 from attnkern.reference import backward as reference_backward
-from attnkern.validation import validate_either
 from tests.support.cases import each_variant
 from tests.support.grading import check
 from tests.support.machine import DEVICE
@@ -93,7 +93,7 @@ def test_deterministic_switch_of_pytorch_reaches_the_backward_pass(is_compiled, 
 
 def _problem(variant, call):
     require_call(variant, call.with_leaves())
-    problem = validate_either(*call[:3], return_lse=True, **call.options)
+    problem = problem_of(*call[:3], return_lse=True, **call.options)
     seed = torch.tensor([1, 2], dtype=torch.int32, device=DEVICE)
     return problem._replace(dropout_seed=seed if problem.dropout_p else None)
 

@@ -10,13 +10,13 @@ import triton.language as tl
 from torch.nn.attention.flex_attention import create_block_mask
 
 import attnkern
+from attnkern.api import problem_of
 from attnkern.triton.card import card_of
 from attnkern.triton.dealing import deal_key_tiles, deal_tiles
 from attnkern.triton.device.lists import FIRST_ROW, block_at, listed_blocks, turn_of
 from attnkern.triton.device.masking import Band, transposed
 from attnkern.triton.device.sequences import Sequence, Span
 from attnkern.triton.mods import cache, lists
-from attnkern.validation import validate_either
 from benchmarks.harness import oracle
 from tests.support.machine import DEVICE, INTERPRETED, ON_GPU
 
@@ -45,7 +45,7 @@ def _read(mods, found, number, q_start, k_start, seq_q, seq_k, left, right, DOWN
 
 def _dense(seq_q, seq_k, batch=1, **options):
     q, k = (torch.zeros(batch, seq, heads, 16, device=DEVICE) for seq, heads in ((seq_q, HEADS), (seq_k, 1)))
-    return validate_either(q, k, k, **options)
+    return problem_of(q, k, k, **options)
 
 
 def _plan(problem, of_keys=False):
@@ -126,7 +126,7 @@ def _packed(lengths, longest, **options):
     q = torch.zeros(sum(lengths) + 5, HEADS, 16, device=DEVICE)
     packing = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": longest, "max_seqlen_k": longest}
     spans = [(start, start, length, length) for start, length in zip(offsets.tolist(), lengths, strict=False)]
-    return validate_either(q, q[:, :1], q[:, :1], **packing, **options), spans
+    return problem_of(q, q[:, :1], q[:, :1], **packing, **options), spans
 
 
 @pytest.mark.parametrize("of_keys", [False, True])

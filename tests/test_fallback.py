@@ -17,13 +17,12 @@ from triton.experimental.gluon.language._semantic import GluonSemantic
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 import attnkern
-from attnkern import registry
+from attnkern.api import problem_of
+from attnkern.dispatch import backends
+from attnkern.dispatch.backends import BACKENDS
 from attnkern.offline import compile_attention
-from attnkern.triton import gluon_failure, kernels
-from attnkern.triton.card import Card
+from attnkern.triton import _compat, append, portable
 from attnkern.triton.hopper import descriptors
-from attnkern.triton.variants import HOPPER, HOPPER_BY_DEFAULT, TRITON_TMA
-from attnkern.validation import validate_either
 from tests.support.cases import Case, require
 from tests.support.child import Child
 from tests.support.grading import check, train_and_check
@@ -36,6 +35,7 @@ from tests.support.training import Result, Step, attend, backward, forward
 # `split_kv` leads for 64 rows or fewer, and `triton` for none of these.
 STEP = Step(200, 200, causal=True) if ON_GPU else Step(65, 16, heads=1, dim=16)
 APPEND = Cached(40, (70,), append=True, heads=2, kv_heads=1, dim=STEP.dim)
+HOPPER = BACKENDS["hopper"]
 BREAKAGE = "this release has no such thing"
 
 
@@ -66,7 +66,7 @@ def _train_with_mods():
 
 
 def _append():
-    with mock.patch.object(kernels.append, "plan", wraps=kernels.append.plan) as plan:
+    with mock.patch.object(append, "plan", wraps=append.plan) as plan:
         check_cached(None, APPEND)
     assert plan.call_count == 1
 
@@ -87,7 +87,7 @@ def _check_fallback(use):
     q, k, v, _ = STEP.inputs()
     (reason,) = attnkern.explain(q, k, v)["hopper"]
     assert reason in message
-    assert registry.select(validate_either(q, k, v), None).name == "triton_tma"
+    assert backends.select(problem_of(q, k, v), None).name == "triton_tma"
 
 
 USES = [
@@ -126,9 +126,9 @@ def test_a_broken_gluon_gives_way_to_triton(broken_pass, use):
 @pytest.mark.gpu
 @pytest.mark.skipif(THIS_CARD != SM90, reason="needs an sm_90 GPU")
 def test_a_sound_gluon_never_reaches_the_other_kernel(monkeypatch):
-    monkeypatch.delitem(kernels.KERNELS, "triton_tma")
+    monkeypatch.setattr(BACKENDS["triton_tma"], "_kernels", None)
     _train()
-    assert gluon_failure.reason is None
+    assert HOPPER.failure is None
 
 
 @pytest.fixture
@@ -137,17 +137,14 @@ def break_kernel(monkeypatch):
     if not INTERPRETED:
         pytest.skip("needs TRITON_INTERPRET=1")
     require("triton_tma", *STEP.inputs()[:3])
-    hopper, card = kernels.KERNELS["triton"]._replace(sm90_gluon=True), Card(SM90, 2)
-    monkeypatch.setattr(gluon_failure, "reason", None)
-    monkeypatch.setitem(kernels.KERNELS, "hopper", hopper)
-    for variant in (HOPPER, HOPPER_BY_DEFAULT):
-        monkeypatch.setitem(vars(variant), "objections", lambda problem: hopper.card_objections(problem, card))
-    for variant in (HOPPER_BY_DEFAULT, TRITON_TMA):
-        monkeypatch.setitem(vars(variant), "default_on", None)
+    monkeypatch.setattr(backends, "KERNEL_DEVICE", "cpu")
+    switches = BACKENDS["triton"].switches
+    for name, value in {"_kernels": portable, "switches": switches, "is_gluon": False, "failure": None}.items():
+        monkeypatch.setattr(HOPPER, name, value)
 
     def break_pass(name, broken_pass, effect):
         plan = mock.Mock(side_effect=effect)
-        monkeypatch.setitem(kernels.KERNELS, name, kernels.KERNELS[name]._replace(**{f"plan_{broken_pass}": plan}))
+        monkeypatch.setitem(vars(BACKENDS[name]), f"plan_{broken_pass}", plan)
         return plan
 
     return break_pass
@@ -201,7 +198,7 @@ def _check_raised_and_forgotten(error):
         with _warnings() as messages, pytest.raises(type(error)) as raised:
             forward(variant, STEP.call())
         assert raised.value is error
-        assert (messages, gluon_failure.reason) == ([], None)
+        assert (messages, HOPPER.failure) == ([], None)
 
 
 def _diagnosis(is_on_the_host):
@@ -210,7 +207,7 @@ def _diagnosis(is_on_the_host):
     owner, name = (descriptors, "TensorDescriptor") if is_on_the_host else (GluonSemantic, "warp_specialize")
     with mock.patch.object(owner, name, side_effect=TypeError(BREAKAGE)), pytest.raises(Exception) as raised:
         compile_attention(q, k, v, variant="hopper")
-    return gluon_failure.is_from_compiling(raised.value), gluon_failure.described(raised.value)
+    return _compat.is_compile_error(raised.value), _compat.cause_of(raised.value)
 
 
 @pytest.mark.parametrize("is_on_the_host", [False, True])

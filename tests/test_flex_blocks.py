@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 
+from attnkern.api import problem_of
 from attnkern.flex import constants
 from attnkern.flex.blocks import BLOCK, Band, block_lists
-from attnkern.validation import validate
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
@@ -18,7 +18,7 @@ SIDES = [None, 0, 1, 126, 127, 128, 255, 300]
 
 def band_of(seq_q, seq_k, window):
     q, k = torch.empty(1, seq_q, 1, 1), torch.empty(1, seq_k, 1, 1)
-    return Band.of(validate(q, k, k, window=window))
+    return Band.of(problem_of(q, k, k, window=window))
 
 
 def listed(counts, indices):

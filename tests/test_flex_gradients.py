@@ -5,8 +5,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import attnkern
+from attnkern.api import problem_of
 from attnkern.flex import compiling, limits, passes
-from attnkern.validation import validate
 from benchmarks.harness import gradient_oracle
 from tests.test_flex import DEVICE, compilations, inputs, unallocated
 
@@ -39,7 +39,7 @@ def unfused(monkeypatch):
     compile_ = torch.compile
     monkeypatch.setattr(compiling, "_COMPILED", {})
     monkeypatch.setattr(torch, "compile", lambda f, options, **rest: compile_(f, backend="aot_eager", **rest))
-    monkeypatch.setitem(vars(attnkern.registry.named("flex_inductor")), "objections", limits.eager_objections)
+    monkeypatch.setattr(limits, "inductor_objections", limits.eager_objections)
 
 
 @pytest.fixture
@@ -178,7 +178,7 @@ def test_a_second_derivative_is_refused(variant):
 def test_opcheck(variant):
     op = getattr(torch.ops.attnkern, f"{variant}_forward")
     options = every_option(2) if variant == EAGER else {}
-    results = torch.library.opcheck(op, tuple(validate(*leaves(), causal=True, return_lse=True, **options))[:-1])
+    results = torch.library.opcheck(op, tuple(problem_of(*leaves(), causal=True, return_lse=True, **options))[:-1])
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -190,12 +190,12 @@ def test_the_cpu_kernel_refuses_gradients():
 
 def test_eager_counts_the_memory_of_its_backward_pass():
     q, k, v = inputs()
-    assert limits.eager_bytes(validate(*leaves())) > 1.5 * limits.eager_bytes(validate(q, k, v))
+    assert limits.eager_bytes(problem_of(*leaves())) > 1.5 * limits.eager_bytes(problem_of(q, k, v))
 
 
 @pytest.mark.parametrize("variant", [EAGER, "flex_inductor"])
 def test_dropout_is_refused(variant):
-    with pytest.raises(attnkern.Unsupported, match="FlexAttention has no dropout"):
+    with pytest.raises(attnkern.Unsupported, match="has no dropout"):
         attnkern.attention(*inputs(), dropout_p=0.1, variant=variant)
 
 

@@ -7,11 +7,13 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 import attnkern
+from attnkern.api import problem_of
+from attnkern.dispatch import with_traced
 from attnkern.flex import compiling, inductor, list_cache, masks, sparsity
 from attnkern.flex.blocks import BLOCK
 from attnkern.flex.documents import Documents
 from attnkern.flex.operands import Operands
-from attnkern.validation import validate, validate_packed
+from attnkern.validation import validate_packed
 from benchmarks.harness import gradient_oracle, oracle
 from tests.test_flex import DEVICE, check, compilations, inputs, traced_only  # noqa: F401
 from tests.test_flex_gradients import BOTH, EAGER, leaves, unfused  # noqa: F401
@@ -25,7 +27,7 @@ def document_ids(*lengths):
 
 
 def operands_of(batch=2, seq_q=SEQ_Q, seq_k=SEQ_K, **options):
-    return Operands.of(validate(*inputs(batch, seq_q, seq_k, 2, 2, 16, 16), **options))
+    return Operands.of(problem_of(*inputs(batch, seq_q, seq_k, 2, 2, 16, 16), **options))
 
 
 def kinds_in(lists, columns):
@@ -94,7 +96,7 @@ def test_a_block_mask_keeps_its_empty_and_full_blocks(block_size):
 def test_packed_lists_follow_the_mask_as_far_as_the_longest_length_reaches(max_seqlen):
     q = inputs(1, 830, 830, 2, 2, 16, 16)[0][0]
     offsets = torch.tensor([0, 130, 830], device=DEVICE)
-    problem = validate_packed(q, q, q, offsets, offsets, 700, 700, mask_mod=masks.causal())
+    problem = with_traced(*validate_packed(q, q, q, offsets, offsets, 700, 700, mask_mod=masks.causal())[:2])
     problem = problem._replace(max_seqlen_k=max_seqlen)
     kinds = listed_kinds(Operands.of(problem, Documents.of(problem)))
     seen = masks.document_mask(document_ids(130, 700))(*every_pair(1, 830, 830))

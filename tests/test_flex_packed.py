@@ -75,7 +75,7 @@ def visible_pairs(offsets, tokens, left, right):
 
 def documents_of(offsets, tokens, window):
     q, k = (torch.empty(length, 1, 1, device=DEVICE) for length in tokens)
-    return Documents.of(validate_packed(q, k, k, *on_device(offsets), *tokens, window=window))
+    return Documents.of(validate_packed(q, k, k, *on_device(offsets), *tokens, window=window).problem)
 
 
 @pytest.mark.parametrize(

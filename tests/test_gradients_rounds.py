@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from attnkern import replay
+from attnkern.api import problem_of
 from attnkern.triton.dealing import deal_key_tiles
 from attnkern.triton.hopper.backward import splitting, workspace
-from attnkern.validation import validate
 from tests.support.cases import assert_identical, each_variant
 from tests.support.grading import train_and_check
 from tests.support.machine import with_peak_bytes
@@ -33,7 +33,7 @@ FEW_TILES = Step(300, 200, batch=3, heads=6, kv_heads=2, **EVERY_SWITCH)
 )
 def test_rounds_hold_each_head_once_and_fill_the_card(batch, heads, kv_heads, seq_q, seq_k, expected):
     q, k = (torch.empty(128).expand(batch, *shape, 128) for shape in ((seq_q, heads), (seq_k, kv_heads)))
-    deal = deal_key_tiles(validate(q, k, k), 128, 1, 132, "sections")
+    deal = deal_key_tiles(problem_of(q, k, k), 128, 1, 132, "sections")
     rounds = workspace.rounds(deal, heads // kv_heads * seq_q * 128 * 4, 132)
     assert rounds == [(sum(expected[:index]), size) for index, size in enumerate(expected)]
 

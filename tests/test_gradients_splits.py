@@ -5,8 +5,9 @@ import random
 import pytest
 import torch
 
+from attnkern.api import problem_of
 from attnkern.triton.hopper.backward.splitting import group_splits
-from attnkern.validation import validate, validate_packed
+from attnkern.validation import validate_packed
 from tests.support.cases import each_variant
 from tests.support.grading import check_step
 from tests.support.training import Step
@@ -14,7 +15,7 @@ from tests.support.training import Step
 
 def _splits(batch, heads, kv_heads, seq_q, seq_k, **options):
     q, k = (torch.empty(128).expand(batch, *shape, 128) for shape in ((seq_q, heads), (seq_k, kv_heads)))
-    return group_splits(validate(q, k, k, **options), 128, 132)
+    return group_splits(problem_of(q, k, k, **options), 128, 132)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +40,7 @@ def test_groups_are_split_where_few_long_tiles_would_end_apart(batch, heads, kv_
 def test_empty_sequences_do_not_hide_a_long_one():
     q, k = (torch.empty(128).expand(4096, heads, 128) for heads in (8, 1))
     offsets = torch.tensor([0] + [4096] * 64)
-    assert group_splits(validate_packed(q, k, k, offsets, offsets, 4096, 4096, causal=True), 128, 132) == 8
+    assert group_splits(validate_packed(q, k, k, offsets, offsets, 4096, 4096, causal=True).problem, 128, 132) == 8
 
 
 def test_splits_divide_the_group_for_any_shape():

@@ -9,10 +9,11 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
-from attnkern import Unsupported, attention, explain, kvcache_attention, registry, varlen_attention
-from attnkern.ops.modded import arguments_of
+from attnkern import Unsupported, attention, explain, kvcache_attention, varlen_attention
+from attnkern.api import problem_of
+from attnkern.dispatch import backends
+from attnkern.dispatch.ops import arguments_of
 from attnkern.reference import backward, forward, tile
-from attnkern.validation import validate
 
 BATCH, HEADS, SEQ_Q, SEQ_K = 2, 4, 7, 10
 
@@ -285,17 +286,17 @@ def test_explain_names_what_cannot_be_lowered():
 @pytest.mark.parametrize(("device", "expected"), [("cpu", "torch"), ("cuda", "flex_inductor")])
 def test_the_default_for_a_mod_that_cannot_be_lowered(device, expected, monkeypatch):
     q = torch.zeros(1, 4, 2, 16, dtype=torch.float16)
-    problem = validate(q, q, q, score_mod=lambda s, b, h, i, j: torch.special.i0(s))
+    problem = problem_of(q, q, q, score_mod=lambda s, b, h, i, j: torch.special.i0(s))
     if device == "cuda":
-        monkeypatch.setattr(type(registry.named(expected)), "reasons", lambda variant, problem: ())
+        monkeypatch.setattr(type(backends.named(expected)), "reasons", lambda variant, problem: ())
         with FakeTensorMode():
             problem = problem._replace(q=torch.empty(q.shape, device=device))
-    assert registry.select(problem, None).name == expected
+    assert backends.select(problem, None).name == expected
 
 
 def test_the_ops_pass_opcheck():
     mods, _ = _mods(WRAPPERS["lowered"], _leaf(HEADS), _leaf(BATCH, SEQ_K))
-    problem = validate(*_qkv(), score_mod=mods["score_mod"], block_mask=_block_mask(), bias=_leaf(SEQ_K))
-    captured, *rest = arguments_of(problem)
-    arguments = ([x.detach().requires_grad_() for x in captured], *rest)
+    problem = problem_of(*_qkv(), score_mod=mods["score_mod"], block_mask=_block_mask(), bias=_leaf(SEQ_K))
+    leaves = tuple(x.detach().requires_grad_() for x in problem.mods.tensors)
+    arguments = arguments_of(problem._replace(mods=problem.mods._replace(tensors=leaves)))
     assert set(torch.library.opcheck(torch.ops.attnkern.torch_mods_forward, arguments).values()) == {"SUCCESS"}

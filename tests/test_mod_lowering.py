@@ -5,6 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
+from attnkern.api import problem_of
 from attnkern.mods.builder import Builder
 from attnkern.mods.evaluate import evaluate
 from attnkern.mods.program import COMPARISONS, ON_BITS, ON_FLOATS, ON_INTEGERS, ON_NUMBERS
@@ -16,7 +17,6 @@ from attnkern.triton.launch import scoring_of
 from attnkern.triton.mods.arguments import lower
 from attnkern.triton.mods.clauses import clauses_of
 from attnkern.triton.mods.functions import score_function
-from attnkern.validation import validate
 from benchmarks.harness.resources import most_usage
 from tests.support.machine import DEVICE, INTERPRETED, ON_GPU
 from tests.support.settings import SHARED_MEMORY, SM86, SM90, spill_limit
@@ -39,7 +39,7 @@ def _tabulate(mods, function: tl.constexpr, tables, row, key, SIDE: tl.constexpr
 
 def _problem(**options):
     q = torch.zeros(1, 64, 3, 16, dtype=torch.float16, device=DEVICE)
-    return validate(q, q, q, **options)
+    return problem_of(q, q, q, **options)
 
 
 def _check(program, tensors, rtol=0.0):

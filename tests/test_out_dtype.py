@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import attnkern
+from attnkern.api import problem_of
+from attnkern.dispatch.ops import arguments_of
 from benchmarks.harness import gradient_oracle, oracle
 from tests.support.cases import EVERY_OPTION, attend, attend_and_check, each_variant, require
 from tests.support.formats import (
@@ -135,6 +137,6 @@ def test_registered_op_describes_its_output(variant, case):
     q, k, v, options = case.inputs()
     require(variant, q, k, v, **options)
     op = getattr(torch.ops.attnkern, f"{variant}_forward")
-    arguments = (q, k, v, None, None, None, 0, 0.125, None, True)
-    outcome = torch.library.opcheck(op, arguments, {"out_dtype": FP32}, test_utils=("test_schema", "test_faketensor"))
+    arguments = arguments_of(problem_of(q, k, v, causal=True, return_lse=True, out_dtype=FP32))
+    outcome = torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))
     assert set(outcome.values()) == {"SUCCESS"}

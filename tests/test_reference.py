@@ -11,9 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import attnkern
 from attnkern import dropout
+from attnkern.api import problem_of
+from attnkern.dispatch.backends import BACKENDS
 from attnkern.problem import Outcome
-from attnkern.reference import _backward, _forward, backward, batching, forward, parts, tile
-from attnkern.validation import validate, validate_packed
+from attnkern.reference import backward, batching, forward, parts, tile
+from attnkern.validation import validate_packed
 from benchmarks.harness import gradient_oracle
 from tests.support.cases import Case, assert_identical
 from tests.support.machine import DEVICE
@@ -72,7 +74,7 @@ def _packed(q, k, v, offsets=(OFFSETS_Q, OFFSETS_K), longest=40, **options):
 
 def _plain(q, k, v, *, first_sequence=0, seed=None, dropout_p=0.0, **options):
     """Whole score matrices, left to autograd."""
-    problem = validate(q, k, v, **options)
+    problem = problem_of(q, k, v, **options)
     batch, head, query, key = torch.meshgrid(
         *(torch.arange(n, device=DEVICE).int() for n in (problem.batch, problem.heads, problem.seq_q, problem.seq_k)),
         indexing="ij",
@@ -208,9 +210,9 @@ def test_no_value_is_read_off_the_cpu():
     """Meta tensors have no values, so whatever would wait for a GPU raises on them."""
     q, offsets = torch.empty(50, 2, 8, device="meta"), torch.empty(4, dtype=torch.int32, device="meta")
     options = {"causal": True, "alibi_slopes": q[0, :, 0], "sinks": q[0, :, 0], "dropout_p": 0.1}
-    problem = validate_packed(q, q, q, offsets, offsets, 30, 30, **options)._replace(dropout_seed=offsets[:2])
-    out, lse = _forward(problem)
-    assert _backward(problem, Outcome(out, lse, out, lse)).q.shape == problem.q.shape
+    problem = validate_packed(q, q, q, offsets, offsets, 30, 30, **options).problem._replace(dropout_seed=offsets[:2])
+    out, lse = BACKENDS["torch"].forward(problem)
+    assert BACKENDS["torch"].backward(problem, Outcome(out, lse, out, lse)).q.shape == problem.q.shape
 
 
 @pytest.mark.gpu
@@ -244,24 +246,26 @@ class _Meter(TorchDispatchMode):
 
 def _measure(problem):
     with _Meter() as meter:
-        out, lse = _forward(problem)
-        _backward(problem, Outcome(out, lse, out, lse))
+        out, lse = BACKENDS["torch"].forward(problem)
+        BACKENDS["torch"].backward(problem, Outcome(out, lse, out, lse))
     return meter
 
 
 def test_no_temporary_grows_with_the_square_of_the_length():
     q = torch.empty(1, 5000, 1, 8, device="meta")
-    assert _measure(validate(q, q, q)).largest == parts.TILE_ROWS * parts.TILE_KEYS
+    assert _measure(problem_of(q, q, q)).largest == parts.TILE_ROWS * parts.TILE_KEYS
 
 
 def test_padding_is_no_larger_than_the_inputs():
     q, offsets = torch.empty(600, 1, 512, device="meta"), torch.empty(21, dtype=torch.int32, device="meta")
-    assert _measure(validate_packed(q, q, q, offsets, offsets, 200, 200)).largest == q.numel() + 512
+    assert _measure(validate_packed(q, q, q, offsets, offsets, 200, 200).problem).largest == q.numel() + 512
 
 
 def test_short_sequences_beside_a_long_one_cost_little_on_a_cpu():
     q, offsets = torch.zeros(700, 1, 8), torch.tensor([0, *range(500, 701, 2)])
-    alone, together = (_measure(validate_packed(q, q, q, x, x, 500, 500)).products for x in (offsets[:2], offsets))
+    alone, together = (
+        _measure(validate_packed(q, q, q, x, x, 500, 500).problem).products for x in (offsets[:2], offsets)
+    )
     assert alone < together < 1.1 * alone
 
 

@@ -194,7 +194,7 @@ class _Meter(TorchDispatchMode):
 
 
 def _measure(*tensors, **options):
-    problem, new = validate_cached(*tensors, **options)
+    problem, _, new = validate_cached(*tensors, **options)
     with _Meter() as meter:
         append.append(problem, new)
         reference._forward(problem)

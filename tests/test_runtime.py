@@ -9,6 +9,8 @@ import triton
 from triton.runtime import _allocation
 
 import attnkern
+from attnkern.api import problem_of
+from attnkern.dispatch.ops import arguments_of
 from benchmarks.harness import oracle
 from tests.support.cases import (
     EVERY_OPTION,
@@ -203,6 +205,6 @@ def test_traces_as_one_graph(variant, case):
 def test_registered_op_describes_its_results(variant):
     q, k, v, _ = Case(20, 30, dim_v=128).inputs()
     attend(variant, q, k, v)
-    arguments = (q, k, v, None, None, None, 0, 0.125, None, True)
+    arguments = arguments_of(problem_of(q, k, v, causal=True, return_lse=True))
     op = getattr(torch.ops.attnkern, f"{variant}_forward")
     torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from attnkern.api import problem_of
 from attnkern.triton.dealing import deal_tiles
 from attnkern.triton.device.schedule import (
     Schedule,
@@ -18,7 +19,7 @@ from attnkern.triton.device.schedule import (
     tile_in_sections,
     tile_with_last_section,
 )
-from attnkern.validation import validate, validate_packed
+from attnkern.validation import validate_packed
 from tests.support.cases import require
 from tests.support.machine import DEVICE, HALF
 
@@ -74,13 +75,13 @@ def _visits(problem, resident, order, part=None):
 
 def _dense(batch, heads, tiles_per_head, causal=True):
     q = torch.empty(batch, tiles_per_head * ROWS, heads, 16, dtype=HALF, device=DEVICE)
-    return validate(q, q, q, causal=causal)
+    return problem_of(q, q, q, causal=causal)
 
 
 def _packed(heads, lengths):
     q = torch.empty(sum(lengths), heads, 16, dtype=HALF, device=DEVICE)
     offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=DEVICE)
-    return validate_packed(q, q, q, offsets, offsets, max(lengths), max(lengths), causal=True)
+    return validate_packed(q, q, q, offsets, offsets, max(lengths), max(lengths), causal=True).problem
 
 
 def _most_work_above_the_mean(visits):

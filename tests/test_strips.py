@@ -8,16 +8,16 @@ import random
 import pytest
 import torch
 
+from attnkern.api import problem_of
 from attnkern.triton import tuning
 from attnkern.triton.card import card_of
 from attnkern.triton.hopper.forward.tiling import tiling_of
-from attnkern.validation import validate
 from tests.support.cases import EVERY_OPTION, Case, assert_identical, attend, attend_and_check, each_variant
 
 
 def _tiling(batch, heads, kv_heads, seq, consumers, **options):
     q, k = (torch.empty(64, dtype=torch.bfloat16).expand(batch, seq, count, 64) for count in (heads, kv_heads))
-    return tiling_of(validate(q, k, k, **options), consumers, 132)
+    return tiling_of(problem_of(q, k, k, **options), consumers, 132)
 
 
 @pytest.mark.parametrize(
@@ -96,11 +96,11 @@ def test_a_last_wave_is_the_same_spread_or_not(consumers, dim, seq_k, waves):
     programs = card_of(torch.device("cuda")).multiprocessors
     # One tile a head.
     q, k, v, _ = Case(64 * consumers - 5, seq_k, heads=(waves + 1) * programs, dim=dim).inputs()
-    assert tuning.hopper_settings(validate(q, k, v)).consumers == consumers
+    assert tuning.hopper_settings(problem_of(q, k, v)).consumers == consumers
     out, lse = attend_and_check("hopper", q, k, v)
     most = programs // consumers
     for rest, spread in ((1, 1), (2, 2), (most, most), (most + 1, 0)):
         heads = waves * programs + rest
         fewer = [tensor[:, :, :heads] for tensor in (q, k, v)]
-        assert tiling_of(validate(*fewer), consumers, programs).arguments["spread"] == spread
+        assert tiling_of(problem_of(*fewer), consumers, programs).arguments["spread"] == spread
         assert_identical(attend("hopper", *fewer), (out[:, :, :heads], lse[:, :heads]))

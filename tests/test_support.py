@@ -1,6 +1,5 @@
 """Which variant runs what. Other tests skip whatever `explain` refuses, so lost support has to fail here."""
 
-import dataclasses
 import os
 import shutil
 import subprocess
@@ -15,13 +14,14 @@ from torch.autograd import forward_ad
 from torch.nn.attention.flex_attention import BlockMask
 
 import attnkern
-from attnkern import registry
-from attnkern.validation import validate_either
+from attnkern import dispatch
+from attnkern.api import problem_of
 from tests.support.cases import EVERY_OPTION, QUICK_VARIANTS, Case, attend_and_check
 from tests.support.formats import E4M3, E5M2
 from tests.support.machine import DEVICE, INTERPRETED, ON_GPU
 from tests.support.mods import Bias, Extent, documents, learned
 from tests.support.serving import Cached, attend, for_explain
+from tests.support.settings import preferred
 from tests.support.training import PACKING
 
 HOPPER = {"hopper"}
@@ -115,15 +115,12 @@ def launches(monkeypatch):
     """The names of the variants whose forward pass is called."""
     names = []
 
-    def watched(variant):
-        def forward(problem):
-            names.append(variant.name)
-            return variant.forward(problem)
+    def watched(problem, backend, is_named):
+        names.append(backend.name)
+        return run(problem, backend, is_named=is_named)
 
-        return dataclasses.replace(variant, forward=forward)
-
-    select = registry.select
-    monkeypatch.setattr(registry, "select", lambda problem, name: watched(select(problem, name)))
+    run = dispatch.attend
+    monkeypatch.setattr(dispatch, "attend", watched)
     return names
 
 
@@ -171,7 +168,7 @@ def test_default_variant(case, needs_gradient, launches):
     q, k, v, _ = case.inputs()
     attnkern.attention(q.requires_grad_(needs_gradient), k, v)
     assert launches == [_default(_able(case, DEVICE) - (SPLIT_KV if needs_gradient else set()), LEADS[case])]
-    assert _leaders(validate_either(q, k, v)) == (SPLIT_KV if LEADS[case] else set())
+    assert preferred(problem_of(q, k, v)) == ("split_kv" if LEADS[case] else "hopper")
 
 
 @pytest.mark.parametrize("case", LEADS_ON_A_CACHE, ids=str)
@@ -180,11 +177,7 @@ def test_default_variant_on_a_cache(case, launches):
     attend(None, call)
     *tensors, options = for_explain(call)
     assert launches == [_default(_without_reasons(attnkern.explain(*tensors, **options)), LEADS_ON_A_CACHE[case])]
-    assert _leaders(validate_either(*tensors, **options)) == (SPLIT_KV if LEADS_ON_A_CACHE[case] else set())
-
-
-def _leaders(problem):
-    return {variant.name for variant in registry.VARIANTS if variant.leads(problem)}
+    assert preferred(problem_of(*tensors, **options)) == ("split_kv" if LEADS_ON_A_CACHE[case] else "hopper")
 
 
 def test_explain_answers_for_every_variant_in_order():

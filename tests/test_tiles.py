@@ -8,8 +8,8 @@ import itertools
 import pytest
 import torch
 
+from attnkern.api import problem_of
 from attnkern.triton import tuning
-from attnkern.validation import validate
 from benchmarks.harness import oracle
 from tests.support.cases import EVERY_OPTION, KERNELS, Case, attend, check_case, each_variant
 from tests.support.grading import check_step
@@ -104,7 +104,7 @@ def test_each_row_for_few_keys(variant, case, monkeypatch):
 def test_the_lengths_and_not_the_batch_choose_hoppers_row(shape, consumers):
     for batch in (1, 3):
         q, k, v, options = Case(**shape, batch=batch, heads=1).inputs("cpu")
-        assert tuning.hopper_settings(validate(q, k, v, **options)).consumers == consumers
+        assert tuning.hopper_settings(problem_of(q, k, v, **options)).consumers == consumers
 
 
 def _backward_row_cases(variant):

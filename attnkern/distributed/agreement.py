@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from attnkern.distributed.ring import Ring
-from attnkern.validation.values import CHECK_VARIABLE
+from attnkern.problem import CHECK_VARIABLE
 
 # Room for a description, whatever its numbers.
 _BYTES = 512

@@ -6,13 +6,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attnkern import dispatch, registry
-from attnkern.distributed import ops
+from attnkern import dispatch
+from attnkern.backend import Unsupported
+from attnkern.dispatch import backends
+from attnkern.distributed import passes
 from attnkern.distributed.layout import Layout, check_layout
 from attnkern.problem import Problem
 from attnkern.validation import validate
 from attnkern.validation.options import OPTIONS, Window
-from attnkern.variant import Unsupported
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -84,7 +85,7 @@ def ring_attention(
     """
     _refuse(refused)
     check_layout(layout)
-    local = validate(
+    local, _, _ = validate(
         q,
         k,
         v,
@@ -99,16 +100,16 @@ def ring_attention(
     _check_shards(local, layout)
     group = _checked_group(group)
     if (world_size := dist.get_world_size(group)) == 1:
-        return dispatch.run(local, variant)
+        return dispatch.execute(local, variant)
 
     # No block is larger than the shard, so a variant that can run the shard can run them all.
-    chosen = registry.select(local._replace(return_lse=True, out_dtype=torch.float32), variant)
+    backend = backends.select(local._replace(return_lse=True, out_dtype=torch.float32), variant)
     # The sides in `local` were cut down to the length of a shard.
     left, right = (
         None if side is None else min(int(side), world_size * local.seq_k) for side in window or (None, None)
     )
-    options = (left, 0 if causal else right, local.scale, local.softcap, deterministic, layout)
-    out, lse = ops.forward_op(local.q, local.k, local.v, sinks, *options, chosen.name, group.group_name)
+    whole = local._replace(left=left, right=0 if causal else right)
+    out, lse = passes.OPS.attend(whole, layout, backend.name, variant is not None, group.group_name)
     return (out, lse) if return_lse else out
 
 

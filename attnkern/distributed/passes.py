@@ -1,36 +1,91 @@
 """One rank's part in the two passes. Its queries stay, and every rank's keys and values come by."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnkern.distributed import block
+from attnkern import _torch, dispatch
+from attnkern.backend import Backend
+from attnkern.dispatch.backends import BACKENDS
+from attnkern.dispatch.ops import Ops
+from attnkern.distributed.agreement import check_agreement
 from attnkern.distributed.ring import GRADIENTS_TAG, Arrival, Ring
-from attnkern.distributed.schedule import Block
-from attnkern.problem import Gradients, Outcome, Problem
+from attnkern.distributed.schedule import Block, Sharding, steps_of
+from attnkern.problem import Gradients, Outcome, Problem, Result
 from attnkern.sinks import sink_terms
-from attnkern.variant import Variant
 
 
-class Work(NamedTuple):
-    local: Problem  # the rank's own shards, with no window: each block has its own
+class _Rank(NamedTuple):
+    problem: Problem  # the rank's own shards, with the window of the whole sequence
     steps: tuple[tuple[Block, ...], ...]
-    variant: Variant
+    backend: Backend
+    is_named: bool
     ring: Ring
 
+    @classmethod
+    def of(cls, problem: Problem, layout: str, variant: str, is_named: bool, group_name: str) -> "_Rank":
+        ring = Ring(_torch.resolve_process_group(group_name), problem.q.device)
+        seq_q = 0 if problem.is_empty else problem.seq_q
+        sharding = Sharding(ring.size, layout, seq_q, problem.seq_k, problem.left, problem.right)
+        return cls(problem, steps_of(sharding, ring.rank), BACKENDS[variant], is_named, ring)
 
-def forward(work: Work) -> tuple[Tensor, Tensor]:
-    local, steps, variant, ring = work
+    def problem_of(self, block: Block, k: Tensor, v: Tensor) -> Problem:
+        """It has no sinks: those belong to a row, however many blocks the row has."""
+        q, k, v = self.problem.q[:, block.rows], k[:, block.keys], v[:, block.keys]
+        return self.problem._replace(q=q, k=k, v=v, sinks=None, left=block.left, right=block.right, return_lse=True)
+
+    def attend(self, problem: Problem) -> Result:
+        """The output is in float32."""
+        wide = problem._replace(out_dtype=None if problem.q.dtype == torch.float32 else torch.float32)
+        return dispatch.attend(wide, self.backend, is_named=self.is_named)
+
+    def differentiate(self, problem: Problem, whole: Outcome, rows: slice) -> Gradients:
+        """What a block adds to the gradients. `whole` is the outcome of the rank's queries over all the keys.
+
+        A kernel takes a weight to be `exp(score - lse)`, and reads the output only for `d_out · out`. Given the lse
+        and the output over all the keys, it therefore computes its block's terms of the whole gradient.
+        """
+        d_lse = None if whole.d_lse is None else whole.d_lse[:, :, rows].contiguous()
+        out, lse = whole.out[:, rows].contiguous(), whole.lse[:, :, rows].contiguous()
+        outcome = Outcome(out, lse, whole.d_out[:, rows], d_lse)
+        if self.backend.name == "torch":
+            problem = problem._replace(q=problem.q.float(), k=problem.k.float(), v=problem.v.float())
+            outcome = _through_the_merge(*self.attend(problem), outcome)
+        return dispatch.ops_of(self.backend, is_named=self.is_named).backward(problem, outcome)
+
+
+def _through_the_merge(out: Tensor, lse: Tensor, whole: Outcome) -> Outcome:
+    """The block's own outcome, by the chain rule. `torch` needs it, since it computes the block's softmax afresh."""
+    weight, d_out = (lse - whole.lse).exp(), whole.d_out.float()
+    d_lse = (d_out * (out - whole.out)).sum(3).mT
+    if whole.d_lse is not None:
+        d_lse = d_lse + whole.d_lse
+    return Outcome(out, lse, d_out * weight.mT[..., None], (d_lse * weight).contiguous())
+
+
+def _forward(local: Problem, layout: str, *extra: Any) -> Result:
+    rank = _Rank.of(local, layout, *extra)
+    check_agreement(rank.ring, _shared_by_ranks(local, layout))
     out = local.q.new_zeros((*local.q.shape[:3], local.dim_v), dtype=torch.float32)
     # The sink is the first logit that a row meets.
     lse = local.new_lse().fill_(-math.inf) if local.sinks is None else local.new_lse().copy_(local.sinks[:, None])
-    for blocks, held in zip(steps, ring.circulate(local.k, local.v, len(steps)), strict=True):
-        for each in blocks:
-            so_far = out[:, each.rows], lse[:, :, each.rows]
-            _merge_into(*so_far, *block.attend(variant, block.problem_of(each, local, *held)))
-    return out.to(local.q.dtype), lse
+    for blocks, held in zip(rank.steps, rank.ring.circulate(local.k, local.v, len(rank.steps)), strict=True):
+        for block in blocks:
+            _merge_into(out[:, block.rows], lse[:, :, block.rows], *rank.attend(rank.problem_of(block, *held)))
+    return Result(out.to(local.q.dtype), lse)
+
+
+def _shared_by_ranks(problem: Problem, layout: str) -> dict[str, Any]:
+    return {
+        **{f"the shape of {name}": getattr(problem, name).shape for name in "qkv"},
+        "the dtype of q": str(problem.q.dtype),
+        "the window, which ends at 0 if causal,": (problem.left, problem.right),
+        "scale": problem.scale,
+        "softcap": problem.softcap,
+        "layout": layout,
+    }
 
 
 def _merge_into(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> None:
@@ -40,23 +95,23 @@ def _merge_into(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) 
     lse.copy_(torch.logaddexp(lse, block_lse))
 
 
-def backward(work: Work, outcome: Outcome) -> Gradients:
+def _backward(local: Problem, outcome: Outcome, *extra: Any) -> Gradients:
     """The keys go round again. The sums of their gradients follow one step behind, and then go home."""
-    local, steps, variant, ring = work
+    rank = _Rank.of(local, *extra)
+    steps, ring = rank.steps, rank.ring
     d_q = _new_sum(local.q)
     arrival: Arrival | None = None
     for step, held in enumerate(ring.circulate(local.k, local.v, len(steps))):
         shares = [
-            (each, block.differentiate(variant, block.problem_of(each, local, *held), outcome, each.rows))
-            for each in steps[step]
+            (block, rank.differentiate(rank.problem_of(block, *held), outcome, block.rows)) for block in steps[step]
         ]
         # Only now, so that the sums had all of that work to travel in.
         d_k, d_v = map(_new_sum, held) if arrival is None else arrival()
         while shares:
-            each, share = shares.pop()
-            d_q[:, each.rows].add_(share.q)
-            d_k[:, each.keys].add_(share.k)
-            d_v[:, each.keys].add_(share.v)
+            block, share = shares.pop()
+            d_q[:, block.rows].add_(share.q)
+            d_k[:, block.keys].add_(share.k)
+            d_v[:, block.keys].add_(share.v)
         arrival = ring.send((d_k, d_v), 1 if step + 1 < len(steps) else -step, GRADIENTS_TAG)
     assert arrival is not None
     d_q, d_sinks = d_q.to(local.q.dtype), _sinks_gradient(local, outcome)
@@ -68,11 +123,17 @@ def _new_sum(like: Tensor) -> Tensor:
     return like.new_zeros(like.shape, dtype=torch.float32)
 
 
-def _sinks_gradient(local: Problem, outcome: Outcome) -> Tensor:
+def _sinks_gradient(local: Problem, outcome: Outcome) -> Tensor | None:
     """From this rank's queries alone."""
     if local.sinks is None:
-        return local.q.new_empty(0)
+        return None
     delta = (outcome.out.float() * outcome.d_out).sum(3).mT
     if outcome.d_lse is not None:
         delta = delta - outcome.d_lse
     return sink_terms(local.sinks, outcome.lse, delta).sum((0, 2)).to(local.sinks.dtype)
+
+
+# A tracer sees neither the transfers nor the work that differs by rank. The tag keeps the ops out of Inductor's CUDA
+# graphs, which would not repeat what they do on the host.
+_EXTRA = {"layout": str, "variant": str, "is_named": bool, "group_name": str}
+OPS = Ops("ring", _forward, _backward, takes_mods=False, extra=_EXTRA, tags=(torch.Tag.cudagraph_unsafe,))

@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.flex_attention import flex_attention
 from torch.nn.attention.flex_attention import BlockMask
 
+from attnkern._torch import check, flex_attention
 from attnkern.flex import mods
 from attnkern.flex.blocks import BLOCK, BlockLists
-from attnkern.flex.operands import Operands
+from attnkern.flex.operands import FlexResult, Operands
 from attnkern.flex.scoring import kernel_scale, score_mod
-from attnkern.variant import Result
 
 LN2 = math.log(2)
 # The public `flex_attention` fills these in, and the kernels' templates have no defaults.
@@ -38,11 +37,11 @@ def isolated(device: torch.device) -> Iterator[None]:
         yield
 
 
-def attend(operands: Operands, kernel_options: dict[str, Any]) -> Result:
+def attend(operands: Operands, kernel_options: dict[str, Any]) -> FlexResult:
     """The public function would compile even an eager call, under one limit on recompilations for every mod."""
     q, k, v, sinks = operands.q, operands.k, operands.v, operands.sinks
     # Inductor then has one variable for both.
-    torch._check(q.shape[0] == k.shape[0])
+    check(q.shape[0] == k.shape[0])
     needs_lse = operands.return_lse or sinks is not None
     mask_mod = mods.mask_mod(operands.lowest, operands.highest, operands.mask)
     out, lse_base_2, _ = flex_attention(

@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch._dynamo.exc import FailOnRecompileLimitHit
 
-from attnkern.variant import Unsupported
+from attnkern._torch import FailOnRecompileLimitHit
+from attnkern.backend import Unsupported
 
 _SWITCHED_OFF = "variant 'flex_inductor' cannot run: torch.compile is switched off, and would run it unfused"
 _COMPILED: dict[Hashable, Callable[..., Any]] = {}

@@ -10,9 +10,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from attnkern._torch import is_making_a_graph, is_under_fake_mode
 from attnkern.flex import blocks
 from attnkern.flex.blocks import Band, BlockLists
-from attnkern.graphs import is_making_a_graph
 
 MAX_ENTRIES = 64
 # 2 MiB of lists, at 65,536 tokens. Beyond that, building them is nothing beside the attention itself.
@@ -37,7 +37,7 @@ def block_lists(band: Band, device: torch.device) -> BlockLists:
 def place_of(device: torch.device) -> Hashable | None:
     """What an entry belongs to, or None while a cache must be neither read nor filled."""
     # A tracer's tensors have no data, and must neither enter a cache nor meet its real ones.
-    if torch._guards.detect_fake_mode() is not None:
+    if is_under_fake_mode():
         return None
     if device.type != "cuda":
         return device

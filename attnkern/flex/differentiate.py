@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.flex_attention import flex_attention_backward
-from torch.utils import _pytree as pytree
 
+from attnkern._torch import flex_attention_backward, pytree
 from attnkern.flex import mods
 from attnkern.flex.attend import LN2, REQUIRED_OPTIONS, block_mask
 from attnkern.flex.blocks import BlockLists
@@ -55,7 +54,7 @@ def finished(raw: RawGradients, operands: Operands) -> Gradients:
         q=d_q[..., : operands.dim].transpose(1, 2).contiguous(),
         k=d_k[..., : operands.dim].transpose(1, 2).contiguous(),
         v=d_v[..., : operands.dim_v].transpose(1, 2).contiguous(),
-        sinks=d_q.new_empty(0) if terms is None else terms.sum((0, 2)),
+        sinks=None if terms is None else terms.sum((0, 2)),
         captured=tuple(d_views),  # still to be summed for each tensor
     )
 

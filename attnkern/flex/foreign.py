@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import _disable_current_modes
 
+from attnkern import _torch
 from attnkern.mods.builder import Builder, Value
 from attnkern.mods.derivative import load_gradients, with_slope
 from attnkern.mods.lowering import Lowering, Recording
@@ -91,7 +91,7 @@ def _call(target: Any, given: list[Any], keywords: tuple[str, ...]) -> Value:
             return getattr(values[0], target)(*values[1:positional], **named)
         return target(*values[:positional], **named)
 
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with _torch.without_dispatch_modes(), _torch.without_torch_function():
         sample = function(*(torch.ones((), dtype=operand.dtype, device="cpu") for operand in operands))
     if not isinstance(sample, Tensor) or sample.ndim:
         raise Untraceable(f"{name_of(target)}, which gives more than one element")
@@ -109,19 +109,16 @@ def _slope(function: Callable[..., Tensor], index: int, *tensors: Tensor) -> Ten
 
 @functools.cache
 def _is_fusable(op: str, dtypes: tuple[torch.dtype, ...]) -> bool:
-    # These take seconds to import.
-    from torch._inductor.decomposition import select_decomp_table
-    from torch._inductor.lowering import fallbacks, lowerings
-
-    with _disable_current_modes():
+    decompositions, lowerings = _torch.inductor_decompositions(), _torch.inductor_lowerings
+    with _torch.without_dispatch_modes():
         samples = [torch.ones((), dtype=dtype, device="cpu") for dtype in dtypes]
         try:
-            graph = make_fx(lambda *tensors: FOREIGN[op](*tensors), select_decomp_table())(*samples).graph
+            graph = make_fx(lambda *tensors: FOREIGN[op](*tensors), decompositions)(*samples).graph
         except RuntimeError:  # it has no derivative, or reads a value on the host
             return False
     graph.eliminate_dead_code()
-    targets = [node.target for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
-    return all(target in lowerings and target not in fallbacks for target in targets)
+    targets = [node.target for node in graph.nodes if isinstance(node.target, _torch.OpOverload)]
+    return all(target in lowerings and target not in _torch.inductor_fallbacks for target in targets)
 
 
 @functools.lru_cache(maxsize=256)

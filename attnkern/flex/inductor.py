@@ -4,25 +4,25 @@ import functools
 from collections.abc import Hashable, Iterator
 
 from torch import Tensor
-from torch._dynamo import maybe_mark_dynamic
 from torch.nn.functional import pad
 
+from attnkern._torch import maybe_mark_dynamic
+from attnkern.backend import Unsupported
 from attnkern.flex import compiling, list_cache, sparsity, tuning
 from attnkern.flex.attend import attend
 from attnkern.flex.blocks import BLOCK, BlockLists
 from attnkern.flex.differentiate import RawGradients, differentiate, finished
 from attnkern.flex.documents import Places
 from attnkern.flex.mods import Mod
-from attnkern.flex.operands import BackwardOperands, Operands
+from attnkern.flex.operands import BackwardOperands, FlexResult, Operands
 from attnkern.flex.tuning import KernelOptions
 from attnkern.problem import Gradients
-from attnkern.variant import Result, Unsupported
 
 _SHORTEST_CPU_TABLE = 1 << 16
 _ATOMICS = "variant 'flex_inductor' cannot be deterministic: it sums the gradients of captured tensors with atomics"
 
 
-def forward(operands: Operands) -> Result:
+def forward(operands: Operands) -> FlexResult:
     if operands.mask is not None:
         operands, _ = _following_the_mask(operands, both_ways=False)
     _mark_lengths_dynamic(operands)
@@ -146,7 +146,7 @@ def _fused_classify(lowest: Tensor, highest: Tensor, mask: Mod, pairs: sparsity.
     return sparsity.classify(lowest, highest, mask, pairs)
 
 
-def _fused_forward(operands: Operands, options: KernelOptions) -> Result:
+def _fused_forward(operands: Operands, options: KernelOptions) -> FlexResult:
     compiling.require_dynamo()
     return attend(operands, options)
 

@@ -14,7 +14,6 @@ from attnkern.mods.grids import with_grid_in_mask
 from attnkern.mods.tape import Untraceable
 from attnkern.problem import Problem
 
-_NO_CACHE = "it takes no cache: it runs attention and varlen_attention, not kvcache_attention"
 _MAX_GPU_DIM = 256
 _MAX_GRID = 65535
 _MAX_ELEMENTS = 2**31 - 1
@@ -26,9 +25,6 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def eager_objections(problem: Problem) -> Iterator[str]:
-    if problem.is_cached:
-        yield _NO_CACHE
-        return
     yield from _shared_objections(problem)
     yield from _mod_objections(problem, is_fused=False)
     if problem.q.is_cuda or problem.q.is_cpu:
@@ -43,9 +39,6 @@ def eager_objections(problem: Problem) -> Iterator[str]:
 
 
 def inductor_objections(problem: Problem) -> Iterator[str]:
-    if problem.is_cached:
-        yield _NO_CACHE
-        return
     yield from _shared_objections(problem)
     yield from _mod_objections(problem, is_fused=True)
     if _blocks(problem) > _MAX_BLOCKS:
@@ -109,10 +102,6 @@ def _blocks(problem: Problem) -> int:
 def _shared_objections(problem: Problem) -> Iterator[str]:
     if not (problem.q.is_cuda or problem.q.is_cpu):
         yield f"it needs a CUDA or CPU device, not {problem.q.device.type}"
-    if problem.q.dtype == torch.float64:
-        yield "it takes fp8, float16, bfloat16 and float32, not float64"
-    if problem.dropout_p:
-        yield "FlexAttention has no dropout"
 
 
 def _gpu_kernel_objections(problem: Problem) -> Iterator[str]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from attnkern._torch import version_of
 from attnkern.flex import constants, sparsity
 from attnkern.flex.blocks import BlockLists
 from attnkern.flex.operands import Operands
@@ -78,7 +79,7 @@ def _key(operands: Operands, both_ways: bool) -> Hashable | None:
     if (place := constants.place_of(operands.q.device)) is None:
         return None
     identities = tuple(
-        (StorageWeakRef(t.untyped_storage()), t._version, t.storage_offset(), t.shape, t.stride()) for t in captured
+        (StorageWeakRef(t.untyped_storage()), version_of(t), t.storage_offset(), t.shape, t.stride()) for t in captured
     )
     return place, mask.program, known.band, operands.q.shape[:2], both_ways, identities
 

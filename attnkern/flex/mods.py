@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dynamo._trace_wrapped_higher_order_op import zeros_and_scatter
 
+from attnkern._torch import zeros_and_scatter
 from attnkern.flex import masks
 from attnkern.flex.documents import Places
 from attnkern.flex.masks import MaskMod

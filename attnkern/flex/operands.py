@@ -16,7 +16,6 @@ from attnkern.flex.scoring import Scoring
 from attnkern.mods.grids import with_grid_in_mask
 from attnkern.mods.traced import TracedMods
 from attnkern.problem import Gradients, Outcome, Problem
-from attnkern.variant import Result
 
 
 class Sparsity(NamedTuple):
@@ -108,8 +107,9 @@ class BackwardOperands(NamedTuple):
         )
 
 
+FlexResult = tuple[Tensor, Tensor | None]  # the output, and the lse if it was asked for
 # What a variant supplies: the two passes, eager or compiled.
-Attend = Callable[[Operands], Result]
+Attend = Callable[[Operands], FlexResult]
 Differentiate = Callable[[Operands, BackwardOperands], Gradients]
 
 

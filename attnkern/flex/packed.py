@@ -11,12 +11,11 @@ from torch import Tensor
 
 from attnkern.flex.blocks import Ranges
 from attnkern.flex.documents import Documents
-from attnkern.flex.operands import Attend, BackwardOperands, Differentiate, Operands
+from attnkern.flex.operands import Attend, BackwardOperands, Differentiate, FlexResult, Operands
 from attnkern.problem import Gradients, Outcome, Problem
-from attnkern.variant import Result
 
 
-def forward(attend: Attend, problem: Problem) -> Result:
+def forward(attend: Attend, problem: Problem) -> FlexResult:
     """A masked score is replaced rather than multiplied, so q and k can stay as they are."""
     documents = Documents.of(problem)
     out, lse = attend(Operands.of(problem._replace(v=_finite(problem.v)), documents))
@@ -55,7 +54,7 @@ def backward(differentiate: Differentiate, problem: Problem, outcome: Outcome) -
     _spoil(gradients.q, queries)
     _spoil(gradients.k, keys)
     _spoil(gradients.v, keys)
-    if problem.sinks is not None:
+    if gradients.sinks is not None:
         # Every sequence shares the sinks, so a broken one adds nothing to them.
         gradients.sinks.masked_fill_((queries & ~documents.broken).any(1), math.nan)
     return gradients

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from attnkern._torch import is_mapped, pytree
 from attnkern.mods.modes import InsideMod
 
 
@@ -17,11 +17,11 @@ def mapped(mod: Callable[..., Any], *inputs: Tensor) -> Tensor:
         with InsideMod(torch.empty((), device=inputs[0].device)):
             result = mod(*inputs)
         return result if isinstance(result, Tensor) else torch.full((), result, device=inputs[0].device)
-    is_mapped = [bool(x.shape[0] != 1) for x in inputs]
-    if not any(is_mapped):
-        is_mapped[0] = True
-    inner = [x if maps else x[0] for x, maps in zip(inputs, is_mapped, strict=True)]
-    in_dims = tuple(0 if maps else None for maps in is_mapped)
+    varies = [bool(x.shape[0] != 1) for x in inputs]
+    if not any(varies):
+        varies[0] = True
+    inner = [x if maps else x[0] for x, maps in zip(inputs, varies, strict=True)]
+    in_dims = tuple(0 if maps else None for maps in varies)
     return torch.vmap(lambda *each: mapped(mod, *each), in_dims)(*inner)
 
 
@@ -43,15 +43,14 @@ class Watch(TorchFunctionMode):
         return watched
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Tensor, self._seen, (args, kwargs or {}))
+        args, kwargs = pytree.tree_map_only(Tensor, self._seen, (args, kwargs or {}))
         result = func(*args, **kwargs)
         if not self._stand_ins:
-            made = [x for x in tree_leaves(result) if isinstance(x, Tensor) and id(x) not in self.read]
+            made = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor) and id(x) not in self.read]
             self._made.update((id(x), x) for x in made)
         return result
 
     def _seen(self, tensor: Tensor) -> Tensor:
-        is_mapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        if not is_mapped and id(tensor) not in self._made:
+        if not is_mapped(tensor) and id(tensor) not in self._made:
             self.read[id(tensor)] = tensor
         return self._stand_ins.get(id(tensor), tensor)

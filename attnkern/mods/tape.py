@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx.proxy import Proxy, TracerBase
 
+from attnkern._torch import OPERATORS, is_forward_grad_enabled
 from attnkern.mods.program import INPUTS
 
 # An int is an earlier value, counted from the INPUTS. Anything else is a tuple that starts with its kind.
@@ -114,7 +115,7 @@ class Recorder(TracerBase):
         keywords = tuple((name, self.encode(value)) for name, value in kwargs.items()) if kwargs else ()
         self.tape.append((target, tuple(map(self.encode, args)), keywords))
         if self._tracks_gradients and not torch.is_grad_enabled():
-            if not torch._C._is_fwd_grad_enabled():
+            if not is_forward_grad_enabled():
                 raise Untraceable("a torch.autograd.Function")
             self.tape.append(("detach", (len(self.tape) + len(INPUTS) - 1,), ()))
         result = Symbol(len(self.tape) + len(INPUTS) - 1, self)  # type: ignore[arg-type]
@@ -193,7 +194,7 @@ def name_of(target: Callable[..., Any] | str) -> str:
     """One name for an operator, a method and a function. What is not PyTorch's own keeps its prefix."""
     if isinstance(target, str):
         return target.strip("_")
-    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(target, OPERATORS):
         return ".".join(str(target).split(".")[:2]).removeprefix("aten.")
     name, module = getattr(target, "__name__", repr(target)), getattr(target, "__module__", None) or "torch"
     is_known = getattr(operator, name, None) is target or module.split(".")[0] == "torch"

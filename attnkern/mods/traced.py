@@ -31,7 +31,7 @@ class Opaque(NamedTuple):
     read: tuple[Tensor, ...]  # all that either reads
 
 
-class Request(NamedTuple):
+class UserMods(NamedTuple):
     """The caller's arguments, checked but not yet traced. The mask_mod may be that of a BlockMask."""
 
     bias: Tensor | None
@@ -47,4 +47,3 @@ class TracedMods(NamedTuple):
     grid: BlockGrid | None = None
     wanted: tuple[int, ...] = ()  # in a backward pass, the numbers of the tensors that need a gradient
     opaque: Opaque | None = None  # never crosses an op
-    pending: Request | None = None  # in place of all else while Dynamo traces the call. No variant sees it

@@ -11,7 +11,7 @@ from attnkern.mods.lowering import Recording, lowered
 from attnkern.mods.modes import InsideMod
 from attnkern.mods.program import Program
 from attnkern.mods.tape import Argument, Recorder, Untraceable, replayed
-from attnkern.mods.traced import FULL, PARTIAL, BlockGrid, Opaque, Request, TracedMods
+from attnkern.mods.traced import FULL, PARTIAL, BlockGrid, Opaque, TracedMods, UserMods
 
 Mod = Callable[..., Any]
 _PARAMETERS = {"mask_mod": "b, h, q_idx, kv_idx", "score_mod": "score, b, h, q_idx, kv_idx"}
@@ -26,9 +26,9 @@ class _Traced(NamedTuple):
     read: tuple[Tensor, ...] = ()
 
 
-def trace(request: Request, q: Tensor) -> TracedMods | None:
+def trace(mods: UserMods, q: Tensor) -> TracedMods | None:
     """None if the mods change nothing. Raises TypeError or ValueError for one that is malformed."""
-    bias, mask_mod, score_mod, grid = request
+    bias, mask_mod, score_mod, grid = mods
     keep, term = (bias, None) if bias is not None and bias.dtype == torch.bool else (None, bias)
     if keep is not None and grid is not None:
         # The bias decides in full blocks too, where mask_mod still must not.

@@ -27,12 +27,12 @@ class TokenGradients(NamedTuple):
     sinks: Tensor  # [batch, seq_q, heads], in the working dtype
 
     def summed(self, problem: Problem, captured_sums: Sequence[Tensor]) -> Gradients:
-        sinks = problem.q.new_empty(0)
+        sinks = None
         if problem.sinks is not None:
             # A sink of -inf is no sink, even in a row that has nothing else.
             sinks = self.sinks.sum((0, 1)).masked_fill(problem.sinks == -math.inf, 0).to(problem.sinks.dtype)
         captured = (total.to(x.dtype) for total, x in zip(captured_sums, differentiated(problem.mods), strict=True))
-        return Gradients(self.q, self.k, self.v, sinks.contiguous(), tuple(captured))
+        return Gradients(self.q, self.k, self.v, sinks, tuple(captured))
 
 
 def differentiate(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnkern._torch import is_fake
 from attnkern.problem import Problem
 from attnkern.reference.parts import cut
 from attnkern.spans import Spans
@@ -23,7 +24,7 @@ class Batch(NamedTuple):
 
 def can_read(tensor: Tensor) -> bool:
     """Whether its values can be read without waiting for a device."""
-    return tensor.is_cpu and not torch._subclasses.fake_tensor.is_fake(tensor)
+    return tensor.is_cpu and not is_fake(tensor)
 
 
 def plan(problem: Problem, spans: Spans) -> tuple[Spans, list[Batch]]:

@@ -5,9 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from attnkern.problem import Gradients, Outcome, Problem
+from attnkern.problem import Problem
 from attnkern.reference.backward import TokenGradients
-from attnkern.reference.mods import new_sums
 from attnkern.reference.tile import working_dtype
 
 
@@ -16,10 +15,6 @@ def attend(problem: Problem) -> tuple[Tensor, Tensor]:
     if problem.sinks is not None:
         lse.copy_(problem.sinks[:, None])
     return problem.new_out().zero_(), lse
-
-
-def differentiate(problem: Problem, outcome: Outcome) -> Gradients:
-    return token_gradients(problem, outcome.d_lse).summed(problem, new_sums(problem.mods))
 
 
 def token_gradients(problem: Problem, d_lse: Tensor | None) -> TokenGradients:

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from attnkern._torch import is_profiled
 from attnkern.replay.recorder import as_one_step, is_recording, looked_up, record
 from attnkern.replay.signature import signature_of
 
@@ -24,7 +25,6 @@ _Result = TypeVar("_Result")
 
 _replays: dict[Hashable, Callable[..., Any]] = {}
 _calls_so_far: dict[Hashable, int] = {}
-_is_profiled = torch._C._autograd._profiler_enabled
 
 
 def replayed(
@@ -42,7 +42,7 @@ def replayed(
     def call(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
         if torch.compiler.is_compiling():
             return watched(*arguments, **keywords)
-        is_barred = (in_place_of is not None and _is_profiled()) or (unless and unless(keywords))
+        is_barred = (in_place_of is not None and is_profiled()) or (unless and unless(keywords))
         if is_barred or (signature := signature_of(arguments, keywords)) is None:
             return (function if is_recording() else watched)(*arguments, **keywords)
         key = (function, signature)

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import torch
 from torch.overrides import TorchFunctionMode
 
+from attnkern._torch import allocator_for, without_function_mode
 from attnkern.replay.script import Script
 
 _Result = TypeVar("_Result")
@@ -41,8 +41,7 @@ class _Recorder(TorchFunctionMode):
             return result
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         if name == "new_empty":
-            # As Inductor's code allocates: without the dispatcher, in under half the time.
-            allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{result.device.type}")
+            allocate = allocator_for(result.device)
             self.script.add(allocate, (tuple(result.shape), result.stride(), result.dtype), {}, result)
         elif name in _STEPS:
             self.script.add(function, arguments, keywords, result)
@@ -100,7 +99,7 @@ def as_one_step(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Calls a function that a replay must call too. It may reach tensors only through its arguments."""
     if (recorder := _current.recorder) is None:
         return function(*arguments)
-    with _recording_with(None), torch.overrides._pop_mode_temporarily():
+    with _recording_with(None), without_function_mode():
         result = function(*arguments)
     recorder.has_own_steps = True
     recorder.script.add(function, arguments, {}, result)

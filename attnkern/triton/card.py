@@ -4,10 +4,6 @@ import functools
 from typing import NamedTuple
 
 import torch
-import triton
-
-# Triton reads the switch when a kernel is defined, so it cannot change after import.
-INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
 class Card(NamedTuple):

@@ -20,7 +20,6 @@ from attnkern.triton.requests import (
     leaves_short_requests,
     page_table_of,
     request_arguments,
-    short_queries,
 )
 
 _NUMBERS = ("stride_k", "heads", "rows", "sorted_tiles", "capacity", "left", "short")
@@ -125,7 +124,7 @@ def plan(
     directory = problem.q.new_empty(FIRST_TILE.value + capacity + entries * RECORD_SIZE.value, dtype=torch.int32)
     stride_k = 0 if problem.cu_seqlens_k is None else problem.cu_seqlens_k.stride(0)
     left = problem.left if problem.is_cached else None
-    short = short_queries(problem) if leaves_short_requests(problem) else 0
+    short = problem.short_queries if leaves_short_requests(problem) else 0
     arguments = {
         "directory": directory,
         "cu_seqlens_k": problem.cu_seqlens_k,

@@ -43,7 +43,7 @@ class Targets(NamedTuple):
             if target is not result:
                 # PyTorch sums in float32.
                 torch.sum(target.unflatten(2, (result.shape[2], -1)), 3, out=result)
-        if sinks is not None and delta is not None:
+        if self.results.sinks is not None and sinks is not None and delta is not None:
             self.results.sinks.copy_(as_one_step(sink_terms, sinks, lse, delta).sum((0, 2)))
         return self.results
 

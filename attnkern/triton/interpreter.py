@@ -3,11 +3,10 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from attnkern import fp8
-from attnkern.problem import Gradients, NewTokens, Outcome, Problem
-from attnkern.triton.card import INTERPRETED
+from attnkern.problem import Gradients, NewTokens, Outcome, Problem, Result
+from attnkern.triton._compat import INTERPRETED
 
 _LACKING = (torch.bfloat16, *fp8.DTYPES)
 
@@ -32,15 +31,14 @@ def append(run: Callable[[Problem, NewTokens], None], problem: Problem, new: New
         cache.view(torch.uint8)[written] = fp8.cast(after[written], cache.dtype).view(torch.uint8)
 
 
-def forward(run: Callable[[Problem], tuple[Tensor, Tensor]], problem: Problem) -> tuple[Tensor, Tensor]:
+def forward(run: Callable[[Problem], Result], problem: Problem) -> Result:
     out, lse = run(_widened(problem))
-    return fp8.cast(out, problem.result_dtype), lse
+    return Result(fp8.cast(out, problem.result_dtype), lse)
 
 
 def backward(run: Callable[[Problem, Outcome], Gradients], problem: Problem, outcome: Outcome) -> Gradients:
     wide = outcome._replace(out=outcome.out.float(), d_out=outcome.d_out.float())
     dq, dk, dv, d_sinks, captured = run(_widened(problem), wide)
-    d_sinks = d_sinks.bfloat16() if problem.sinks is None else d_sinks
     return Gradients(dq.bfloat16(), dk.bfloat16(), dv.bfloat16(), d_sinks, captured)
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from attnkern import dropout, replay
 from attnkern.problem import Problem
-from attnkern.triton import direct, splats
-from attnkern.triton.card import INTERPRETED
+from attnkern.triton import direct
+from attnkern.triton._compat import COMPILE_OPTIONS, INTERPRETED
 from attnkern.triton.device.dropout import Dropout
 from attnkern.triton.device.scoring import LEAST_UNIT, PerHead, Scoring
 from attnkern.triton.mods.analysis import divisor_in_scale
@@ -24,9 +24,6 @@ _FOLDABLE_SCALES = (LEAST_UNIT.value, 1 / LEAST_UNIT.value)
 _FP8_BOOST = 8
 
 Results = TypeVar("Results")
-
-if INTERPRETED and not triton.__version__.startswith(("3.6.", "3.7.", "3.8.")):
-    splats.keep_booleans()
 
 
 class Launch(NamedTuple):
@@ -41,13 +38,12 @@ class Launch(NamedTuple):
         if replay.is_recording():
             replay.as_one_step(self._launcher(), *(self.arguments[name] for name in self.kernel.arg_names))
         else:
-            # Triton 3.9 warns unless it is told whether to fuse a product with a sum, and later releases will not fuse.
-            self.kernel[(self.programs,)](enable_fp_fusion=True, **self.arguments)
+            self.kernel[(self.programs,)](**COMPILE_OPTIONS, **self.arguments)
         if self.then is not None:
             replay.as_one_step(self.then)
 
     def compile(self) -> triton.compiler.CompiledKernel:
-        return self.kernel.run(grid=(self.programs,), warmup=True, enable_fp_fusion=True, **self.arguments)
+        return self.kernel.run(grid=(self.programs,), warmup=True, **COMPILE_OPTIONS, **self.arguments)
 
     def _launcher(self) -> Callable[..., None]:
         return self.kernel[(self.programs,)] if INTERPRETED else direct.launcher(self.compile(), self.programs)
@@ -56,6 +52,13 @@ class Launch(NamedTuple):
 class Plan(NamedTuple, Generic[Results]):
     launches: tuple[Launch, ...]
     collect: Callable[[], Results]  # called after them
+
+    def run(self, on_device_of: Tensor) -> Results:
+        # Triton launches on the current device, whichever one the tensors are on.
+        with torch.cuda.device_of(on_device_of):
+            for launch in self.launches:
+                launch.run()
+        return self.collect()
 
 
 def block_width(dim: int, least: int = 16) -> int:

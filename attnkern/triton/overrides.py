@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-Capability = tuple[int, int]
+from attnkern.backend import Capability
+
 Table = Mapping[tuple[int, int], Any]
 
 DIRECTORY = Path(__file__).with_name("tuned")

@@ -1,4 +1,4 @@
-"""The arguments by which a kernel finds each request of a cache, and the rule for which requests are short."""
+"""The arguments by which a kernel finds each request of a cache."""
 
 from typing import Any
 
@@ -9,19 +9,12 @@ from attnkern.triton.device.cache import Cache, PageTable
 
 # Triton would compile again for a value of 1 and for multiples of 16.
 REQUEST_PARAMETERS = ("stride_q", "seq_q", "seq_k", "sequences")
-# Up to this many queries times heads of a group, memory and not arithmetic limits a request.
-SHORT_ROWS = 64
-
-
-def short_queries(problem: Problem) -> int:
-    """The most queries of a short request. A decode always is one."""
-    return max(1, SHORT_ROWS // max(1, problem.group))
 
 
 def leaves_short_requests(problem: Problem) -> bool:
     """Whether a prefill kernel hands them to `split_kv`. It would give each head of a decode a whole tile."""
     # With `deterministic=True` a request goes to the same kernel whether or not its batch is packed.
-    is_all_short = problem.deterministic and problem.seq_q <= short_queries(problem)
+    is_all_short = problem.deterministic and problem.seq_q <= problem.short_queries
     return problem.is_cached and (problem.is_packed or is_all_short)
 
 

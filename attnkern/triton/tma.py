@@ -3,22 +3,11 @@
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor
 
-_ALIGNMENT = 16
+from attnkern.problem import ALIGNMENT, has_aligned_strides
 
 
 def can_address(tensor: Tensor) -> bool:
-    return tensor.data_ptr() % _ALIGNMENT == 0 and _has_aligned_strides(tensor)
-
-
-def has_whole_rows(tensor: Tensor) -> bool:
-    """Whether, from an aligned address, every row can be copied 16 bytes at a time."""
-    return tensor.shape[3] * tensor.itemsize % _ALIGNMENT == 0 and _has_aligned_strides(tensor)
-
-
-def _has_aligned_strides(tensor: Tensor) -> bool:
-    step = _ALIGNMENT // tensor.itemsize
-    *outer, (dim, dim_stride) = zip(tensor.shape, tensor.stride(), strict=True)
-    return (dim_stride == 1 or dim == 1) and all(size == 1 or (gap > 0 and gap % step == 0) for size, gap in outer)
+    return tensor.data_ptr() % ALIGNMENT == 0 and has_aligned_strides(tensor)
 
 
 def readable(tensor: Tensor) -> Tensor:
@@ -28,7 +17,7 @@ def readable(tensor: Tensor) -> Tensor:
 
 def empty(like: Tensor, batch: int, seq: int, heads: int, dim: int) -> Tensor:
     """It is contiguous unless its rows had to be padded."""
-    padding = -dim % (_ALIGNMENT // like.element_size())
+    padding = -dim % (ALIGNMENT // like.element_size())
     padded = like.new_empty((batch, seq, heads, dim + padding))
     return padded[..., :dim] if padding else padded
 
@@ -41,7 +30,7 @@ def shape_and_strides(tensor: Tensor, is_packed: bool) -> tuple[list[int], list[
     batch, seq, heads, dim = tensor.shape
     batch_stride, row_stride, head_stride, _ = tensor.stride()
     outer = ((batch, batch_stride), (heads, head_stride), (seq, row_stride))
-    shape, strides = [batch, heads, seq, dim], [*(_ALIGNMENT if size == 1 else stride for size, stride in outer), 1]
+    shape, strides = [batch, heads, seq, dim], [*(ALIGNMENT if size == 1 else stride for size, stride in outer), 1]
     if is_packed:
         ragged = create_ragged_descriptor(tensor.as_strided(shape[1:], strides[1:]), [1, 1, 1], ragged_dim=1)
         return ragged.shape, ragged.strides

@@ -6,14 +6,12 @@ A problem takes the first row whose head dims are at least its own. A card's fil
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
+from attnkern.backend import HeadDims
 from attnkern.problem import Problem
 from attnkern.triton import overrides
 from attnkern.triton.card import Card
 from attnkern.triton.mods.analysis import bytes_loaded_per_pair, has_slope, loads_by_key
 
-MAX_HEAD_DIMS = (256, 256)
-
-HeadDims = tuple[int, int]  # of Q and K, and of V
 Settings = TypeVar("Settings")
 
 
@@ -178,7 +176,7 @@ def portable_settings(problem: Problem, card: Card, *, persistent: bool) -> Port
     settings = _portable_row(problem, card, persistent)
     if problem.mods is None:
         return settings
-    if settings == PERSISTENT_SM90[MAX_HEAD_DIMS]:
+    if settings == PERSISTENT_SM90[256, 256]:
         # It fills shared memory, and what a mod loads may need some to change its layout.
         settings = settings._replace(stages=2)
     return _with_room_for_loads(settings, problem)

@@ -1,10 +1,10 @@
-"""Turns a caller's arguments into a Problem, or says which of them is wrong."""
+"""Turns a caller's arguments into a Call, or says which of them is wrong."""
 
 from typing import Any
 
 from torch import Tensor
 
-from attnkern.problem import NewTokens, Problem, capacity
+from attnkern.problem import Call, capacity
 from attnkern.validation import cache
 from attnkern.validation.mods import with_mods
 from attnkern.validation.options import OPTIONS, longest, with_options
@@ -25,7 +25,7 @@ def validate(
     score_mod: Any = None,
     block_mask: Any = None,
     **options: Any,
-) -> Problem:
+) -> Call:
     q, k, v = checked_qkv(q, k, v, ("batch", "seq", "heads", "dim"))
     problem = with_options(q, k, v, q.shape[0], k.shape[1], **options)
     check_values(problem)
@@ -46,7 +46,7 @@ def validate_packed(
     score_mod: Any = None,
     block_mask: Any = None,
     **options: Any,
-) -> Problem:
+) -> Call:
     q, k, v = checked_qkv(q, k, v, ("tokens", "heads", "dim"))
     check_offset_pair(cu_seqlens_q, cu_seqlens_k, q)
     dense = with_options(q[None], k[None], v[None], cu_seqlens_q.shape[0] - 1, k.shape[0], **options)
@@ -79,7 +79,7 @@ def validate_cached(
     score_mod: Any = None,
     block_mask: Any = None,
     **options: Any,
-) -> tuple[Problem, NewTokens | None]:
+) -> Call:
     q = cache.checked_queries(q, k_cache, v_cache, is_packed=cu_seqlens_q is not None, is_paged=page_table is not None)
     if qv is not None:
         qv = cache.checked_qv(qv, q, v_cache)
@@ -109,13 +109,11 @@ def validate_cached(
     if (new := cache.checked_new_tokens(problem, k_new, v_new)) is not None:
         problem = problem._replace(seq_new=new.k.shape[1])
     check_values(problem)
-    problem = with_mods(
-        problem, None if given_q is None else (given_q, problem.seq_k), bias, mask_mod, score_mod, block_mask
-    )
-    return problem, new if problem.seq_new else None
+    lengths = None if given_q is None else (given_q, problem.seq_k)
+    return with_mods(problem, lengths, bias, mask_mod, score_mod, block_mask, new if problem.seq_new else None)
 
 
-def validate_either(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Problem:
+def validate_either(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Call:
     """For keywords that no public signature has checked. Those that are not None tell which function is meant."""
     parts, caching = ({name: arguments.pop(name, None) for name in names} for names in (_PACKING, _CACHING))
     for name in arguments:
@@ -125,7 +123,7 @@ def validate_either(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Proble
         for name in ("cu_seqlens_k", "max_seqlen_k"):
             if parts.pop(name) is not None:
                 raise TypeError(f"{name} is given; expected None, since cache_seqlens holds the lengths of a cache")
-        return validate_cached(q, k, v, **caching, **parts, **arguments)[0]
+        return validate_cached(q, k, v, **caching, **parts, **arguments)
     missing = [name for name, part in parts.items() if part is None]
     if len(missing) == len(_PACKING):
         return validate(q, k, v, **arguments)

@@ -7,9 +7,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from attnkern.mods.grids import grid_of
-from attnkern.mods.traced import Request, TracedMods
-from attnkern.mods.tracing import trace
-from attnkern.problem import Problem
+from attnkern.mods.traced import UserMods
+from attnkern.problem import Call, NewTokens, Problem
 from attnkern.validation.tensors import INDEX_DTYPES, broadcasts_to, check_tensor
 
 _BIAS_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool)
@@ -18,10 +17,16 @@ Lengths = tuple[int, int]
 
 
 def with_mods(
-    problem: Problem, lengths: Lengths | None, bias: Tensor | None, mask_mod: Any, score_mod: Any, block_mask: Any
-) -> Problem:
+    problem: Problem,
+    lengths: Lengths | None,
+    bias: Tensor | None,
+    mask_mod: Any,
+    score_mod: Any,
+    block_mask: Any,
+    new: NewTokens | None = None,
+) -> Call:
     if bias is None and mask_mod is None and score_mod is None and block_mask is None:
-        return problem
+        return Call(problem, None, new)
     lengths = lengths or (problem.longest_q, problem.seq_k)
     for name, mod in (("mask_mod", mask_mod), ("score_mod", score_mod)):
         if mod is not None and (isinstance(mod, Tensor) or not callable(mod)):
@@ -35,22 +40,8 @@ def with_mods(
         # In a cache q_idx is a position among the keys.
         _check_block_mask(block_mask, problem, (lengths[1], lengths[1]) if problem.is_cached else lengths)
         mask_mod, grid = block_mask.mask_mod, grid_of(block_mask)
-    request = Request(bias, mask_mod, score_mod, grid)
-    if torch.compiler.is_dynamo_compiling():
-        # torch 2.11 cannot carry the result of `_replace` across a graph break.
-        return Problem(*problem[:-1], TracedMods(pending=request))
-    return with_traced(problem, request)
-
-
-def with_traced(problem: Problem, request: Request) -> Problem:
-    mods = trace(request, problem.q)
-    if mods is not None and not problem.is_empty:
-        for tensor in mods.tensors:
-            if tensor.numel() == 0:
-                raise ValueError(
-                    f"bias or a mod reads a tensor of shape {tuple(tensor.shape)}; expected at least one element"
-                )
-    return problem._replace(mods=mods)
+    # A new Problem: torch 2.11 cannot carry the result of `_replace` across a graph break, which a mod may cause.
+    return Call(Problem(*problem), UserMods(bias, mask_mod, score_mod, grid), new)
 
 
 def _check_bias(bias: Tensor, problem: Problem, lengths: Lengths) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from attnkern import fp8
+from attnkern import _torch, fp8
 from attnkern.mods.traced import MaskMod, ScoreMod
 from attnkern.problem import Problem, default_out_dtype
 from attnkern.validation.tensors import check_per_head, check_tensor
@@ -108,12 +108,12 @@ def longest(name: str, value: int, tokens: int) -> int:
 
 def _is_negative_when_traced(value: int) -> bool:
     """A length that was read from a tensor has no value yet, so the graph checks it as it runs."""
-    # This import and `torch._check` load sympy, which an eager call must not wait for.
+    # This import and the check load sympy, which an eager call must not wait for.
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
     if guard_or_false(value < 0):
         return True
-    torch._check(value >= 0)
+    _torch.check(value >= 0)
     return False
 
 

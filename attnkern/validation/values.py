@@ -5,10 +5,9 @@ import os
 import torch
 from torch import Tensor
 
-from attnkern.problem import Problem
+from attnkern import _torch
+from attnkern.problem import CHECK_VARIABLE, Problem
 from attnkern.requests import requests_of
-
-CHECK_VARIABLE = "ATTNKERN_CHECK"
 
 
 def check_values(problem: Problem) -> None:
@@ -40,11 +39,10 @@ def has_values(tensor: Tensor) -> bool:
     """Whether they can be read at all, if need be by waiting for a GPU."""
     if torch.compiler.is_compiling():
         return False
-    under_make_fx = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    if under_make_fx or torch._C._are_functorch_transforms_active():
+    if _torch.is_under_make_fx() or _torch.is_under_transform():
         return False
     capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-    return not (capturing or tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor))
+    return not (capturing or tensor.is_meta or _torch.is_fake(tensor))
 
 
 def check_side(side: str, offsets: Tensor, tokens: int, most: int) -> None:

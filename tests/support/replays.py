@@ -3,7 +3,8 @@
 import contextlib
 from unittest import mock
 
-from attnkern import registry, replay
+from attnkern import replay
+from attnkern.dispatch import backends
 from attnkern.replay import signature
 from attnkern.triton.launch import Launch
 from tests.support.machine import ON_GPU
@@ -18,7 +19,7 @@ def unreplayed():
 @contextlib.contextmanager
 def only_replays():
     refuse = {"side_effect": AssertionError("the call was planned again")}
-    with mock.patch.object(Launch, "run", **refuse), mock.patch.object(registry, "select", **refuse):
+    with mock.patch.object(Launch, "run", **refuse), mock.patch.object(backends, "select", **refuse):
         yield
 
 

@@ -2,10 +2,13 @@
 
 import dataclasses
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import triton
 
+from attnkern.backend import Backend
+from attnkern.dispatch import backends
 from attnkern.triton import tuning
 from tests.support.machine import ON_GPU
 
@@ -52,3 +55,10 @@ def backward_rows_for(variant, capability=THIS_CARD):
         return [Row(*dims) for dims in tuning.HOPPER_BACKWARD]
     table = tuning.BACKWARD_SM90 if capability == SM90 else tuning.BACKWARD_OTHER
     return [*(Row(*dims) for dims in table), *(Row(*dims, float32=True) for dims in tuning.BACKWARD_FLOAT32)]
+
+
+def preferred(problem):
+    """The variant that a call without one would get on a GPU, if no backend objected."""
+    on_a_gpu = mock.patch.object(backends, "KERNEL_DEVICE", problem.q.device.type)
+    with on_a_gpu, mock.patch.object(Backend, "reasons", return_value=()):
+        return backends.select(problem, None).name

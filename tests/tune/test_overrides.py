@@ -6,10 +6,10 @@ import re
 import pytest
 import torch
 
+from attnkern.api import problem_of
 from attnkern.triton import overrides, tuning
 from attnkern.triton.card import Card
 from attnkern.triton.split import tuning as split_tuning
-from attnkern.validation import validate_either
 from tests.support.settings import SM80, SM86, SM90
 from tracking import files
 from tracking.tune.candidates import as_objects
@@ -20,7 +20,7 @@ FORWARD, BACKWARD = Row("PORTABLE_OTHER", (128, 128), SM80), Row("BACKWARD_OTHER
 
 
 def _problem(dim=128, **options):
-    return validate_either(*torch.zeros(3, 1, 8, 2, dim, dtype=torch.float16), **options)
+    return problem_of(*torch.zeros(3, 1, 8, 2, dim, dtype=torch.float16), **options)
 
 
 def _portable(problem, capability):
@@ -64,7 +64,7 @@ def test_a_tuned_row_still_leaves_a_short_cache_uncut(tuned):
     row, card = Row("split.LARGE_UNCUT", (128, 128), SM90), Card(SM90, 4)
     store(row, row.untuned._replace(keys=32), {})
     q, cache = (torch.zeros(1, seq, 2, 128, dtype=torch.float16) for seq in (1, 512))
-    problem = validate_either(q, cache, cache.clone(), cache_seqlens=torch.tensor([512], dtype=torch.int32))
+    problem = problem_of(q, cache, cache.clone(), cache_seqlens=torch.tensor([512], dtype=torch.int32))
     settings = split_tuning.settings_for(problem, card, 1, False)
     assert (settings.keys, split_tuning.cutting_for(problem, card, settings, 1, 1).parts) == (32, 1)
 

@@ -9,7 +9,7 @@ from functools import partial
 
 import triton
 
-from attnkern.triton.overrides import Capability
+from attnkern.backend import Capability
 from tracking import locks, options
 from tracking.files import shown
 from tracking.interpreter import SetupError

@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from attnkern.triton import gluon_failure
+from attnkern.triton import _compat
 from benchmarks.harness import cache_oracle, gradient_oracle, oracle
 from benchmarks.harness.cache_cases import CacheCase
 from benchmarks.harness.cases import Case
@@ -47,9 +47,9 @@ def _fault_on(workload: Workload, settings: Any) -> str | None:
     except triton.OutOfResources as error:
         return f"does not fit: it needs {error.required} of {error.name}, and the card has {error.limit}"
     except Exception as error:
-        if not gluon_failure.is_from_compiling(error):
+        if not _compat.is_compile_error(error):
             raise
-        return f"does not compile: {gluon_failure.described(error)}"
+        return f"does not compile: {_compat.cause_of(error)}"
     try:
         _check(workload, results)
     except AssertionError as error:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from attnkern.backend import Capability
 from attnkern.triton import overrides
-from attnkern.triton.overrides import Capability
 from benchmarks.harness import own_shapes
 from benchmarks.harness.cache_cases import CacheCase
 from tracking import options

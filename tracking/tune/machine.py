@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from attnkern.triton.card import INTERPRETED
-from attnkern.triton.overrides import Capability
+from attnkern.backend import Capability
+from attnkern.triton._compat import INTERPRETED
 from tracking.interpreter import SetupError
 
 OLDEST = (8, 0)

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from attnkern.backend import Capability, HeadDims
+from attnkern.dispatch.backends import BACKENDS
 from attnkern.triton import overrides
-from attnkern.triton.kernels import KERNELS
-from attnkern.triton.overrides import Capability
 from attnkern.triton.split.tuning import LARGE_CARDS
-from attnkern.triton.tuning import HeadDims
 from tracking.tune import shapes
 from tracking.tune.shapes import Shapes
 
@@ -51,7 +50,11 @@ class Row(NamedTuple):
 
     @property
     def variants(self) -> list[str]:
-        return [variant for variant in self.use.variants if KERNELS[variant].oldest <= self.capability]
+        return [
+            variant
+            for variant in self.use.variants
+            if (cards := BACKENDS[variant].cards) and cards.has(self.capability)
+        ]
 
     def timed_points(self, own_shapes: Sequence[str] = ()) -> list[Point]:
         if own_shapes:

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnkern.api import problem_of
+from attnkern.dispatch.backends import BACKENDS
 from attnkern.problem import Outcome
 from attnkern.triton import overrides
+from attnkern.triton.backend import TritonBackend
 from attnkern.triton.card import card_of
-from attnkern.triton.kernels import KERNELS
 from attnkern.triton.launch import Plan
-from attnkern.validation import validate_either
 from benchmarks.harness import own_shapes
 from benchmarks.harness.inputs import make_inputs, make_output_gradient
 from tracking.tune.rows import Point, Row
@@ -23,16 +24,18 @@ class Workload:
     def __init__(self, row: Row, point: Point, device: str) -> None:
         self.row, self.case = row, own_shapes.parse(point.shape)
         self.inputs = make_inputs(self.case, device)
-        self._problem = validate_either(self.inputs.q, self.inputs.k, self.inputs.v, **self.inputs.options)
-        self._kernel, self._card = KERNELS[point.variant], card_of(self.inputs.q.device)
+        self._problem = problem_of(self.inputs.q, self.inputs.k, self.inputs.v, **self.inputs.options)
+        backend = BACKENDS[point.variant]
+        assert isinstance(backend, TritonBackend)
+        self._backend, self._card = backend, card_of(self.inputs.q.device)
 
     @functools.cached_property
     def d_out(self) -> Tensor:
         return make_output_gradient(self.inputs)
 
     def selects_row(self) -> bool:
-        problem, kernel = self._problem, self._kernel
-        if [*kernel.card_objections(problem, self._card), *kernel.input_objections(problem)]:
+        problem, backend = self._problem, self._backend
+        if [*backend.compile_objections(problem, self._card.capability), *backend.row_objections(problem)]:
             return False
         out = problem.new_out()
         if self.row.use.is_backward and (problem.is_cached or problem.k.itemsize == 1 or out.dtype != problem.q.dtype):
@@ -48,14 +51,14 @@ class Workload:
 
     def _plan(self, outcome: Outcome | None) -> Plan[Any]:
         if not self.row.use.is_backward:
-            return self._kernel.plan_forward(self._problem, self._card)
-        assert outcome is not None and self._kernel.plan_backward is not None
-        return self._kernel.plan_backward(self._problem, outcome, self._card)
+            return self._backend.plan_forward(self._problem, self._card)
+        assert outcome is not None
+        return self._backend.plan_backward(self._problem, outcome, self._card)
 
     @functools.cached_property
     def _outcome(self) -> Outcome:
         # It runs on every card, and compiles soonest.
-        out, lse = KERNELS["triton"].run_forward(self._problem)
+        out, lse = BACKENDS["triton"].forward(self._problem)
         return Outcome(out, lse, self.d_out.view(out.shape), None)
 
 

@@ -1,13 +1,13 @@
 """For calls without a backward pass. The originals run them on inputs that require grad, and so must we."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnkern.ops.shared import library, register
-from attnkern.variant import Unsupported
+from attnkern.backend import Unsupported
+from attnkern.dispatch.ops import define
 
 
 def forward_only(
@@ -28,7 +28,7 @@ def without_gradients(attend: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tens
     return out.detach(), lse.detach()
 
 
-def _refuse(d_out: Tensor, inputs: list[Tensor], feature: str) -> NoReturn:
+def _refuse(d_out: Tensor, inputs: list[Tensor], feature: str) -> list[Tensor]:
     raise Unsupported(f"attention with {feature} has no backward pass")
 
 
@@ -37,14 +37,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*learning)
 
 
-_tie = register(
-    "tie(Tensor out, Tensor[] inputs, str feature) -> Tensor",
-    lambda out, inputs, feature: out.clone(),
-    lambda out, inputs, feature: out.clone(),
-)
+def _copy(out: Tensor, inputs: list[Tensor], feature: str) -> Tensor:
+    return out.clone()
+
+
+_tie = define("tie", _copy.__annotations__, _copy, _copy)
 # An op of its own, so that it raises when it is run and not when a compiler traces it.
-_refusal = register(
-    "tie_backward(Tensor d_out, Tensor[] inputs, str feature) -> Tensor[]",
+_refusal = define(
+    "tie_backward",
+    _refuse.__annotations__,
     _refuse,
     lambda d_out, inputs, feature: [tensor.new_empty(tensor.shape) for tensor in inputs],
 )
@@ -52,5 +53,4 @@ torch.library.register_autograd(
     _tie,
     lambda ctx, d_out: (None, _refusal(d_out, ctx.saved_tensors, ctx.feature), None),
     setup_context=_save,
-    lib=library,
 )

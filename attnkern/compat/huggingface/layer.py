@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from attnkern.api import attention
+from attnkern.backend import Unsupported
 from attnkern.compat.huggingface.packing import also_kept, attend_packed
 from attnkern.compat.huggingface.record import Mask
 from attnkern.compat.sdpa_arguments import autocast_input
 from attnkern.kvcache import kvcache_attention
 from attnkern.validation.options import Options, Window
-from attnkern.variant import Unsupported
 
 # Models hand their layers every keyword that they were called with, so most unknown ones are not about attention.
 _REFUSED = {

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnkern.triton.card import INTERPRETED
+from attnkern.triton._compat import INTERPRETED
 from attnkern.triton.device.sequences import Span
 
 # Entries read at a time. The interpreter scans element by element.

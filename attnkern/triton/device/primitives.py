@@ -3,10 +3,9 @@
 import triton
 import triton.language as tl
 
-from attnkern.triton.card import INTERPRETED
+from attnkern.triton._compat import INTERPRETED, VECTORISES_TILES
 
 _IS_INTERPRETED = tl.constexpr(INTERPRETED)
-_VECTORISES_TILES = tl.constexpr(not (INTERPRETED or triton.__version__.startswith("3.6.")))
 
 
 def disguise(number: int) -> int:
@@ -90,6 +89,6 @@ def from_bfloat16(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def settled(x: tl.tensor) -> tl.tensor:
     """The same float32. From 3.7 on, Triton would compute it again as one vector for a mask's branch, and spill."""
-    if _VECTORISES_TILES:
+    if VECTORISES_TILES:
         x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
     return x

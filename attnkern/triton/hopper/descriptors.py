@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from attnkern.triton import tma
-from attnkern.triton.gluon_failure import DescriptorError
+from attnkern.triton._compat import DescriptorError
 
 
 def descriptors(

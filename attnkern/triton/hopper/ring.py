@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from attnkern.triton.device.sequences import Span, tma_corner
 from attnkern.triton.hopper.barriers import WARP, WARPGROUP, arrive, sync
-from attnkern.triton.hopper.versions import meet, tma_load
+from attnkern.triton.hopper.hints import meet, tma_load
 
 
 class Ring(NamedTuple):

@@ -6,8 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.sequences import Span
+from attnkern.triton.hopper.hints import not_hoisted
 from attnkern.triton.hopper.products import WARPGROUP_ROWS
-from attnkern.triton.hopper.versions import not_hoisted
 
 
 class Target(NamedTuple):

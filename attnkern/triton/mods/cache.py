@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern.graphs import is_making_a_graph
+from attnkern._torch import current_device, current_raw_stream, is_making_a_graph
 from attnkern.triton.mods.watching import new_snapshots
 
 MAX_ENTRIES = 64
@@ -69,13 +69,13 @@ def _owner(device: torch.device) -> Hashable | None:
     """
     if device.type != "cuda":
         return device, threading.get_ident()
-    if device.index != torch._C._cuda_getDevice():
+    if device.index != current_device():
         with torch.cuda.device(device):
             return _owner(device)
     if is_making_a_graph(device):
         return None
     # A Stream object takes several times as long to make.
-    return device, torch._C._cuda_getCurrentRawStream(device.index), threading.get_ident()
+    return device, current_raw_stream(device.index), threading.get_ident()
 
 
 def _use(place: Hashable, entry: _Entry) -> Use:

@@ -23,7 +23,7 @@ from attnkern.triton.mods.arguments import Lowered, lower
 from attnkern.triton.mods.functions import index_function
 from attnkern.triton.mods.listing import list_blocks
 from attnkern.triton.mods.watching import watch
-from attnkern.triton.requests import leaves_short_requests, short_queries
+from attnkern.triton.requests import leaves_short_requests
 
 # Beyond this, comparing the tensors with a snapshot costs about as much as building the lists.
 MAX_WATCHED_BYTES = 8 << 20
@@ -119,7 +119,7 @@ def _key(problem: Problem, watched: list[Tensor], *settings: Hashable) -> Hashab
     if sum(tensor.numel() * tensor.itemsize for tensor in watched) > MAX_WATCHED_BYTES:
         return None
     band = (problem.seq_q, problem.seq_k, problem.left, problem.right)
-    untiled = short_queries(problem) if leaves_short_requests(problem) else 0
+    untiled = problem.short_queries if leaves_short_requests(problem) else 0
     layout = (problem.is_packed, problem.is_cached, problem.seq_new, untiled)
     return settings, band, layout, tuple((tensor.shape, tensor.dtype) for tensor in watched)
 

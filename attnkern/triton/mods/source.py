@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from attnkern.mods.program import INPUTS, Number, Program
-from attnkern.triton.card import INTERPRETED
+from attnkern.triton._compat import INTERPRETED
 from attnkern.triton.mods.analysis import divisor_of_score, feeding_a_jump, never_negative, rank_of
 from attnkern.triton.mods.captured import Form, pointer_at
 

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from attnkern.problem import Problem
-from attnkern.triton.card import INTERPRETED, Card
+from attnkern.problem import Problem, Result
+from attnkern.triton._compat import INTERPRETED
+from attnkern.triton.card import Card
 from attnkern.triton.device.tiles import Pointers
 from attnkern.triton.launch import Launch, Plan, block_width, column_parts, least_width, register_limit, scoring_of
 from attnkern.triton.mods.arguments import mods_of
-from attnkern.triton.requests import leaves_short_requests, page_table_of, request_arguments, short_queries
+from attnkern.triton.requests import leaves_short_requests, page_table_of, request_arguments
 from attnkern.triton.sources import pointers_to
 from attnkern.triton.split import tuning
 from attnkern.triton.split.attend import attend_to_part
@@ -25,14 +26,14 @@ class _Factors(NamedTuple):
     width: int
 
 
-def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
+def plan(problem: Problem, card: Card) -> Plan[Result]:
     out, lse = problem.new_out(), problem.new_lse()
-    return Plan(_launches(problem, card, out, lse, problem.seq_q), lambda: (out, lse))
+    return Plan(_launches(problem, card, out, lse, problem.seq_q), lambda: Result(out, lse))
 
 
 def short_launches(problem: Problem, card: Card, out: Tensor, lse: Tensor) -> tuple[Launch, ...]:
     """Those for the short requests of a batch whose others go to a prefill kernel."""
-    return _launches(problem, card, out, lse, short_queries(problem)) if leaves_short_requests(problem) else ()
+    return _launches(problem, card, out, lse, problem.short_queries) if leaves_short_requests(problem) else ()
 
 
 def _launches(problem: Problem, card: Card, out: Tensor, lse: Tensor, longest: int) -> tuple[Launch, ...]:

@@ -4,15 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from attnkern.backend import HeadDims
 from attnkern.problem import Problem
 from attnkern.triton import overrides
 from attnkern.triton.card import Card
 from attnkern.triton.launch import block_width
-from attnkern.triton.requests import short_queries
 from attnkern.triton.split.parts import MOST_SHARING, Cutting
-from attnkern.triton.tuning import HeadDims, look_up
-
-MAX_HEAD_DIMS = (576, 512)
+from attnkern.triton.tuning import look_up
 
 _MOST_PARTS = 128
 _MOST_PROGRAMS = 2**31 - 1
@@ -121,7 +119,7 @@ def cutting_for(problem: Problem, card: Card, settings: SplitSettings, queries: 
     elif (
         parts := problem.num_splits or _usual_parts(problem, card, settings, queries, programs, keys)
     ) > 1 or problem.num_splits:
-        least_keys, queries = 1, min(queries, short_queries(problem)) if problem.is_packed else queries
+        least_keys, queries = 1, min(queries, problem.short_queries) if problem.is_packed else queries
     else:
         parts, least_keys, queries = max(1, _LONG_LAPS * card.multiprocessors // programs), _LONG_LEAST_KEYS, few
     if queries < problem.seq_q and not problem.is_packed:

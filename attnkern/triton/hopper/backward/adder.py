@@ -15,7 +15,7 @@ from attnkern.triton.hopper.backward.queue import receive
 from attnkern.triton.hopper.backward.work import KeyTile, Work, entries_of, locate, workspace_block
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE_COLUMNS, PIECE_ROWS, scrambled
 from attnkern.triton.hopper.barriers import DQ_FREE, DQ_FULL, WARP, WARPGROUP, arrive, sync
-from attnkern.triton.hopper.versions import tma_add
+from attnkern.triton.hopper.hints import tma_add
 
 
 @gluon.jit

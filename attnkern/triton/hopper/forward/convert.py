@@ -6,8 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.floats import widen
+from attnkern.triton.hopper.hints import reinterpret
 from attnkern.triton.hopper.ring import Ring, claim, tile_of, wait
-from attnkern.triton.hopper.versions import reinterpret
 
 # Columns of V that are transposed at a time. A slice of shared memory must hold whole rows of its swizzle.
 PIECE = gl.constexpr(64)

@@ -7,8 +7,8 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from attnkern.triton.device.cache import PageTable, find_pages
 from attnkern.triton.device.sequences import Span
 from attnkern.triton.device.tiles import Pointers, row_offsets
+from attnkern.triton.hopper.hints import copy_to_shared
 from attnkern.triton.hopper.ring import Ring, slot_of
-from attnkern.triton.hopper.versions import copy_to_shared
 
 COPY_BYTES = gl.constexpr(16)
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkern.problem import Problem
+from attnkern.problem import Problem, Result
 from attnkern.triton import tma, tuning
 from attnkern.triton.card import Card
 from attnkern.triton.hopper.descriptors import descriptors
@@ -21,7 +21,7 @@ from attnkern.triton.sources import pointers_to
 from attnkern.triton.split.launcher import short_launches
 
 
-def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
+def plan(problem: Problem, card: Card) -> Plan[Result]:
     settings = tuning.hopper_settings(problem)
     tiling = tiling_of(problem, settings.consumers, settings.resident * card.multiprocessors)
     listed = listed_mods(problem, card, tiling.deal, settings.consumers * WARPGROUP_ROWS.value, settings.keys)
@@ -60,7 +60,7 @@ def plan(problem: Problem, card: Card) -> Plan[tuple[Tensor, Tensor]]:
     }
     launch = Launch(hopper_forward, tiling.programs, arguments)
     launches = (*tiling.deal.preparation, *listed.launches, launch, *short_launches(problem, card, out, lse))
-    return Plan(launches, lambda: (out, lse))
+    return Plan(launches, lambda: Result(out, lse))
 
 
 def _has_late_addresses(problem: Problem, consumers: int) -> bool:

@@ -12,9 +12,9 @@ from attnkern.triton.device.schedule import Tile
 from attnkern.triton.device.scoring import adjust, load_descale, load_slope
 from attnkern.triton.hopper.forward.notes import Note
 from attnkern.triton.hopper.forward.work import Work
+from attnkern.triton.hopper.hints import not_hoisted
 from attnkern.triton.hopper.products import WARPGROUP_ROWS, product_layout, to_registers
 from attnkern.triton.hopper.ring import release, tile_of, wait
-from attnkern.triton.hopper.versions import not_hoisted
 
 
 class Rows(NamedTuple):

@@ -4,9 +4,8 @@ from functools import partial
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from attnkern.problem import Problem
+from attnkern.problem import Problem, Result
 from attnkern.triton import tuning
 from attnkern.triton.card import Card
 from attnkern.triton.dealing import SIZE_PARAMETERS, deal_tiles
@@ -95,7 +94,7 @@ def portable_forward(
         tl.store(own_lse + down, row_lse, down < band.seq_q - row)
 
 
-def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Plan[tuple[Tensor, Tensor]]:
+def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Plan[Result]:
     settings = tuning.portable_settings(problem, card, persistent=persistent)
     resident = card.multiprocessors * settings.resident
     deal = deal_tiles(problem, settings.rows, resident, "pairs" if persistent else "singles")
@@ -130,4 +129,4 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
     }
     launch = Launch(portable_forward, deal.programs, arguments)
     launches = (*deal.preparation, *listed.launches, launch, *short_launches(problem, card, out, lse))
-    return Plan(launches, lambda: (out.contiguous(), lse))
+    return Plan(launches, lambda: Result(out.contiguous(), lse))

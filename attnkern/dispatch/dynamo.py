@@ -10,27 +10,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as allowing_side_effects
-from torch._dynamo.utils import get_current_node
-from torch._higher_order_ops.wrap import wrap
 
 from attnkern import dispatch
+from attnkern._torch import allowing_side_effects, current_node, wrap
 from attnkern.mods import modes, tracing
-from attnkern.mods.traced import BlockGrid, Request
+from attnkern.mods.traced import BlockGrid, UserMods
 from attnkern.problem import NewTokens, Problem
-from attnkern.validation.mods import with_traced
 
 
-def run(problem: Problem, request: Request, variant: str | None, new: NewTokens | None) -> Any:
+def run(problem: Problem, mods: UserMods, variant: str | None, new: NewTokens | None) -> Any:
     def whole() -> Any:
         if not torch.compiler.is_dynamo_compiling():
             # After a graph break. The eager path has an answer for a mod that proxies cannot run.
-            return dispatch.run(with_traced(problem, request), variant, new)
+            return dispatch.execute(dispatch.with_traced(problem, mods), variant, new)
         # In a nested graph, entering a mode counts as a side effect, though it is left again.
-        mask = allowing_side_effects(_called, request.mask_mod, problem.q, 1)
-        score = allowing_side_effects(_called, request.score_mod, problem.q, 0)
-        grid = None if request.grid is None else tuple(request.grid)
-        return _attend(problem[:-1], variant, None if new is None else tuple(new), request.bias, grid, mask, score)
+        mask = allowing_side_effects(_called, mods.mask_mod, problem.q, 1)
+        score = allowing_side_effects(_called, mods.score_mod, problem.q, 0)
+        grid = None if mods.grid is None else tuple(mods.grid)
+        return _attend(problem[:-1], variant, None if new is None else tuple(new), mods.bias, grid, mask, score)
 
     # A graph break then takes all of it out of the graph, and never leaves a proxy between two graphs.
     return wrap(whole)
@@ -48,7 +45,7 @@ def _called(mod: Any, q: Tensor, first: int) -> tuple[Any, Any] | None:
 
 def _is_dynamo_asking() -> bool:
     """Dynamo calls a closed function once, to learn the shapes of its results."""
-    return get_current_node() is not None
+    return current_node() is not None
 
 
 @torch.compiler.allow_in_graph
@@ -73,8 +70,8 @@ def _attend(fields: Any, variant: str | None, new: Any, bias: Tensor | None, gri
         None if called is None else tracing.replay_of(name, called[0].tracer, called[1], keeps_symbols=True)
         for name, called in (("mask_mod", mask), ("score_mod", score))
     )
-    request = Request(bias, mask_mod, score_mod, None if grid is None else BlockGrid(*grid))
-    return dispatch.run(with_traced(problem, request), variant, None if new is None else NewTokens(*new))
+    mods = UserMods(bias, mask_mod, score_mod, None if grid is None else BlockGrid(*grid))
+    return dispatch.execute(dispatch.with_traced(problem, mods), variant, None if new is None else NewTokens(*new))
 
 
 def _described(problem: Problem, others: list[Any]) -> Any:

@@ -1,0 +1,125 @@
+"""Every private name of PyTorch that the package uses, so that a new release has one file to check."""
+
+import contextlib
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import _C, Tensor
+from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+pytree = _pytree
+OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+OpOverload = torch._ops.OpOverload
+check = torch._check
+is_profiled = _C._autograd._profiler_enabled
+is_under_transform = _C._are_functorch_transforms_active
+is_mapped = _C._functorch.is_functorch_wrapped_tensor
+is_forward_grad_enabled = _C._is_fwd_grad_enabled
+below_autograd = _C._AutoDispatchBelowAutograd
+without_function_mode = torch.overrides._pop_mode_temporarily
+without_dispatch_modes = _disable_current_modes
+without_torch_function = _C.DisableTorchFunction
+# The public functions take several times as long. A CPU build has neither.
+current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
+current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+
+# Imported when first asked for: Dynamo and Inductor take seconds to load, and an eager call must not wait for them.
+_LAZY = {
+    "allowing_side_effects": "torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer",
+    "current_node": "torch._dynamo.utils:get_current_node",
+    "FailOnRecompileLimitHit": "torch._dynamo.exc:FailOnRecompileLimitHit",
+    "flex_attention": "torch._higher_order_ops.flex_attention:flex_attention",
+    "flex_attention_backward": "torch._higher_order_ops.flex_attention:flex_attention_backward",
+    "inductor_decompositions": "torch._inductor.decomposition:select_decomp_table",
+    "inductor_fallbacks": "torch._inductor.lowering:fallbacks",
+    "inductor_lowerings": "torch._inductor.lowering:lowerings",
+    "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
+    "resolve_process_group": "torch.distributed.distributed_c10d:_resolve_process_group",
+    "wrap": "torch._higher_order_ops.wrap:wrap",
+    "zeros_and_scatter": "torch._dynamo._trace_wrapped_higher_order_op:zeros_and_scatter",
+}
+_GRAPH_MANAGERS = "tree_manager_containers"
+_VMAP_KEYS = (
+    "FuncTorchDynamicLayerFrontMode",
+    "FuncTorchDynamicLayerBackMode",
+    "FuncTorchVmapMode",
+    "FuncTorchBatched",
+)
+_swap_frame_hook = _C._dynamo.eval_frame.set_eval_frame
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(name)
+    return pkgutil.resolve_name(_LAZY[name])
+
+
+def graph_break(message: str) -> None:
+    torch._dynamo.graph_break(msg=message)
+
+
+def has_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_under_make_fx() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+
+
+def is_under_fake_mode() -> bool:
+    return torch._guards.detect_fake_mode() is not None
+
+
+def is_intercepted() -> bool:
+    """Whether a compiler, a tracer, a mode or a transform may be looking at each call into PyTorch."""
+    if torch.compiler.is_compiling():
+        return True
+    # Dynamo may have given up on the caller, and still compile whatever that calls.
+    _swap_frame_hook(hook := _swap_frame_hook(None))
+    return bool(
+        hook
+        or _C._len_torch_function_stack()
+        or _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_making_a_graph(device: torch.device) -> bool:
+    """Whether the call goes into a CUDA graph, and so must neither read kept tensors nor keep any.
+
+    Before it captures, torch.compile's "reduce-overhead" runs once in the graph's pool, where nothing else may stay.
+    """
+    if torch.cuda.is_current_stream_capturing():
+        return True
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is None or not (hasattr(trees.local, _GRAPH_MANAGERS) or _C._is_key_in_tls(_GRAPH_MANAGERS)):
+        return False
+    manager = trees.get_manager(device.index, create_if_none_exists=False)
+    return manager is not None and manager.stream == torch.cuda.current_stream(device)
+
+
+def allocator_for(device: torch.device) -> Callable[..., Tensor]:
+    """`(shape, strides, dtype)` to a tensor, as Inductor's code allocates: without the dispatcher, in half the time."""
+    return getattr(_C._dynamo.guards, f"_empty_strided_{device.type}")
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+@contextlib.contextmanager
+def vmap_enabled() -> Iterator[None]:
+    """vmap is off inside an op that a dispatch mode has called."""
+    excluded = _C._dispatch_tls_local_exclude_set()
+    for key in _VMAP_KEYS:
+        excluded = excluded.remove(getattr(_C.DispatchKey, key))
+    with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
+        yield

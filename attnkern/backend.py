@@ -1,0 +1,121 @@
+"""How to compute: an implementation with a name, which says what it takes and why it cannot run a Problem."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+import torch
+from torch.autograd import forward_ad
+
+from attnkern import _torch
+from attnkern.problem import Gradients, NewTokens, Outcome, Problem, Result
+
+Capability = tuple[int, int]
+HeadDims = tuple[int, int]  # of Q and K, and of V
+Feature = Literal["backward", "dropout", "packed keys", "cache", "qv"]
+
+# For each feature, whether a problem needs it, and the reason that a backend without it gives.
+_FEATURES: dict[Feature, tuple[Callable[[Problem], bool], str]] = {
+    "backward": (lambda problem: problem.needs_gradient, "has no backward pass, and an input requires grad"),
+    "dropout": (lambda problem: problem.dropout_p > 0, "has no dropout"),
+    "packed keys": (lambda problem: problem.cu_seqlens_k is not None, "takes no packed keys"),
+    "cache": (lambda problem: problem.is_cached, "takes no cache, so it cannot run kvcache_attention"),
+    "qv": (lambda problem: problem.qv is not None, "takes no qv"),
+}
+
+
+class Unsupported(Exception):
+    """The arguments are well formed, but the variant cannot run them. The message says why."""
+
+
+class Cards(NamedTuple):
+    """A range of NVIDIA compute capabilities, with both ends."""
+
+    oldest: Capability
+    newest: Capability | None = None
+
+    def has(self, capability: Capability) -> bool:
+        return self.oldest <= capability and (self.newest is None or capability <= self.newest)
+
+
+@dataclass(eq=False)
+class Backend:
+    """One row of `dispatch/backends.py`. Users choose it by its name, as a `variant`.
+
+    Its passes get only problems that drew no objection. They know nothing of autograd or of tracers.
+    """
+
+    name: str
+    _: KW_ONLY
+    cards: Cards | None = None  # None if it is not tied to NVIDIA's GPUs
+    dtypes: tuple[torch.dtype, ...] | None = None  # of q. None is any
+    head_dims: HeadDims | None = None  # the largest
+    lacks: tuple[Feature, ...] = ()
+    fallback: str | None = None  # runs a default call if this one's kernels do not compile. It takes all that this does
+
+    # Whether `replay` can record its passes.
+    is_replayable: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        # Why its kernels do not compile. torch.compile guards on it, and so traces again once it is set.
+        self.failure: str | None = None
+
+    def forward(self, problem: Problem) -> Result:
+        raise NotImplementedError
+
+    def backward(self, problem: Problem, outcome: Outcome) -> Gradients:
+        raise NotImplementedError
+
+    def append(self, problem: Problem, new: NewTokens) -> None:
+        """Writes to the cache. The problem may be empty."""
+        raise NotImplementedError
+
+    def prepared(self, problem: Problem) -> Problem:
+        """The same problem, in the form in which it enters the op."""
+        return problem
+
+    def needs_op(self, problem: Problem) -> bool:
+        """Otherwise `forward` is plain PyTorch that tracers can follow."""
+        return True
+
+    def reasons(self, problem: Problem) -> tuple[str, ...]:
+        """Why it cannot run `problem`. Empty when it can."""
+        return (*self.own_objections(problem), *self.row_objections(problem), *_derivative_objections(problem))
+
+    def own_objections(self, problem: Problem) -> Iterator[str]:
+        """Those that its row does not state."""
+        yield from ()
+
+    def row_objections(self, problem: Problem) -> Iterator[str]:
+        for feature in self.lacks:
+            is_needed, reason = _FEATURES[feature]
+            if is_needed(problem):
+                yield reason
+        if self.dtypes is not None and problem.q.dtype not in self.dtypes:
+            yield f"takes {', '.join(map(str, self.dtypes))}, not {problem.q.dtype}"
+        if self.head_dims is not None:
+            for names, dim, most in zip(("q and k", "v"), (problem.dim, problem.dim_v), self.head_dims, strict=True):
+                if dim > most:
+                    yield f"takes {names} with head dims up to {most}, not {dim}"
+
+
+def why_no_gradient(problem: Problem) -> str | None:
+    """The reason, if no backend has a backward pass for it."""
+    if problem.is_cached:
+        return "attention to a cache has no gradient"
+    if 1 in (problem.k.itemsize, problem.result_dtype.itemsize):
+        return "attention to or from fp8 has no gradient"
+    return None
+
+
+def _derivative_objections(problem: Problem) -> Iterator[str]:
+    """The derivatives that no backend has. PyTorch would go on with a gradient of zero, or with none."""
+    # Under these transforms a tensor that needs a gradient does not say so.
+    if _torch.is_under_transform():
+        yield "it cannot run under a torch.func transform, such as vmap, grad or jvp"
+    elif problem.alibi_slopes is not None and problem.alibi_slopes.requires_grad and torch.is_grad_enabled():
+        yield "alibi_slopes requires grad, and slopes are constants that get no gradient: detach it"
+    elif (reason := why_no_gradient(problem)) is not None and problem.needs_gradient:
+        yield f"an input requires grad, and {reason}: use torch.no_grad()"
+    elif _torch.has_dual_level() and any(forward_ad.unpack_dual(t).tangent is not None for t in problem.tensors):
+        yield "an input has a tangent and there is no forward-mode gradient: detach it"

@@ -1,0 +1,159 @@
+"""Carries out a checked call: traces its mods, selects a backend, and runs that backend's ops."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from attnkern import dropout, replay
+from attnkern.backend import Backend, Unsupported
+from attnkern.dispatch import backends
+from attnkern.dispatch.backends import BACKENDS
+from attnkern.dispatch.ops import PROBLEM_TYPES, Ops, define
+from attnkern.mods.traced import UserMods
+from attnkern.mods.tracing import trace
+from attnkern.problem import CHECK_VARIABLE, Call, Gradients, NewTokens, Outcome, Problem, Result
+from attnkern.triton.backend import TritonBackend
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def replayed(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """For a public function, whose repeated calls then skip all of this module."""
+    return replay.replayed(function, in_place_of=function, unless=_cannot_be_replayed)
+
+
+def _cannot_be_replayed(keywords: dict[str, Any]) -> bool:
+    """A mod must be traced first, checks go by what tensors hold, and Flex would compile again under the recorder."""
+    if keywords.get("mask_mod") is not None or keywords.get("score_mod") is not None:
+        return True
+    variant = keywords.get("variant")
+    is_flex = isinstance(variant, str) and variant.startswith("flex")
+    return is_flex or os.environ.get(CHECK_VARIABLE) == "1"
+
+
+def run(call: Call, variant: str | None) -> Tensor | tuple[Tensor, Tensor]:
+    problem, mods, new = call
+    if mods is None:
+        return execute(problem, variant, new)
+    if not torch.compiler.is_dynamo_compiling():
+        return _execute_replayed(with_traced(problem, mods), variant=variant, new=new)
+    # This import loads Dynamo, which an eager call must not wait for.
+    from attnkern.dispatch import dynamo
+
+    return dynamo.run(problem, mods, variant, new)
+
+
+def with_traced(problem: Problem, mods: UserMods | None) -> Problem:
+    if mods is None:
+        return problem
+    traced = trace(mods, problem.q)
+    if traced is not None and not problem.is_empty:
+        for tensor in traced.tensors:
+            if tensor.numel() == 0:
+                raise ValueError(
+                    f"bias or a mod reads a tensor of shape {tuple(tensor.shape)}; expected at least one element"
+                )
+    return problem._replace(mods=traced)
+
+
+def execute(problem: Problem, variant: str | None, new: NewTokens | None = None) -> Tensor | tuple[Tensor, Tensor]:
+    # The choice comes first, so that a call that is refused leaves the cache as it was.
+    backend = backends.select(problem, variant)
+    if new is not None:
+        (_append_op if torch.compiler.is_compiling() else _append_replayed)(backend.name, *new, *problem[:-1])
+    if problem.dropout_p:
+        problem = problem._replace(dropout_seed=dropout.draw_seed(problem.q.device))
+    out, lse = attend(problem, backend, is_named=variant is not None)
+    if problem.is_packed:
+        # Unlike indexing, squeeze has a backward pass that copies nothing.
+        out, lse = out.squeeze(0), lse.squeeze(0)
+    return (out, lse) if problem.return_lse else out
+
+
+# Only a trace tells what a mod does, so a call that has one is replayed from here on.
+_execute_replayed = replayed(execute)
+
+
+def attend(problem: Problem, backend: Backend, *, is_named: bool) -> Result:
+    if problem.out_dtype is not None and problem.out_dtype.itemsize < 4 and problem.needs_gradient:
+        # The backward pass reads the output, and must not get it rounded to a format other than that of q.
+        wide = problem._replace(out_dtype=None if problem.q.itemsize >= 4 else torch.float32)
+        out, *rest = attend(wide, backend, is_named=is_named)
+        return Result(out.to(problem.out_dtype), *rest)
+    if problem.is_empty:
+        backend = BACKENDS["torch"]
+    problem = backend.prepared(problem)
+    return ops_of(backend, is_named=is_named).attend(problem) if backend.needs_op(problem) else backend.forward(problem)
+
+
+def ops_of(backend: Backend, *, is_named: bool) -> Ops:
+    return _OPS[backend.name][is_named]
+
+
+def _register(backend: Backend) -> tuple[Ops, Ops]:
+    """For a default call, and for one that names it. A graph keeps only the op, and must know if it may fall back."""
+
+    def ops(name: str, is_named: bool) -> Ops:
+        def forward(problem: Problem) -> Result:
+            return _run_pass(backend, "forward", is_named, problem)
+
+        def backward(problem: Problem, outcome: Outcome) -> Gradients:
+            return _run_pass(backend, "backward", is_named, problem, outcome)
+
+        return Ops(name, forward, backward, is_replayable=backend.is_replayable)
+
+    named = ops(backend.name, is_named=True)
+    return named if backend.fallback is None else ops(f"{backend.name}_or_triton", is_named=False), named
+
+
+def _run_pass(backend: Backend, name: str, is_named: bool, *arguments: Any) -> Any:
+    """A kernel that does not compile shows at its first launch, which may be in a backward pass or a compiled graph.
+
+    So the fallback lies inside the op, where it repeats neither an append nor the draw of a dropout seed.
+    """
+    if backend.fallback is None:
+        return getattr(backend, name)(*arguments)
+    assert isinstance(backend, TritonBackend)
+    fall_back = partial(getattr(BACKENDS[backend.fallback], name), *arguments)
+    # A forward pass that was named and has run keeps its backward pass, if that compiles.
+    if backend.failure is not None and not is_named:
+        return fall_back()
+    try:
+        return getattr(backend, name)(*arguments)
+    except Exception as error:
+        if not backend.is_compile_error(error):
+            raise
+        # If this raises too, the fault is with the call or the machine, and the backend keeps its place.
+        result = fall_back()
+        backend.record_failure(error)
+        if is_named:
+            raise Unsupported(f"variant {backend.name!r} cannot run this problem: {backend.failure}") from error
+        return result
+
+
+def _append(variant: str, k_new: Tensor, v_new: Tensor, *fields: Any) -> None:
+    problem = Problem(*fields)
+    BACKENDS[variant].append(problem, NewTokens(k_new, v_new))
+    # Autograd cannot see a kernel's writes, and may have saved the cache for some other gradient.
+    replay.as_one_step(torch.autograd.graph.increment_version, (problem.k, problem.v))
+
+
+def _pin_offsets(variant: str, k_new: Tensor, v_new: Tensor, *fields: Any) -> None:
+    """Inductor takes the symbolic storage offset of a written view for 0. Reading a size makes it a constant."""
+    problem = Problem(*fields)
+    for cache in (problem.k, problem.v):
+        if isinstance(offset := cache.storage_offset(), torch.SymInt):
+            for number in (*cache.shape, *cache.stride(), offset):
+                int(number)
+
+
+_OPS = {name: _register(backend) for name, backend in BACKENDS.items()}
+# An op of its own, so that those that attend change none of their inputs.
+_APPEND_TYPES = {"variant": str, "k_new": Tensor, "v_new": Tensor, **PROBLEM_TYPES, "return": None}
+_append_op = define("append", _APPEND_TYPES, replay.replayed(_append), _pin_offsets, mutates=("k", "v"))
+_append_replayed = replay.replayed(_append, in_place_of=_append_op)

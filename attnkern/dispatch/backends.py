@@ -1,0 +1,106 @@
+"""The table of backends, in order of preference, and the choice among them."""
+
+import torch
+
+from attnkern import fp8
+from attnkern.backend import Backend, Cards, Unsupported
+from attnkern.flex.backend import FlexBackend
+from attnkern.problem import Problem, has_aligned_rows
+from attnkern.reference import ReferenceBackend
+from attnkern.triton.backend import TritonBackend
+
+_HALF = (torch.float16, torch.bfloat16, *fp8.DTYPES)
+_UP_TO_FLOAT32 = (torch.float16, torch.bfloat16, torch.float32, *fp8.DTYPES)
+
+
+def _portable(name: str, *, use_tma: bool, persistent: bool) -> Backend:
+    return TritonBackend(
+        name,
+        folder="portable",
+        switches={"use_tma": use_tma, "persistent": persistent},
+        cards=Cards((9, 0) if use_tma else (8, 0)),
+        dtypes=_UP_TO_FLOAT32,
+        head_dims=(256, 256),
+        lacks=("qv",),
+    )
+
+
+BACKENDS: dict[str, Backend] = {
+    backend.name: backend
+    for backend in (
+        TritonBackend(
+            "hopper",
+            folder="hopper",
+            is_gluon=True,
+            cards=Cards((9, 0), (9, 0)),
+            dtypes=_HALF,
+            head_dims=(256, 256),
+            lacks=("qv",),
+            fallback="triton_tma",
+        ),
+        _portable("triton_tma", use_tma=True, persistent=False),
+        _portable("triton", use_tma=False, persistent=False),
+        _portable("triton_persistent_tma", use_tma=True, persistent=True),
+        _portable("triton_persistent", use_tma=False, persistent=True),
+        TritonBackend(
+            "split_kv",
+            folder="split",
+            cards=Cards((8, 0)),
+            dtypes=_UP_TO_FLOAT32,
+            head_dims=(576, 512),
+            lacks=("backward", "dropout", "packed keys"),
+        ),
+        ReferenceBackend("torch"),
+        FlexBackend("flex_inductor", is_fused=True, dtypes=_UP_TO_FLOAT32, lacks=("dropout", "cache")),
+        FlexBackend("flex_eager", is_fused=False, dtypes=_UP_TO_FLOAT32, lacks=("dropout", "cache")),
+    )
+}
+_KERNELS = tuple(name for name, backend in BACKENDS.items() if backend.cards is not None)
+# The device type on which a call that names no variant runs a kernel. The interpreter is only for tests.
+KERNEL_DEVICE = "cuda"
+
+
+def named(variant: str) -> Backend:
+    if not isinstance(variant, str):
+        raise TypeError(f"variant is {variant!r}; expected a name or None")
+    if variant not in BACKENDS:
+        raise ValueError(f"variant is {variant!r}; expected one of {', '.join(BACKENDS)}")
+    return BACKENDS[variant]
+
+
+def select(problem: Problem, variant: str | None) -> Backend:
+    """The named backend, or with no name the first candidate that fits. Raises Unsupported with their reasons."""
+    if variant is not None:
+        candidates: tuple[str, ...] = (named(variant).name,)
+    elif problem.q.device.type != KERNEL_DEVICE:
+        candidates = ("torch",)
+    elif problem.mods is not None and problem.mods.opaque is not None:
+        # No kernel of ours can run such a mod, and `torch` is far slower than compiled Flex.
+        candidates = ("flex_inductor", "torch")
+    elif _has_few_queries(problem):
+        candidates = ("split_kv", *_KERNELS, "torch")
+    elif problem.is_cached and not (has_aligned_rows(problem.k) and has_aligned_rows(problem.v)):
+        # `hopper` would copy the whole cache.
+        candidates = ("triton", *_KERNELS, "torch")
+    else:
+        candidates = (*_KERNELS, "torch")
+    refusals = {}
+    for name in candidates:
+        if not (reasons := BACKENDS[name].reasons(problem)):
+            return BACKENDS[name]
+        refusals[name] = f"variant {name!r} cannot run this problem: {'; '.join(reasons)}"
+    raise Unsupported("\n".join(refusals.values()))
+
+
+def _has_few_queries(problem: Problem) -> bool:
+    # Without a cache, `deterministic=True` keeps the kernel that the same call would get with gradients.
+    if problem.cu_seqlens_k is not None or (problem.deterministic and not problem.is_cached):
+        return False
+    is_few = problem.longest_q <= problem.short_queries
+    if not (torch.compiler.is_compiling() or isinstance(is_few, torch.SymBool)):
+        return is_few
+    # This import loads sympy, which an eager call must not wait for.
+    from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+    # A guard costs a graph its range of lengths, which only a cache is worth.
+    return guard_or_false(is_few) if problem.is_cached else statically_known_true(is_few)

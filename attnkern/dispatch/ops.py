@@ -1,0 +1,271 @@
+"""A pair of passes as `torch.library` ops, which tracers see as opaque calls, and their one link to autograd.
+
+Every op that attends is defined by `Ops._define`, and every gradient comes from `_Attention`. A rule for vmap or
+DTensor therefore goes into the first, and one for forward mode into the second.
+"""
+
+import inspect
+import operator
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from attnkern import _torch
+from attnkern.backend import Unsupported, why_no_gradient
+from attnkern.mods.program import Program
+from attnkern.mods.traced import BlockGrid, TracedMods
+from attnkern.problem import Gradients, Outcome, Problem, Result
+from attnkern.replay import as_one_step, replayed
+
+Types = Mapping[str, Any]
+
+
+class _ModArguments(NamedTuple):
+    """TracedMods in the types that an op takes."""
+
+    captured: Sequence[Tensor]
+    grid: Tensor | None
+    grid_rows: int
+    grid_keys: int
+    mask: str | None  # the text of a Program
+    score: str | None
+    wanted: Sequence[int]
+
+
+PROBLEM_TYPES = {name: kind for name, kind in typing.get_type_hints(Problem).items() if name != "mods"}
+_MOD_TYPES, _OUTCOME_TYPES = typing.get_type_hints(_ModArguments), typing.get_type_hints(Outcome)
+# Autograd saves the tensors of a Problem, and the other fields stay on its context.
+_TENSORS = [index for index, kind in enumerate(PROBLEM_TYPES.values()) if kind in (Tensor, Tensor | None)]
+_OTHERS = [index for index in range(len(PROBLEM_TYPES)) if index not in _TENSORS]
+_tensors_of, _others_of = operator.itemgetter(*_TENSORS), operator.itemgetter(*_OTHERS)
+_in_field_order = operator.itemgetter(*map((_TENSORS + _OTHERS).index, range(len(PROBLEM_TYPES))))
+# Library.impl costs less host time a call than custom_op.
+_library = torch.library.Library("attnkern", "FRAGMENT")
+
+
+def define(
+    name: str,
+    types: Types,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    *,
+    mutates: Sequence[str] = (),
+    tags: Sequence[torch.Tag] = (),
+) -> Any:
+    """Registers `torch.ops.attnkern.<name>`, with a schema inferred from annotations of its arguments and "return"."""
+
+    def prototype() -> None: ...
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [
+        inspect.Parameter(argument, kind, annotation=types[argument]) for argument in types if argument != "return"
+    ]
+    prototype.__signature__ = inspect.Signature(parameters, return_annotation=types["return"])  # type: ignore[attr-defined]
+    _library.define(torch.library.infer_schema(prototype, op_name=name, mutates_args=mutates), tags=tuple(tags))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attnkern::{name}", fake, lib=_library)
+    return getattr(torch.ops.attnkern, name).default
+
+
+def arguments_of(problem: Problem) -> tuple[Any, ...]:
+    """As an op takes it: PROBLEM_TYPES, and then those of its mods if it has any."""
+    if (mods := problem.mods) is None:
+        return problem[:-1]
+    texts = (None if mods.mask is None else mods.mask.text, None if mods.score is None else mods.score.text)
+    return *problem[:-1], list(mods.tensors), *(mods.grid or (None, 0, 0)), *texts, list(mods.wanted)
+
+
+def problem_from(arguments: Sequence[Any]) -> Problem:
+    if len(arguments) == len(PROBLEM_TYPES):
+        return Problem(*arguments)
+    captured, kinds, rows, keys, *texts, wanted = arguments[len(PROBLEM_TYPES) :]
+    mask, score = (None if text is None else Program.parse(text) for text in texts)
+    grid = None if kinds is None else BlockGrid(kinds.contiguous(), rows, keys)
+    return Problem._make(
+        (*arguments[: len(PROBLEM_TYPES)], TracedMods(mask, score, tuple(captured), grid, tuple(wanted)))
+    )
+
+
+class Ops:
+    """`<name>_forward` and `<name>_backward`, and for calls with mods `<name>_mods_forward` and `_mods_backward`.
+
+    The passes are `forward(problem, *extra)` and `backward(problem, outcome, *extra)`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        forward: Callable[..., Result],
+        backward: Callable[..., Gradients],
+        *,
+        is_replayable: bool = False,
+        takes_mods: bool = True,
+        extra: Types | None = None,
+        tags: Sequence[torch.Tag] = (),
+    ) -> None:
+        def run_backward(problem: Problem, outcome: Outcome, *extra: Any) -> Gradients:
+            if (reason := why_no_gradient(problem)) is not None:
+                raise Unsupported(f"this graph was traced without gradients, and {reason}")
+            # PyTorch's switch is read as the pass runs, as its own kernels read it, so that no graph holds its value.
+            if torch.are_deterministic_algorithms_enabled():
+                problem = problem._replace(deterministic=True)
+            return backward(problem, outcome, *extra)
+
+        self._direct = forward, run_backward
+        self._in_op = (replayed(forward), replayed(run_backward)) if is_replayable else self._direct
+        self._extra, self._tags = dict(extra or {}), tags
+        self._plain = self._define(name, PROBLEM_TYPES)
+        self._with_mods = self._define(f"{name}_mods", PROBLEM_TYPES | _MOD_TYPES) if takes_mods else self._plain
+        # Neither links to autograd. Where nothing is looking for the op, a replay skips the dispatcher.
+        self.forward: Callable[..., Result] = self._forward_op
+        self.backward: Callable[..., Gradients] = self._backward_op
+        if is_replayable:
+            self.forward = replayed(forward, in_place_of=self._forward_op)
+            self.backward = replayed(run_backward, in_place_of=self._backward_op)
+
+    def attend(self, problem: Problem, *extra: Any) -> Result:
+        """Differentiable."""
+        is_jit_traced = torch.jit.is_tracing()  # type: ignore[attr-defined]
+        if problem.mods is not None and problem.mods.opaque is not None:
+            # A callable cannot cross an op.
+            if is_jit_traced and problem.needs_gradient:
+                raise Unsupported(f"{problem.mods.opaque.reason}, and so has no gradient under torch.jit.trace")
+            return self._linked(*self._direct, problem, extra)
+        if is_jit_traced or torch.compiler.is_compiling():
+            # A graph must hold the op, which then links itself.
+            return self._forward_op(problem, *extra)
+        return self._linked(self.forward, self.backward, problem, extra)
+
+    def _linked(
+        self, forward: Callable[..., Result], backward: Callable[..., Gradients], problem: Problem, extra: Sequence[Any]
+    ) -> Result:
+        if not problem.needs_gradient:
+            return forward(problem, *extra)
+        call = (forward, backward, problem, tuple(extra))
+        return Result(*as_one_step(_Attention.apply, call, *_differentiable(problem)))
+
+    def _forward_op(self, problem: Problem, *extra: Any) -> Result:
+        op, _ = self._plain if problem.mods is None else self._with_mods
+        return Result(*op(*extra, *arguments_of(problem)))
+
+    def _backward_op(self, problem: Problem, outcome: Outcome, *extra: Any) -> Gradients:
+        _, op = self._plain if problem.mods is None else self._with_mods
+        return _gradients_from(op(*outcome, *extra, *arguments_of(problem)), problem)
+
+    def _define(self, name: str, types: Types) -> tuple[Any, Any]:
+        extras, outcomes = len(self._extra), len(_OUTCOME_TYPES)
+
+        def forward(*arguments: Any) -> tuple[Tensor, ...]:
+            return tuple(self._in_op[0](problem_from(arguments[extras:]), *arguments[:extras]))
+
+        def fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+            return tuple(problem_from(arguments[extras:]).new_result())
+
+        def linked_forward(*arguments: Any) -> tuple[Tensor, ...]:
+            if torch.is_grad_enabled() and (problem := problem_from(arguments[extras:])).needs_gradient:
+                return tuple(self._linked(self.forward, self.backward, problem, arguments[:extras]))
+            with _torch.below_autograd():
+                return forward_op(*arguments)
+
+        def backward(*arguments: Any) -> list[Tensor]:
+            outcome, rest = Outcome(*arguments[:outcomes]), arguments[outcomes:]
+            return _listed(self._in_op[1](problem_from(rest[extras:]), outcome, *rest[:extras]))
+
+        def fake_backward(*arguments: Any) -> list[Tensor]:
+            problem = problem_from(arguments[outcomes + extras :])
+            wanted = [] if problem.mods is None else [problem.mods.tensors[slot] for slot in problem.mods.wanted]
+            return [*_listed(problem.new_gradients()), *(tensor.new_empty(tensor.shape) for tensor in wanted)]
+
+        types = self._extra | dict(types) | {"return": tuple[Tensor, Tensor]}
+        forward_op = define(f"{name}_forward", types, forward, fake_forward, tags=self._tags)
+        backward_op = define(
+            f"{name}_backward",
+            _OUTCOME_TYPES | types | {"return": list[Tensor]},
+            backward,
+            fake_backward,
+            tags=self._tags,
+        )
+        _library.impl(f"{name}_forward", linked_forward, "Autograd")
+        torch.library.register_autograd(backward_op, _refuse_second_derivative, lib=_library)
+        return forward_op, backward_op
+
+
+class _Attention(torch.autograd.Function):
+    """Takes the two passes with their arguments, and then the `_differentiable` tensors again for autograd to see."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *differentiable: Tensor | None) -> tuple[Tensor, ...]:
+        forward, ctx.backward_pass, problem, ctx.extra = call
+        out, lse = forward(problem, *ctx.extra)
+        mods, ctx.mods = problem.mods, None
+        of_mods: Sequence[Tensor | None] = ()
+        if mods is not None:
+            # Once it is saved, a tensor cannot be changed unnoticed. An inference tensor has no version to check.
+            read = () if mods.opaque is None else [tensor for tensor in mods.opaque.read if not tensor.is_inference()]
+            kinds, *block_size = mods.grid or (None,)
+            of_mods = (kinds, *mods.tensors, *read)
+            ctx.mods = mods._replace(tensors=(), grid=None), len(mods.tensors), block_size
+        ctx.save_for_backward(out, lse, *_tensors_of(problem), *of_mods)
+        ctx.others = _others_of(problem)
+        # Few losses use the lse, and its zeros would cost a launch.
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        out, lse, *saved = ctx.saved_tensors
+        mods, needs = None, ctx.needs_input_grad[5:]
+        if ctx.mods is not None:
+            (mods, captured, block_size), (kinds, *tensors) = ctx.mods, saved[len(_TENSORS) :]
+            grid = None if kinds is None else BlockGrid(kinds, *block_size)
+            wanted = tuple(slot for slot in range(captured) if needs[slot])
+            mods = mods._replace(tensors=tuple(tensors[:captured]), grid=grid, wanted=wanted)
+        problem = Problem._make((*_in_field_order((*saved[: len(_TENSORS)], *ctx.others)), mods))
+        if problem.out_dtype is not None and problem.out_dtype.itemsize > 1:
+            out, d_out = out.to(problem.q.dtype), None if d_out is None else d_out.to(problem.q.dtype)
+            problem = problem._replace(out_dtype=None)
+        d_out = out.new_zeros(()).expand_as(out) if d_out is None else d_out
+        # A hook on saved tensors, such as offloading, may return them in another layout.
+        outcome = Outcome(out.contiguous(), lse.contiguous(), d_out, None if d_lse is None else d_lse.contiguous())
+        if torch.is_grad_enabled():
+            listed = _Gradients.apply((ctx.backward_pass, problem, outcome, ctx.extra), *outcome)
+            gradients = _gradients_from(listed, problem)
+        else:
+            gradients = ctx.backward_pass(problem, outcome, *ctx.extra)
+        if mods is None:
+            return None, *gradients[:4]
+        by_slot = dict(zip((*wanted, *range(captured, len(needs))), gradients.captured, strict=True))
+        return None, *gradients[:4], *map(by_slot.get, range(len(needs)))
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
+    raise Unsupported("attention has no second derivative: its gradients cannot be differentiated again")
+
+
+class _Gradients(torch.autograd.Function):
+    """The backward pass under `create_graph`."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *outcome_tensors: Tensor | None) -> tuple[Tensor, ...]:
+        backward, problem, outcome, extra = call
+        return tuple(_listed(backward(problem, outcome, *extra)))
+
+    backward = staticmethod(_refuse_second_derivative)
+
+
+def _differentiable(problem: Problem) -> tuple[Tensor | None, ...]:
+    """In the order of their Gradients."""
+    own, mods = (problem.q, problem.k, problem.v, problem.sinks), problem.mods
+    return own if mods is None else (*own, *mods.tensors, *(() if mods.opaque is None else mods.opaque.learned))
+
+
+def _listed(gradients: Gradients) -> list[Tensor]:
+    return [tensor for tensor in (*gradients[:4], *gradients.captured) if tensor is not None]
+
+
+def _gradients_from(listed: Sequence[Tensor], problem: Problem) -> Gradients:
+    q, k, v, *rest = listed
+    return Gradients(q, k, v, None if problem.sinks is None else rest.pop(0), tuple(rest))

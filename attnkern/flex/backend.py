@@ -1,0 +1,39 @@
+"""The two FlexAttention backends. Their code is imported at first use, because Dynamo takes seconds to import."""
+
+import importlib
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from types import ModuleType
+
+from attnkern.backend import Backend
+from attnkern.flex import limits
+from attnkern.problem import Gradients, Outcome, Problem, Result
+
+
+@dataclass(eq=False)
+class FlexBackend(Backend):
+    _: KW_ONLY
+    is_fused: bool  # compiled by Inductor. Otherwise it holds every score in memory
+
+    def forward(self, problem: Problem) -> Result:
+        return _module("passes").forward(self._runner().forward, problem)
+
+    def backward(self, problem: Problem, outcome: Outcome) -> Gradients:
+        return _module("passes").backward(self._runner().forward, self._runner().backward, problem, outcome)
+
+    def prepared(self, problem: Problem) -> Problem:
+        if problem.mods is not None and problem.mods.opaque is not None:
+            problem = problem._replace(mods=_module("foreign").as_programs(problem.mods, problem.q))
+        # The backward pass starts from the lse, and inside the op it is too late to tell that there will be one.
+        return problem._replace(return_lse=True) if problem.needs_gradient else problem
+
+    def own_objections(self, problem: Problem) -> Iterator[str]:
+        if not problem.is_cached:
+            yield from limits.inductor_objections(problem) if self.is_fused else limits.eager_objections(problem)
+
+    def _runner(self) -> ModuleType:
+        return _module("inductor" if self.is_fused else "eager")
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"attnkern.flex.{name}")
