@@ -34,11 +34,8 @@ if INTERPRETED and find_spec("triton"):
     speed_up()
 
 
-def pytest_collection_modifyitems(config, items):
-    skips_slow = (os.cpu_count() or 1) < 4 and "slow" not in config.option.markexpr
+def pytest_collection_modifyitems(items):
     for item in items:
-        if skips_slow and item.get_closest_marker("slow"):
-            item.add_marker(pytest.mark.skip(reason="slow, and there are under four cores: select it with -m slow"))
         needs_gpu = item.get_closest_marker("gpu")
         if needs_gpu and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -1,8 +1,9 @@
-# Gates each pull request on its speed, and publishes the committed results from main.
+# Tests every change, gates each pull request on its speed, and publishes the committed results from main.
 #
 # In the repository's settings:
 # - Pages: set the source to "GitHub Actions".
 # - To gate on a GPU, set the variable GPU_RUNNER to the label of a runner that has one.
+# - Before you add that runner, choose "Require approval for all external contributors" under Actions > General.
 name: Performance
 
 on:
@@ -23,19 +24,37 @@ defaults:
     shell: bash
 
 jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          fetch-depth: 0
+          persist-credentials: false
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.12"
+      - run: .ci/run
+        env:
+          # torch and its CUDA libraries take gigabytes, which a cache would double.
+          PIP_NO_CACHE_DIR: "1"
+
   gate:
     if: github.event_name == 'pull_request'
-    # A fork's code is not sent to the GPU runner.
+    # A fork gets a hosted runner. It can edit this line, so only the approval above keeps its code off the GPU runner.
     runs-on: ${{ github.event.pull_request.head.repo.full_name == github.repository && vars.GPU_RUNNER || 'ubuntu-latest' }}
     timeout-minutes: 45
     permissions:
       contents: read
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 0
           persist-credentials: false
-      - uses: actions/setup-python@v6
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: python -m pip install --no-cache-dir -r requirements.txt
@@ -50,17 +69,17 @@ jobs:
     permissions:
       contents: read
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           # Results of commits that the clone lacks would be left out.
           fetch-depth: 0
           persist-credentials: false
-      - uses: actions/setup-python@v6
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: python -m pip install --constraint requirements.txt asv plotly
       - run: asv publish
-      - uses: actions/upload-pages-artifact@v4
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: html
 
@@ -77,4 +96,4 @@ jobs:
       url: ${{ steps.deployment.outputs.page_url }}dashboard.html
     steps:
       - id: deployment
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5
