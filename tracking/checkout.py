@@ -1,14 +1,15 @@
 """The package as it was at one commit. Nothing is built or installed."""
 
 import functools
+import io
 import os
 import shutil
 import socket
-import subprocess
+import tarfile
 from pathlib import Path
 from typing import IO
 
-from tracking import locks, shards
+from tracking import git, locks, shards
 from tracking.files import ROOT, STATE
 from tracking.interpreter import interpreter
 
@@ -27,20 +28,18 @@ def export(commit: str, into: Path | None = None) -> Path:
     if into.exists():
         shutil.rmtree(into)
     into.mkdir(parents=True)
-    if _git("ls-tree", commit, PACKAGE):
-        subprocess.run(["tar", "-x", "-C", into], input=_git("archive", commit, PACKAGE), check=True)
+    if git.output("ls-tree", commit, PACKAGE):
+        with tarfile.open(fileobj=io.BytesIO(git.output("archive", commit, PACKAGE))) as archive:
+            archive.extractall(into, filter="data")
     return into
-
-
-def _git(*arguments: str) -> bytes:
-    return subprocess.run(["git", *arguments], cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
 
 
 @functools.cache
 def claim() -> IO[str]:
     """Held until the process ends. A second run would swap the package under the first, and disturb its times."""
-    where = "this card" if interpreter().device == "cuda" else "this machine"
-    return locks.hold(_seat(), f"Another asv command is measuring in {ROOT} on {where}, or a gate or bench is.")
+    if interpreter().device == "cuda":
+        return locks.hold_card(_seat())
+    return locks.hold(_seat(), f"Another asv command is measuring in {ROOT}, or a gate or bench is.")
 
 
 def _seat() -> str:

@@ -23,9 +23,11 @@ def write_atomically(path: Path, *texts: str) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except BaseException:
+    except OSError as error:
+        # A full disk's error names no file.
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+    finally:
         partial.unlink(missing_ok=True)
-        raise
 
 
 def set_aside(path: Path) -> Path:

@@ -2,13 +2,12 @@
 
 import functools
 import os
-import subprocess
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tracking import stored
+from tracking import git, stored
 from tracking.files import ROOT
 from tracking.interpreter import SetupError
 from tracking.stored import ResultFile
@@ -61,7 +60,7 @@ class History:
 def load(root: Path = ROOT, results_dir: Path | None = None) -> History:
     """Raises SetupError only if `root` has no commits, or benchmarks.json is damaged."""
     results_dir = results_dir or root / "results"
-    commits, is_shallow = _first_parents(root), _git(root, "rev-parse", "--is-shallow-repository").strip() == "true"
+    commits, is_shallow = _first_parents(root), git.is_shallow(root)
     try:
         benchmarks = stored.read_benchmarks(results_dir)
     except stored.Damaged as error:
@@ -99,20 +98,10 @@ def _current(result: ResultFile, benchmarks: dict[str, dict[str, Any]]) -> Resul
 
 def _first_parents(root: Path) -> list[Commit]:
     # Unlike `git log`, this prints the same whatever the user has configured.
-    log = _git(root, "rev-list", "--first-parent", "--encoding=UTF-8", "--format=%ct %s%x00", "HEAD", "--")
+    log = git.text("rev-list", "--first-parent", "--encoding=UTF-8", "--format=%ct %s%x00", "HEAD", "--", root=root)
     commits = []
     for record in reversed(log.split("\0")[:-1]):
         header, _, line = record.lstrip("\n").partition("\n")
         date, _, subject = line.partition(" ")
         commits.append(Commit(header.removeprefix("commit "), subject, int(date or 0)))
     return commits
-
-
-def _git(root: Path, *arguments: str) -> str:
-    try:
-        done = subprocess.run(["git", *arguments], cwd=root, capture_output=True)
-    except OSError as error:
-        raise SetupError(f"Cannot run git in {root}: {error.strerror}.") from None
-    if done.returncode:
-        raise SetupError(f"Cannot read the commits of {root}: {done.stderr.decode(errors='replace').strip()}")
-    return done.stdout.decode(errors="replace")

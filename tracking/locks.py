@@ -1,9 +1,11 @@
 """Keeps two commands off one card, and off one result file. A lock goes with its process, however that ends."""
 
+import contextlib
 import errno
 import fcntl
 import hashlib
 import sys
+import tempfile
 from pathlib import Path
 from typing import IO
 
@@ -19,9 +21,21 @@ def digest(text: str) -> str:
 
 
 def hold(name: str, refusal: str) -> IO[str]:
-    """Held until it is closed."""
+    """Within this clone. Held until it is closed."""
     (STATE / "locks").mkdir(parents=True, exist_ok=True)
-    lock = (STATE / "locks" / digest(name)).open("w")
+    return _locked((STATE / "locks" / digest(name)).open("w"), refusal)
+
+
+def hold_card(name: str) -> IO[str]:
+    """Against every clone and user of this host, since any work on a card disturbs its times."""
+    path = Path(tempfile.gettempdir(), f"attnkern-{digest(name)}.lock")
+    with contextlib.suppress(FileExistsError):
+        path.touch(exist_ok=False)
+        path.chmod(0o666)
+    return _locked(path.open("r+"), "Another asv command, gate, bench or sweep is measuring on this card.")
+
+
+def _locked(lock: IO[str], refusal: str) -> IO[str]:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -31,7 +45,7 @@ def hold(name: str, refusal: str) -> IO[str]:
         # Some clusters mount their shared file systems without locks.
         if error.errno not in _UNSUPPORTED:
             raise
-        print(f"{STATE} has no file locks, so a second run on this card or file goes unnoticed.", file=sys.stderr)
+        print(f"{lock.name} cannot be locked, so a second run on this card or file goes unnoticed.", file=sys.stderr)
     return lock
 
 

@@ -56,7 +56,10 @@ def _result_files(directories: Sequence[Path], results: Path) -> list[Path]:
 
 
 def _walk(directory: Path) -> Iterator[Path]:
-    for parent, children, names in os.walk(directory):
+    def refuse(error: OSError) -> None:
+        raise error
+
+    for parent, children, names in os.walk(directory, onerror=refuse, followlinks=True):
         # In a whole clone, these hold caches and environments.
         children[:] = [name for name in children if not name.startswith(".")]
         yield from (Path(parent, name) for name in names if _RESULT_FILE.fullmatch(name))
@@ -151,7 +154,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     try:
         problems = merge(parser.parse_args(arguments).directories, files.ROOT / "results")
-    except SetupError as error:
+    except (SetupError, OSError) as error:
         options.fail(error)
     for problem in problems:
         say(problem)

@@ -49,7 +49,7 @@ def unknown(kind: str, name: str, known: Collection[str]) -> SetupError:
     return SetupError(f"there is no {kind} {name!r}{hint}")
 
 
-def fail(error: SetupError) -> NoReturn:
+def fail(error: SetupError | OSError) -> NoReturn:
     """Exits as argparse does for a mistake, without its page of usage."""
     print("error:", "\n".join(map(terminal_text, str(error).splitlines())), file=sys.stderr)
     sys.exit(2)

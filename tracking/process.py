@@ -1,10 +1,12 @@
 """The runner's hold on one worker: asking it for a point, and turning its loss into that point's failure."""
 
 import dataclasses
+import errno
+import os
 from pathlib import Path
 
-from tracking.interpreter import Interpreter
-from tracking.messages import Missing, Point, Readings, Step, all_missing, has_failed
+from tracking.interpreter import Interpreter, SetupError
+from tracking.messages import Missing, Point, Readings, Step, all_missing, first_missing, has_failed
 from tracking.supervised import Lost, Supervised, wait_for_any
 
 
@@ -24,7 +26,10 @@ class WorkerProcess(Supervised):
         if isinstance(readings, Lost):
             readings = all_missing(point, Missing("failed", readings.reason))
         if has_failed(readings):
-            output = self.output()
+            output, why = self.output(), first_missing(readings)
+            # That is no fault of the commit, and must not be stored as one.
+            if why and any(os.strerror(code) in why.reason for code in (errno.ENOSPC, errno.EDQUOT)):
+                raise SetupError(f"Cannot measure {point}: {why.reason}")
             readings = {name: dataclasses.replace(missing, output=output) for name, missing in readings.items()}
             self.stop()
         return readings

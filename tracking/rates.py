@@ -15,6 +15,7 @@ from benchmarks.harness.sets import GRIDS
 
 # By device.
 LIMIT_SUITES = {"cuda": "limits.Gpu", "cpu": "limits.Cpu"}
+PLAINER_NOTE = "† The reference runs a plainer call, without the options that it lacks."
 # The backward pass reads q, k, v, the output and its gradient, and writes three gradients: each size twice.
 _BYTES_OVER_THE_FORWARD_PASS = {Pass.FORWARD: 1, Pass.BACKWARD: 2, Pass.BOTH: 3}
 
@@ -61,6 +62,19 @@ def limit_cases(suite: str, case_name: str) -> tuple[str, ...]:
         return "matmul-bf16", "matmul-fp32"
     # Only fp8 queries reach the fp8 tensor cores. An fp8 cache alone is widened first.
     return ("matmul-e4m3",) if ITEMSIZE[case.dtype] == 1 else ("matmul-bf16",)
+
+
+def plainer_mark(suite: str, case_name: str) -> str:
+    """A dagger if the reference leaves out options that it lacks. It then shows drift, and is no rival."""
+    case = _case(suite, case_name)
+    if not isinstance(case, Case | CacheCase):
+        return ""
+    is_plainer = case.for_reference != case
+    if isinstance(case, Case):
+        is_plainer |= case.left is not None or case.out_dtype not in (None, case.dtype)
+        is_plainer |= bool(_in_use(case, "softcap", "alibi", "sinks", "deterministic"))
+        is_plainer |= case.mod is not None and GRIDS[suite].device == "cpu"
+    return "†" * is_plainer
 
 
 def params(suite: str, case_name: str) -> dict[str, Any] | None:

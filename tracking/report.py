@@ -1,8 +1,8 @@
 """Writes stored times as CSV: `nox -s report`. It measures nothing, and needs no torch."""
 
 import argparse
+import contextlib
 import signal
-import subprocess
 import sys
 import uuid
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.harness.cases import Pass
 from benchmarks.harness.sets import GRIDS
-from tracking import options, rates, spreadsheet, stored
+from tracking import git, options, rates, spreadsheet, stored
 from tracking.files import ROOT, shown
 from tracking.interpreter import SetupError
 from tracking.stored import Reading, ResultFile
@@ -32,11 +32,6 @@ def _parser(root: Path) -> argparse.ArgumentParser:
     return parser
 
 
-def _git(root: Path, *arguments: str) -> list[str]:
-    """Gives nothing if git fails: results can be reported without their commits."""
-    return subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True).stdout.split()
-
-
 def _readings(result: ResultFile, passes: Sequence[Pass]) -> dict[tuple[str, str, str], Reading]:
     """Times and failures, by suite, case and variant."""
     suites = {name.removesuffix(_SECONDS): found for name, found in result.readings.items() if name.endswith(_SECONDS)}
@@ -49,10 +44,9 @@ def _readings(result: ResultFile, passes: Sequence[Pass]) -> dict[tuple[str, str
 
 
 def _of_commit(results: Sequence[ResultFile], name: str, root: Path) -> list[ResultFile]:
-    # A hash that this clone lacks may still have results.
-    commit, *others = _git(root, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}") or [name]
-    if others:
+    if ".." in name:
         raise SetupError(f"{name!r} is a range; name each commit, or pass --all")
+    commit = git.commit_or_prefix(name, root)
     found = [result for result in results if len(commit) >= 4 and result.commit.startswith(commit)]
     if not found:
         raise SetupError(f"there are no stored times for the commit {name!r}")
@@ -63,7 +57,10 @@ def _of_commit(results: Sequence[ResultFile], name: str, root: Path) -> list[Res
 
 def _latest(results: Sequence[ResultFile], root: Path) -> list[ResultFile]:
     """Commits that HEAD does not descend from count only where there are no others, by when they were measured."""
-    ancestors = _git(root, "rev-list", "--topo-order", "--reverse", "HEAD", "--")
+    ancestors = []
+    # Results can be reported without their commits.
+    with contextlib.suppress(SetupError):
+        ancestors = git.text("rev-list", "--topo-order", "--reverse", "HEAD", "--", root=root).split()
     positions = {commit: index for index, commit in enumerate(ancestors)}
 
     def age(result: ResultFile) -> tuple[int, int]:
@@ -74,10 +71,9 @@ def _latest(results: Sequence[ResultFile], root: Path) -> list[ResultFile]:
     return [result for result in results if result.commit == latest[result.machine]]
 
 
-def _chosen(given: argparse.Namespace, passes: Sequence[Pass], root: Path) -> list[ResultFile]:
-    results, damaged = stored.read_all(root / "results")
-    for error in damaged:
-        say(f"{error}. It was skipped.")
+def _chosen(
+    given: argparse.Namespace, results: list[ResultFile], passes: Sequence[Pass], root: Path
+) -> list[ResultFile]:
     machines = sorted({result.machine for result in results})
     for name in given.machine:
         if name not in machines:
@@ -120,18 +116,26 @@ def main(arguments: Sequence[str] | None = None, root: Path = ROOT) -> int:
     given = _parser(root).parse_intermixed_args(arguments)
     try:
         passes = options.passes_named(given.passes)
-        reports = [(result, _times(result, passes, given.tag)) for result in _chosen(given, passes, root)]
+        results, damaged = stored.read_all(root / "results")
+        for error in damaged:
+            say(f"{error}. It was skipped.")
+        status = int(any(error.path.parent.name in given.machine or not given.machine for error in damaged))
+        chosen = _chosen(given, results, passes, root)
+        reports = [(result, _times(result, passes, given.tag)) for result in chosen]
+        found = {name for result, times in reports for time in times for name in (result.machine, time.pass_name)}
+        if absent := [name for name in (*given.machine, *map(options.PASS_NAMES.get, passes)) if name not in found]:
+            raise SetupError(f"the chosen commits have no stored times for {absent[0]!r}")
         if str(given.output) == "-":
             text = spreadsheet.text(time for _, times in reports for time in times)
             sys.stdout.write(text.encode(errors="replace").decode())
-            return 0
+            return status
         for result, times in reports:
             name = f"{result.machine}-{result.commit[:8]}-{result.environment.removeprefix('checkout-')}"
             for path in spreadsheet.write(times, given.output, name):
                 print(terminal_text(str(shown(path))))
-    except SetupError as error:
+    except (SetupError, OSError) as error:
         options.fail(error)
-    return 0
+    return status
 
 
 if __name__ == "__main__":

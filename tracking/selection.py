@@ -1,10 +1,11 @@
 """Chooses points as `asv run` would, for commands that run without it."""
 
 import argparse
+import functools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from benchmarks.harness import sets
@@ -40,6 +41,12 @@ def select(set_name: str, device: str, patterns: Sequence[re.Pattern[str]] = ())
     return points
 
 
+def unmatched(patterns: Iterable[re.Pattern[str]], points: Collection[Point]) -> list[str]:
+    """The patterns that find no reading of these points."""
+    names = [f"{name}{point.case, point.variant!r}" for point in points for name in benchmarks_of(point.suite)]
+    return [f"-b {pattern.pattern!r}" for pattern in patterns if not any(map(pattern.search, names))]
+
+
 def as_regex(text: str) -> str:
     """A reading's whole name, as asv prints it, stands for itself. As a regular expression it would match nothing."""
     return re.escape(text) if re.fullmatch(r"[\w.]+\('[\w.-]+', '\w+'\)", text) else text
@@ -53,6 +60,7 @@ def pattern(text: str) -> re.Pattern[str]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
 
 
+@functools.cache
 def benchmarks_of(suite: str) -> dict[str, dict[str, Any]]:
     """By name. They are read from what asv discovered, since importing a suite would load torch."""
     by_suite: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)

@@ -99,7 +99,8 @@ def overall(result_file: Path, suites: Iterable[str], cases: re.Pattern[str], pe
         for case, rivals in _rivals(ratios, peers).items():
             if (case, kernel) in ratios and rivals.keys() >= set(peers):
                 ratio = ratios[case, kernel]
-                pooled[f"{suite}({case})", DEFAULT] = ratio and ratio / min(rivals.values())
+                name = f"{suite}({case}){rates.plainer_mark(suite, case)}"
+                pooled[name, DEFAULT] = ratio and ratio / min(rivals.values())
     title = f"{len(pooled)} cases: speed against the best of {', '.join(('the reference', *peers))}"
     return f"{title}\n\n{table(pooled)}" if pooled else None
 
@@ -125,11 +126,12 @@ def tables(
     def stored(method: str) -> Figures:
         return _stored(result_file, f"{suite}.{method}", cases)
 
+    marked = {(case + rates.plainer_mark(suite, case), name): at for (case, name), at in stored("track_ratio").items()}
     for method, title in _SPEED_TITLES.items():
-        if ratios := stored(method):
+        if ratios := marked if method == "track_ratio" else stored(method):
             yield title, table(ratios)
-    if best_of and (ratios := stored("track_ratio")):
-        yield against_the_best(ratios, best_of)
+    if best_of and marked:
+        yield against_the_best(marked, best_of)
     if any(variant == against for _, variant in stored("track_ratio")):
         yield against_one(stored("track_ratio"), str(against))
     for method, (title, size) in _AMOUNTS.items():
@@ -227,7 +229,7 @@ def main() -> None:
         parser.error(f"{arguments.result_file} is not an asv result file: {error!r}")
     if not sections:
         parser.error(f"{arguments.result_file} holds no time for those suites, cases and tables")
-    print("\n\n".join(sections))
+    print("\n\n".join(sections + [rates.PLAINER_NOTE] * any("†" in section for section in sections)))
 
 
 if __name__ == "__main__":

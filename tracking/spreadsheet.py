@@ -89,12 +89,14 @@ def _write_new(directory: Path, stem: str, contents: str) -> Path:
         try:
             if path.is_file() and path.read_bytes() == data:
                 break
-            with path.open("xb") as file:
-                file.write(data)
-            break
+            path.touch(exist_ok=False)
         except FileExistsError:
             continue
+        try:
+            path.write_bytes(data)
+            break
         except OSError as error:
+            path.unlink()  # Half of the rows would pass for all of them.
             raise SetupError(f"cannot write {path}: {error.strerror}") from None
     return path
 

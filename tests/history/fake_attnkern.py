@@ -28,6 +28,8 @@ def attention(q, k, v, *, causal=False, variant=None):
         raise Unsupported("it would not fit in memory")
     if fault == "unimplemented":
         raise NotImplementedError("PyTorch raises this itself")
+    if fault == "full disk":
+        Path("/dev/full").write_text("a compiler's cache")
     if fault == "crash":
         os.kill(os.getpid(), signal.SIGKILL)
     if fault == "hang":

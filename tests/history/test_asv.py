@@ -21,6 +21,11 @@ def why(scratch, commit, point, suite="forward.Cpu"):
     return f"{missing['status']}: {missing['reason']}"
 
 
+def one_line(output):
+    (line,) = output.strip().splitlines()
+    return line
+
+
 def wait_until(condition):
     while not condition():  # pytest's timeout ends a wait that is in vain
         time.sleep(0.05)
@@ -92,7 +97,7 @@ def test_a_killed_run_resumes_and_no_later_run_replaces_a_value(scratch, tmp_pat
     with scratch.start("run", *ONLY_TORCH, PAUSE_FILE=str(pause_file)) as run:
         try:
             wait_until(lambda: run.poll() is not None or (pause_file.exists() and pause_file.read_text()))
-            assert "Another asv command is measuring" in scratch.asv("run", status=1)
+            assert "Another asv command is measuring" in one_line(scratch.asv("run", status=1))
         finally:
             run.kill()
     wait_until(lambda: not is_running(pause_file.read_text()))
@@ -171,6 +176,63 @@ def test_the_working_tree_is_measured_and_not_stored(scratch):
     output = scratch.asv("run", "--python=same", "--bench", "forward.Cpu.*256', 'torch'")
     assert "forward.Cpu(small-causal-256, torch): error 0.00" in output
     assert not list(scratch.path.glob("results/*/*-*"))
+
+
+def test_a_list_of_commits_is_measured_whole_or_not_at_all(scratch, tmp_path):
+    commits, listed = [scratch.commit_fake(), scratch.commit()], tmp_path / "commits.txt"
+    listed.write_text(f"{commits[0]}\n{'0' * 40}\n")
+    assert f"'{'0' * 40}' is not a commit" in one_line(scratch.asv("run", f"HASHFILE:{listed}", status=1))
+
+    listed.write_text(f"{commits[0]}\r\n\r\n {commits[1][:8]} \r\n", encoding="utf-8-sig")
+    scratch.asv("run", f"HASHFILE:{listed}", "--bench", "forward.Cpu.*256', 'torch'")
+    assert all(read(scratch.result_file(commit), SECONDS)[SHORT] > 0 for commit in commits)
+
+    scratch.git("tag", "--annotate", "--message=One", "v1", commits[0])
+    assert "measured before are kept" in scratch.asv("run", "TAGS", "--bench", "forward.Cpu.*256', 'torch'")
+
+
+def test_a_pattern_for_which_nothing_is_measured_fails_the_run(scratch):
+    commit, found = scratch.commit_fake({512: "refuse"}), ("--bench", "forward.Cpu.*256', 'torch'")
+    assert "matches -b 'small-gqa'" in scratch.asv("run", *found, "--bench", "small-gqa", status=1)
+    output = scratch.asv("run", *found, "--bench", "forward.Cpu.*512.*torch", status=2)
+    assert "Nothing was measured for -b 'forward.Cpu.*512.*torch'" in output
+    assert read(scratch.result_file(commit), SECONDS)[SHORT] > 0
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["run", "HEAD~20..HEAD"],
+        ["find", "HEAD~20..HEAD", "forward"],
+        ["publish", "HEAD~20..HEAD"],
+        ["continuous", "HEAD~20", "HEAD"],
+        ["compare", "HEAD~20", "HEAD"],
+    ],
+    ids=lambda arguments: arguments[0],
+)
+def test_a_shallow_clone_is_named_as_the_cause(scratch, tmp_path, arguments):
+    scratch.commit()
+    scratch.git("clone", "--quiet", "--depth=1", scratch.path.as_uri(), tmp_path / "shallow")
+    scratch.path = tmp_path / "shallow"
+    assert "shallow clone: run `git fetch --unshallow`" in one_line(scratch.asv(*arguments, status=1))
+
+
+@pytest.mark.parametrize("arguments", [["profile", SECONDS], ["run", "--profile"]], ids=" ".join)
+def test_profiling_is_refused(scratch, arguments):
+    assert "Profiling is not supported" in one_line(scratch.asv(*arguments, status=1))
+
+
+def test_a_full_disk_is_named_and_is_no_failure_of_the_commit(scratch):
+    commit, bench = scratch.commit_fake({256: "full disk"}), ("--bench", "forward.Cpu.*256', 'torch'")
+    output = scratch.asv("run", *bench, status=1)
+    assert "No space left on device" in output.splitlines()[-1] and "Traceback" not in output
+    assert not list(scratch.path.glob(f"results/*/{commit[:8]}-*"))
+
+    # Where asv itself cannot write.
+    with (scratch.path / "tracking/files.py").open("a") as source:
+        source.write("os.fsync = lambda _: open('/dev/full', 'wb', buffering=0).write(b'.')\n")
+    output = scratch.asv("run", *bench, "--machine", "new", status=1)
+    assert "No space left on device: 'results/new/machine.json'" in one_line(output)
 
 
 def test_an_unknown_set_is_named(scratch):

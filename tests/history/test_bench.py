@@ -15,7 +15,7 @@ from rich.console import Console
 from benchmarks.harness.cases import CASES
 from benchmarks.harness.sets import SET_VARIABLE
 from tests.history.sessions import nox
-from tracking import shards
+from tracking import rates, shards
 from tracking.bench import __main__ as bench
 from tracking.bench import table
 from tracking.bench.choice import Choice
@@ -101,8 +101,28 @@ def test_variants_stand_side_by_side_and_a_failure_fails_the_command(outcomes, c
     ]
 
 
+def test_a_speed_against_a_plainer_call_is_marked(outcomes, capsys):
+    marked = ["b1-h8-kv1-s256-d64-causal-window128-sinks", "h2-s64-out=fp32", "h2-k64-decode-page16", "h2-s64-e4m3"]
+    assert bench.main([*marked, "h2-s64", "--variants=default"]) == 0
+    output = capsys.readouterr().out
+    assert [cells(output, case, "speed") for case in (*marked, "h2-s64")] == [[["1.250x†"]]] * 4 + [[["1.250x"]]]
+    assert "† The reference runs a plainer call" in output
+    assert [rates.plainer_mark(f"forward.{kind}", "mod-causal-128") for kind in ("Cpu", "Gpu")] == ["†", ""]
+
+
+def test_a_name_for_which_nothing_is_timed_fails_the_command(outcomes, capsys):
+    outcomes["fa2"] = Missing("skipped", "absent")
+    assert bench.main(["headline-1024"]) == 0
+    assert bench.main(["headline-1024", "--variants=hopper,fa2"]) == 1
+    assert "Nothing was timed for fa2" in capsys.readouterr().err
+    for arguments in (["--set=default", "headline-1024", "gqa-128"], ["b4-h8-k64-decode", "--passes=forward,backward"]):
+        with pytest.raises(SystemExit, match="2"):
+            bench.main(arguments)
+    assert re.findall("has no point for (.*)", capsys.readouterr().err) == ["gqa-128", "the backward pass"]
+
+
 def test_decode_is_in_bytes_a_second_and_is_left_out_of_a_pass_that_it_lacks(outcomes, capsys):
-    assert bench.main(["b4-h8-k1024-decode", "--passes", "forward,backward"]) == 0
+    assert bench.main(["b4-h8-k1024-decode", "h2-s64", "--passes", "forward,backward"]) == 0
     output, errors = capsys.readouterr()
     assert len(cells(output, "b4-h8-k1024-decode", "GB/s")) == 1
     assert "has only a forward pass" in errors

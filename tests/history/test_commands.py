@@ -12,6 +12,7 @@ from asv.util import UserError
 from tests.history.sessions import nox
 from tests.history.synthetic import Step, Synthetic
 from tracking import shards, stored
+from tracking.files import ROOT
 from tracking.ledger import Cell, Ledger, Row
 from tracking.plugin.changes import Rule, changes
 from tracking.plugin.environment import load_machine
@@ -59,6 +60,17 @@ def test_shards_merge_and_a_planted_slowdown_is_shown_and_found(scratch):
     assert scratch.result_file(head).read_bytes() == merged
 
 
+def test_a_commit_that_makes_the_result_wrong_is_found_and_one_that_skips_it_does_not_pass(scratch):
+    base, _, wrong, _ = scratch.commit_fake(), scratch.commit(), scratch.commit_fake({256: "wrong"}), scratch.commit()
+    output = scratch.asv("find", f"{base}..HEAD", f"{RATIO}{POINT!r}")
+    assert f"Greatest regression found: {wrong[:8]}" in output and "to no value" in output
+
+    refusing, bench = scratch.commit_fake({256: "refuse"}), ("-b", f"{RATIO}{POINT!r}")
+    assert "Now skipped" in scratch.asv("continuous", base, refusing, *bench, status=1)
+    assert "NOTHING COULD BE COMPARED" in scratch.asv("continuous", refusing, base, *bench, status=2)
+    assert "Nothing could be compared" in scratch.asv("compare", refusing, base, status=1)
+
+
 def test_compare_takes_the_machines_that_have_both_commits_and_names_what_was_lost(scratch, tmp_path):
     made_up = Synthetic(tmp_path / "made-up", commits=2)
     broken, refused = (("forward.Gpu", "gqa-4096", "hopper"), ("forward.Gpu", "headline-1024", "triton"))
@@ -73,7 +85,8 @@ def test_compare_takes_the_machines_that_have_both_commits_and_names_what_was_lo
     (made_up.path / "results").rename(scratch.path / "results")
 
     # The scratch repository lacks these commits, which does not keep it from comparing them.
-    output = scratch.asv("compare", "--only-changed", "--split", "--sort=ratio", *(name[:7] for name in made_up.hashes))
+    hashes = (name[:7] for name in made_up.hashes)
+    output = scratch.asv("compare", "--only-changed", "--split", "--sort=ratio", *hashes, status=1)
     assert marked(output, "+") == {f"backward.Gpu.track_{name}{step[2:4]!r}" for name in ("seconds", "ratio")}
     assert len(marked(output, "!")) == 4 and not marked(output, " ")
     assert "Now skipped: forward.Gpu(headline-1024, triton): too big" in output
@@ -91,6 +104,21 @@ def ledger(variant="torch", version="1", **cells):
     return Ledger({}, rows)
 
 
+def host(ours, sdpa):
+    return ledger(host_seconds=timed(ours), ratio_to_sdpa=timed(ours / sdpa))
+
+
+def test_a_change_of_host_in_the_stored_results_is_no_change_and_a_real_gain_is():
+    def marks(*commits):
+        files = (next(ROOT.glob(f"results/NVIDIA-H100*/{commit}-*triton3.6.0.json")) for commit in commits)
+        found, _ = changes(*map(Ledger.read, files), Rule(1.1))
+        return {change.mark for change in found if change.benchmark.startswith("host.")}
+
+    # A training step took the host 268, 580 and 926 µs here, and SDPA's took 122, 200 and 302.
+    assert marks("e29c8c51", "a1175bd0") == marks("a1175bd0", "4bfea0ca") == {" "}
+    assert marks("2554ed1e", "99b0847d") == {"-"}
+
+
 @pytest.mark.parametrize(
     ("before", "after", "marks"),
     [
@@ -103,6 +131,10 @@ def ledger(variant="torch", version="1", **cells):
         (ledger(ratio=timed(1, 0.2)), ledger(ratio=timed(1.2, 0.2)), " "),
         (ledger("sdpa", ratio=timed(1)), ledger("sdpa", ratio=timed(2)), " "),
         (ledger(ratio=timed(1), ratio_to_dense=timed(1)), ledger(ratio=timed(1), ratio_to_dense=timed(2)), "  "),
+        (ledger(build_seconds=timed(1), ratio=timed(1)), ledger(build_seconds=timed(2), ratio=timed(1)), "  "),
+        (host(ours=1, sdpa=1), host(ours=1.85, sdpa=1.85), "  "),
+        (host(ours=1, sdpa=1), host(ours=1.3, sdpa=1), "++"),
+        (host(ours=1, sdpa=1), host(ours=3, sdpa=1.5), "++"),
         (ledger(spills=Cell(0)), ledger(spills=Cell(8)), "+"),
         (ledger(ratio=timed(1)), ledger(ratio=Cell(None)), "!"),
         (ledger(ratio=Cell(None)), ledger(ratio=timed(1)), "*"),
@@ -132,6 +164,15 @@ def test_the_search_brackets_a_step_among_commits_without_values(seed):
     assert key == "planted" and first < step <= last and set(range(first + 1, last)) <= gaps
     assert len(visited - gaps) <= 2 + len(commits).bit_length()
     assert search(commits, ["flat"], read, invert=invert) is None
+
+
+@pytest.mark.parametrize("broken", range(1, 9))
+def test_the_search_puts_a_lost_value_before_any_rise(broken):
+    def read(commit, keys):
+        return {key: timed(1 + commit) for key in keys if key == "rising" or commit < broken}
+
+    key, (first, _), (last, after) = search(range(9), ["rising", "lost"], read)
+    assert (key, first, last, after) == ("lost", broken - 1, broken, None)
 
 
 @pytest.mark.parametrize("name", ["lab/h100", "..", ".box"])

@@ -16,6 +16,7 @@ from tracking.gate import table, trial
 from tracking.gate.__main__ import gated_points, main
 from tracking.gate.trial import Outcome
 from tracking.gate.verdicts import TRIALS, Verdict, judge, median_interval, needs_repeat
+from tracking.interpreter import SetupError
 
 TIMED = Point("forward.Gpu", 0, "headline-4096", "hopper", ("forward.Gpu.track_seconds",), 1.0)
 FIGURE = (TIMED, TIMED.benchmarks[0])
@@ -42,6 +43,17 @@ def test_a_commit_that_changes_nothing_passes_and_a_working_tree_that_doubles_th
     assert verdicts == {"small-causal-256": "same", "small-causal-1024": "slower"}
     assert re.findall(r"^- (\S+\(.*\)) takes", text, re.MULTILINE) == ["forward.Cpu(small-causal-1024, torch)"]
     assert scratch.git("status", "--short") == "M attnkern/__init__.py"
+
+
+def test_a_gate_that_compares_nothing_does_not_pass(scratch):
+    scratch.commit_fake()
+    verdicts, text = gate(scratch, "HEAD~", "HEAD", status=2)
+    assert set(verdicts.values()) == {"new"} and "Gate could not judge" in text
+
+
+def test_a_pattern_that_selects_nothing_to_gate_is_named():
+    with pytest.raises(SetupError, match="-b 'cudnn' selects nothing"):
+        gated_points("default", "cuda", [re.compile("hopper"), re.compile("cudnn")])
 
 
 def settle(draw, slowdown, *, bias, noise):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.history.synthetic import GPU, Step, Synthetic
+from tests.history.synthetic import CPU, GPU, Step, Synthetic
 
 pytest.importorskip("asv")
 pytest.importorskip("plotly")
@@ -79,7 +80,6 @@ def test_git_tracks_only_the_charts(origin):
 def test_a_fresh_clone_gives_the_same_bytes_without_torch_and_stays_clean(origin, clone, tmp_path):
     for name in ("torch", "triton"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('publishing must not import this')")
-    (clone / "html/left over").write_text("from an earlier release")
     search_path = os.pathsep.join([str(tmp_path), *map(os.path.abspath, filter(None, sys.path))])
     publish(clone, PYTHONHASHSEED="2", TZ="EAST-9", LC_ALL="C", PYTHONPATH=search_path)
     assert contents(clone / "html") == contents(origin.path / "html")
@@ -158,6 +158,34 @@ def test_a_range_goes_to_another_directory_and_leaves_its_other_files(origin, cl
     assert list(load(elsewhere / "index.json")["revision_to_hash"].values()) == origin.hashes[10:]
     assert contents(elsewhere / "charts") == contents(clone / "html/charts")
     assert (elsewhere / "CNAME").read_text() == "mine" and not (clone / "html/index.html").exists()
+
+
+@pytest.mark.parametrize("name", ["html", "site"])
+def test_publishing_removes_only_what_it_wrote(origin, clone, name):
+    site, mine = clone / name, dict.fromkeys(("CNAME", "graphs/mine.txt", "charts/mine.svg", ".staging/mine"), b"mine")
+    for path, text in mine.items():
+        (site / path).parent.mkdir(parents=True, exist_ok=True)
+        (site / path).write_bytes(text)
+    publish(clone, "--html-dir", name)
+    assert contents(site) == contents(origin.path / "html") | mine
+
+    # The CPU was measured only before this range. A list that names a file outside the site is not believed.
+    with (site / ".published").open("a") as manifest:
+        manifest.write("../asv.conf.json\n")
+    publish(clone, "--html-dir", name, f"{origin.hashes[9]}..HEAD")
+    assert contents(site).items() >= mine.items() and (clone / "asv.conf.json").exists()
+    assert not list(site.glob(f"graphs/**/*{CPU}*")) and list(origin.path.glob(f"html/graphs/**/*{CPU}*"))
+
+
+def test_a_page_of_the_users_is_not_replaced_but_an_earlier_site_is(origin, clone):
+    (site := clone / "site").mkdir()
+    (site / "index.html").write_text("mine")
+    assert "would replace index.html" in publish(clone, "--html-dir", site, status=1)
+    assert contents(site) == {"index.html": b"mine"}
+
+    shutil.copytree(origin.path / "html", site, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
+    publish(clone, "--html-dir", site)
+    assert contents(site) == contents(origin.path / "html")
 
 
 @pytest.mark.parametrize(

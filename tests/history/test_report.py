@@ -1,6 +1,7 @@
 """`nox -s report`, on made-up results."""
 
 import csv
+import errno
 import io
 import json
 from datetime import datetime
@@ -35,8 +36,8 @@ def parsed(text):
     return list(csv.DictReader(io.StringIO(text)))
 
 
-def printed(project, capsys, *arguments):
-    assert report.main([*arguments, "--output", "-"], project.path) == 0
+def printed(project, capsys, *arguments, status=0):
+    assert report.main([*arguments, "--output", "-"], project.path) == status
     output, errors = capsys.readouterr()
     return parsed(output), errors
 
@@ -86,6 +87,17 @@ def test_no_pass_and_no_later_report_replaces_rows(project, output, start):
     assert write("--tag", "later").items() > every.items()
 
 
+def test_a_full_disk_is_named_and_leaves_no_half_of_a_report(project, capsys, monkeypatch):
+    def write_bytes(path, data):
+        path.write_text("params,tfl")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("pathlib.Path.write_bytes", write_bytes)
+    with pytest.raises(SystemExit, match="2"):
+        report.main([], project.path)
+    assert "No space left on device" in capsys.readouterr().err and not list((project.path / "reports").iterdir())
+
+
 def test_labels_stay_text(project, capsys):
     project.measure([3], suites=["training.Gpu"], machine="@card", torch="+2")
     rows, _ = printed(project, capsys, "HEAD", '--tag==1+1,"x"\nnext')
@@ -96,7 +108,7 @@ def test_labels_stay_text(project, capsys):
 
 def test_a_damaged_file_is_named_and_skipped(project, capsys):
     project.files[1].write_text("{")
-    rows, errors = printed(project, capsys, "--machine", GPU)
+    rows, errors = printed(project, capsys, "--machine", GPU, status=1)
     assert {row["tag"] for row in rows} == {project.hashes[0]}
     assert f"{project.files[1].name} is damaged" in errors
 
@@ -106,7 +118,8 @@ def test_a_damaged_file_is_named_and_skipped(project, capsys):
     [
         (["HEAD"], "no stored times for the commit 'HEAD'"),
         (["HEAD~3..HEAD~1"], "'HEAD~3..HEAD~1' is a range"),
-        (["nothing"], "no stored times for the commit 'nothing'"),
+        (["nothing"], "'nothing' is not a commit"),
+        (["HEAD~1", "--machine", GPU, "--machine", CPU], f"no stored times for '{CPU}'"),
         (["--machine", CPU.lower()[:-4]], "there is no measured machine"),
         (["--pass", "sideways"], "expected one of forward, backward, training"),
         (["-o", __file__], "cannot make the directory"),

@@ -30,6 +30,7 @@ BENCHMARKS = {name: entry for suite in GRIDS for name, entry in selection.benchm
 @pytest.fixture(autouse=True)
 def _own_state(tmp_path, monkeypatch):
     monkeypatch.setattr(locks, "STATE", tmp_path / "state")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.delenv(shards.SHARD_VARIABLE, raising=False)
 
 
@@ -149,7 +150,7 @@ def test_a_bad_shard_is_named(text):
         shards.parse_shard(text)
 
 
-def test_a_card_takes_one_run_whatever_its_number_and_another_card_is_free(monkeypatch):
+def test_a_card_takes_one_run_whatever_its_number_or_clone_and_another_card_is_free(monkeypatch):
     def claim(uuid, number, shard):
         python = Interpreter("python")
         vars(python)["setup"] = {"gpu": "Card", "gpu_uuid": uuid}
@@ -159,6 +160,7 @@ def test_a_card_takes_one_run_whatever_its_number_and_another_card_is_free(monke
         return checkout.claim.__wrapped__(), checkout.directory()
 
     (first, here), (second, there) = claim("a", "0", "1/3"), claim("b", "0", "2/3")
+    monkeypatch.setattr(locks, "STATE", locks.STATE / "of another clone")
     with first, second, pytest.raises(SetupError, match="on this card"):
         claim("a", "1", "3/3")
     assert here != there
@@ -255,6 +257,13 @@ def test_a_target_that_is_damaged_is_set_aside_and_one_in_use_is_left_alone(tmp_
         assert f"is now {target.name}.{name}" in merge.merge([tmp_path / "shard"], tmp_path / "results")[0]
         assert target.with_name(f"{target.name}.{name}").read_text() == text
         assert stored.read(target).readings[SECONDS]
+
+
+def test_a_shard_behind_a_link_is_merged(tmp_path):
+    store(tmp_path / "scratch", [(point(), readings(point(), random.Random(0)))])
+    store(tmp_path / "shards/1-of-2", [(point("gqa-4096"), readings(point(), random.Random(0)))])
+    (tmp_path / "shards/2-of-2").symlink_to(tmp_path / "scratch")
+    assert len(stored.read(merged(tmp_path / "results", tmp_path / "shards")).readings[SECONDS]) == 2
 
 
 def test_a_directory_without_results_is_refused(tmp_path, capsys):

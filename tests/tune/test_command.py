@@ -9,7 +9,6 @@ import pytest
 from benchmarks.harness import timer
 from tests.support.machine import DEVICE
 from tests.support.settings import SM90, THIS_CARD
-from tracking import locks
 from tracking.tune import __main__ as command
 from tracking.tune import machine, timing
 from tracking.tune.candidates import candidates, changes
@@ -52,7 +51,7 @@ def card(tuned, monkeypatch):
     card = Card()
     monkeypatch.setattr(command, "this_machine", lambda: machine.Machine("cpu", "Made-up card", "0", SM90, 1))
     monkeypatch.setattr(Workers, "run", lambda workers, jobs: card.run(jobs))
-    monkeypatch.setattr(locks, "STATE", tuned / "state")
+    monkeypatch.setattr("tempfile.tempdir", str(tuned))
     return card
 
 
@@ -92,6 +91,11 @@ def test_what_does_not_win(card, tuned, capsys, speeds, own_speed):
 def test_a_row_that_cannot_be_tuned_fails(card, capsys):
     assert card.tune({11: []}, "--shapes=h1-s64-d32") == 1
     assert "none of these shapes selects it" in capsys.readouterr().out
+    assert card.tune({11: [1.0] * 2}, "--shapes=h1-s64,h1-s64-d32") == 1
+    assert "No row was timed on h1-s64-d32" in capsys.readouterr().err
+    card.faults = {11: Failure("hung")}
+    assert card.tune({11: []}) == 1
+    assert "every candidate was dropped" in capsys.readouterr().out
     card.faults = {ROW.current.resident: "wrong: out"}
     assert card.tune({11: []}) == 1
     assert "nothing to compare with: wrong: out" in capsys.readouterr().out

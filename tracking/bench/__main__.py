@@ -54,12 +54,12 @@ def _seconds(text: str) -> float:
 
 
 def _choice(given: argparse.Namespace) -> Choice:
-    cases = cases_named(options.listed([*given.named, *given.shapes]))
+    cases = cases_named(names := options.listed([*given.named, *given.shapes]))
     set_name = given.set
     if not set_name and (given.patterns or (given.shard and not cases)):
         set_name = selection.chosen_set()
     variants, passes = variants_named(options.listed(given.variants)), options.passes_named(given.passes)
-    choice = Choice(cases, variants, passes, set_name, given.shard, given.patterns)
+    choice = Choice(cases, variants, passes, set_name, given.shard, given.patterns, names)
     choice.check()
     return choice
 
@@ -113,11 +113,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         table.show(console, measured, interpreter().machine_name)
         if given.csv:
             _write_csv(measured, given.csv, given.tag)
-    except SetupError as error:
+    except (SetupError, OSError) as error:
         options.fail(error)
     except KeyboardInterrupt:
         return _INTERRUPTED
-    return status or int(any(map(has_failed, measured.values())))
+    timed = [point for point, readings in measured.items() if table.figure(point, readings, "seconds")]
+    # A shard answers only for its own points.
+    untimed = [name for name in choice.unmet(timed) if name not in choice.unmet(points)]
+    if untimed and not status:
+        say(f"Nothing was timed for {', '.join(untimed)}.")
+    return status or int(bool(untimed) or not timed or any(map(has_failed, measured.values())))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from tracking.checkout import PACKAGE
 from tracking.files import ROOT
 from tracking.interpreter import SetupError
 from tracking.messages import Point
-from tracking.options import unknown
+from tracking.options import PASS_NAMES, unknown
 
 _READINGS = ("track_seconds", "track_ratio", "track_error")
 _QUICK_CASES = {
@@ -32,6 +32,18 @@ class Choice(NamedTuple):
     set_name: str | None = None
     shard: shards.Shard | None = None
     patterns: Sequence[re.Pattern[str]] = ()
+    names: Sequence[str] = ()  # of the cases as they were typed: one may stand for many
+
+    def unmet(self, points: Sequence[Point]) -> list[str]:
+        """What was asked for by name, and has none of these points."""
+        cases, variants = {point.case for point in points}, {point.variant for point in points}
+        passes = {GRIDS[point.suite].pass_ for point in points}
+        return [
+            *(name for name in self.names if not fnmatch.filter(cases, name)),
+            *(name for name in self.variants or (() if self.set_name else [DEFAULT]) if name not in variants),
+            *(f"the {PASS_NAMES[pass_]} pass" for pass_ in self.passes if pass_ not in passes),
+            *selection.unmatched(self.patterns, points),
+        ]
 
     def check(self) -> None:
         """Each case must have one of the passes."""
@@ -43,10 +55,9 @@ class Choice(NamedTuple):
     def points(self, device: str, say: Callable[[str], None]) -> list[Point]:
         """Only an empty shard gives none."""
         points = self._from_set(self.set_name, device) if self.set_name else self._crossed(device, say)
-        if not points:
-            raise SetupError(
-                f"the {self.set_name} set has no such timed point on a {'GPU' if device == 'cuda' else 'CPU'}"
-            )
+        if unmet := self.unmet(points):
+            where = f"the {self.set_name} set" if self.set_name else "the choice"
+            raise SetupError(f"on a {'GPU' if device == 'cuda' else 'CPU'}, {where} has no point for {unmet[0]}")
         if self.shard is None:
             return points
         if self.set_name:

@@ -54,6 +54,8 @@ def show(console: Console, measured: Measured, machine: str) -> None:
         console.print()
     if points:
         console.print(Text(f"{_SPEED}\n{_REFERENCES[GRIDS[points[0].suite].device]}", style="dim"), soft_wrap=True)
+    if any(rates.plainer_mark(point.suite, point.case) for point in points):
+        console.print(Text(rates.PLAINER_NOTE, style="dim"), soft_wrap=True)
 
 
 def _fitting(points: Sequence[Point], width: int) -> Iterator[list[str]]:
@@ -101,6 +103,6 @@ def _cells(point: Point, readings: Readings, work: rates.Work) -> Sequence[Text 
     return [
         duration(seconds),
         f"{work.amount / seconds:.4g}",
-        "" if ratio is None else Text(f"{1 / ratio:.3f}x", style="bold"),
+        "" if ratio is None else Text(f"{1 / ratio:.3f}x{rates.plainer_mark(point.suite, point.case)}", style="bold"),
         "" if error is None else f"{error:.1e}",
     ]

@@ -95,18 +95,9 @@ def _case(suite: Suite, name: str) -> dict[str, Any]:
     length = max(case.keys) if isinstance(case, CacheCase) else case.seq
     if name.endswith(f"-{length}"):
         facts |= {"family": name.removesuffix(f"-{length}"), "length": length}
-    if _reference_does_less(case):
+    if rates.plainer_mark(suite.name, name):
         facts["plainerReference"] = True
     return facts | {"shape": _shape(case)}
-
-
-def _reference_does_less(case: AnyCase) -> bool:
-    """The reference leaves out the options that it lacks. It is then a yardstick, and no rival."""
-    if case.for_reference != case:
-        return True
-    if isinstance(case, CacheCase):
-        return False
-    return case.left is not None or case.softcap is not None or case.alibi or case.sinks or case.deterministic
 
 
 def _shape(case: AnyCase) -> str:

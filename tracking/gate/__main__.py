@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import math
 import re
-import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,10 +15,10 @@ from rich.console import Console
 from rich.progress import Progress
 
 from benchmarks.harness import sets
-from tracking import checkout, selection
+from tracking import checkout, git, selection
 from tracking.files import ROOT
 from tracking.gate import table, trial, verdicts
-from tracking.gate.verdicts import Finding, Verdict
+from tracking.gate.verdicts import Finding
 from tracking.interpreter import Interpreter, SetupError, interpreter
 from tracking.messages import Missing, Point
 from tracking.variants import is_ours
@@ -45,14 +44,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         roots = _package_root(base, "base"), _package_root(head, "head")
         threshold = (options.threshold or _THRESHOLD_PERCENT[python.device]) / 100
         findings = _gate(points, python, roots, threshold)
-    except SetupError as error:
+    except (SetupError, OSError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     except KeyboardInterrupt:
         parser.exit(130, f"{parser.prog}: interrupted\n")
     print(table.report(findings, base=base.label, head=head.label, machine=python.machine_name, threshold=threshold))
-    if all(finding.verdict is Verdict.SKIPPED for finding in findings):
-        parser.exit(2, f"{parser.prog}: neither commit runs any of these points\n")
-    return int(any(finding.verdict.is_regression for finding in findings))
+    if any(finding.verdict.is_regression for finding in findings):
+        return 1
+    judged = [finding.figure[0] for finding in findings if finding.verdict.is_judged]
+    if (unjudged := selection.unmatched(options.bench, judged)) or not judged:
+        parser.exit(2, f"{parser.prog}: no point of {' or '.join(unjudged) or 'the set'} runs on both commits\n")
+    return 0
 
 
 def gated_points(set_name: str, device: str, patterns: Sequence[re.Pattern[str]]) -> list[Point]:
@@ -64,8 +66,8 @@ def gated_points(set_name: str, device: str, patterns: Sequence[re.Pattern[str]]
         names = tuple(name for name in wanted if name in known)
         if names and is_ours(point.suite, point.variant):
             points.append(dataclasses.replace(point, benchmarks=names))
-    if not points:
-        raise SetupError(f"nothing selected in the {set_name} set can be gated on {device}; see docs/gate.md")
+    if idle := selection.unmatched(patterns, points):
+        raise SetupError(f"{idle[0]} selects nothing of the {set_name} set that is gated on {device}; see docs/gate.md")
     return points
 
 
@@ -92,17 +94,8 @@ def _gate(points: Sequence[Point], python: Interpreter, roots: tuple[Path, Path]
 def _revision(name: str | None) -> _Revision:
     if name is None:
         return _Revision(None, "the working tree")
-    found = _git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
-    # A negated name verifies too.
-    if not re.fullmatch("[0-9a-f]+", found):
-        raise SetupError(f"{name!r} is not a commit of this repository")
-    return _Revision(found, f"{found[:8]} {_git('log', '-1', '--no-show-signature', '--format=%s', found)}")
-
-
-def _git(*arguments: str) -> str:
-    return subprocess.run(
-        ["git", *arguments], cwd=ROOT, capture_output=True, text=True, errors="replace"
-    ).stdout.strip()
+    found = git.commit_named(name)
+    return _Revision(found, f"{found[:8]} {git.text('log', '-1', '--no-show-signature', '--format=%s', found)}")
 
 
 def _package_root(revision: _Revision, side: str) -> Path:

@@ -15,8 +15,9 @@ def report(findings: Sequence[Finding], *, base: str, head: str, machine: str, t
     ranked = sorted(findings, key=_rank)
     regressions = [finding for finding in ranked if finding.verdict.is_regression]
     tally = Counter(map(_word, ranked))
+    outcome = "passed" if any(finding.verdict.is_judged for finding in ranked) else "could not judge"
     lines = [
-        f"## Gate {'failed' if regressions else 'passed'}: {', '.join(f'{n} {word}' for word, n in tally.items())}",
+        f"## Gate {'failed' if regressions else outcome}: {', '.join(f'{n} {word}' for word, n in tally.items())}",
         "",
         f"- Base: {markdown_text(base)}",
         f"- Head: {markdown_text(head)}",

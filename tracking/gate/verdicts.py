@@ -32,6 +32,10 @@ class Verdict(enum.Enum):
     def is_regression(self) -> bool:
         return self in (Verdict.FAILS, Verdict.LOST, Verdict.WORSE, Verdict.UNSETTLED)
 
+    @property
+    def is_judged(self) -> bool:
+        return self not in (Verdict.NEW, Verdict.SKIPPED)
+
 
 @dataclass(frozen=True)
 class Finding:

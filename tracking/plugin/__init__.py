@@ -2,12 +2,13 @@
 
 import asv
 from asv import util
-from asv.commands import compare, continuous, find, publish, run
+from asv.commands import Command, asv_profiling, compare, continuous, find, publish, run
 from asv.environment import ExistingEnvironment
 from asv.machine import Machine
 from asv.results import Results
 
 from tracking.plugin import comparing, environment, finding, publishing, results, running
+from tracking.plugin.errors import as_user_errors
 
 ASV_VERSION = "0.6.6"
 
@@ -26,3 +27,6 @@ def setup() -> None:
     compare.Compare.run = comparing.compare
     continuous.Continuous.run = comparing.continuous
     find.Find.run = finding.find
+    asv_profiling.Profile.run = running.refuse_profile
+    for command in Command.__subclasses__():
+        command.run_from_conf_args = as_user_errors()(command.run_from_conf_args)

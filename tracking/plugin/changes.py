@@ -1,5 +1,6 @@
 """Which readings changed from one commit to another, for `asv compare`, `asv continuous` and `asv find`."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,12 +8,13 @@ from typing import NamedTuple
 from asv._stats import is_different
 
 from benchmarks.harness.sets import Point
+from tracking import stored
 from tracking.ledger import Cell, Ledger
 from tracking.variants import is_ours
 
 # asv's marks.
 WORSE, BETTER, BROKE, MENDED, SAME = "+", "-", "!", "*", " "
-_FOLLOWERS = ("track_seconds", "track_ratio_to_")
+_HOST_TIME, _HOST_RATIO = "track_host_seconds", "track_ratio_to_sdpa"
 
 
 class Rule(NamedTuple):
@@ -86,9 +88,19 @@ def _without_drift(change: Change, found: Mapping[tuple[str, Point], Change]) ->
     if change.mark not in (WORSE, BETTER):
         return change
     suite, _, method = change.benchmark.rpartition(".")
-    ratio = found.get((f"{suite}.track_ratio", change.point)) if method.startswith(_FOLLOWERS) else None
-    is_drift = ratio is not None and ratio.ratio is not None and ratio.mark != change.mark
-    return change._replace(mark=SAME) if is_drift or not is_ours(suite, change.point[1]) else change
+    if not is_ours(suite, change.point[1]):
+        return change._replace(mark=SAME)
+    if not stored.is_never_zero(change.benchmark):
+        return change
+    judge = _HOST_RATIO if method in (_HOST_TIME, _HOST_RATIO) else "track_ratio"
+    ratio, host_time = (found.get((f"{suite}.{name}", change.point)) for name in (judge, _HOST_TIME))
+    if ratio is None or not ratio.ratio:
+        return change
+    # A slow or busy host costs Python and autograd's threads more than it costs SDPA, so this ratio drifts too.
+    # In the stored H100 results it drifts by less than SDPA's own time does.
+    host_drift = abs(math.log(host_time.ratio / ratio.ratio)) if host_time and host_time.ratio else 0
+    is_drift = ratio.mark != change.mark or abs(math.log(ratio.ratio)) <= host_drift
+    return change._replace(mark=SAME) if is_drift else change
 
 
 def _has_spread(cell: Cell) -> bool:

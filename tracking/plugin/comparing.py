@@ -1,6 +1,6 @@
 """`asv compare` and `asv continuous`. asv's own would list every point of every set, and judge by absolute times."""
 
-import contextlib
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,17 @@ from asv.benchmarks import Benchmarks
 from asv.commands.run import Run
 from asv.console import log
 from asv.environment import get_environments
-from asv.repo import NoSuchNameError, get_repo
 from asv.results import get_filename
 from tabulate import tabulate  # type: ignore[import-untyped]
 
-from tracking import options, stored
+from tracking import git, options, stored
 from tracking.interpreter import SetupError
 from tracking.ledger import Cell, Ledger
 from tracking.notes import read_notes
 from tracking.plugin import running
 from tracking.plugin.changes import BETTER, BROKE, MENDED, SAME, WORSE, Change, Rule, changes
-from tracking.plugin.errors import as_user_errors
 from tracking.text import terminal_text
+from tracking.variants import PEERS
 
 _TITLES = {
     "Benchmarks that have improved:": (BETTER, MENDED),
@@ -30,16 +29,15 @@ _TITLES = {
 }
 
 
-@as_user_errors()
 def compare(
     conf: Any, hash_1: str, hash_2: str, machine: str | None = None, env_spec: Sequence[str] = (), **style: Any
-) -> None:
-    """Prints a table for each machine and environment that has measured both commits."""
-    rule, repo, results = _rule(style), get_repo(conf), Path(conf.results_dir)
+) -> int:
+    """Prints a table for each machine and environment that has both commits. Exits with 1 if it had to skip one."""
+    rule, results, skipped = _rule(style), Path(conf.results_dir), list[Path]()
     machines = sorted(path.name for path in results.glob("*") if path.is_dir())
     if machine is not None and machine not in machines:
         raise options.unknown("measured machine", machine, machines)
-    first, second = (_ledgers(results, machine, _hash(repo, name) or name) for name in (hash_1, hash_2))
+    first, second = (_ledgers(results, machine, name, skipped) for name in (hash_1, hash_2))
     shared = sorted(first.keys() & second.keys())
     if env_spec:
         names = {*env_spec}
@@ -51,43 +49,48 @@ def compare(
         message = "No chosen machine and environment has measured both commits. The first has {}; the second has {}."
         raise util.UserError(terminal_text(message.format(*places)))
     units = {name: benchmark["unit"] for name, benchmark in Benchmarks.load(conf).items()}
-    for key in shared:
-        _print_comparison(first[key], second[key], None, rule, units, style)
+    tables = [_print_comparison(first[key], second[key], None, rule, units, style) for key in shared]
+    if not any(tables):
+        raise util.UserError("Nothing could be compared: the two commits share no reading.")
+    return int(bool(skipped))
 
 
-@as_user_errors()
 def continuous(conf: Any, branch: str | None = None, base: str | None = None, **given: Any) -> int:
-    """Exits with 1 if a reading got worse, and with 2 if a point of `branch` failed."""
+    """Exits with 1 if a reading got worse or is gone, and with 2 if a point of `branch` failed or none was compared."""
     style = {key: given.pop(key) for key in ("factor", "use_stats", "split", "only_changed", "sort")}
-    rule, repo = _rule(style), get_repo(conf)
+    rule = _rule(style)
     running.refuse_shard("continuous")
-    head = _known_hash(repo, branch or conf.branches[0])
-    parent = _known_hash(repo, base or f"{head}^")
+    head = git.commit_named(branch or conf.branches[0])
+    parent = git.commit_named(base or f"{head}^")
     ran: dict[str, Any] = {}
+    status = Run.run(conf, range_spec=list(dict.fromkeys([head, parent])), _returns=ran, **given)
     # With 2 some points failed, which the table shows.
-    if (status := Run.run(conf, range_spec=list(dict.fromkeys([head, parent])), _returns=ran, **given)) not in (
-        None,
-        2,
-    ):
+    if status not in (None, 2):
         return status
     benchmarks, machine = ran["benchmarks"], ran["machine_params"]["machine"]
     units, selected = {name: entry["unit"] for name, entry in benchmarks.items()}, running.selected(benchmarks)
-    found = []
+    found, lost = [], set[str]()
     for environment in ran["environments"]:
-        before, after = (
-            Path(conf.results_dir, get_filename(machine, each, environment.name)) for each in (parent, head)
-        )
-        found += _print_comparison(
-            (before, Ledger.read(before)), (after, Ledger.read(after)), selected, rule, units, style
-        )
-    marks = {change.mark for change in found}
+        before, after = (Path(conf.results_dir, get_filename(machine, at, environment.name)) for at in (parent, head))
+        old, new = Ledger.read(before), Ledger.read(after)
+        found += _print_comparison((before, old), (after, new), selected, rule, units, style)
+        # A peer that this host lacks is no work of the commit.
+        ours = {name: {at for at in points if at[1] not in PEERS} for name, points in selected.items()}
+        lost |= _lost(old, new, ours)
+    marks = {change.mark for change in found} | ({WORSE} if lost else set())
     if marks & {WORSE, BROKE}:
         print("\nSOME BENCHMARKS HAVE CHANGED SIGNIFICANTLY.\nPERFORMANCE DECREASED.")
     elif marks & {BETTER, MENDED}:
         print("\nSOME BENCHMARKS HAVE CHANGED SIGNIFICANTLY.\nPERFORMANCE INCREASED.")
     else:
         print("\nBENCHMARKS NOT SIGNIFICANTLY CHANGED." if found else "\nNOTHING COULD BE COMPARED.")
-    return 2 if any(change.after and change.after.value is None for change in found) else int(WORSE in marks)
+    has_failure = any(change.after and change.after.value is None for change in found)
+    compared = [change.name for change in found if change.before]
+    patterns = running.checked_patterns(given.get("bench") or [""])
+    is_unjudged = not lost and not all(any(re.search(pattern, name) for name in compared) for pattern in patterns)
+    if is_unjudged and found:
+        print("FOR SOME OF THE SELECTION, NOTHING COULD BE COMPARED.")
+    return 2 if has_failure or is_unjudged else int(WORSE in marks)
 
 
 def _rule(style: Mapping[str, Any]) -> Rule:
@@ -96,27 +99,18 @@ def _rule(style: Mapping[str, Any]) -> Rule:
     return Rule(style["factor"], style["use_stats"])
 
 
-def _hash(repo: Any, name: str) -> str | None:
-    with contextlib.suppress(NoSuchNameError, util.ProcessError):
-        return repo.get_hash_from_name(name)
-    return None
-
-
-def _known_hash(repo: Any, name: str) -> str:
-    if (commit := _hash(repo, name)) is None:
-        raise util.UserError(f"Unknown commit {name!r}")
-    return commit
-
-
-def _ledgers(results: Path, machine: str | None, commit: str) -> dict[tuple[str, str], tuple[Path, Ledger]]:
-    """By machine and environment. `commit` may be the start of a hash that this clone lacks."""
-    found = {}
+def _ledgers(
+    results: Path, machine: str | None, name: str, skipped: list[Path]
+) -> dict[tuple[str, str], tuple[Path, Ledger]]:
+    """By machine and environment. `name` may be the start of a hash that this clone lacks."""
+    commit, found = git.commit_or_prefix(name), {}
     for path in sorted(results.glob("*/*-*.json")):
         if machine in (None, path.parent.name) and commit and path.name.startswith(commit[:8]):
             try:
                 ledger = Ledger.read(path)
             except (stored.Damaged, SetupError) as error:
                 log.warning(terminal_text(f"{error}. It was skipped."))
+                skipped.append(path)
                 continue
             if ledger.header["commit_hash"].startswith(commit):
                 found[path.parent.name, ledger.header["env_name"]] = path, ledger
@@ -168,14 +162,18 @@ def _print_losses(before: Ledger, after: Ledger, path: Path, only: running.Selec
     except (stored.Damaged, SetupError) as error:
         print(terminal_text(f"{error}. It was skipped."))
         return
-    lost = {
+    for point in sorted(_lost(before, after, only) & missing.keys()):
+        print(terminal_text(f"Now {missing[point]['status']}: {point}: {missing[point]['reason']}"))
+
+
+def _lost(before: Ledger, after: Ledger, only: running.Selection | None) -> set[str]:
+    """The points that had a value and have none now."""
+    return {
         stored.point_name(name.rpartition(".")[0], case, variant)
         for name, row in before.rows.items()
         for case, variant in row.measured - (after.rows[name].measured if name in after.rows else set())
         if only is None or (case, variant) in only.get(name, ())
     }
-    for point in sorted(lost & missing.keys()):
-        print(terminal_text(f"Now {missing[point]['status']}: {point}: {missing[point]['reason']}"))
 
 
 def _is_noise(change: Change, rule: Rule) -> bool:

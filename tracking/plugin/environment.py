@@ -11,7 +11,6 @@ from asv.machine import Machine
 
 from tracking import checkout, files
 from tracking.interpreter import interpreter
-from tracking.plugin.errors import as_user_errors
 
 
 class Checkout(Environment):
@@ -19,7 +18,6 @@ class Checkout(Environment):
 
     tool_name = "checkout"
 
-    @as_user_errors()
     def __init__(self, conf: Any, python: str, requirements: dict[str, str], tagged_env_vars: dict[Any, str]) -> None:
         found = interpreter().setup
         version = found["python"].rpartition(".")[0]
@@ -36,7 +34,6 @@ class Checkout(Environment):
     def create(self) -> None:
         """`interpreter()` has made whatever was needed."""
 
-    @as_user_errors()
     def install_project(self, conf: Any, repo: Any, commit_hash: str) -> None:
         checkout.export(commit_hash)
 
@@ -58,7 +55,6 @@ def run_python(env: Environment, args: list[str], /, **kwargs: Any) -> Any:
     return util.check_output([interpreter().python, *args], **kwargs)
 
 
-@as_user_errors()
 def load_machine(machine_name: str | None = None, **_: Any) -> Machine:
     """Asks nothing. Every field would be a key of the curves, so the name is the only one."""
     # Results would go where publishing and merging do not look.

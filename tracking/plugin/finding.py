@@ -1,5 +1,6 @@
 """`asv find`. asv's own would be led by skipped and unselected points, and never looks before the range."""
 
+import bisect
 import contextlib
 import math
 from collections.abc import Callable, Sequence
@@ -10,15 +11,15 @@ from asv.benchmarks import Benchmarks
 from asv.commands.setup import Setup
 from asv.console import log
 from asv.machine import Machine
-from asv.repo import NoSuchNameError, get_repo
+from asv.repo import get_repo
 
 from benchmarks.harness.sets import Point
-from tracking import selection
+from tracking import checkout, git, selection
+from tracking.interpreter import SetupError
 from tracking.ledger import Cell
 from tracking.plugin import running
 from tracking.plugin.changes import BETTER, WORSE, Rule
 from tracking.plugin.comparing import shown
-from tracking.plugin.errors import as_user_errors
 from tracking.plugin.results import StoredResults
 from tracking.text import terminal_text
 from tracking.variants import is_ours
@@ -30,13 +31,13 @@ Read = Callable[[str, Sequence[Key]], dict[Key, Cell]]  # gives a commit's value
 _RULE = Rule(factor=1.02)
 
 
-@as_user_errors()
 def find(conf: Any, range_spec: str, bench: str, invert: bool = False, skip_save: bool = False, **given: Any) -> int:
     """Exits with 1 if the range has no such change."""
     selection.chosen_set()
     running.refuse_shard("find")
     patterns, repo = running.checked_patterns([bench]), get_repo(conf)
-    commits = _commits(repo, range_spec)
+    commits = _commits(range_spec)
+    checkout.claim()
     machine = Machine.load(machine_name=given.get("machine"))
     env, *_ = Setup.run(conf=conf, env_spec=given.get("env_spec"))
     if not env.can_install_project():
@@ -44,7 +45,7 @@ def find(conf: Any, range_spec: str, bench: str, invert: bool = False, skip_save
     benchmarks = Benchmarks.discover(conf, repo, [env], commits[-1:], regex=patterns)
     if not benchmarks:
         raise util.UserError(f"No benchmark matches {bench!r}.")
-    selected = running.selected(benchmarks)
+    selected = running.selected(benchmarks, patterns)
     keys = _telling(selected, bench)
     if not skip_save:
         machine.save(conf.results_dir)
@@ -73,8 +74,10 @@ def find(conf: Any, range_spec: str, bench: str, invert: bool = False, skip_save
         log.info(f"No {direction} of 2% or more found: the two ends of the range agree within their noise.")
         return 1
     (name, point), (first, before), (last, after) = found
-    values = (shown(cell, benchmarks[name]["unit"]) for cell in (before, after))
+    values = (shown(cell, benchmarks[name]["unit"]) if cell else "no value" for cell in (before, after))
     log.info("{} went from {} to {}".format(f"{name}{point!r}", *values))
+    if after is None:
+        log.info("It fails or is skipped from there on; the lines above say why.")
     if untested := commits[commits.index(first) + 1 : commits.index(last)]:
         log.warning(
             f"It has no value at {', '.join(commit[:8] for commit in untested)}, which may be the cause instead."
@@ -85,8 +88,11 @@ def find(conf: Any, range_spec: str, bench: str, invert: bool = False, skip_save
 
 def search(
     commits: Sequence[str], keys: Sequence[Key], read: Read, *, invert: bool = False
-) -> tuple[Key, tuple[str, Cell], tuple[str, Cell]] | None:
-    """Bisects on the reading that rose most between the ends. Commits without a value are passed over."""
+) -> tuple[Key, tuple[str, Cell], tuple[str, Cell | None]] | None:
+    """Bisects on a reading that the last commit has lost, as to a wrong result, or else on the one that rose most.
+
+    In the search for a rise, commits without a value are passed over.
+    """
     left = list(commits)
 
     def end(index: int) -> dict[Key, Cell]:
@@ -101,10 +107,13 @@ def search(
         low, high = (math.log(cell.value or 1e-30) for cell in (before, after))
         return low - high if invert else high - low
 
-    last = end(-1)
-    keys = list(last)
     first = end(0)
-    changed = [key for key in first if _RULE.mark(first[key], last[key]) == (BETTER if invert else WORSE)]
+    keys = list(first)
+    last = end(-1) if invert else read(left[-1], keys)
+    if not invert and (lost := next((key for key in keys if key not in last), None)):
+        at = bisect.bisect_left(left, True, 1, len(left) - 1, key=lambda commit: lost not in read(commit, [lost]))
+        return lost, (left[at - 1], read(left[at - 1], [lost]).get(lost, first[lost])), (left[at], None)
+    changed = [key for key in last if _RULE.mark(first[key], last[key]) == (BETTER if invert else WORSE)]
     if not changed:
         return None
     key = max(changed, key=lambda key: rise(first[key], last[key]))
@@ -120,16 +129,12 @@ def search(
     return key, (left[0], before), (left[1], after)
 
 
-def _commits(repo: Any, range_spec: str) -> list[str]:
+def _commits(range_spec: str) -> list[str]:
     """Oldest first, from the commit before the range: its first commit may be the one."""
-    try:
-        commits = repo.get_hashes_from_range(range_spec)[::-1]
-    except (util.ProcessError, ValueError):
-        raise util.UserError(f"{range_spec!r} is not a range of commits, such as HEAD~20..HEAD.") from None
-    if not commits:
+    if not (commits := git.commits_in(range_spec)[::-1]):
         raise util.UserError("No commit hashes selected")
-    with contextlib.suppress(NoSuchNameError):
-        commits.insert(0, repo.get_hash_from_parent(commits[0]))
+    with contextlib.suppress(SetupError):
+        commits.insert(0, git.commit_named(f"{commits[0]}^"))
     return commits
 
 

@@ -16,7 +16,6 @@ from tracking import files, locks, shards
 from tracking.ledger import Cell, Ledger, Row, label
 from tracking.messages import Missing, Point, Readings
 from tracking.notes import Notes
-from tracking.plugin.errors import as_user_errors
 from tracking.stored import MACHINE_FILE, MACHINE_VERSION, Damaged
 from tracking.text import terminal_text
 
@@ -57,7 +56,6 @@ class StoredResults(Results):
         # asv loads earlier results exactly when it means to save. So a dry run leaves this None.
         self.path: Path | None = None
 
-    @as_user_errors()
     def load_data(self, result_dir: str) -> None:
         self.path = Path(result_dir, self._filename)
         if shard := shards.chosen_shard():

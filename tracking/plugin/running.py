@@ -5,8 +5,10 @@ import functools
 import itertools
 import re
 import statistics
+import sys
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 from asv import util
 from asv.commands import run as run_command
@@ -14,11 +16,10 @@ from asv.console import log
 from asv.environment import Environment
 
 from benchmarks.harness import sets
-from tracking import checkout, files, pool, selection, shards, stored
-from tracking.interpreter import interpreter
+from tracking import checkout, files, git, pool, selection, shards, stored
+from tracking.interpreter import SetupError, interpreter
 from tracking.messages import Missing, Point, Readings, first_missing, has_failed
 from tracking.plugin.environment import package_root
-from tracking.plugin.errors import as_user_errors
 from tracking.plugin.results import StoredResults, axes
 from tracking.progress import Progress
 from tracking.text import terminal_text
@@ -28,40 +29,67 @@ Selection = dict[str, set[sets.Point]]  # by benchmark
 _stock_run = run_command.Run.run
 
 
-@as_user_errors()
-def run(conf: Any, **options: Any) -> int | None:
+def run(conf: Any, range_spec: str | list[str] | None = None, **options: Any) -> int | None:
+    """Exits with 2 if a point failed, or if all that the run or one of its patterns selected was skipped."""
     # A typo should not wait for torch to load.
     selection.chosen_set()
     shard = shards.chosen_shard()
-    options["bench"] = checked_patterns(options.get("bench") or ())
+    if options.get("profile"):
+        refuse_profile()
+    options["bench"] = patterns = checked_patterns(options.get("bench") or ())
+    commits = _commits(range_spec)
+    checkout.claim()
+    answered: dict[str, bool] = {}
     # asv's own tests of what to skip would pass over a whole suite that was cut short, or had one failure.
-    run_command.run_benchmarks = functools.partial(run_benchmarks, skip_failed=options.get("skip_failed", False))
-    try:
-        status = _stock_run(conf, **options | {"skip_successful": False, "skip_failed": False})
-    except util.ProcessError as error:
-        # Such as git's, for a range that names no commits.
-        raise util.UserError(terminal_text(f"{error}: {error.stderr}")) from None
+    run_command.run_benchmarks = functools.partial(
+        run_benchmarks, patterns=patterns, answered=answered, skip_failed=options.get("skip_failed", False)
+    )
+    status = _stock_run(conf, commits, **options | {"skip_successful": False, "skip_failed": False})
+    for pattern in patterns or [""]:
+        if (found := [has for name, has in answered.items() if re.search(pattern, name)]) and not any(found):
+            log.error(terminal_text(f"Nothing was measured{f' for -b {pattern!r}' * bool(pattern)}: all was skipped."))
+            status = 2
     if shard and any(shard.directory.glob("*/*-*.json")):
         log.info(f"Shard {shard} is in {files.shown(shard.directory)}. `nox -s merge` adds it to {conf.results_dir}.")
     return status
 
 
-@as_user_errors()
+def refuse_profile(*_: Any, **__: Any) -> NoReturn:
+    raise util.UserError("Profiling is not supported: it would profile the harness, and not a kernel.")
+
+
+def _commits(range_spec: str | list[str] | None) -> str | list[str] | None:
+    """asv would pass over a line that names no commit, and store a tag's results under its name and not its hash."""
+    if not isinstance(range_spec, str) or range_spec in ("ALL", "EXISTING", "HEAD", "NEW"):
+        return range_spec
+    if range_spec == "TAGS":
+        names = [f"refs/tags/{tag}" for tag in git.text("tag", "--list", "--sort=-creatordate").split()]
+    elif range_spec.startswith("HASHFILE:"):
+        source = range_spec.removeprefix("HASHFILE:")
+        contents = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
+        names = contents.decode("utf-8-sig", errors="replace").splitlines()
+    else:
+        return git.commits_in(range_spec)
+    return list(dict.fromkeys(git.commit_named(name.strip()) for name in names if name.strip()))
+
+
 def run_benchmarks(
     benchmarks: Any,
     env: Environment,
     results: StoredResults,
     *,
+    patterns: Sequence[str],
+    answered: dict[str, bool],
     extra_params: dict[str, Any] | None = None,
     append_samples: bool = False,
-    profile: bool = False,
     skip_failed: bool = False,
     **_: Any,
 ) -> StoredResults:
-    """Stands in for asv's loop, which starts a process for each reading of each point and saves only at the end."""
-    if profile:
-        raise util.UserError("--profile is not supported: it would profile the harness, and not a kernel.")
-    wanted = selected(benchmarks)
+    """Stands in for asv's loop, which starts a process for each reading of each point and saves only at the end.
+
+    `answered` gathers, by the name that `-b` sees, whether a reading has a value or a failure at some commit.
+    """
+    wanted = selected(benchmarks, patterns)
     todo = unmeasured(benchmarks, results, wanted, again=append_samples, skip_failed=skip_failed)
     if todo != wanted:
         log.info("Points that were measured before are kept; --append-samples measures them again.")
@@ -70,6 +98,9 @@ def run_benchmarks(
     failed = measure(benchmarks, env, results, todo, (extra_params or {}).get("timeout"))
     for name in benchmarks:
         results.errcode[name] = int(name in failed)
+        cells = results.cells(benchmarks[name])
+        for point in wanted.get(name, ()):
+            answered[f"{name}{point!r}"] = point in cells or answered.get(f"{name}{point!r}", False)
     return results
 
 
@@ -128,7 +159,7 @@ def checked_patterns(patterns: Sequence[str]) -> list[str]:
     return patterns
 
 
-def selected(benchmarks: Any) -> Selection:
+def selected(benchmarks: Any, patterns: Sequence[str] = ()) -> Selection:
     """The points that `--bench`, the set and the shard all select. Benchmarks without any are left out."""
     python, set_name, wanted = interpreter(), selection.chosen_set(), {}
     for name, benchmark in benchmarks.items():
@@ -138,11 +169,13 @@ def selected(benchmarks: Any) -> Selection:
         labels = list(itertools.product(*axes(benchmark)))
         in_set = sets.GRIDS[suite].points(set_name, python.device)
         wanted[name] = {labels[index] for index in benchmarks.benchmark_selection[name]} & in_set
-    if not any(wanted.values()):
-        raise util.UserError(
-            f"No selected point is in the {set_name} set for {python.machine_name}. See {sets.SET_VARIABLE} "
-            "in docs/measuring.md."
-        )
+    names = [f"{name}{point!r}" for name, points in wanted.items() for point in points]
+    for pattern in patterns or [""]:
+        if not any(re.search(pattern, name) for name in names):
+            raise SetupError(
+                f"No point of the {set_name} set for {python.machine_name} matches -b {pattern!r}. "
+                f"See {sets.SET_VARIABLE} in docs/measuring.md."
+            )
     if shard := shards.chosen_shard():
         cases = shard.cases(set_name, python.device)
         wanted = {name: {point for point in points if point[0] in cases} for name, points in wanted.items()}

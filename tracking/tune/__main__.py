@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         return _list(arguments) if arguments.list else _tune(arguments)
-    except SetupError as error:
+    except (SetupError, OSError) as error:
         options.fail(error)
     except KeyboardInterrupt:
         say("Interrupted." + " The rows that were finished are stored." * arguments.write)
@@ -52,10 +52,10 @@ def _tune(arguments: argparse.Namespace) -> int:
     if not points:
         raise SetupError("--vary leaves nothing to try but the current settings")
     notes = {"card": machine.name, "triton": triton.__version__}
-    status = 0
+    status, untimed, is_cut_short = 0, options.listed(arguments.shapes), False
     with (
         # The lock that asv, the gate and the bench take.
-        locks.hold(f"card {machine.uuid}", "Another command is measuring on this card."),
+        locks.hold_card(f"card {machine.uuid}"),
         Workers(arguments.workers or machine.workers, arguments.timeout) as workers,
     ):
         sweep = Sweep(workers, machine.device, arguments.margin / 100, say)
@@ -65,6 +65,11 @@ def _tune(arguments: argparse.Namespace) -> int:
             if findings.winner is not None:
                 print(_stored(findings, notes) if arguments.write else "  add --write to store it", flush=True)
             status |= findings.error is not None
+            untimed = [shape for shape in untimed if row.timed_points([shape])[0] not in findings.points]
+            is_cut_short |= len(findings.points) == arguments.max_shapes
+    if untimed and not is_cut_short:
+        say(f"No row was timed on {', '.join(untimed)}.")
+        return 1
     return status
 
 

@@ -81,6 +81,8 @@ class Sweep:
         self.say(f"{row.name}: timing the {len(survivors)} that passed")
         for first in range(0, len(survivors), _TIMED_TOGETHER):
             self._time(findings, survivors[first : first + _TIMED_TOGETHER])
+        if all(each in findings.dropped for each in candidates):
+            raise _RowError("every candidate was dropped")
         # The best of many is partly the luckiest, so it has to win twice.
         finalists = self._winning(findings, survivors)[:_FINALISTS]
         self._time(findings, finalists)
