@@ -25,7 +25,7 @@ class Fp8Gpu(timed.OnGpu):
 
     @unit("time / the bf16 cache's")
     def track_ratio_to_bf16(self, case: str, variant: str) -> Samples:
-        return samples(self.timing(case, variant).twin_ratios())
+        return samples(self.timing(case, variant).baseline_ratios())
 
 
 class Fp8Cpu(timed.OnCpu):
@@ -35,7 +35,7 @@ class Fp8Cpu(timed.OnCpu):
 
     @unit("time / the bf16 cache's")
     def track_ratio_to_bf16(self, case: str, variant: str) -> Samples:
-        return samples(self.timing(case, variant).twin_ratios())
+        return samples(self.timing(case, variant).baseline_ratios())
 
 
 class BandwidthGpu(timed.OnGpu):

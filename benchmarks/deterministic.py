@@ -11,4 +11,4 @@ class Gpu(timed.OnGpu):
 
     @unit("time / the default backward's")
     def track_ratio_to_default(self, case: str, variant: str) -> Samples:
-        return samples(self.timing(case, variant).twin_ratios())
+        return samples(self.timing(case, variant).baseline_ratios())

@@ -11,7 +11,7 @@ class Fp8Gpu(timed.OnGpu):
 
     @unit("time / the same in bf16")
     def track_ratio_to_bf16(self, case: str, variant: str) -> Samples:
-        return samples(self.timing(case, variant).twin_ratios())
+        return samples(self.timing(case, variant).baseline_ratios())
 
 
 class PairsGpu(Fp8Gpu):
@@ -27,4 +27,4 @@ class Cpu(timed.OnCpu):
 
     @unit("time / the same in bf16")
     def track_ratio_to_bf16(self, case: str, variant: str) -> Samples:
-        return samples(self.timing(case, variant).twin_ratios())
+        return samples(self.timing(case, variant).baseline_ratios())

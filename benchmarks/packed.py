@@ -15,7 +15,7 @@ class ForwardGpu(timed.OnGpu):
 
     @unit("time a FLOP / the dense batch's")
     def track_ratio_to_dense(self, case: str, variant: str) -> Samples:
-        return samples(self.timing(case, variant).twin_ratios())
+        return samples(self.timing(case, variant).baseline_ratios())
 
 
 class BackwardGpu(ForwardGpu):
@@ -31,7 +31,7 @@ class ForwardCpu(timed.OnCpu):
 
     @unit("time a FLOP / the dense batch's")
     def track_ratio_to_dense(self, case: str, variant: str) -> Samples:
-        return samples(self.timing(case, variant).twin_ratios())
+        return samples(self.timing(case, variant).baseline_ratios())
 
 
 class BackwardCpu(ForwardCpu):

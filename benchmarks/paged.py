@@ -15,7 +15,7 @@ class Gpu(timed.OnGpu):
 
     @unit("time / the contiguous cache's")
     def track_ratio_to_contiguous(self, case: str, variant: str) -> Samples:
-        return samples(self.timing(case, variant).twin_ratios())
+        return samples(self.timing(case, variant).baseline_ratios())
 
 
 class Cpu(timed.OnCpu):
@@ -25,4 +25,4 @@ class Cpu(timed.OnCpu):
 
     @unit("time / the contiguous cache's")
     def track_ratio_to_contiguous(self, case: str, variant: str) -> Samples:
-        return samples(self.timing(case, variant).twin_ratios())
+        return samples(self.timing(case, variant).baseline_ratios())

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attnkern
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 from tests.support.cases import (
     EVERY_OPTION,
     FORWARD_KERNELS,

@@ -17,7 +17,7 @@ from attnkern.triton.device.lists import FIRST_ROW, block_at, listed_blocks, tur
 from attnkern.triton.device.masking import Band, transposed
 from attnkern.triton.device.sequences import Sequence, Span
 from attnkern.triton.mods import cache, lists
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 from tests.support.machine import DEVICE, INTERPRETED, ON_GPU
 
 pytestmark = [

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnkern
-from benchmarks.harness import cache_oracle, oracle
+from benchmarks.harness.oracles import cache_oracle, oracle
 from tests.support.cases import EVERY_OPTION, assert_identical, each_variant
 from tests.support.formats import EVERY_SERVING, FP32, SERVING, SERVING_KERNELS, SPLITTING, TUNED, TWO_GROUPS
 from tests.support.layouts import LAYOUTS, every_second, guarded_results, stored_as

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from attnkern import validation
-from benchmarks.harness import cache_oracle
+from benchmarks.harness.oracles import cache_oracle
 from tests.support.cases import each_variant
 from tests.support.formats import SERVING, SPLITTING, TUNED
 from tests.support.layouts import every_second

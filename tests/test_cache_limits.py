@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmarks.harness import cache_oracle, oracle
+from benchmarks.harness.oracles import cache_oracle, oracle
 from tests.support.cases import Case, assert_identical, each_variant
 from tests.support.formats import TUNED
 from tests.support.serving import CACHES, Cached, serve, serve_and_check

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.harness import cache_oracle
+from benchmarks.harness.oracles import cache_oracle
 from tests.support.formats import E4M3
 from tests.support.serving import only_appending
 
@@ -116,5 +116,5 @@ def test_a_stray_write_is_noticed(name, index):
 
 
 def test_does_not_import_what_it_grades():
-    script = "import sys, benchmarks.harness.cache_oracle; assert 'attnkern' not in sys.modules"
+    script = "import sys, benchmarks.harness.oracles.cache_oracle; assert 'attnkern' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[1])

@@ -8,7 +8,7 @@ import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.harness import cache_oracle
+from benchmarks.harness.oracles import cache_oracle
 from tests.support.cases import assert_identical, each_variant
 from tests.support.formats import E4M3, SERVING, SERVING_KERNELS, SPLITTING, TUNED, TWO_GROUPS
 from tests.support.machine import HALF, ON_GPU, with_peak_bytes

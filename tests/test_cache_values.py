@@ -8,7 +8,7 @@ import torch
 
 import attnkern
 from attnkern import validation
-from benchmarks.harness import cache_oracle
+from benchmarks.harness.oracles import cache_oracle
 from tests.support.cases import each_variant
 from tests.support.formats import SERVING, SPLITTING, TUNED
 from tests.support.layouts import guarded_results

@@ -13,7 +13,7 @@ from torch._dynamo.utils import counters
 
 import attnkern
 from attnkern.triton.launch import Launch
-from benchmarks.harness import cache_oracle
+from benchmarks.harness.oracles import cache_oracle
 from tests.support import serving, training
 from tests.support.cases import Case
 from tests.support.grading import check

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import attnkern
 from attnkern.flex import compiling
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import attnkern
 from attnkern.api import problem_of
 from attnkern.flex import compiling, limits, passes
-from benchmarks.harness import gradient_oracle
+from benchmarks.harness.oracles import gradient_oracle
 from tests.test_flex import DEVICE, compilations, inputs, unallocated
 
 EAGER = "flex_eager"

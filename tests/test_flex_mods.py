@@ -14,7 +14,7 @@ from attnkern.flex.blocks import BLOCK
 from attnkern.flex.documents import Documents
 from attnkern.flex.operands import Operands
 from attnkern.validation import validate_packed
-from benchmarks.harness import gradient_oracle, oracle
+from benchmarks.harness.oracles import gradient_oracle, oracle
 from tests.test_flex import DEVICE, check, compilations, inputs, traced_only  # noqa: F401
 from tests.test_flex_gradients import BOTH, EAGER, leaves, unfused  # noqa: F401
 

@@ -11,7 +11,7 @@ from attnkern import validation
 from attnkern.flex.blocks import BLOCK, block_lists_of_ranges
 from attnkern.flex.documents import Documents
 from attnkern.validation import validate_packed
-from benchmarks.harness import gradient_oracle, oracle
+from benchmarks.harness.oracles import gradient_oracle, oracle
 from tests.test_flex import DEVICE, compilations, inputs
 from tests.test_flex_blocks import listed
 from tests.test_flex_gradients import BOTH

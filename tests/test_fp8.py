@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnkern
-from benchmarks.harness import cache_oracle, oracle
+from benchmarks.harness.oracles import cache_oracle, oracle
 from tests.support.cases import EVERY_OPTION, attend, attend_and_check, each_variant, require
 from tests.support.formats import (
     BF16,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.harness import cache_oracle
+from benchmarks.harness.oracles import cache_oracle
 from tests.support.cases import EVERY_OPTION, each_variant
 from tests.support.formats import (
     E4M3,

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 from tests.support import fp8_model
 from tests.support.formats import BF16, E4M3, E5M2, FP32, TWO_GROUPS, Mixed, filled, through_bits
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.harness import gradient_oracle, oracle
+from benchmarks.harness.oracles import gradient_oracle, oracle
 from tests.support import flash_model
 from tests.support.cases import EVERY_OPTION, Case
 

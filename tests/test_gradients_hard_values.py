@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from benchmarks.harness import gradient_oracle
+from benchmarks.harness.oracles import gradient_oracle
 from tests.support.cases import assert_identical, each_variant
 from tests.support.grading import check, check_step, train_and_check
 from tests.support.training import EVERY_TERM, MAIN, MAIN_AND_FLEX, UNCOMPILED, Step, each_of, forward, train

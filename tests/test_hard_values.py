@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 from tests.support.cases import Case, assert_identical, attend, attend_and_check, check_case, each_variant
 from tests.support.machine import DEVICE
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 from tests.support.cases import (
     EVERY_OPTION,
     FORWARD_KERNELS,

@@ -8,7 +8,7 @@ import torch
 
 import attnkern
 from attnkern import merge_attention
-from benchmarks.harness import gradient_oracle, oracle
+from benchmarks.harness.oracles import gradient_oracle, oracle
 from tests.support.cases import Case, assert_identical
 from tests.support.machine import DEVICE
 

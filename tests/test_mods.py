@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 from tests.support.cases import VARIANTS, assert_identical, attend, each_variant
 from tests.support.formats import E4M3, SERVING, TUNED, TWO_GROUPS, Mixed
 from tests.support.grading import check

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.harness import cache_oracle
+from benchmarks.harness.oracles import cache_oracle
 from tests.support.cases import EVERY_OPTION, assert_identical, each_variant
 from tests.support.formats import E4M3, EVERY_SERVING, SERVING, SERVING_KERNELS, SPLITTING, TUNED, TWO_GROUPS
 from tests.support.machine import ON_GPU

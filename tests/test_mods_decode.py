@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from benchmarks.harness import cache_oracle
+from benchmarks.harness.oracles import cache_oracle
 from tests.support.serving import Cached, attend
 
 

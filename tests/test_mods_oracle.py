@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import BlockMask
 
-from benchmarks.harness import gradient_oracle, oracle
-from benchmarks.harness.mod_oracle import Origin
+from benchmarks.harness.oracles import gradient_oracle, oracle
+from benchmarks.harness.oracles.mod_oracle import Origin
 from tests.support.grading import check_learned
 from tests.support.mods import EVERY_MOD, Bias, Modded, curved, documents, learned, masking_score
 from tests.support.training import Step

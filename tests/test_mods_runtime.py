@@ -9,8 +9,8 @@ import torch
 import triton
 
 import attnkern
-from benchmarks.harness import oracle
-from benchmarks.harness.mod_oracle import Origin
+from benchmarks.harness.oracles import oracle
+from benchmarks.harness.oracles.mod_oracle import Origin
 from tests.support.cases import Case, assert_identical, attend, attend_and_check, each_variant, require
 from tests.support.grading import check, cut
 from tests.support.machine import ON_GPU, with_peak_bytes

@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 from tests.support.cases import EVERY_OPTION, Case
 
 LN2, LN3 = math.log(2), math.log(3)

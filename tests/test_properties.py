@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 from tests.support.cases import FORWARD_KERNELS, ONE_SWITCH, assert_identical, attend, check_case
 from tests.support.draws import QUICK, cases
 from tests.support.machine import ON_GPU

@@ -16,7 +16,7 @@ from attnkern.dispatch.backends import BACKENDS
 from attnkern.problem import Outcome
 from attnkern.reference import backward, batching, forward, parts, tile
 from attnkern.validation import validate_packed
-from benchmarks.harness import gradient_oracle
+from benchmarks.harness.oracles import gradient_oracle
 from tests.support.cases import Case, assert_identical
 from tests.support.machine import DEVICE
 

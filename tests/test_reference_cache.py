@@ -12,7 +12,7 @@ import attnkern
 from attnkern import reference
 from attnkern.reference import append, batching, forward, parts, tile
 from attnkern.validation import validate_cached
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 from tests.support.cases import assert_identical
 from tests.support.machine import DEVICE
 

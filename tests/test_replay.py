@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from attnkern import replay
 from attnkern.replay import signature
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 from tests.support import serving
 from tests.support.cases import FORWARD_KERNELS, KERNELS, Case, assert_identical, attend, attend_and_check
 from tests.support.formats import E4M3, TWO_GROUPS, Mixed

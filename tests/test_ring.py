@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from attnkern.distributed import ring_attention, unshard
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 from tests.support.cases import assert_identical
 from tests.support.grading import check
 from tests.support.machine import DEVICE

@@ -7,7 +7,7 @@ import torch
 
 from attnkern.distributed import shard, unshard
 from attnkern.distributed.schedule import Sharding, steps_of
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 
 LAYOUTS = ("zigzag", "contiguous")
 

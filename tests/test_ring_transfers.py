@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from attnkern.distributed import block
 from attnkern.distributed.ring import KEYS_TAG
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 from tests.support.ranks import SECONDS
 from tests.support.ring import CAUSAL, EVERY_TERM, KERNEL, attend, own_shard
 from tests.support.training import Result, backward, require_call

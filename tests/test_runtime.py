@@ -11,7 +11,7 @@ from triton.runtime import _allocation
 import attnkern
 from attnkern.api import problem_of
 from attnkern.dispatch.ops import arguments_of
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 from tests.support.cases import (
     EVERY_OPTION,
     FORWARD_KERNELS,

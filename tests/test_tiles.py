@@ -10,7 +10,7 @@ import torch
 
 from attnkern.api import problem_of
 from attnkern.triton import tuning
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 from tests.support.cases import EVERY_OPTION, KERNELS, Case, attend, check_case, each_variant
 from tests.support.grading import check_step
 from tests.support.machine import HALF, ON_GPU, OTHER_HALF

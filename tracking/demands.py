@@ -1,8 +1,8 @@
 """What preparing a point asks of the machine, so that the pool can share the points out."""
 
-from benchmarks.harness.cache_cases import CacheCase
 from benchmarks.harness.cases import Case, Pass, case_named
-from benchmarks.harness.dtypes import ITEMSIZE
+from benchmarks.harness.cases.cache import CacheCase
+from benchmarks.harness.cases.dtypes import ITEMSIZE
 from benchmarks.harness.sets import DEFAULT, GRIDS
 from tracking.messages import Point
 from tracking.rates import LIMIT_SUITES

@@ -7,10 +7,10 @@ harness lacks it gives nothing: a file may come from newer suites.
 import functools
 from typing import Any, NamedTuple
 
-from benchmarks.harness.cache_cases import CacheCase
 from benchmarks.harness.cases import AnyCase, Case, Pass, case_named
-from benchmarks.harness.dtypes import ITEMSIZE
-from benchmarks.harness.limit_cases import LIMITS, Limit, Matmul, Stream
+from benchmarks.harness.cases.cache import CacheCase
+from benchmarks.harness.cases.dtypes import ITEMSIZE
+from benchmarks.harness.cases.limits import LIMITS, Limit, Matmul, Stream
 from benchmarks.harness.sets import GRIDS
 
 # By device.

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import alternate
+from benchmarks.harness import measure
 from benchmarks.harness.sets import GRIDS
 from benchmarks.harness.suite import Skip
 from tracking.checkout import PACKAGE
@@ -79,8 +79,8 @@ def _suite(name: str) -> Any:
 
 
 @functools.cache
-def _alternation(suite: str) -> alternate.Alternation:
-    return alternate.Alternation(GRIDS[suite])
+def _alternation(suite: str) -> measure.Alternation:
+    return measure.Alternation(GRIDS[suite])
 
 
 if __name__ == "__main__":

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.harness import cache_oracle, gradient_oracle, mods, oracle
-from benchmarks.harness.cache_cases import CacheCase
 from benchmarks.harness.cases import Case, Pass
-from benchmarks.harness.inputs import PACKING, Inputs, make_output_gradient
-from benchmarks.harness.mod_oracle import Origin
+from benchmarks.harness.cases.cache import CacheCase
+from benchmarks.harness.inputs import PACKING, Inputs, key_owners, make_output_gradient
+from benchmarks.harness.oracles import cache_oracle, gradient_oracle, oracle
+from benchmarks.harness.oracles.mod_oracle import Origin
 from benchmarks.harness.passes import make_call
 
 _CHECKED_ROWS = 64
@@ -22,7 +22,7 @@ _DROPOUT_SEED = 0
 _DEVIATIONS_OF_THE_KEPT_SHARE = 6
 
 
-class _Piece(NamedTuple):
+class _Part(NamedTuple):
     """One sequence and one KV head with its query heads: a whole problem of its own."""
 
     # Each indexes a dense or a packed tensor, and gives a batch of one.
@@ -48,10 +48,10 @@ def output_error(case: Case, variant: str, inputs: Inputs) -> float:
         return oracle.check(out, None, q, k, v, rows=checked_rows(case.seq), **options)
     _require_finite("out", out, (*q.shape[:-1], case.dim_v), oracle.result_dtype(q, options.get("out_dtype")), q.device)
     errors = []
-    for piece in _pieces(case):
-        found, tensors = piece.of_queries(out), piece.of_inputs(q, k, v)
+    for part in _parts(case):
+        found, tensors = part.of_queries(out), part.of_inputs(q, k, v)
         rows = checked_rows(found.shape[1])
-        errors.append(oracle.check(found, None, *tensors, rows=rows, **_oracle_options(case, inputs, piece)))
+        errors.append(oracle.check(found, None, *tensors, rows=rows, **_oracle_options(case, inputs, part)))
     return errors[0]
 
 
@@ -77,13 +77,13 @@ def gradient_error(case: Case, variant: str, inputs: Inputs) -> float:
         _require_finite(name, gradient, tensor.shape, tensor.dtype, tensor.device)
 
     d_out, errors = make_output_gradient(inputs), []
-    for piece in _pieces(case):
-        options = _oracle_options(case, inputs, piece)
+    for part in _parts(case):
+        options = _oracle_options(case, inputs, part)
         options.pop("out_dtype", None)  # With gradients it is that of q.
         if case.dropout_p:
-            options["keep"] = _kept_weights(case, variant, inputs, piece)
-        tensors = (*piece.of_inputs(q, k, v), piece.of_queries(d_out))
-        errors.append(gradient_oracle.check(piece.of_inputs(*gradients), *tensors, **options))
+            options["keep"] = _kept_weights(case, variant, inputs, part)
+        tensors = (*part.of_inputs(q, k, v), part.of_queries(d_out))
+        errors.append(gradient_oracle.check(part.of_inputs(*gradients), *tensors, **options))
     return errors[0]
 
 
@@ -93,39 +93,39 @@ def checked_rows(seq: int) -> Tensor:
     return torch.cat([sample, torch.tensor([0, seq - 1])]).unique()
 
 
-def _pieces(case: Case) -> list[_Piece]:
+def _parts(case: Case) -> list[_Part]:
     """The longest sequence, whose error is the steadiest and is stored, then the shortest, the first and the last."""
     lengths = case.lengths
     chosen = dict.fromkeys([lengths.index(max(lengths)), lengths.index(min(lengths)), 0, case.batch - 1])
-    return [_piece(case, index) for index in chosen]
+    return [_part(case, index) for index in chosen]
 
 
-def _piece(case: Case, index: int) -> _Piece:
+def _part(case: Case, index: int) -> _Part:
     # The first sequence has the first head, and the last the last.
     head, group = index * (case.kv_heads - 1) // max(1, case.batch - 1), case.heads // case.kv_heads
     heads, kv_heads = slice(head * group, (head + 1) * group), slice(head, head + 1)
     queries, keys = (slice(sum(each[:index]), sum(each[: index + 1])) for each in (case.lengths, case.key_lengths))
     if case.is_packed:
-        return _Piece((None, queries), (None, keys), heads, kv_heads, Origin(index, heads.start))
+        return _Part((None, queries), (None, keys), heads, kv_heads, Origin(index, heads.start))
     if case.is_one_row:
-        own = (mods.key_owners(case) == index).nonzero().flatten() if case.has_pages else keys
+        own = (key_owners(case) == index).nonzero().flatten() if case.has_pages else keys
         origin = Origin(0, heads.start, queries.start, keys.start)
-        return _Piece((slice(None), queries), (slice(None), own), heads, kv_heads, origin)
+        return _Part((slice(None), queries), (slice(None), own), heads, kv_heads, origin)
     sequence = (slice(index, index + 1), slice(None))
-    return _Piece(sequence, sequence, heads, kv_heads, Origin(index, heads.start))
+    return _Part(sequence, sequence, heads, kv_heads, Origin(index, heads.start))
 
 
-def _oracle_options(case: Case, inputs: Inputs, piece: _Piece) -> dict[str, Any]:
-    # A piece has gathered its own pages, and sees all of them.
+def _oracle_options(case: Case, inputs: Inputs, part: _Part) -> dict[str, Any]:
+    # A part has gathered its own pages, and sees all of them.
     spent = (*PACKING, "deterministic", *(["mask_mod"] if case.has_pages else []))
     return {
-        name: value[piece.heads] if name in ("alibi_slopes", "sinks") else value
+        name: value[part.heads] if name in ("alibi_slopes", "sinks") else value
         for name, value in inputs.options.items()
         if name not in spent
-    } | {"origin": piece.origin}
+    } | {"origin": part.origin}
 
 
-def _kept_weights(case: Case, variant: str, inputs: Inputs, piece: _Piece) -> Tensor:
+def _kept_weights(case: Case, variant: str, inputs: Inputs, part: _Part) -> Tensor:
     """Dropout's mask, read from outside: with the same seed and with columns of the identity for V, out is weights."""
     identity = torch.eye(case.dim_v, dtype=inputs.v.dtype, device=inputs.v.device)
     # With gradients on, as in the call that is checked, so that the same kernel runs.
@@ -136,7 +136,7 @@ def _kept_weights(case: Case, variant: str, inputs: Inputs, piece: _Piece) -> Te
         v[:, first : first + case.dim_v] = identity[: case.seq - first, None]
         torch.manual_seed(_DROPOUT_SEED)
         out = make_call(variant, Inputs(q, k, v.requires_grad_(), inputs.options), Pass.FORWARD)()
-        columns.append(piece.of_queries(out) != 0)
+        columns.append(part.of_queries(out) != 0)
     keep = torch.cat(columns, dim=3)[..., : case.seq].transpose(1, 2)
 
     p, weights = case.dropout_p, keep.shape[1] * case.visible_pairs(case.seq)

@@ -1,22 +1,24 @@
-"""The tensors and keywords of a case."""
+"""The tensors and keywords of a case. Every variant and peer gets the same mods, written as for FlexAttention."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from benchmarks.harness import mods
-from benchmarks.harness.cache_cases import CacheCase
 from benchmarks.harness.cases import AnyCase, Case
-from benchmarks.harness.dtypes import ITEMSIZE
+from benchmarks.harness.cases.cache import CacheCase
+from benchmarks.harness.cases.dtypes import ITEMSIZE
+from benchmarks.harness.cases.mods import CANVAS, PAGES, Mod
 
 # A packed case has these among its options.
 PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 MODS = ("mask_mod", "score_mod")
 # Normal values then fill most of the range of e4m3. Dividing by a power of two rounds nothing.
 _DESCALE = 1 / 32
+MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class Inputs(NamedTuple):
@@ -91,7 +93,7 @@ def _uncached(case: Case, generator: torch.Generator) -> Inputs:
     if case.out_dtype is not None:
         options["out_dtype"] = getattr(torch, case.out_dtype)
     if case.mod is not None:
-        options |= mods.keywords(case, device)
+        options |= _mod_keywords(case, device)
     if case.is_packed:
         offsets = offsets_of(case.lengths, device)
         key_offsets = offsets if case.seq_k is None else offsets_of(case.key_lengths, device)
@@ -136,3 +138,62 @@ def make_output_gradient(inputs: Inputs) -> Tensor:
     q = inputs.q
     generator = torch.Generator(q.device).manual_seed(1)
     return torch.randn((*q.shape[:-1], inputs.v.shape[-1]), generator=generator, device=q.device, dtype=q.dtype)
+
+
+def _mod_keywords(case: Case, device: torch.device) -> dict[str, Any]:
+    assert case.mod is not None
+    found: dict[str, Any] = {}
+    if case.has_documents:
+        found["mask_mod"] = document_mask(document_ids(case, device))
+    elif case.has_pages:
+        ids, owners = document_ids(case, device), key_owners(case).to(device)
+        found["mask_mod"] = lambda b, h, q_idx, kv_idx: ids[q_idx] == owners[kv_idx]
+    elif case.mod.mask is not None:
+        found["mask_mod"] = _mask(case.mod)
+    if case.mod.score is not None:
+        found["score_mod"] = _score(case.mod, case.heads)
+    return found
+
+
+def document_ids(case: Case, device: torch.device) -> Tensor:
+    return torch.repeat_interleave(torch.tensor(case.lengths)).to(device, torch.int32)
+
+
+def key_owners(case: Case) -> Tensor:
+    """The sequence that each key of the row belongs to, when whole pages are shuffled."""
+    pages = document_ids(case, torch.device("cpu")).view(-1, PAGES.size)
+    return pages[torch.randperm(len(pages), generator=torch.Generator().manual_seed(0))].flatten()
+
+
+def document_mask(ids: Tensor) -> MaskMod:
+    return lambda b, h, q_idx, kv_idx: (ids[q_idx] == ids[kv_idx]) & (q_idx >= kv_idx)
+
+
+def _mask(mod: Mod) -> MaskMod:
+    size = mod.size
+
+    def natten(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        reach = size // 2
+        row = (q_idx // CANVAS).clamp(reach, CANVAS - 1 - reach)
+        column = (q_idx % CANVAS).clamp(reach, CANVAS - 1 - reach)
+        return ((row - kv_idx // CANVAS).abs() <= reach) & ((column - kv_idx % CANVAS).abs() <= reach)
+
+    masks: dict[str | None, MaskMod] = {
+        "causal": lambda b, h, q_idx, kv_idx: q_idx >= kv_idx,
+        "window": lambda b, h, q_idx, kv_idx: (q_idx >= kv_idx) & (q_idx - kv_idx <= size),
+        "prefix": lambda b, h, q_idx, kv_idx: (kv_idx < size) | (q_idx >= kv_idx),
+        "natten": natten,
+    }
+    return masks[mod.mask]
+
+
+def _score(mod: Mod, heads: int) -> ScoreMod:
+    cap = mod.size
+    scores: dict[str | None, ScoreMod] = {
+        "noop": lambda score, b, h, q_idx, kv_idx: score,
+        "rel": lambda score, b, h, q_idx, kv_idx: score + (q_idx - kv_idx),
+        "head_bias": lambda score, b, h, q_idx, kv_idx: score + 2 * h,
+        "alibi": lambda score, b, h, q_idx, kv_idx: score + (kv_idx - q_idx) * torch.exp2(-8.0 * (h + 1) / heads),
+        "softcap": lambda score, b, h, q_idx, kv_idx: cap * torch.tanh(score / cap),
+    }
+    return scores[mod.score]

@@ -7,17 +7,19 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.harness import cache_peers, checks, peers, timer
-from benchmarks.harness.cache_cases import CacheCase
-from benchmarks.harness.cases import AnyCase, Case, Pass
+from benchmarks.harness import checks, measure, peers, timer
+from benchmarks.harness.cases import AnyCase, Case, Pass, case_named
+from benchmarks.harness.cases.cache import CacheCase
 from benchmarks.harness.inputs import MODS, PACKING, Inputs, make_inputs
 from benchmarks.harness.passes import make_call
+from benchmarks.harness.peers import cache as cache_peers
+from benchmarks.harness.sets import Grid
 from benchmarks.harness.suite import Skip
 
 _REFERENCE_OPTIONS = ("causal", "dropout_p", "cache_seqlens", *PACKING)
 
 
-class Trial(NamedTuple):
+class Checked(NamedTuple):
     error: float  # relative L2, against float64
     peak_bytes: int | None  # allocated during a call, its results included; None on the CPU
 
@@ -25,8 +27,8 @@ class Trial(NamedTuple):
 class Timing(NamedTuple):
     seconds: list[float]
     reference_seconds: list[float] | None  # of the same rounds; None where the reference cannot run
-    # What the case's FLOPs would take at the rate of its twin, in the same rounds; None where it has no twin.
-    twin_seconds: list[float] | None
+    # What the case's FLOPs would take at the rate of its baseline, in the same rounds; None where it has no baseline.
+    baseline_seconds: list[float] | None
     copy_seconds: list[float] | None  # of a copy that moves as many bytes, where the case asks for one
 
     def ratios(self) -> list[float]:
@@ -34,9 +36,9 @@ class Timing(NamedTuple):
             raise Skip("the reference cannot run this case")
         return self._over(self.reference_seconds)
 
-    def twin_ratios(self) -> list[float]:
-        assert self.twin_seconds is not None
-        return self._over(self.twin_seconds)
+    def baseline_ratios(self) -> list[float]:
+        assert self.baseline_seconds is not None
+        return self._over(self.baseline_seconds)
 
     def copy_ratios(self) -> list[float]:
         assert self.copy_seconds is not None
@@ -52,42 +54,42 @@ def prepare(case: AnyCase, variant: str, device: str, pass_: Pass) -> None:
         return
     # What does not fit beside the other processes is tried again when they are idle.
     with contextlib.suppress(torch.OutOfMemoryError):
-        trial(case, variant, device, pass_)
+        checked(case, variant, device, pass_)
 
 
 @functools.cache
-def trial(case: AnyCase, variant: str, device: str, pass_: Pass) -> Trial:
+def checked(case: AnyCase, variant: str, device: str, pass_: Pass) -> Checked:
     """Runs the call and checks its result. Raises AssertionError if that is wrong."""
     has_gradients = pass_ is not Pass.FORWARD
     error = _error(case, variant, device, has_gradients)
-    # After the case itself: by now another worker may have left the twin's kernels in the compiler's cache.
-    if case.twin:
-        _error(case.twin, variant, device, has_gradients)
+    # After the case itself: by now another worker may have left the baseline's kernels in the compiler's cache.
+    if case.baseline:
+        _error(case.baseline, variant, device, has_gradients)
     inputs_of = _shared_inputs(device)
     # The reference builds its plan for this shape now, rather than while the machine is kept idle for it.
     _reference(case, inputs_of(case.for_reference), pass_)
-    return Trial(error, peak_bytes(make_call(variant, inputs_of(case), pass_)) if device == "cuda" else None)
+    return Checked(error, peak_bytes(make_call(variant, inputs_of(case), pass_)) if device == "cuda" else None)
 
 
 @functools.cache
 def timing(case: AnyCase, variant: str, device: str, pass_: Pass) -> Timing:
-    trial(case, variant, device, pass_)  # A wrong result is never a time.
+    checked(case, variant, device, pass_)  # A wrong result is never a time.
     inputs_of = _shared_inputs(device)
     calls = {"measured": make_call(variant, inputs_of(case), pass_)}
     if reference := _reference(case, inputs_of(case.for_reference), pass_):
         calls["reference"] = reference
-    if twin := case.twin:
-        calls["twin"] = make_call(variant, inputs_of(twin), pass_)
+    if baseline := case.baseline:
+        calls["baseline"] = make_call(variant, inputs_of(baseline), pass_)
     if isinstance(case, CacheCase) and case.beside_copy:
         calls["copy"] = _copy(case.bytes_moved, device)
     clean_l2 = isinstance(case, CacheCase)
     samples = timer.side_by_side(calls, device=device, head_start=_head_start(pass_), clean_l2=clean_l2)
-    twin_seconds = [seconds * case.flops / twin.flops for seconds in samples["twin"]] if twin else None
-    return Timing(samples["measured"], samples.get("reference"), twin_seconds, samples.get("copy"))
+    baseline_seconds = [seconds * case.flops / baseline.flops for seconds in samples["baseline"]] if baseline else None
+    return Timing(samples["measured"], samples.get("reference"), baseline_seconds, samples.get("copy"))
 
 
 def check_alone(case: AnyCase, variant: str, device: str, pass_: Pass) -> None:
-    """As `prepare`, for a call that is timed with no reference or twin beside it."""
+    """As `prepare`, for a call that is timed with no reference or baseline beside it."""
     if device == "cuda" and _fills_the_card(case, variant):
         return
     with contextlib.suppress(torch.OutOfMemoryError):
@@ -120,7 +122,7 @@ def _inputs(case: AnyCase, device: str) -> Inputs:
 
 
 def _shared_inputs(device: str) -> Callable[[AnyCase], Inputs]:
-    """A case, its twin and what the reference runs are often one, and may take gigabytes."""
+    """A case, its baseline and what the reference runs are often one, and may take gigabytes."""
     return functools.cache(lambda case: _inputs(case, device))
 
 
@@ -177,3 +179,24 @@ def _fills_the_card(case: AnyCase, variant: str) -> bool:
     keys = sum(case.key_lengths) if case.is_one_row else max(case.key_lengths)
     scores_bytes = 4 * case.batch * case.heads * case.seq * keys
     return scores_bytes > torch.cuda.get_device_properties(0).total_memory / 64
+
+
+class Alternation:
+    """The steps of one point of a timed suite, in the order in which the gate asks for them."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+
+    def check(self, case: str, variant: str) -> None:
+        measure.check_alone(case_named(case), variant, self._grid.device, self._grid.pass_)
+
+    def hold(self, case: str, variant: str) -> int:
+        """Returns the number of calls that it would put in a burst."""
+        self._held = measure.warm_call(case_named(case), variant, self._grid.device, self._grid.pass_)
+        return self._held.count
+
+    def burst(self, case: str, variant: str, count: int) -> float:
+        return self._held.sample(count)
+
+    def release(self, case: str, variant: str) -> None:
+        del self._held

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.harness import cache_peers, peers, subject
+from benchmarks.harness import peers, subject
 from benchmarks.harness.cases import Pass
 from benchmarks.harness.inputs import Inputs, make_output_gradient
+from benchmarks.harness.peers import cache as cache_peers
 
 
 def make_call(variant: str, inputs: Inputs, pass_: Pass) -> Callable[[], Any]:

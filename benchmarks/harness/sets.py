@@ -3,20 +3,80 @@
 A suite's axes are the same on every machine and commit, or asv would drop stored results from the site.
 """
 
+import itertools
 import os
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
-from benchmarks.harness import cache_cases, cases
-from benchmarks.harness.cases import Pass
-from benchmarks.harness.full_set import FULL_GRIDS
-from benchmarks.harness.grid import DEFAULT as DEFAULT
-from benchmarks.harness.grid import Grid as Grid
-from benchmarks.harness.grid import Point as Point
-from benchmarks.harness.grid import cross
-from benchmarks.harness.limit_cases import LIMITS
+from benchmarks.harness import cases
+from benchmarks.harness.cases import Pass, case_named
+from benchmarks.harness.cases import cache as cache_cases
+from benchmarks.harness.cases import prefill as prefill_cases
+from benchmarks.harness.cases.cache import CacheCase
+from benchmarks.harness.cases.dtypes import ITEMSIZE
+from benchmarks.harness.cases.limits import LIMITS
 
+# On the axis of variants, this stands for `variant=None`.
+DEFAULT = "default"
+
+Point = tuple[str, str]  # case, variant
+_WITH_CUDNN = (DEFAULT, "cudnn")
+_WITH_FA4 = (*_WITH_CUDNN, "fa4")
 SET_VARIABLE = "ATTNKERN_BENCH_SET"
 SET_NAMES = ("default", "large", "full")
+_MODULES = {Pass.FORWARD: "forward", Pass.BACKWARD: "backward", Pass.BOTH: "training"}
+
+
+@dataclass(frozen=True)
+class Grid:
+    device: str  # "cuda" runs where there is a GPU, and "cpu" where there is none
+    cases: tuple[str, ...]
+    variants: tuple[str, ...]
+    default: frozenset[Point] = frozenset()
+    # `full` holds every point, and `large` all but these.
+    only_full: frozenset[Point] = frozenset()
+    pass_: Pass = Pass.FORWARD
+
+    @property
+    def axes(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        return self.cases, self.variants
+
+    def points(self, set_name: str, device: str) -> frozenset[Point]:
+        if device != self.device:
+            return frozenset()
+        if set_name == "default":
+            return self.default
+        return cross(*self.axes) - (self.only_full if set_name == "large" else frozenset())
+
+
+def cross(case_names: Iterable[str], variants: Iterable[str]) -> frozenset[Point]:
+    return frozenset(itertools.product(case_names, variants))
+
+
+def _grid(case_names: Iterable[str], variants: tuple[str, ...], pass_: Pass = Pass.FORWARD) -> Grid:
+    names = tuple(case_names)
+    return Grid(device="cuda", cases=names, variants=variants, only_full=cross(names, variants), pass_=pass_)
+
+
+FULL_GRIDS = {
+    "forward.SplitKvGpu": _grid(cases.HEADLINE | cases.FLASH, ("split_kv",)),
+    "prefill.OddGpu": _grid(prefill_cases.ODD_LENGTHS, _WITH_CUDNN),
+    "prefill.ConstantForwardGpu": _grid(prefill_cases.CONSTANT, _WITH_FA4),
+    "prefill.ConstantBackwardGpu": _grid(prefill_cases.CONSTANT, _WITH_FA4, Pass.BACKWARD),
+    "prefill.LlmForwardGpu": _grid(prefill_cases.LLM, _WITH_CUDNN),
+    "prefill.LlmBackwardGpu": _grid(prefill_cases.LLM, _WITH_CUDNN, Pass.BACKWARD),
+    "prefill.ModelsForwardGpu": _grid(prefill_cases.MODELS, _WITH_FA4),
+    "prefill.ModelsBackwardGpu": _grid(prefill_cases.MODELS, _WITH_FA4, Pass.BACKWARD),
+    "prefill.BetweenForwardGpu": _grid(prefill_cases.BETWEEN, _WITH_FA4),
+    "prefill.BetweenBackwardGpu": _grid(prefill_cases.BETWEEN, _WITH_FA4, Pass.BACKWARD),
+    "prefill.DtypesGpu": _grid(prefill_cases.TABLE, _WITH_CUDNN),
+    "prefill.DiffusionGpu": _grid(prefill_cases.DIFFUSION, _WITH_CUDNN),
+    "packed.Fp16ForwardGpu": _grid(prefill_cases.FP16_PACKED, _WITH_CUDNN),
+    "packed.Fp16BackwardGpu": _grid(prefill_cases.FP16_PACKED, _WITH_CUDNN, Pass.BACKWARD),
+    "append.Fp16Gpu": _grid(cache_cases.FP16_APPEND, _WITH_CUDNN),
+    "decode.Fp16Gpu": _grid(cache_cases.FP16_DECODE, _WITH_CUDNN),
+    "mods.PagedBackwardGpu": _grid(prefill_cases.PAGE_MASK, (DEFAULT,), Pass.BACKWARD),
+}
 
 
 def chosen_set() -> str:
@@ -106,7 +166,7 @@ PACKED_FORWARD_CPU = Grid(
     default=cross(["small-packed-cv2"], ["torch"]),
 )
 
-# The packed `cudnn` only skips here: see `peers.py`.
+# The packed `cudnn` only skips here: see `peers/`.
 PACKED_BACKWARD_GPU = replace(PACKED_FORWARD_GPU, pass_=Pass.BACKWARD, only_full=cross(cases.PACKED, ["cudnn"]))
 PACKED_BACKWARD_CPU = replace(PACKED_FORWARD_CPU, pass_=Pass.BACKWARD)
 
@@ -276,3 +336,23 @@ GRIDS = {
     "limits.Cpu": LIMITS_CPU,
     **FULL_GRIDS,
 }
+
+
+def suite_for(case_name: str, pass_: Pass, device: str) -> str:
+    """As in "forward.Gpu". Raises ValueError, with the reason, for a bad name or a pass that the case lacks.
+
+    The suite takes any variant or peer, and the case need not be on its axes. It has the readings of every
+    timed suite: seconds, the ratio to the case's reference, error and, on a GPU, peak memory.
+    """
+    case, kind = case_named(case_name), "Gpu" if device == "cuda" else "Cpu"
+    if isinstance(case, CacheCase):
+        if pass_ is not Pass.FORWARD:
+            raise ValueError(f"{case_name} has only a forward pass: a call on a cache has no gradients")
+        return f"decode.{kind}" if case.is_limited_by_memory else f"append.{kind}"
+    if pass_ is Pass.FORWARD and case.dropout_p:
+        raise ValueError(f"{case_name} is timed only with gradients, whose check reads dropout's mask")
+    if pass_ is not Pass.FORWARD and ITEMSIZE[case.dtype] == 1:
+        raise ValueError(f"{case_name} has only a forward pass: fp8 has no gradients")
+    if pass_ is not Pass.FORWARD and case.out_dtype not in (None, case.dtype):
+        raise ValueError(f"{case_name} is timed only forward, since its output has another dtype")
+    return f"{_MODULES[pass_]}.{kind}"

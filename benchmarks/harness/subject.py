@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from benchmarks.harness.cases import Pass
-from benchmarks.harness.compiling import allow_retained_graphs, forbid_eager_fallback
 from benchmarks.harness.inputs import Inputs
+from benchmarks.harness.peers.compiled_flex import allow_retained_graphs, forbid_eager_fallback
 from benchmarks.harness.sets import DEFAULT
 from benchmarks.harness.suite import Skip
 

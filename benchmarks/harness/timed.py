@@ -20,8 +20,8 @@ class Timed(abc.ABC):
     def prepare(self, case: str, variant: str) -> None:
         measure.prepare(case_named(case), variant, self.grid.device, self.grid.pass_)
 
-    def trial(self, case: str, variant: str) -> measure.Trial:
-        return measure.trial(case_named(case), variant, self.grid.device, self.grid.pass_)
+    def checked(self, case: str, variant: str) -> measure.Checked:
+        return measure.checked(case_named(case), variant, self.grid.device, self.grid.pass_)
 
     def timing(self, case: str, variant: str) -> measure.Timing:
         return measure.timing(case_named(case), variant, self.grid.device, self.grid.pass_)
@@ -32,7 +32,7 @@ class Timed(abc.ABC):
 
     @unit("relative error")
     def track_error(self, case: str, variant: str) -> float:
-        return self.trial(case, variant).error
+        return self.checked(case, variant).error
 
 
 class OnGpu(Timed):
@@ -44,7 +44,7 @@ class OnGpu(Timed):
 
     @unit("bytes")
     def track_peak_memory(self, case: str, variant: str) -> int | None:
-        return self.trial(case, variant).peak_bytes
+        return self.checked(case, variant).peak_bytes
 
 
 class OnCpu(Timed):

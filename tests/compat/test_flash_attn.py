@@ -9,7 +9,7 @@ import torch
 
 import attnkern
 from attnkern.compat import flash_attn as fa2
-from benchmarks.harness import cache_oracle, oracle
+from benchmarks.harness.oracles import cache_oracle, oracle
 from tests.compat.flash_calls import FlashCached, keywords, train_and_check, with_negative_infinity
 from tests.support.cases import Case, assert_identical
 from tests.support.machine import DEVICE, OTHER_HALF

@@ -9,7 +9,7 @@ import torch
 import attnkern
 from attnkern.compat import flash_attn as fa2
 from attnkern.compat import flash_attn_3 as fa3
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 from tests.compat.flash_calls import FlashCached, chunk_mask, keywords, train_and_check, with_negative_infinity
 from tests.support.cases import Case, assert_identical
 from tests.support.formats import E4M3, Mixed

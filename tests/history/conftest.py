@@ -85,7 +85,7 @@ def afresh():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
-    for cached in (measure.timing, measure.trial, measure._error):
+    for cached in (measure.timing, measure.checked, measure._error):
         cached.cache_clear()
 
 

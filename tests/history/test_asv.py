@@ -127,7 +127,7 @@ def test_a_damaged_file_is_set_aside_and_new_cases_join_old_results(scratch):
     path = scratch.result_file(commit)
     before = read(path, SECONDS)
 
-    cases = scratch.path / "benchmarks/harness/cases.py"
+    cases = scratch.path / "benchmarks/harness/cases/__init__.py"
     cases.write_text(cases.read_text().replace("SMALL = {", 'SMALL = {"added": shape(1, 1, 64, 64),'))
     scratch.asv(
         "run",

@@ -7,10 +7,11 @@ import types
 import pytest
 import torch
 
-from benchmarks.harness import checks, measure, oracle, peers, sets, timer
+from benchmarks.harness import checks, measure, peers, sets, timer
 from benchmarks.harness.cases import CASES, Pass, shape
+from benchmarks.harness.cases.limits import LIMITS
 from benchmarks.harness.inputs import make_inputs
-from benchmarks.harness.limit_cases import LIMITS
+from benchmarks.harness.oracles import oracle
 from benchmarks.harness.suite import Skip
 
 
@@ -95,7 +96,7 @@ def test_the_gpu_timer_rotates_and_keeps_the_flush_and_the_wait_out_of_its_sampl
 @pytest.mark.parametrize("pass_", Pass)
 def test_the_gpu_reference_is_checked_weighed_and_timed(pass_):
     case = CASES["gqa-1024"]
-    error, peak_bytes = measure.trial(case, "cudnn", "cuda", pass_)
+    error, peak_bytes = measure.checked(case, "cudnn", "cuda", pass_)
     assert 0 < error < 0.01
     assert peak_bytes >= 2 * case.batch * case.seq * case.heads * case.dim_v
     assert len(measure.timing(case, "cudnn", "cuda", pass_).ratios()) == 10

@@ -10,10 +10,12 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
-from benchmarks.harness import block_lists, checks, flex_peer, measure, peers, subject, timer
+from benchmarks import mods as mod_suites
+from benchmarks.harness import checks, measure, peers, subject, timer
 from benchmarks.harness.cases import CASES, Pass, shape
+from benchmarks.harness.cases.mods import CUSTOM_MASKS, FLEX_MODS, PAGES
 from benchmarks.harness.inputs import make_inputs
-from benchmarks.harness.mod_cases import CUSTOM_MASKS, FLEX_MODS, PAGES
+from benchmarks.harness.peers import compiled_flex
 from benchmarks.harness.suite import Skip
 from tests.support.machine import ON_GPU
 
@@ -49,7 +51,7 @@ def test_the_longest_document_mask_spans_131072_tokens():
 @pytest.mark.parametrize("pass_", [Pass.FORWARD, Pass.BACKWARD])
 @pytest.mark.parametrize("name", MODS)
 def test_each_mod_is_checked(name, pass_):
-    assert 0 < measure.trial(small(name), "torch", "cpu", pass_).error < 0.02
+    assert 0 < measure.checked(small(name), "torch", "cpu", pass_).error < 0.02
 
 
 @pytest.mark.parametrize(("name", "dropped"), [("document", "mask_mod"), ("alibi", "score_mod")])
@@ -71,45 +73,45 @@ def test_pages_behind_a_mask_are_shuffled_counted_and_checked(monkeypatch):
     assert case.flops == 2 * case.heads * int(seen.sum()) * 32
     owners = seen[::128, ::64].int().argmax(0).tolist()
     assert owners != sorted(owners) == [0, 0, 1, 1, 2, 2]
-    assert 0 < measure.trial(case, "torch", "cpu", Pass.BACKWARD).error < 0.02
+    assert 0 < measure.checked(case, "torch", "cpu", Pass.BACKWARD).error < 0.02
 
     in_order = {"mask_mod": lambda b, h, q_idx, kv_idx: q_idx // 128 == kv_idx // 128}
     monkeypatch.setitem(
         peers.PEERS, "faulty", lambda given: subject.attention("torch", given._replace(options=in_order))
     )
     with pytest.raises(AssertionError, match=r"\[batch"):
-        measure.trial(case, "faulty", "cpu", Pass.BACKWARD)
+        measure.checked(case, "faulty", "cpu", Pass.BACKWARD)
 
 
 def test_causal_as_a_mod_is_timed_beside_the_option_alone(monkeypatch):
-    case, seconds = replace(small("causal"), beside_built_in=True), {"measured": [6.0], "twin": [4.0]}
+    case, seconds = replace(small("causal"), beside_built_in=True), {"measured": [6.0], "baseline": [4.0]}
     monkeypatch.setattr(timer, "side_by_side", lambda calls, **_: {name: seconds[name] for name in calls})
-    assert measure.timing(case, "torch", "cpu", Pass.FORWARD).twin_ratios() == [1.5]
-    assert CASES["causal-mod-4096"].twin == CASES["headline-4096"]
+    assert measure.timing(case, "torch", "cpu", Pass.FORWARD).baseline_ratios() == [1.5]
+    assert CASES["causal-mod-4096"].baseline == CASES["headline-4096"]
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize("name", ["document", "alibi", "rel"])
 def test_flex_computes_the_same_function(monkeypatch, name):
-    monkeypatch.setattr(flex_peer, "compiled", lambda function: function)
-    monkeypatch.setattr(flex_peer, "allow_retained_graphs", lambda: None)
+    monkeypatch.setattr(compiled_flex, "compiled", lambda function: function)
+    monkeypatch.setattr(compiled_flex, "allow_retained_graphs", lambda: None)
     assert checks.output_error(small(name), "flex", make_inputs(small(name), "cpu")) < 0.01
 
 
 def test_flex_gets_the_lists_that_pytorch_would_build_at_once(monkeypatch):
-    monkeypatch.setattr(flex_peer, "_PAIRS_AT_ONCE", 256 * 900)
+    monkeypatch.setattr(compiled_flex, "_PAIRS_AT_ONCE", 256 * 900)
     mask_mod = make_inputs(small("document", 225), "cpu").options["mask_mod"]
-    built, expected = flex_peer.block_mask(mask_mod, 900, "cpu"), create_block_mask(mask_mod, 1, 1, 900, 900, "cpu")
+    built, expected = compiled_flex.block_mask(mask_mod, 900, "cpu"), create_block_mask(mask_mod, 1, 1, 900, 900, "cpu")
     assert expected.full_kv_num_blocks.any()
     for ours, theirs in zip(built.as_tuple(), expected.as_tuple(), strict=True):
         assert torch.equal(ours, theirs) if torch.is_tensor(ours) else ours == theirs
 
 
 def test_building_is_the_difference_that_a_changed_mask_makes(monkeypatch):
-    monkeypatch.setattr(flex_peer, "compiled", lambda function: function)
+    monkeypatch.setattr(compiled_flex, "compiled", lambda function: function)
     seconds = {"changed": [7.0], "unchanged": [4.0], "reference": [6.0]}
     monkeypatch.setattr(timer, "side_by_side", lambda calls, **_: {name: seconds[name] for name in calls})
-    timing = block_lists.timing(small("document"), "torch", "cpu")
+    timing = mod_suites.build_timing(small("document"), "torch", "cpu")
     assert (timing.seconds, timing.ratios()) == ([3.0], [0.5])
 
 
@@ -118,7 +120,7 @@ def test_building_is_the_difference_that_a_changed_mask_makes(monkeypatch):
 def test_only_the_changed_step_lists_its_blocks_again(name, no_block_lists):
     from attnkern.triton.mods import cache
 
-    calls = block_lists._calls(small(name), "triton", "cpu")
+    calls = mod_suites._calls(small(name), "triton", "cpu")
     calls["unchanged"]()
     for step, expected in (("changed", True), ("unchanged", False), ("changed", True)):
         calls[step]()
@@ -130,11 +132,11 @@ def test_only_the_changed_step_lists_its_blocks_again(name, no_block_lists):
 
 @pytest.mark.parametrize("case", [small("causal", 25), small("document", 23)], ids=["sequence", "row of documents"])
 def test_a_long_mask_is_built_with_no_reference(monkeypatch, case):
-    monkeypatch.setattr(flex_peer, "compiled", lambda _: pytest.fail("it was compiled"))
-    monkeypatch.setattr(block_lists, "_LONGEST_WITH_REFERENCE", 24)
+    monkeypatch.setattr(compiled_flex, "compiled", lambda _: pytest.fail("it was compiled"))
+    monkeypatch.setattr(mod_suites, "_LONGEST_WITH_REFERENCE", 24)
     seconds = {"changed": [7.0], "unchanged": [4.0]}
     monkeypatch.setattr(timer, "side_by_side", lambda calls, **_: {name: seconds[name] for name in calls})
-    timing = block_lists.timing(case, "torch", "cpu")
+    timing = mod_suites.build_timing(case, "torch", "cpu")
     assert timing.seconds == [3.0]
     with pytest.raises(Skip, match="reference"):
         timing.ratios()
@@ -146,12 +148,12 @@ def test_a_commit_from_before_mods_skips_and_compiles_nothing(monkeypatch):
 
     package = types.SimpleNamespace(attention=attention, variants=lambda: ("torch",), Unsupported=Exception)
     monkeypatch.setitem(sys.modules, "attnkern", package)
-    monkeypatch.setattr(flex_peer, "compiled", lambda _: pytest.fail("it was compiled"))
+    monkeypatch.setattr(compiled_flex, "compiled", lambda _: pytest.fail("it was compiled"))
     for name, option in (("causal", "mask_mod"), ("rel", "score_mod")):
         with pytest.raises(Skip, match=f"no option '{option}'"):
             measure.prepare(small(name), "default", "cpu", Pass.BACKWARD)
     with pytest.raises(Skip, match="no option 'mask_mod'"):
-        block_lists.prepare(small("causal"), "default", "cpu")
+        mod_suites.prepare_build(small("causal"), "default", "cpu")
 
 
 def test_speeds_against_one_peer_and_amounts_are_printed(tmp_path):

@@ -10,9 +10,10 @@ import zlib
 import pytest
 import torch
 
-from benchmarks.harness import measure, oracle, peers, subject, timer
+from benchmarks.harness import measure, peers, subject, timer
 from benchmarks.harness.cases import PACKED, Pass, shape
 from benchmarks.harness.inputs import make_inputs
+from benchmarks.harness.oracles import oracle
 from benchmarks.harness.passes import make_call
 from benchmarks.harness.suite import Skip
 
@@ -44,7 +45,7 @@ def with_gradient_of_k(spoil):
 @pytest.mark.parametrize("case", PACKED.values(), ids=PACKED)
 def test_documents_reach_their_variation_and_have_the_tokens_of_the_dense_batch(case):
     assert (len(case.lengths), sum(case.lengths)) == (256, 289_024)
-    assert sum(case.twin.lengths) == 289_024 and len(set(case.twin.lengths)) == 1
+    assert sum(case.baseline.lengths) == 289_024 and len(set(case.baseline.lengths)) == 1
     assert min(case.lengths) >= 1
     assert statistics.pstdev(case.lengths) / statistics.fmean(case.lengths) == pytest.approx(case.variation, rel=1e-3)
 
@@ -72,7 +73,7 @@ def test_packed_flops_count_the_pairs_that_the_oracle_lets_through(causal, left)
 @pytest.mark.parametrize("variant", ["torch", "sdpa"])
 @pytest.mark.parametrize("case", [DENSE, DOCUMENTS], ids=["dense", "packed"])
 def test_each_pass_is_checked_and_timed(case, variant, pass_):
-    assert 0 < measure.trial(case, variant, "cpu", pass_).error < 0.01
+    assert 0 < measure.checked(case, variant, "cpu", pass_).error < 0.01
     assert len(measure.timing(case, variant, "cpu", pass_).ratios()) == 10
 
 
@@ -85,7 +86,7 @@ def test_each_pass_is_checked_and_timed(case, variant, pass_):
 )
 def test_variants_and_peers_agree_on_unusual_shapes(case, variant, pass_):
     # One key's weight has no gradient, so dq and dk are all rounding.
-    assert measure.trial(case, variant, "cpu", pass_).error < (1 if case.seq == 1 else 0.01)
+    assert measure.checked(case, variant, "cpu", pass_).error < (1 if case.seq == 1 else 0.01)
 
 
 @pytest.mark.parametrize("case", [MORE_KEYS, MORE_KEYS_PACKED], ids=["dense", "packed"])
@@ -162,7 +163,7 @@ def test_a_backward_pass_that_flash_attention_4_refuses_is_a_skip(monkeypatch):
     "options", [{"left": 7}, {"softcap": 2.0}, {"alibi": True}, {"dim_v": 24}, {"dropout_p": 0.25}], ids=str
 )
 def test_the_checked_pieces_keep_the_options(options):
-    assert 0 < measure.trial(dataclasses.replace(DENSE, **options), "torch", "cpu", Pass.BACKWARD).error < 0.01
+    assert 0 < measure.checked(dataclasses.replace(DENSE, **options), "torch", "cpu", Pass.BACKWARD).error < 0.01
 
 
 @pytest.mark.parametrize(("pass_", "forwards"), [(Pass.BACKWARD, 1), (Pass.BOTH, 3)])
@@ -175,12 +176,12 @@ def test_only_a_training_call_repeats_the_forward_pass(monkeypatch, pass_, forwa
 
 
 @pytest.mark.parametrize("case", [DOCUMENTS, DETERMINISTIC], ids=["packed", "deterministic"])
-def test_a_twin_is_timed_in_the_same_rounds_and_compared_per_flop(monkeypatch, case):
-    seconds = {"measured": [6.0], "reference": [3.0], "twin": [4.0]}
+def test_a_baseline_is_timed_in_the_same_rounds_and_compared_per_flop(monkeypatch, case):
+    seconds = {"measured": [6.0], "reference": [3.0], "baseline": [4.0]}
     monkeypatch.setattr(timer, "side_by_side", lambda calls, **_: {name: seconds[name] for name in calls})
     timing = measure.timing(case, "torch", "cpu", Pass.BACKWARD)
     assert timing.ratios() == [2.0]
-    assert timing.twin_ratios() == pytest.approx([(6 / case.flops) / (4 / case.twin.flops)])
+    assert timing.baseline_ratios() == pytest.approx([(6 / case.flops) / (4 / case.baseline.flops)])
 
 
 @pytest.mark.parametrize("pass_", [Pass.BACKWARD, Pass.BOTH])
@@ -245,12 +246,12 @@ def test_a_commit_from_before_training_skips(monkeypatch):
 @pytest.mark.parametrize("peer", ["cudnn", "fa2"])
 def test_gpu_peers_align_a_mask_bottom_right(peer, pass_):
     case = dataclasses.replace(shape(2, 8, 256, 128), kv_heads=2, seq_k=512)
-    assert 0 < measure.trial(case, peer, "cuda", pass_).error < 0.01
+    assert 0 < measure.checked(case, peer, "cuda", pass_).error < 0.01
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("pass_", [Pass.FORWARD, Pass.BACKWARD])
 def test_the_packed_gpu_reference_is_checked_and_timed(pass_):
     case = dataclasses.replace(shape(16, 2, 256, 64), variation=2.0)
-    assert 0 < measure.trial(case, "fa2", "cuda", pass_).error < 0.01
-    assert len(measure.timing(case, "fa2", "cuda", pass_).twin_ratios()) == 10
+    assert 0 < measure.checked(case, "fa2", "cuda", pass_).error < 0.01
+    assert len(measure.timing(case, "fa2", "cuda", pass_).baseline_ratios()) == 10

@@ -10,11 +10,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.harness import cache_cases, cache_peers, cases, checks, measure, peers, subject, timer
-from benchmarks.harness.cache_cases import E4M3, E5M2, CacheCase
+from benchmarks.harness import cases, checks, measure, peers, subject, timer
 from benchmarks.harness.cases import CASES, Pass, shape
+from benchmarks.harness.cases import cache as cache_cases
+from benchmarks.harness.cases.cache import E4M3, E5M2, CacheCase
 from benchmarks.harness.inputs import make_inputs
 from benchmarks.harness.passes import make_call
+from benchmarks.harness.peers import cache as cache_peers
 from benchmarks.harness.suite import Skip
 
 DECODE = CacheCase(queries=(1, 1, 1), keys=(40, 40, 40), heads=4, kv_heads=2, dim=16, dim_v=16)
@@ -103,7 +105,7 @@ def test_no_two_cases_share_a_name():
 
 @each(CONTIGUOUS | PAGED | OURS_ONLY)
 def test_the_default_choice_is_checked_and_timed_beside_the_reference(case):
-    assert 0 < measure.trial(case, "default", "cpu", Pass.FORWARD).error < 0.03
+    assert 0 < measure.checked(case, "default", "cpu", Pass.FORWARD).error < 0.03
     assert len(measure.timing(case, "default", "cpu", Pass.FORWARD).ratios()) == 10
 
 
@@ -112,35 +114,35 @@ def test_the_default_choice_is_checked_and_timed_beside_the_reference(case):
 )
 def test_another_dtype_is_checked_and_timed_beside_bf16(dtype, out_dtype):
     case = replace(shape(1, 2, 24, 16), dtype=dtype, out_dtype=out_dtype)
-    assert case.twin == shape(1, 2, 24, 16)
-    assert 0 < measure.trial(case, "torch", "cpu", Pass.FORWARD).error < 0.1
+    assert case.baseline == shape(1, 2, 24, 16)
+    assert 0 < measure.checked(case, "torch", "cpu", Pass.FORWARD).error < 0.1
     timing = measure.timing(case, "torch", "cpu", Pass.FORWARD)
-    assert len(timing.ratios()) == len(timing.twin_ratios()) == 10
+    assert len(timing.ratios()) == len(timing.baseline_ratios()) == 10
 
 
 @pytest.mark.parametrize("name", ["e4m3-out=e4m3", "e5m2-out=fp32-k50", "fp16-out=fp32"])
 def test_another_dtype_is_checked_when_packed(monkeypatch, name):
     case = cases.case_named(f"b4-h4-kv2-s20-d16-causal-cv0.5-{name}")
-    assert 0 < measure.trial(case, "torch", "cpu", Pass.FORWARD).error < 0.1
+    assert 0 < measure.checked(case, "torch", "cpu", Pass.FORWARD).error < 0.1
 
     def unmasked(inputs):
         return subject.attention("torch", inputs._replace(options=inputs.options | {"causal": False}))
 
     monkeypatch.setitem(peers.PEERS, "faulty", unmasked)
     with pytest.raises(AssertionError, match=r"out\[batch"):
-        measure.trial(case, "faulty", "cpu", Pass.FORWARD)
+        measure.checked(case, "faulty", "cpu", Pass.FORWARD)
 
 
 def test_an_fp16_cache_is_timed_beside_the_reference_in_fp16():
     case = CASES["fp16-decode-32on8-b16-1088"]
-    assert (case.twin, case.for_reference) == (None, case)
+    assert (case.baseline, case.for_reference) == (None, case)
 
 
-def test_a_twin_differs_in_one_thing():
-    assert CASES["page16-decode-32on8-b16-4096"].twin == CASES["decode-32on8-b16-4096"]
-    assert CASES["fp8kv-decode-32on8-b16-4096"].twin == CASES["decode-32on8-b16-4096"]
-    assert CASES["fp8-headline-4096"].twin == CASES["headline-4096"]
-    assert CASES["page16-fp8-prefill-32on8"].twin.cache_dtype == E4M3
+def test_a_baseline_differs_in_one_thing():
+    assert CASES["page16-decode-32on8-b16-4096"].baseline == CASES["decode-32on8-b16-4096"]
+    assert CASES["fp8kv-decode-32on8-b16-4096"].baseline == CASES["decode-32on8-b16-4096"]
+    assert CASES["fp8-headline-4096"].baseline == CASES["headline-4096"]
+    assert CASES["page16-fp8-prefill-32on8"].baseline.cache_dtype == E4M3
 
 
 def test_a_copy_of_the_same_bytes_is_timed_in_the_same_rounds(monkeypatch):

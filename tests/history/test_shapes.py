@@ -10,15 +10,16 @@ import pytest
 import torch
 
 from benchmarks import decode, forward, limits
-from benchmarks.harness import limit_cases, measure, oracle, own_shapes
-from benchmarks.harness import limits as limit_calls
-from benchmarks.harness.cases import CASES, Pass, case_named
-from benchmarks.harness.dtypes import E4M3
+from benchmarks import limits as limit_calls
+from benchmarks.harness import measure
+from benchmarks.harness.cases import CASES, Pass, case_named, grammar
+from benchmarks.harness.cases import limits as limit_cases
+from benchmarks.harness.cases.dtypes import E4M3
+from benchmarks.harness.cases.limits import Matmul, Stream
 from benchmarks.harness.inputs import make_inputs, make_output_gradient
-from benchmarks.harness.limit_cases import Matmul, Stream
+from benchmarks.harness.oracles import oracle
 from benchmarks.harness.passes import make_call
-from benchmarks.harness.sets import GRIDS
-from benchmarks.harness.suite_for import suite_for
+from benchmarks.harness.sets import GRIDS, suite_for
 from tracking import demands, rates
 from tracking.messages import Point
 
@@ -46,7 +47,7 @@ pytestmark = pytest.mark.usefixtures("afresh")
     ],
 )
 def test_a_shape_can_say_what_a_named_case_says(words, name):
-    assert case_named(words) == replace(CASES[name], beside_twin=False)
+    assert case_named(words) == replace(CASES[name], with_baseline=False)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ def test_a_bad_name_says_what_is_wrong(name, reason):
 
 
 def test_no_named_case_reads_as_a_shape():
-    assert not any(map(own_shapes.is_meant_as_a_shape, CASES))
+    assert not any(map(grammar.is_meant_as_a_shape, CASES))
 
 
 def random_shapes(count, options):
@@ -136,7 +137,7 @@ def test_any_shape_is_checked_in_each_pass_that_has_a_suite():
                 assert pass_ is Pass.BACKWARD
                 continue
             assert GRIDS[suite].pass_ is pass_
-            measure.trial(case_named(name), "default", "cpu", pass_)
+            measure.checked(case_named(name), "default", "cpu", pass_)
             point = Point(suite, 0, name, "default", (), 1.0)
             assert demands.team(point) and demands.gpu_bytes(point) > 0
             assert json.loads(json.dumps(rates.params(suite, name)))["heads"] == 4

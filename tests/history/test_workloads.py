@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.harness import prefill_cases
 from benchmarks.harness.cases import CASES, Pass
+from benchmarks.harness.cases import prefill as prefill_cases
 from benchmarks.harness.sets import GRIDS
 from tracking import demands, rates, selection
 from tracking.messages import Point
@@ -246,9 +246,9 @@ def test_the_committed_list_of_benchmarks_has_the_axes_of_every_suite():
         assert benchmark["params"] == [list(map(repr, axis)) for axis in GRIDS[name.rpartition(".")[0]].axes], name
 
 
-def test_a_twin_is_timed_only_where_its_ratio_is_stored():
+def test_a_baseline_is_timed_only_where_its_ratio_is_stored():
     for suite, grid in GRIDS.items():
-        if grid.device == "cuda" and any(name in CASES and CASES[name].twin for name in grid.cases):
+        if grid.device == "cuda" and any(name in CASES and CASES[name].baseline for name in grid.cases):
             assert any(".track_ratio_to_" in name for name in selection.benchmarks_of(suite)), suite
 
 

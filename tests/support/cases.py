@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attnkern
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 from tests.support.machine import DEVICE, HALF, ON_GPU
 
 # The variants that launch kernels of the package's own for both passes, and those that do for the forward pass.

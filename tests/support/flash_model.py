@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 
 
 def backward(q, k, v, d_out, d_lse=None, *, fault=None, keep=None, dropout_p=0.0, **options):

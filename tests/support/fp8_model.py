@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 
 _TERMS_AN_INSTRUCTION = 32
 _BITS = 13

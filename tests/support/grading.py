@@ -4,8 +4,8 @@ import itertools
 
 import torch
 
-from benchmarks.harness import gradient_oracle, oracle
-from benchmarks.harness.mod_oracle import Mods, Origin
+from benchmarks.harness.oracles import gradient_oracle, oracle
+from benchmarks.harness.oracles.mod_oracle import Mods, Origin
 from tests.support.machine import HALF
 from tests.support.training import PACKING, Call, Result, forward, train
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 import attnkern
-from benchmarks.harness import cache_oracle
+from benchmarks.harness.oracles import cache_oracle
 from tests.support.cases import Case, require
 from tests.support.formats import Mixed, bits, filled, on_device
 from tests.support.machine import DEVICE, ON_GPU

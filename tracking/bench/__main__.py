@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from benchmarks.harness import own_shapes
+from benchmarks.harness.cases import grammar
 from tracking import checkout, options, pool, selection, shards, spreadsheet
 from tracking.bench import table
 from tracking.bench.choice import Choice, cases_named, variants_named
@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="nox -s bench --",
         description="Times variants of the working tree side by side. Lists take spaces or commas.",
-        epilog=own_shapes.GRAMMAR,
+        epilog=grammar.GRAMMAR,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument

@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from benchmarks.harness.cases import CASES, Case, Pass, case_named
-from benchmarks.harness.sets import DEFAULT, GRIDS
-from benchmarks.harness.suite_for import suite_for
+from benchmarks.harness.sets import DEFAULT, GRIDS, suite_for
 from tracking import selection, shards
 from tracking.checkout import PACKAGE
 from tracking.files import ROOT

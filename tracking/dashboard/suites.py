@@ -4,8 +4,8 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from benchmarks.harness.cache_cases import CacheCase
 from benchmarks.harness.cases import AnyCase, case_named
+from benchmarks.harness.cases.cache import CacheCase
 from benchmarks.harness.sets import GRIDS, SET_NAMES, Point
 from tracking import rates, stored
 from tracking.dashboard import figures

@@ -9,10 +9,10 @@ import triton
 from torch import Tensor
 
 from attnkern.triton import _compat
-from benchmarks.harness import cache_oracle, gradient_oracle, oracle
-from benchmarks.harness.cache_cases import CacheCase
 from benchmarks.harness.cases import Case
+from benchmarks.harness.cases.cache import CacheCase
 from benchmarks.harness.inputs import PACKING
+from benchmarks.harness.oracles import cache_oracle, gradient_oracle, oracle
 from tracking.tune.rows import Point, Row
 from tracking.tune.workers import ending_if_hung
 from tracking.tune.workload import Workload, carry_out

@@ -6,8 +6,8 @@ from typing import Any
 
 from attnkern.backend import Capability
 from attnkern.triton import overrides
-from benchmarks.harness import own_shapes
-from benchmarks.harness.cache_cases import CacheCase
+from benchmarks.harness.cases import grammar
+from benchmarks.harness.cases.cache import CacheCase
 from tracking import options
 from tracking.interpreter import SetupError
 from tracking.tune.candidates import candidates, flattened
@@ -44,7 +44,7 @@ def chosen_points(row: Row, shapes: Sequence[str]) -> list[Point]:
     points = row.timed_points(options.listed(shapes))
     for point in points:
         try:
-            case = own_shapes.parse(point.shape)
+            case = grammar.parse(point.shape)
         except ValueError as error:
             raise SetupError(f"cannot read the shape {point.shape!r} for {row.name}: {error}") from None
         if case.writes if isinstance(case, CacheCase) else case.mod is not None:

@@ -1,10 +1,10 @@
-"""The shapes on which a row is tried, in the words of `own_shapes.GRAMMAR`. The row adds its head dims and dtype."""
+"""The shapes on which a row is tried, in the words of `grammar.GRAMMAR`. The row adds its head dims and dtype."""
 
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from benchmarks.harness.dtypes import DTYPES
+from benchmarks.harness.cases.dtypes import DTYPES
 
 
 class Shapes(NamedTuple):

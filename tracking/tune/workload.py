@@ -13,7 +13,7 @@ from attnkern.triton import overrides
 from attnkern.triton.backend import TritonBackend
 from attnkern.triton.card import card_of
 from attnkern.triton.launch import Plan
-from benchmarks.harness import own_shapes
+from benchmarks.harness.cases import grammar
 from benchmarks.harness.inputs import make_inputs, make_output_gradient
 from tracking.tune.rows import Point, Row
 
@@ -22,7 +22,7 @@ class Workload:
     """Plans come from the launchers themselves, so nothing that a public call remembers can stand in for them."""
 
     def __init__(self, row: Row, point: Point, device: str) -> None:
-        self.row, self.case = row, own_shapes.parse(point.shape)
+        self.row, self.case = row, grammar.parse(point.shape)
         self.inputs = make_inputs(self.case, device)
         self._problem = problem_of(self.inputs.q, self.inputs.k, self.inputs.v, **self.inputs.options)
         backend = BACKENDS[point.variant]

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from benchmarks.harness.cache_cases import CacheCase
-from benchmarks.harness.dense_case import Case
-from benchmarks.harness.dtypes import DTYPES, E4M3, E5M2
-from benchmarks.harness.mod_cases import FLEX_MODS
+from benchmarks.harness.cases.cache import CacheCase
+from benchmarks.harness.cases.dense import Case
+from benchmarks.harness.cases.dtypes import DTYPES, E4M3, E5M2
+from benchmarks.harness.cases.mods import FLEX_MODS
 
 GRAMMAR = f"""\
 A shape is words joined by dashes, in any order, as in b4-h32-kv8-s4096-d128-causal or b16-h32-kv8-k8192-decode-page16.
@@ -108,7 +108,7 @@ def _shared(words: Words) -> dict[str, Any]:
         "dim_v": words.get("v", dim),
         "dtype": words.get("dtype", "bfloat16"),
         "causal": words.get("mask") == "causal",
-        "beside_twin": False,
+        "with_baseline": False,
     }
 
 

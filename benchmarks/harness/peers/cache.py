@@ -1,4 +1,4 @@
-"""Other libraries' attention to a cache, as in `peers.py`.
+"""Other libraries' attention to a cache, as in `__init__.py`.
 
 Where every request fills its cache, a peer gets plain keys and values and reads no lengths: its fastest way.
 """
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import peers
-from benchmarks.harness.compiling import forbid_eager_fallback
 from benchmarks.harness.inputs import Inputs, offsets_of
 from benchmarks.harness.peers import Call, require_options, tried
+from benchmarks.harness.peers.compiled_flex import forbid_eager_fallback
 from benchmarks.harness.suite import Skip
 
 _ALWAYS = ("cache_seqlens", "causal")

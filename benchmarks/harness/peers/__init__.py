@@ -14,9 +14,9 @@ from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_fla
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.harness import flex_peer
 from benchmarks.harness.cases import case_named
 from benchmarks.harness.inputs import MODS, PACKING, Inputs, make_inputs
+from benchmarks.harness.peers import compiled_flex
 from benchmarks.harness.suite import NOT_INSTALLED, Skip
 
 Call = Callable[[], Tensor]
@@ -61,7 +61,7 @@ def flex(inputs: Inputs) -> Call:
     require_options("FlexAttention", inputs, *MODS)
     if inputs.q.shape[1] != inputs.k.shape[1]:
         raise Skip("FlexAttention is called only with as many keys as queries")
-    return flex_peer.flex(inputs)
+    return compiled_flex.flex(inputs)
 
 
 PEERS: dict[str, Callable[[Inputs], Call]] = {"cudnn": cudnn, "fa2": fa2, "fa4": fa4, "flex": flex, "sdpa": sdpa}

@@ -1,10 +1,10 @@
-"""The shapes of serving, by name. As in `cases.py`: add names, never change one."""
+"""The shapes of serving, by name. Add names, never change one."""
 
 from dataclasses import dataclass, replace
 
-from benchmarks.harness.dtypes import E4M3 as E4M3
-from benchmarks.harness.dtypes import E5M2 as E5M2
-from benchmarks.harness.dtypes import ITEMSIZE, result_itemsize
+from benchmarks.harness.cases.dtypes import E4M3 as E4M3
+from benchmarks.harness.cases.dtypes import E5M2 as E5M2
+from benchmarks.harness.cases.dtypes import ITEMSIZE, result_itemsize
 
 # An H100's peak FLOP/s over its peak bytes a second.
 _FLOPS_A_BYTE = 300
@@ -34,8 +34,8 @@ class CacheCase:
     writes: bool = False
     # A copy that moves as many bytes is timed in the same rounds.
     beside_copy: bool = False
-    # Whether `twin` is checked and timed too, which about doubles the cost of a point.
-    beside_twin: bool = True
+    # Whether `baseline` is checked and timed too, which about doubles the cost of a point.
+    with_baseline: bool = True
 
     @property
     def batch(self) -> int:
@@ -46,9 +46,9 @@ class CacheCase:
         return len(set(self.queries)) > 1
 
     @property
-    def twin(self) -> "CacheCase | None":
+    def baseline(self) -> "CacheCase | None":
         """The case that shows what pages cost or, on a contiguous cache, what fp8 gains."""
-        if not self.beside_twin:
+        if not self.with_baseline:
             return None
         if self.page_size is not None:
             return replace(self, page_size=None)
@@ -147,7 +147,7 @@ APPEND = {
 }
 FP16_DECODE, FP16_APPEND = (
     {
-        f"fp16-{name}": replace(case, dtype="float16", cache_dtype="float16", beside_twin=False)
+        f"fp16-{name}": replace(case, dtype="float16", cache_dtype="float16", with_baseline=False)
         for name, case in grid.items()
     }
     for grid in (_MODEL_DECODES, _MODEL_APPENDS)
@@ -183,7 +183,7 @@ PAGED_PREFILL = {
         cache_dtype="float16",
         causal=False,
         page_size=64,
-        beside_twin=False,
+        with_baseline=False,
     )
     for batch, heads, seq, dim in CONSTANT_TOKENS
 }

@@ -1,23 +1,23 @@
-"""The further grids of the `full` set, by name. As in `cases.py`: add names, never change one.
+"""The further grids of the `full` set, by name. Add names, never change one.
 
-None has a twin: these grids are large, and hold their own plain cases to compare with.
+None has a baseline: these grids are large, and hold their own plain cases to compare with.
 """
 
 import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 
-from benchmarks.harness.cache_cases import CONSTANT_TOKENS
-from benchmarks.harness.dense_case import Case, shape
-from benchmarks.harness.dtypes import DTYPES, PAIRS
-from benchmarks.harness.mod_cases import PAGES
+from benchmarks.harness.cases.cache import CONSTANT_TOKENS
+from benchmarks.harness.cases.dense import Case, shape
+from benchmarks.harness.cases.dtypes import DTYPES, PAIRS
+from benchmarks.harness.cases.mods import PAGES
 
 _MASKS = {"causal": True, "full": False}
 _BATCHES = (1, 2, 4, 8, 16, 32, 64)
 
 
 def _alone(batch: int, heads: int, seq: int, dim: int, dtype: str = "bfloat16") -> Case:
-    return replace(shape(batch, heads, seq, dim), dtype=dtype, beside_twin=False)
+    return replace(shape(batch, heads, seq, dim), dtype=dtype, with_baseline=False)
 
 
 ODD_LENGTHS = {

@@ -1,13 +1,18 @@
 """A call without a cache: its shape, its options and the work that it does."""
 
+import functools
+import math
+import random
+import statistics
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from benchmarks.harness.documents import document_lengths
-from benchmarks.harness.dtypes import E4M3, E5M2, ITEMSIZE, result_itemsize
-from benchmarks.harness.mod_cases import DOCUMENT, PAGES, Mod, triangle
+from benchmarks.harness.cases.dtypes import E4M3, E5M2, ITEMSIZE, result_itemsize
+from benchmarks.harness.cases.mods import DOCUMENT, PAGES, Mod, triangle
 
 _VARIATION_UNDER_A_MASK = 0.5
+_HALVINGS = 30
+_WIDEST_SIGMA = 8.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +43,8 @@ class Case:
     mod: Mod | None = None
     # The same call with `causal=True` in place of the mod is timed in the same rounds, and FlexAttention is not.
     beside_built_in: bool = False
-    # Whether `twin` is checked and timed too, which about doubles the cost of a point.
-    beside_twin: bool = True
+    # Whether `baseline` is checked and timed too, which about doubles the cost of a point.
+    with_baseline: bool = True
 
     @property
     def is_packed(self) -> bool:
@@ -69,12 +74,12 @@ class Case:
         return self._lengths_around(self.seq_k or self.seq)
 
     @property
-    def twin(self) -> "Case | None":
+    def baseline(self) -> "Case | None":
         """The case that shows what packing, determinism, another dtype or a mod costs: the same without them."""
         if self.mod is not None:
             return replace(self, mod=None, causal=True, beside_built_in=False) if self.beside_built_in else None
         plain = replace(self, variation=None, deterministic=False, dtype="bfloat16", out_dtype=None)
-        return plain if self.beside_twin and plain != self else None
+        return plain if self.with_baseline and plain != self else None
 
     @property
     def for_reference(self) -> "Case":
@@ -127,3 +132,29 @@ class Case:
 
 def shape(batch: int, heads: int, seq: int, dim: int, *, causal: bool = True) -> Case:
     return Case(batch=batch, heads=heads, kv_heads=heads, seq=seq, dim=dim, dim_v=dim, causal=causal)
+
+
+@functools.cache
+def document_lengths(count: int, mean: int, variation: float, *, normal: bool = False) -> tuple[int, ...]:
+    """Shuffled quantiles of a log-normal, or of a normal cut off at one token, with that mean and deviation ÷ mean.
+
+    The mean is exact. A random sample would miss a high coefficient of variation by far, since its few longest
+    documents decide it.
+    """
+    scores = [statistics.NormalDist().inv_cdf((rank + 0.5) / count) for rank in range(count)]
+    low, high = 0.0, _WIDEST_SIGMA
+    for _ in range(_HALVINGS):
+        sigma = (low + high) / 2
+        shares = [max(0.0, 1 + sigma * score) if normal else math.exp(sigma * score) for score in scores]
+        if statistics.pstdev(shares) < variation * statistics.fmean(shares):
+            low = sigma
+        else:
+            high = sigma
+    if high == _WIDEST_SIGMA:
+        raise ValueError(f"lengths cannot reach a coefficient of variation of {variation:g} in a batch of {count}")
+    tokens_per_share = mean / statistics.fmean(shares)
+    lengths = [max(1, round(share * tokens_per_share)) for share in shares]
+    lengths[-1] += count * mean - sum(lengths)
+    # Of this generator's methods, Python promises only of `random` that it never changes.
+    generator = random.Random(0)
+    return tuple(sorted(lengths, key=lambda _: generator.random()))

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.harness import oracle
-from benchmarks.harness.mod_oracle import Origin
+from benchmarks.harness.oracles import oracle
+from benchmarks.harness.oracles.mod_oracle import Origin
 
 # These say how to compute, and do not change what is right.
 _HINTS = ("max_seqlen_q", "num_splits", "deterministic", "return_lse", "variant")

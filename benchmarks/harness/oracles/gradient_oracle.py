@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.harness import oracle
-from benchmarks.harness.gradient_rounding import Rounding, Step
-from benchmarks.harness.mod_oracle import Mods, split_options, standing_in
+from benchmarks.harness.oracles import oracle
+from benchmarks.harness.oracles.gradient_rounding import Rounding, Step
+from benchmarks.harness.oracles.mod_oracle import Mods, split_options, standing_in
 
 # Batch and rows are cut so that a float64 temporary holds about this many elements.
 _BUDGET = 1 << 25

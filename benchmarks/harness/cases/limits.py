@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from benchmarks.harness.dtypes import E4M3, ITEMSIZE, result_itemsize
+from benchmarks.harness.cases.dtypes import E4M3, ITEMSIZE, result_itemsize
 
 
 class Matmul(NamedTuple):

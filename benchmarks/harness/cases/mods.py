@@ -1,4 +1,4 @@
-"""The masks and score functions that are measured, and how many pairs each lets through. `mods.py` has their code."""
+"""The masks and score functions that are measured, and how many pairs each lets through. `inputs.py` has their code."""
 
 import functools
 from typing import NamedTuple

@@ -4,13 +4,13 @@ import difflib
 import enum
 from dataclasses import replace
 
-from benchmarks.harness import own_shapes
-from benchmarks.harness.cache_cases import CACHE_CASES, CONSTANT_TOKENS, CacheCase
-from benchmarks.harness.dense_case import Case as Case
-from benchmarks.harness.dense_case import shape as shape
-from benchmarks.harness.dtypes import DTYPES, E4M3, E5M2, PAIRS
-from benchmarks.harness.mod_cases import CUSTOM_MASKS, FLEX_MODS, Mod
-from benchmarks.harness.prefill_cases import PREFILL_CASES
+from benchmarks.harness.cases import grammar
+from benchmarks.harness.cases.cache import CACHE_CASES, CONSTANT_TOKENS, CacheCase
+from benchmarks.harness.cases.dense import Case as Case
+from benchmarks.harness.cases.dense import shape as shape
+from benchmarks.harness.cases.dtypes import DTYPES, E4M3, E5M2, PAIRS
+from benchmarks.harness.cases.mods import CUSTOM_MASKS, FLEX_MODS, Mod
+from benchmarks.harness.cases.prefill import PREFILL_CASES
 
 
 class Pass(enum.Enum):
@@ -132,13 +132,13 @@ CASES: dict[str, AnyCase] = {**_WITHOUT_A_CACHE, **CACHE_CASES}
 
 
 def case_named(name: str) -> AnyCase:
-    """One of `CASES`, or a shape in the words of `own_shapes.GRAMMAR`. Raises ValueError, which says what is wrong."""
+    """One of `CASES`, or a shape in the words of `grammar.GRAMMAR`. Raises ValueError, which says what is wrong."""
     if name in CASES:
         return CASES[name]
     try:
-        return own_shapes.parse(name)
+        return grammar.parse(name)
     except ValueError as error:
-        if own_shapes.is_meant_as_a_shape(name):
+        if grammar.is_meant_as_a_shape(name):
             raise ValueError(f"cannot read the shape {name!r}: {error}") from None
     close = difflib.get_close_matches(name, CASES)
     hint = f"; did you mean {' or '.join(close)}?" if close else "."

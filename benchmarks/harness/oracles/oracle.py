@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.harness.mod_oracle import Mods, split_options
+from benchmarks.harness.oracles.mod_oracle import Mods, split_options
 
 Window = tuple[int | None, int | None]
 Descale = Tensor | float | None

@@ -1,6 +1,7 @@
 """PyTorch's own compiled FlexAttention, with a BlockMask that is built beforehand."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention, noop_mask
 
-from benchmarks.harness.compiling import allow_retained_graphs, forbid_eager_fallback
-from benchmarks.harness.inputs import Inputs
-from benchmarks.harness.mods import MaskMod
+from benchmarks.harness.inputs import Inputs, MaskMod
 from benchmarks.harness.suite import Skip
 
 _BLOCK = 128
@@ -53,3 +52,14 @@ def block_mask(mask_mod: MaskMod, length: int, device: torch.device) -> BlockMas
         torch.cat(parts, 2) for parts in zip(*map(lists, range(0, length, step)), strict=True)
     )
     return BlockMask.from_kv_blocks(counts, indices, full_counts, full_indices, _BLOCK, mask_mod, (length, length))
+
+
+def forbid_eager_fallback() -> None:
+    """Past its limit of recompilations Dynamo runs eagerly, and that would be timed under the compiled name."""
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+
+
+def allow_retained_graphs() -> None:
+    """A compiled backward pass may otherwise overwrite what the forward pass saved, and then runs only once."""
+    importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
