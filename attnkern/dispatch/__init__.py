@@ -92,7 +92,8 @@ def attend(problem: Problem, backend: Backend, *, is_named: bool) -> Result:
 
 
 def ops_of(backend: Backend, *, is_named: bool) -> Ops:
-    return _OPS[backend.name][is_named]
+    default, named = _OPS[backend.name]
+    return named if is_named else default
 
 
 def _register(backend: Backend) -> tuple[Ops, Ops]:
