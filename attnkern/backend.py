@@ -55,6 +55,8 @@ class Backend:
 
     # Whether `replay` can record its passes.
     is_replayable: ClassVar[bool] = False
+    # Whether its backward pass starts from the statistics of its forward pass.
+    reads_stats: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         # Why its kernels do not compile. torch.compile guards on it, and so traces again once it is set.
@@ -69,6 +71,10 @@ class Backend:
     def append(self, problem: Problem, new: NewTokens) -> None:
         """Writes to the cache. The problem may be empty."""
         raise NotImplementedError
+
+    def score_unit(self, problem: Problem) -> float:
+        """What the row maxima in its statistics are multiplied by, to give logits."""
+        return 1.0
 
     def prepared(self, problem: Problem) -> Problem:
         """The same problem, in the form in which it enters the op."""

@@ -26,6 +26,7 @@ def compile_attention(
     so no other thread may launch a Triton kernel meanwhile.
     """
     problem, backend, card = _checked(problem_of(q, k, v, **options), variant, capability)
+    problem = problem._replace(return_stats=problem.needs_gradient)
     return () if problem.is_empty else _compiled(backend.plan_forward(problem, card), card)
 
 
@@ -40,7 +41,7 @@ def compile_backward(
         wanted = tuple(slot for slot, tensor in enumerate(mods.tensors) if tensor.requires_grad)
         problem = problem._replace(mods=mods._replace(wanted=wanted))
     out, lse = problem.new_out(), problem.new_lse()
-    outcome = Outcome(out, lse, d_out=out, d_lse=lse if problem.return_lse else None)
+    outcome = Outcome(out, problem.new_stats(), d_out=out, d_lse=lse if problem.return_lse else None)
     return () if problem.is_empty else _compiled(backend.plan_backward(problem, outcome, card), card)
 
 

@@ -50,6 +50,7 @@ class Problem(NamedTuple):
     num_splits: int | None = None
     cache_leftpad: Tensor | None = None  # [sequences], like the offsets. The slots before it hold no key
     qv: Tensor | None = None  # [batch, seq_q, heads, dim_v], only with a cache. `qv · v` is added to `q · k`
+    return_stats: bool = False  # those of `stats.py`, for a backward pass or a merge
     mods: TracedMods | None = None  # bias, mask_mod, score_mod and block_mask; None if there is none of them
 
     @property
@@ -163,8 +164,11 @@ class Problem(NamedTuple):
     def new_lse(self) -> Tensor:
         return self.q.new_empty((self.batch, self.heads, self.seq_q), dtype=torch.float32)
 
+    def new_stats(self) -> Tensor:
+        return self.q.new_empty((self.batch, self.heads, self.seq_q, 2), dtype=torch.float32)
+
     def new_result(self) -> "Result":
-        return Result(self.new_out(), self.new_lse())
+        return Result(self.new_out(), self.new_lse(), self.new_stats() if self.return_stats else None)
 
     def new_gradients(self) -> "Gradients":
         """Without those of captured tensors, which are sums and start from zero."""
@@ -191,13 +195,14 @@ class Call(NamedTuple):
 class Result(NamedTuple):
     out: Tensor
     lse: Tensor  # A backend may leave it unwritten if the Problem does not ask for it
+    stats: Tensor | None = None
 
 
 class Outcome(NamedTuple):
     """What a backward pass starts from: the results of the forward pass, and the loss's gradients for them."""
 
     out: Tensor  # contiguous, and like d_out in the dtype of q
-    lse: Tensor  # contiguous
+    stats: Tensor  # contiguous. It has no elements if the backend does not read them
     d_out: Tensor  # any strides, as autograd delivers them
     d_lse: Tensor | None  # contiguous
 

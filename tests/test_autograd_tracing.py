@@ -112,9 +112,9 @@ def test_forward_op_passes_opcheck(variant, case):
 @each_variant(OP_CASES, OWN)
 def test_backward_op_passes_opcheck(variant, case):
     call = case.call()
-    problem = _problem(variant, call)
-    out, lse = getattr(torch.ops.attnkern, f"{variant}_forward")(*problem[:-1])
-    arguments = (out, lse, call.d_out.view_as(out), call.d_lse.view_as(lse), *problem[:-1])
+    problem = _problem(variant, call)._replace(return_stats=variant != "torch")
+    out, lse, stats = getattr(torch.ops.attnkern, f"{variant}_forward")(*problem[:-1])
+    arguments = (out, stats, call.d_out.view_as(out), call.d_lse.view_as(lse), *problem[:-1])
     op = getattr(torch.ops.attnkern, f"{variant}_backward")
     assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 

@@ -212,3 +212,20 @@ def test_runs_between_the_cuda_graphs_of_inductor(ranks):
     ]
     for case, results in zip(cases, zip(*ranks.call(2, _train_with_cuda_graphs, cases), strict=True), strict=True):
         check(_joined(results), case.call())
+
+
+def _train_on_equal_huge_logits(group, variant):
+    call = replace(KERNEL, causal=False, heads=1, dtype=torch.bfloat16).call()
+    call.q.fill_(4096), call.k.fill_(4096)
+    own = own_shard(call, group)
+    return call, backward(Result(*attend(group, own, variant=variant)), own)
+
+
+@pytest.mark.parametrize("variant", [None, "triton", "flex_eager"])
+def test_blocks_with_equal_huge_logits_weigh_the_same(ranks, variant):
+    require_call(variant, KERNEL.call().with_leaves())
+    calls, results = zip(*ranks.call(3, _train_on_equal_huge_logits, variant), strict=True)
+    result = _joined(results)
+    for found, averaged in ((result.out, calls[0].v), (result.dv, calls[0].d_out)):
+        expected = averaged.double().mean(1, keepdim=True).expand_as(found)
+        torch.testing.assert_close(found.double(), expected, rtol=0, atol=4e-3)

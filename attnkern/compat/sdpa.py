@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from attnkern.api import attention
 from attnkern.compat.sdpa_arguments import checked_inputs, checked_mask, leading_shape
-from attnkern.compat.sdpa_bias import levelling
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -73,12 +72,11 @@ def scaled_dot_product_attention(
         k, v, bias = k[:, :seq_q], v[:, :seq_q], None if bias is None else bias[..., :seq_q]
     elif top_left and seq_q > seq_k:
         window = (None, seq_q - seq_k)
-    score_mod = levelling(bias, q, k, v, top_left=top_left)
     # The output is laid out like the query. With each head as a batch entry, that takes no copy.
     is_by_head = query.is_contiguous()
     if is_by_head and bias is None and k.shape[2] == q.shape[2] and key.is_contiguous() and value.is_contiguous():
         q, k, v = _heads_in_batch(q), _heads_in_batch(k), _heads_in_batch(v)
-    out = attention(q, k, v, window=window, scale=scale, bias=bias, score_mod=score_mod, dropout_p=dropout_p)
+    out = attention(q, k, v, window=window, scale=scale, bias=bias, dropout_p=dropout_p)
     out = out.transpose(1, 2)
     return (out.contiguous() if is_by_head else out).view(out_shape)
 

@@ -68,7 +68,7 @@ def execute(problem: Problem, variant: str | None, new: NewTokens | None = None)
         (_append_op if torch.compiler.is_compiling() else _append_replayed)(backend.name, *new, *problem[:-1])
     if problem.dropout_p:
         problem = problem._replace(dropout_seed=dropout.draw_seed(problem.q.device))
-    out, lse = attend(problem, backend, is_named=variant is not None)
+    out, lse, _ = attend(problem, backend, is_named=variant is not None)
     if problem.is_packed:
         # Unlike indexing, squeeze has a backward pass that copies nothing.
         out, lse = out.squeeze(0), lse.squeeze(0)
@@ -83,8 +83,8 @@ def attend(problem: Problem, backend: Backend, *, is_named: bool) -> Result:
     if problem.out_dtype is not None and problem.out_dtype.itemsize < 4 and problem.needs_gradient:
         # The backward pass reads the output, and must not get it rounded to a format other than that of q.
         wide = problem._replace(out_dtype=None if problem.q.itemsize >= 4 else torch.float32)
-        out, *rest = attend(wide, backend, is_named=is_named)
-        return Result(out.to(problem.out_dtype), *rest)
+        out, lse, stats = attend(wide, backend, is_named=is_named)
+        return Result(out.to(problem.out_dtype), lse, stats)
     if problem.is_empty:
         backend = BACKENDS["torch"]
     problem = backend.prepared(problem)
@@ -106,7 +106,7 @@ def _register(backend: Backend) -> tuple[Ops, Ops]:
         def backward(problem: Problem, outcome: Outcome) -> Gradients:
             return _run_pass(backend, "backward", is_named, problem, outcome)
 
-        return Ops(name, forward, backward, is_replayable=backend.is_replayable)
+        return Ops(name, forward, backward, is_replayable=backend.is_replayable, reads_stats=backend.reads_stats)
 
     named = ops(backend.name, is_named=True)
     return named if backend.fallback is None else ops(f"{backend.name}_or_triton", is_named=False), named

@@ -102,6 +102,7 @@ class Ops:
         backward: Callable[..., Gradients],
         *,
         is_replayable: bool = False,
+        reads_stats: bool = True,
         takes_mods: bool = True,
         extra: Types | None = None,
         tags: Sequence[torch.Tag] = (),
@@ -116,7 +117,7 @@ class Ops:
 
         self._direct = forward, run_backward
         self._in_op = (replayed(forward), replayed(run_backward)) if is_replayable else self._direct
-        self._extra, self._tags = dict(extra or {}), tags
+        self._reads_stats, self._extra, self._tags = reads_stats, dict(extra or {}), tags
         self._plain = self._define(name, PROBLEM_TYPES)
         self._with_mods = self._define(f"{name}_mods", PROBLEM_TYPES | _MOD_TYPES) if takes_mods else self._plain
         # Neither links to autograd. Where nothing is looking for the op, a replay skips the dispatcher.
@@ -144,12 +145,17 @@ class Ops:
     ) -> Result:
         if not problem.needs_gradient:
             return forward(problem, *extra)
-        call = (forward, backward, problem, tuple(extra))
-        return Result(*as_one_step(_Attention.apply, call, *_differentiable(problem)))
+        with_stats = (
+            problem._replace(return_stats=True) if self._reads_stats and not why_no_gradient(problem) else problem
+        )
+        call = (forward, backward, with_stats, tuple(extra))
+        out, lse, stats = as_one_step(_Attention.apply, call, *_differentiable(problem))
+        return Result(out, lse, stats if problem.return_stats else None)
 
     def _forward_op(self, problem: Problem, *extra: Any) -> Result:
         op, _ = self._plain if problem.mods is None else self._with_mods
-        return Result(*op(*extra, *arguments_of(problem)))
+        out, lse, stats = op(*extra, *arguments_of(problem))
+        return Result(out, lse, stats if problem.return_stats else None)
 
     def _backward_op(self, problem: Problem, outcome: Outcome, *extra: Any) -> Gradients:
         _, op = self._plain if problem.mods is None else self._with_mods
@@ -159,14 +165,14 @@ class Ops:
         extras, outcomes = len(self._extra), len(_OUTCOME_TYPES)
 
         def forward(*arguments: Any) -> tuple[Tensor, ...]:
-            return tuple(self._in_op[0](problem_from(arguments[extras:]), *arguments[:extras]))
+            return _as_tensors(self._in_op[0](problem_from(arguments[extras:]), *arguments[:extras]))
 
         def fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
-            return tuple(problem_from(arguments[extras:]).new_result())
+            return _as_tensors(problem_from(arguments[extras:]).new_result())
 
         def linked_forward(*arguments: Any) -> tuple[Tensor, ...]:
             if torch.is_grad_enabled() and (problem := problem_from(arguments[extras:])).needs_gradient:
-                return tuple(self._linked(self.forward, self.backward, problem, arguments[:extras]))
+                return _as_tensors(self._linked(self.forward, self.backward, problem, arguments[:extras]))
             with _torch.below_autograd():
                 return forward_op(*arguments)
 
@@ -179,7 +185,7 @@ class Ops:
             wanted = [] if problem.mods is None else [problem.mods.tensors[slot] for slot in problem.mods.wanted]
             return [*_listed(problem.new_gradients()), *(tensor.new_empty(tensor.shape) for tensor in wanted)]
 
-        types = self._extra | dict(types) | {"return": tuple[Tensor, Tensor]}
+        types = self._extra | dict(types) | {"return": tuple[Tensor, Tensor, Tensor]}
         forward_op = define(f"{name}_forward", types, forward, fake_forward, tags=self._tags)
         backward_op = define(
             f"{name}_backward",
@@ -197,9 +203,11 @@ class _Attention(torch.autograd.Function):
     """Takes the two passes with their arguments, and then the `_differentiable` tensors again for autograd to see."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *differentiable: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: tuple[Any, ...], *differentiable: Tensor | None) -> tuple[Tensor | None, ...]:
         forward, ctx.backward_pass, problem, ctx.extra = call
-        out, lse = forward(problem, *ctx.extra)
+        out, lse, stats = forward(problem, *ctx.extra)
+        if stats is not None:
+            ctx.mark_non_differentiable(stats)
         mods, ctx.mods = problem.mods, None
         of_mods: Sequence[Tensor | None] = ()
         if mods is not None:
@@ -208,15 +216,15 @@ class _Attention(torch.autograd.Function):
             kinds, *block_size = mods.grid or (None,)
             of_mods = (kinds, *mods.tensors, *read)
             ctx.mods = mods._replace(tensors=(), grid=None), len(mods.tensors), block_size
-        ctx.save_for_backward(out, lse, *_tensors_of(problem), *of_mods)
+        ctx.save_for_backward(out, stats, *_tensors_of(problem), *of_mods)
         ctx.others = _others_of(problem)
         # Few losses use the lse, and its zeros would cost a launch.
         ctx.set_materialize_grads(False)
-        return out, lse
+        return out, lse, stats
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        out, lse, *saved = ctx.saved_tensors
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        out, stats, *saved = ctx.saved_tensors
         mods, needs = None, ctx.needs_input_grad[5:]
         if ctx.mods is not None:
             (mods, captured, block_size), (kinds, *tensors) = ctx.mods, saved[len(_TENSORS) :]
@@ -228,8 +236,9 @@ class _Attention(torch.autograd.Function):
             out, d_out = out.to(problem.q.dtype), None if d_out is None else d_out.to(problem.q.dtype)
             problem = problem._replace(out_dtype=None)
         d_out = out.new_zeros(()).expand_as(out) if d_out is None else d_out
+        stats = out.new_empty(0) if stats is None else stats
         # A hook on saved tensors, such as offloading, may return them in another layout.
-        outcome = Outcome(out.contiguous(), lse.contiguous(), d_out, None if d_lse is None else d_lse.contiguous())
+        outcome = Outcome(out.contiguous(), stats.contiguous(), d_out, None if d_lse is None else d_lse.contiguous())
         if torch.is_grad_enabled():
             listed = _Gradients.apply((ctx.backward_pass, problem, outcome, ctx.extra), *outcome)
             gradients = _gradients_from(listed, problem)
@@ -260,6 +269,11 @@ def _differentiable(problem: Problem) -> tuple[Tensor | None, ...]:
     """In the order of their Gradients."""
     own, mods = (problem.q, problem.k, problem.v, problem.sinks), problem.mods
     return own if mods is None else (*own, *mods.tensors, *(() if mods.opaque is None else mods.opaque.learned))
+
+
+def _as_tensors(result: Result) -> tuple[Tensor, ...]:
+    """An op cannot return None."""
+    return result.out, result.lse, result.lse.new_empty(0) if result.stats is None else result.stats
 
 
 def _listed(gradients: Gradients) -> list[Tensor]:

@@ -109,7 +109,7 @@ def ring_attention(
         None if side is None else min(int(side), world_size * local.seq_k) for side in window or (None, None)
     )
     whole = local._replace(left=left, right=0 if causal else right)
-    out, lse = passes.OPS.attend(whole, layout, backend.name, variant is not None, group.group_name)
+    out, lse, _ = passes.OPS.attend(whole, layout, backend.name, variant is not None, group.group_name)
     return (out, lse) if return_lse else out
 
 
@@ -125,7 +125,7 @@ def _refuse(options: dict[str, Any]) -> None:
 def _check_shards(local: Problem, layout: Layout) -> None:
     for name, tensor in (("q", local.q), ("k", local.k)):
         if tensor.dtype not in _DTYPES:
-            # Blocks are weighted by their float32 lses, which would spoil float64.
+            # Blocks are weighted by their float32 statistics, which would spoil float64.
             raise Unsupported(f"{name} has dtype {tensor.dtype}; ring_attention takes float16, bfloat16 and float32")
     if local.left is None and local.right is None:
         return

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern import _torch, dispatch
+from attnkern import _torch, dispatch, stats
 from attnkern.backend import Backend
 from attnkern.dispatch.backends import BACKENDS
 from attnkern.dispatch.ops import Ops
@@ -14,7 +14,6 @@ from attnkern.distributed.agreement import check_agreement
 from attnkern.distributed.ring import GRADIENTS_TAG, Arrival, Ring
 from attnkern.distributed.schedule import Block, Sharding, steps_of
 from attnkern.problem import Gradients, Outcome, Problem, Result
-from attnkern.sinks import sink_terms
 
 
 class _Rank(NamedTuple):
@@ -31,10 +30,14 @@ class _Rank(NamedTuple):
         sharding = Sharding(ring.size, layout, seq_q, problem.seq_k, problem.left, problem.right)
         return cls(problem, steps_of(sharding, ring.rank), BACKENDS[variant], is_named, ring)
 
+    @property
+    def unit(self) -> float:
+        return self.backend.score_unit(self.problem)
+
     def problem_of(self, block: Block, k: Tensor, v: Tensor) -> Problem:
         """It has no sinks: those belong to a row, however many blocks the row has."""
         q, k, v = self.problem.q[:, block.rows], k[:, block.keys], v[:, block.keys]
-        return self.problem._replace(q=q, k=k, v=v, sinks=None, left=block.left, right=block.right, return_lse=True)
+        return self.problem._replace(q=q, k=k, v=v, sinks=None, left=block.left, right=block.right, return_stats=True)
 
     def attend(self, problem: Problem) -> Result:
         """The output is in float32."""
@@ -44,37 +47,46 @@ class _Rank(NamedTuple):
     def differentiate(self, problem: Problem, whole: Outcome, rows: slice) -> Gradients:
         """What a block adds to the gradients. `whole` is the outcome of the rank's queries over all the keys.
 
-        A kernel takes a weight to be `exp(score - lse)`, and reads the output only for `d_out · out`. Given the lse
+        A kernel takes its weights from the statistics, and reads the output only for `d_out · out`. Given those
         and the output over all the keys, it therefore computes its block's terms of the whole gradient.
         """
         d_lse = None if whole.d_lse is None else whole.d_lse[:, :, rows].contiguous()
-        out, lse = whole.out[:, rows].contiguous(), whole.lse[:, :, rows].contiguous()
-        outcome = Outcome(out, lse, whole.d_out[:, rows], d_lse)
+        out, row_stats = whole.out[:, rows].contiguous(), whole.stats[:, :, rows].contiguous()
+        outcome = Outcome(out, row_stats, whole.d_out[:, rows], d_lse)
         if self.backend.name == "torch":
             problem = problem._replace(q=problem.q.float(), k=problem.k.float(), v=problem.v.float())
-            outcome = _through_the_merge(*self.attend(problem), outcome)
+            outcome = _through_the_merge(self.attend(problem), outcome)
         return dispatch.ops_of(self.backend, is_named=self.is_named).backward(problem, outcome)
 
 
-def _through_the_merge(out: Tensor, lse: Tensor, whole: Outcome) -> Outcome:
+def _through_the_merge(block: Result, whole: Outcome) -> Outcome:
     """The block's own outcome, by the chain rule. `torch` needs it, since it computes the block's softmax afresh."""
-    weight, d_out = (lse - whole.lse).exp(), whole.d_out.float()
-    d_lse = (d_out * (out - whole.out)).sum(3).mT
+    assert block.stats is not None
+    (block_max, block_sum), (row_max, row_sum) = block.stats.unbind(3), whole.stats.unbind(3)
+    weight, d_out = (block_max - row_max).exp() * block_sum / row_sum, whole.d_out.float()
+    d_lse = (d_out * (block.out - whole.out)).sum(3).mT
     if whole.d_lse is not None:
         d_lse = d_lse + whole.d_lse
-    return Outcome(out, lse, d_out * weight.mT[..., None], (d_lse * weight).contiguous())
+    return Outcome(block.out, block.stats, d_out * weight.mT[..., None], (d_lse * weight).contiguous())
 
 
 def _forward(local: Problem, layout: str, *extra: Any) -> Result:
     rank = _Rank.of(local, layout, *extra)
     check_agreement(rank.ring, _shared_by_ranks(local, layout))
     out = local.q.new_zeros((*local.q.shape[:3], local.dim_v), dtype=torch.float32)
-    # The sink is the first logit that a row meets.
-    lse = local.new_lse().fill_(-math.inf) if local.sinks is None else local.new_lse().copy_(local.sinks[:, None])
+    merged = local.new_stats().zero_()
+    merged[..., 0] = -math.inf
     for blocks, held in zip(rank.steps, rank.ring.circulate(local.k, local.v, len(rank.steps)), strict=True):
         for block in blocks:
-            _merge_into(out[:, block.rows], lse[:, :, block.rows], *rank.attend(rank.problem_of(block, *held)))
-    return Result(out.to(local.q.dtype), lse)
+            _merge_into(
+                out[:, block.rows], merged[:, :, block.rows], rank.attend(rank.problem_of(block, *held)), rank.unit
+            )
+    row_max, of_keys = merged.unbind(3)
+    lse = row_max * rank.unit + of_keys.log()
+    if local.sinks is not None:
+        merged, lse = stats.with_sinks(merged, local.sinks, rank.unit), lse.logaddexp(local.sinks.float()[:, None])
+        out *= (of_keys / merged[..., 1]).masked_fill_(of_keys == 0, 0).mT[..., None]
+    return Result(out.to(local.q.dtype), lse, merged if local.return_stats else None)
 
 
 def _shared_by_ranks(problem: Problem, layout: str) -> dict[str, Any]:
@@ -88,11 +100,15 @@ def _shared_by_ranks(problem: Problem, layout: str) -> dict[str, Any]:
     }
 
 
-def _merge_into(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> None:
-    """`merge_attention` for two parts, in place and in one pass over the output."""
-    weight = (block_lse - lse).sigmoid_().masked_fill_(block_lse == -math.inf, 0)
-    out.lerp_(block_out, weight.mT[..., None])
-    lse.copy_(torch.logaddexp(lse, block_lse))
+def _merge_into(out: Tensor, merged: Tensor, block: Result, unit: float) -> None:
+    """A step of the online softmax, in place and in one pass over the output. Each row of a block sees a key."""
+    assert block.stats is not None
+    (row_max, row_sum), (block_max, block_sum) = merged.unbind(3), block.stats.unbind(3)
+    new_max = torch.maximum(row_max, block_max)
+    added = (block_max - new_max).mul_(unit).exp_().mul_(block_sum)
+    row_sum.mul_((row_max - new_max).mul_(unit).exp_()).add_(added)
+    row_max.copy_(new_max)
+    out.lerp_(block.out, added.div_(row_sum).mT[..., None])
 
 
 def _backward(local: Problem, outcome: Outcome, *extra: Any) -> Gradients:
@@ -114,7 +130,7 @@ def _backward(local: Problem, outcome: Outcome, *extra: Any) -> Gradients:
             d_v[:, block.keys].add_(share.v)
         arrival = ring.send((d_k, d_v), 1 if step + 1 < len(steps) else -step, GRADIENTS_TAG)
     assert arrival is not None
-    d_q, d_sinks = d_q.to(local.q.dtype), _sinks_gradient(local, outcome)
+    d_q, d_sinks = d_q.to(local.q.dtype), _sinks_gradient(local, outcome, rank.unit)
     d_k, d_v = (total.to(local.k.dtype) for total in arrival())
     return Gradients(d_q, d_k, d_v, d_sinks)
 
@@ -123,14 +139,14 @@ def _new_sum(like: Tensor) -> Tensor:
     return like.new_zeros(like.shape, dtype=torch.float32)
 
 
-def _sinks_gradient(local: Problem, outcome: Outcome) -> Tensor | None:
+def _sinks_gradient(local: Problem, outcome: Outcome, unit: float) -> Tensor | None:
     """From this rank's queries alone."""
     if local.sinks is None:
         return None
     delta = (outcome.out.float() * outcome.d_out).sum(3).mT
     if outcome.d_lse is not None:
         delta = delta - outcome.d_lse
-    return sink_terms(local.sinks, outcome.lse, delta).sum((0, 2)).to(local.sinks.dtype)
+    return stats.sink_terms(local.sinks, outcome.stats, unit, delta).sum((0, 2)).to(local.sinks.dtype)
 
 
 # A tracer sees neither the transfers nor the work that differs by rank. The tag keeps the ops out of Inductor's CUDA

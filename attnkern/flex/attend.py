@@ -44,22 +44,29 @@ def attend(operands: Operands, kernel_options: dict[str, Any]) -> FlexResult:
     check(q.shape[0] == k.shape[0])
     needs_lse = operands.return_lse or sinks is not None
     mask_mod = mods.mask_mod(operands.lowest, operands.highest, operands.mask)
+    blocks, levels = operands.blocks, None
+    if operands.levels is not None:
+        levels, is_visited = operands.levels
+        blocks = BlockLists(blocks[0] * is_visited, blocks[1], blocks[2] * is_visited, blocks[3])
     out, lse_base_2, _ = flex_attention(
         q,
         k,
         v,
-        mods.score_mod(score_mod(operands.scoring), operands.score),
-        block_mask(q, k, mask_mod, operands.blocks).as_tuple(),
+        mods.score_mod(score_mod(operands.scoring), operands.score, levels),
+        block_mask(q, k, mask_mod, blocks).as_tuple(),
         kernel_scale(operands.scoring, operands.dim),
         {**REQUIRED_OPTIONS, "OUTPUT_LOGSUMEXP": needs_lse, **kernel_options},
     )
-    lse = lse_base_2 * LN2 if needs_lse else None
+    lse = of_keys = lse_base_2 * LN2 if needs_lse else None
+    if lse is not None and (operands.score is not None or levels is not None):
+        lse = mods.uncompressed(lse)
     if sinks is not None:
         assert lse is not None
         out, lse = _with_sinks(out, lse, sinks[:, None])
     if operands.dim_v != v.shape[3]:
         out = out[..., : operands.dim_v]
-    return out.transpose(1, 2).contiguous(), lse.contiguous() if operands.return_lse and lse is not None else None
+    lse = lse.contiguous() if operands.return_lse and lse is not None else None
+    return out.transpose(1, 2).contiguous(), lse, None if levels is None else of_keys
 
 
 def block_mask(

@@ -19,13 +19,12 @@ class FlexBackend(Backend):
         return _module("passes").forward(self._runner().forward, problem)
 
     def backward(self, problem: Problem, outcome: Outcome) -> Gradients:
-        return _module("passes").backward(self._runner().forward, self._runner().backward, problem, outcome)
+        return _module("passes").backward(self._runner().backward, problem, outcome)
 
     def prepared(self, problem: Problem) -> Problem:
         if problem.mods is not None and problem.mods.opaque is not None:
-            problem = problem._replace(mods=_module("foreign").as_programs(problem.mods, problem.q))
-        # The backward pass starts from the lse, and inside the op it is too late to tell that there will be one.
-        return problem._replace(return_lse=True) if problem.needs_gradient else problem
+            return problem._replace(mods=_module("foreign").as_programs(problem.mods, problem.q))
+        return problem
 
     def own_objections(self, problem: Problem) -> Iterator[str]:
         if not problem.is_cached:

@@ -3,7 +3,6 @@
 Autograd would reach that operator only from a forward pass of its own. Called directly, it starts from an Outcome.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,16 +20,18 @@ from attnkern.flex.scoring import Scoring, derivative, kernel_scale, score_mod
 from attnkern.flex.tables import Table
 from attnkern.mods.program import Program
 from attnkern.problem import Gradients
-from attnkern.sinks import sink_terms
+from attnkern.stats import has_weights, sink_terms
 
 # Those of q, k and v, shaped like the Operands; each row's part in that of its sink; and those of the learned views.
 RawGradients = tuple[Tensor, Tensor, Tensor, Tensor | None, list[Tensor]]
 
 
 def differentiate(operands: Operands, backward: BackwardOperands, kernel_options: dict[str, Any]) -> RawGradients:
-    """The output and the lse already count the sinks, so the operator needs to know nothing of them."""
-    # The operator's lse is in base 2.
-    lse, d_lse = backward.lse / LN2, None if backward.d_lse is None else backward.d_lse * LN2
+    """The output and the statistics already count the sinks, so the operator needs to know nothing of them."""
+    stats = torch.stack((backward.row_max, backward.row_sum), -1)
+    is_weighted = has_weights(stats)
+    # The operator's lse is in base 2. Logits of -inf may empty a row in full blocks, where nothing would stop a NaN.
+    lse, d_lse = backward.row_sum.log2(), None if backward.d_lse is None else backward.d_lse.where(is_weighted, 0) * LN2
     # It only sums `out * d_out`, and would round that sum to the dtype of the two. Compiled, the cast copies nothing.
     out = backward.out.float()
     d_q, d_k, d_v, *d_views = _call_operator(
@@ -40,11 +41,15 @@ def differentiate(operands: Operands, backward: BackwardOperands, kernel_options
         [operands.lowest, operands.highest, _as_lists(operands.mask)],
         [*operands.scoring],
         _as_lists(operands.score),
+        backward.row_max.where(is_weighted, 0),
         kernel_scale(operands.scoring, operands.dim),
         kernel_options,
     )
-    terms = None if operands.sinks is None else sink_terms(operands.sinks, backward.lse, _delta(backward))
-    return d_q, d_k, d_v, terms, d_views
+    if operands.sinks is None:
+        return d_q, d_k, d_v, None, d_views
+    delta = (out * backward.d_out.float()).sum(-1).where(is_weighted, 0)
+    delta = delta if backward.d_lse is None else delta - backward.d_lse
+    return d_q, d_k, d_v, sink_terms(operands.sinks, stats, 1.0, delta), d_views
 
 
 def finished(raw: RawGradients, operands: Operands) -> Gradients:
@@ -83,6 +88,7 @@ def _call_operator(
     masking: Sequence[Any],
     scoring: Sequence[Tensor | None],
     score_lists: Sequence[Any] | None,
+    levels: Tensor,
     scale: float,
     kernel_options: dict[str, Any],
 ) -> tuple[Tensor, ...]:
@@ -90,7 +96,7 @@ def _call_operator(
     score = _as_mod(score_lists)
     learned = mods.learned_views(score)
     mask_tensors, bind_mask = _lifted([*masking[:2], _as_mod(masking[2])])
-    score_tensors, bind_score = _lifted([Scoring(*scoring), score])
+    score_tensors, bind_score = _lifted([Scoring(*scoring), score, levels])
     positions = [next(at for at, tensor in enumerate(score_tensors) if tensor is view) for view in learned]
     # A mod can use a size that varies only if it is handed that too.
     score_arguments = (*score_tensors, *(view.shape[0] for view in learned if isinstance(view.shape[0], torch.SymInt)))
@@ -99,12 +105,12 @@ def _call_operator(
         return mods.mask_mod(*bind_mask(arguments[4:]))(*arguments[:4])
 
     def modify(*arguments: Tensor) -> Tensor:
-        built_in, mod = bind_score(arguments[5:])
-        return mods.score_mod(score_mod(built_in), mod)(*arguments[:5])
+        built_in, mod, its_levels = bind_score(arguments[5:])
+        return mods.score_mod(score_mod(built_in), mod, its_levels)(*arguments[:5])
 
     def gradients(*arguments: Tensor) -> list[Tensor | None]:
         """One for each argument of `modify`."""
-        built_in, mod = bind_score(arguments[6:])
+        built_in, mod, _ = bind_score(arguments[6:])
         (raw, b, h, q_idx, kv_idx, gradient), sums = arguments[:6], {}
         pair = raw, b, h, q_idx, kv_idx
         if mod is not None:
@@ -128,9 +134,3 @@ def _lifted(tree: Any) -> tuple[tuple[Tensor, ...], Callable[[Sequence[Tensor]],
         return pytree.tree_unflatten([next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves], shape)
 
     return tuple(leaf for leaf in leaves if isinstance(leaf, Tensor)), bind
-
-
-def _delta(backward: BackwardOperands) -> Tensor:
-    # Where the lse is infinite no key has any weight, whatever the output and its gradient hold.
-    delta = torch.where(backward.lse.abs() == math.inf, 0.0, (backward.out.float() * backward.d_out.float()).sum(-1))
-    return delta if backward.d_lse is None else delta - backward.d_lse

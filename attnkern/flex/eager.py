@@ -9,9 +9,9 @@ from attnkern.problem import Gradients
 
 def forward(operands: Operands) -> FlexResult:
     with vmap_enabled():
-        out, lse = attend(operands, {})
+        out, lse, of_keys = attend(operands, {})
     # Autograd forbids a change in place to a view that an op returns.
-    return out.detach(), None if lse is None else lse.detach()
+    return out.detach(), None if lse is None else lse.detach(), of_keys
 
 
 def backward(operands: Operands, backward: BackwardOperands) -> Gradients:

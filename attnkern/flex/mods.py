@@ -18,6 +18,9 @@ from attnkern.mods.evaluate import evaluate_with
 from attnkern.mods.program import Program
 from attnkern.mods.traced import TracedMods
 
+# FlexAttention multiplies a logit by log2(e), and `finfo.min` would overflow. So below -2**126 they are compressed.
+_COMPRESSION = 0.75 * 2.0**126
+
 
 class Mod(NamedTuple):
     """A mask or a score function."""
@@ -47,18 +50,28 @@ def mask_mod(lowest: Tensor, highest: Tensor, mask: Mod | None) -> MaskMod:
     return both
 
 
-def score_mod(built_in: ScoreMod, mod: Mod | None) -> ScoreMod:
-    if mod is None:
+def score_mod(built_in: ScoreMod, mod: Mod | None, levels: Tensor | None) -> ScoreMod:
+    """`levels` are subtracted last, one from each row."""
+    if mod is None and levels is None:
         return built_in
 
-    def both(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+    def all_steps(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         # FlexAttention traces a mod with a score in the dtype of q, though it runs it on float32.
-        score = built_in(score, b, h, q_idx, kv_idx).float()
-        (logit,) = _run(mod.program, mod.tables, _own_indices(mod.places, b, h, q_idx, kv_idx), score)
-        # Never the score, but it gives its shape to a result that ignores it.
-        return torch.where(score > math.inf, score, logit)
+        logit = score = built_in(score, b, h, q_idx, kv_idx).float()
+        if mod is not None:
+            (logit,) = _run(mod.program, mod.tables, _own_indices(mod.places, b, h, q_idx, kv_idx), score)
+            # Never the score, but it gives its shape to a result that ignores it.
+            logit = torch.where(score > math.inf, score, logit)
+        # This also keeps a product from being fused with the subtraction, which must see the rounded logit.
+        logit = torch.maximum(logit, logit * 0.25 - _COMPRESSION)
+        return logit if levels is None else logit - levels[b, h, q_idx]
 
-    return both
+    return all_steps
+
+
+def uncompressed(lse: Tensor) -> Tensor:
+    restored = torch.minimum(lse, (lse + _COMPRESSION) * 4).clamp(min=torch.finfo(torch.float32).min)
+    return torch.where(lse == -math.inf, lse, restored)
 
 
 def gradients(mod: Mod, score: Tensor, indices: tuple[Tensor, ...], d_logit: Tensor) -> tuple[Tensor, list[Tensor]]:

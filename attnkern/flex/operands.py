@@ -1,6 +1,5 @@
 """A Problem as FlexAttention takes it: heads before tokens, few layouts, and every free number in a tensor."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -29,6 +28,11 @@ class Sparsity(NamedTuple):
     deterministic: bool
 
 
+class Levels(NamedTuple):
+    values: Tensor  # [batch, heads, seq_q], subtracted from each row's logits
+    is_visited: Tensor  # for each block of queries. The results of the others mean nothing
+
+
 class Operands(NamedTuple):
     q: Tensor  # [batch, heads, seq_q, padded dim]
     k: Tensor  # [batch, kv_heads, seq_k, padded dim]
@@ -44,6 +48,7 @@ class Operands(NamedTuple):
     mask: Mod | None  # right for every pair by itself. `blocks` do not follow it yet
     score: Mod | None
     sparsity: Sparsity | None
+    levels: Levels | None = None
 
     @classmethod
     def of(cls, problem: Problem, documents: Documents | None = None) -> "Operands":
@@ -80,7 +85,8 @@ class BackwardOperands(NamedTuple):
     """What the backward pass takes beside the Operands."""
 
     out: Tensor  # [batch, heads, seq_q, padded dim_v]
-    lse: Tensor  # [batch, heads, seq_q]
+    row_max: Tensor  # [batch, heads, seq_q]
+    row_sum: Tensor
     d_out: Tensor
     d_lse: Tensor | None
     query_blocks: BlockLists  # for each block of keys
@@ -93,21 +99,20 @@ class BackwardOperands(NamedTuple):
             lists = constants.block_lists(Band.of(problem).transposed, problem.q.device)
         else:
             lists = block_lists_of_ranges(seen_by)
-        if problem.mods is not None and outcome.d_lse is not None:
-            # Logits of -inf may empty a row in full blocks, where nothing would stop a NaN.
-            outcome = outcome._replace(d_lse=torch.where(outcome.lse == -math.inf, 0.0, outcome.d_lse))
         return cls(
             out=_heads_first(outcome.out, may_stay_head_major=False),
-            lse=_per_row(outcome.lse),
+            row_max=per_row(outcome.stats[..., 0]),
+            row_sum=per_row(outcome.stats[..., 1]),
             d_out=_heads_first(outcome.d_out, may_stay_head_major=True),
-            d_lse=None if outcome.d_lse is None else _per_row(outcome.d_lse),
+            d_lse=None if outcome.d_lse is None else per_row(outcome.d_lse),
             # A symmetric band has the same cached lists both ways.
             query_blocks=BlockLists(*(tensor.detach() for tensor in lists)),
             deterministic=problem.deterministic,
         )
 
 
-FlexResult = tuple[Tensor, Tensor | None]  # the output, and the lse if it was asked for
+# The output, the lse if it was asked for, and with Levels the lse of the keys' levelled logits.
+FlexResult = tuple[Tensor, Tensor | None, Tensor | None]
 # What a variant supplies: the two passes, eager or compiled.
 Attend = Callable[[Operands], FlexResult]
 Differentiate = Callable[[Operands, BackwardOperands], Gradients]
@@ -132,7 +137,7 @@ def _mods(problem: Problem, documents: Documents | None) -> tuple[Mod | None, Mo
 def _scoring(problem: Problem, documents: Documents | None) -> Scoring:
     device, slopes, shift = problem.q.device, problem.alibi_slopes, None
     if slopes is not None and documents is not None:
-        slopes, shift = _per_row(slopes.float()[documents.sequence].T[None]), documents.shift
+        slopes, shift = per_row(slopes.float()[documents.sequence].T[None]), documents.shift
     elif slopes is not None:
         slopes = _dense((slopes[0] if problem.batch == 1 or slopes.stride(0) == 0 else slopes).float()).detach()
         shift = constants.integer(problem.seq_k - problem.seq_q, device).detach()
@@ -158,7 +163,7 @@ def _heads_first(tensor: Tensor, may_stay_head_major: bool) -> Tensor:
     return tensor.as_strided((batch, heads, seq, width), (seq * heads * width, head_stride, token_stride, 1)).detach()
 
 
-def _per_row(tensor: Tensor) -> Tensor:
+def per_row(tensor: Tensor) -> Tensor:
     """A dense `[batch, heads, seq]` tensor, with its strides spelt out likewise."""
     _, heads, seq = tensor.shape
     return _dense(tensor).as_strided(tensor.shape, (heads * seq, seq, 1)).detach()

@@ -18,23 +18,22 @@ from attnkern.problem import Gradients, Outcome, Problem
 def forward(attend: Attend, problem: Problem) -> FlexResult:
     """A masked score is replaced rather than multiplied, so q and k can stay as they are."""
     documents = Documents.of(problem)
-    out, lse = attend(Operands.of(problem._replace(v=_finite(problem.v)), documents))
+    out, lse, stats = attend(Operands.of(problem._replace(v=_finite(problem.v)), documents))
     spoilt = _sees(documents.ranges, _not_finite(problem.v)).repeat_interleave(problem.group, 0) | documents.broken
     _spoil(out, spoilt)
-    return out, None if lse is None else lse.masked_fill_(documents.broken, math.nan)
+    if stats is not None:
+        stats[..., 1].masked_fill_(documents.broken, math.nan)
+    return out, None if lse is None else lse.masked_fill_(documents.broken, math.nan), stats
 
 
 def backward(differentiate: Differentiate, problem: Problem, outcome: Outcome) -> Gradients:
     """The gradient of a masked score is replaced too, so v, the output and d_lse can stay as they are."""
     documents = Documents.of(problem)
     ranges, seen_by = documents.ranges, documents.ranges.transposed()
-    # An lse of infinity gives its row no weights.
-    has_lse = outcome.lse < math.inf
-    if problem.sinks is not None:
-        # An infinite sink is a sound lse, and takes the gradient of the rows that have one.
-        has_lse |= outcome.lse == problem.sinks.float()[:, None]
-        if outcome.d_lse is not None:
-            outcome = outcome._replace(d_lse=torch.where(has_lse, outcome.d_lse, 0.0))
+    # A sum of infinity gives its row no weights.
+    has_lse = ~outcome.stats[..., 1].isnan()
+    if outcome.d_lse is not None:
+        outcome = outcome._replace(d_lse=torch.where(has_lse, outcome.d_lse, 0.0))
     if problem.mods is not None and problem.mods.wanted:
         # That of a captured tensor is not replaced. A sequence's own NaN still reaches it, through the output.
         problem = problem._replace(v=_finite(problem.v))
@@ -43,7 +42,9 @@ def backward(differentiate: Differentiate, problem: Problem, outcome: Outcome) -
         Operands.of(problem._replace(q=_finite(problem.q), k=_finite(problem.k)), documents),
         BackwardOperands.of(
             problem,
-            outcome._replace(lse=torch.where(has_lse, outcome.lse, math.inf), d_out=_finite(outcome.d_out)),
+            outcome._replace(
+                stats=outcome.stats.masked_fill(~has_lse[..., None], math.inf), d_out=_finite(outcome.d_out)
+            ),
             seen_by,
         ),
     )

@@ -13,6 +13,8 @@ from attnkern.reference.tile import working_dtype
 class ReferenceBackend(Backend):
     """It also runs every empty problem, whichever backend was selected."""
 
+    reads_stats = False
+
     def forward(self, problem: Problem) -> Result:
         if problem.result_dtype in fp8.DTYPES:
             wide = self.forward(problem._replace(out_dtype=working_dtype(problem)))

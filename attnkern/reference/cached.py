@@ -59,4 +59,4 @@ def _attend(problem: Problem, spans: Spans, batch: batching.Batch) -> packed.Bat
     # These give the tiles their shapes, and are never read.
     k, v = (x.new_empty(()).expand(dense.batch, batch.seq_k, *x.shape[2:]) for x in (problem.k, problem.v))
     dense = dense._replace(k=k, v=v, cache_seqlens=None, page_table=None)
-    return queries, *forward.attend(dense, padding, pool)
+    return queries, *forward.attend(dense, padding, pool)[:2]

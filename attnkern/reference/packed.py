@@ -94,7 +94,7 @@ def _padded(problem: Problem, spans: Spans, batch: batching.Batch) -> tuple[Prob
 
 def _attend(problem: Problem, spans: Spans, batch: batching.Batch) -> BatchResult:
     dense, padding, queries, _ = _padded(problem, spans, batch)
-    return queries, *forward.attend(dense, padding)
+    return queries, *forward.attend(dense, padding)[:2]
 
 
 def _slots(start: Tensor, padding: Tensor, seq: int) -> _Slots:

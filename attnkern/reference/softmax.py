@@ -20,6 +20,9 @@ class Softmax(NamedTuple):
         """In place."""
         return logits.sub_(_finite(self.top)).exp_().div_(self.total)
 
+    def stats(self) -> Tensor:
+        return torch.cat((self.top, self.total.masked_fill(self.top == -math.inf, 0)), 3)
+
 
 def sink_logits(tile: QueryTile) -> Tensor:
     """For each row; -inf where there is no sink. Never +inf, which could not be subtracted from itself."""

@@ -16,6 +16,7 @@ VERSION: str = triton.__version__
 _RELEASE = tuple(map(int, VERSION.split(".")[:2]))
 # Triton reads the switch when a kernel is defined, so it cannot change after import.
 INTERPRETED: bool = triton.knobs.runtime.interpret
+IS_INTERPRETED = tl.constexpr(INTERPRETED)  # for device code
 INTERPRETER_OBJECTION = (
     f"the interpreter of Triton 3.6 needs NumPy below 2.4, not {numpy.__version__}"
     if _RELEASE == (3, 6) and NumpyVersion(numpy.__version__) >= "2.4.0"

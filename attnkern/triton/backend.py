@@ -19,7 +19,7 @@ if IS_INSTALLED:
     from attnkern.triton import _compat, append, interpreter
     from attnkern.triton._compat import INTERPRETED
     from attnkern.triton.card import Card, card_of
-    from attnkern.triton.launch import Plan, block_width
+    from attnkern.triton.launch import Plan, block_width, score_unit
 
 # Positions and tile numbers are 32-bit, and a position plus a window side must fit.
 _MAX_LENGTH = 1 << 29
@@ -77,6 +77,9 @@ class TritonBackend(Backend):
         if interpreter.cannot_quantise(problem, new):
             return interpreter.append(self.append, problem, new)
         append.plan(problem, new).run(problem.q)
+
+    def score_unit(self, problem: Problem) -> float:
+        return score_unit(problem)
 
     def own_objections(self, problem: Problem) -> Iterator[str]:
         if not IS_INSTALLED:

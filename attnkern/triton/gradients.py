@@ -8,12 +8,19 @@ from torch import Tensor
 
 from attnkern.problem import Gradients, Problem
 from attnkern.replay import as_one_step
-from attnkern.sinks import sink_terms
+from attnkern.stats import sink_terms
 from attnkern.triton import tma
+from attnkern.triton.device.gradient import Factors
+from attnkern.triton.launch import score_unit
 from attnkern.triton.sources import new_target
 
 # Programs for each that the card holds, so that tiles of uneven length can end together.
 _LAPS = 2
+
+
+def factors_of(problem: Problem) -> Factors:
+    mantissa, exponent = math.frexp(score_unit(problem) * math.log2(math.e))
+    return Factors(step=-(2.0 ** (exponent - 9)), span=mantissa * -(2**9), scale=problem.scale)
 
 
 def group_splits(problem: Problem, keys: int, resident: int) -> int:
@@ -37,14 +44,15 @@ class Targets(NamedTuple):
         dk, dv = (_target(result, splits, use_tma) for result in (results.k, results.v))
         return cls(_target(results.q, 1, use_tma), dk, dv, results)
 
-    def collect(self, sinks: Tensor | None, lse: Tensor, delta: Tensor | None) -> Gradients:
+    def collect(self, problem: Problem, stats: Tensor, delta: Tensor | None) -> Gradients:
         """`delta` is needed only where there are sinks."""
         for target, result in zip((self.dq, self.dk, self.dv), self.results[:3], strict=True):
             if target is not result:
                 # PyTorch sums in float32.
                 torch.sum(target.unflatten(2, (result.shape[2], -1)), 3, out=result)
-        if self.results.sinks is not None and sinks is not None and delta is not None:
-            self.results.sinks.copy_(as_one_step(sink_terms, sinks, lse, delta).sum((0, 2)))
+        if self.results.sinks is not None and problem.sinks is not None and delta is not None:
+            terms = as_one_step(sink_terms, problem.sinks, stats, score_unit(problem), delta)
+            self.results.sinks.copy_(terms.sum((0, 2)))
         return self.results
 
 

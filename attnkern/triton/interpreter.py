@@ -32,8 +32,8 @@ def append(run: Callable[[Problem, NewTokens], None], problem: Problem, new: New
 
 
 def forward(run: Callable[[Problem], Result], problem: Problem) -> Result:
-    out, lse = run(_widened(problem))
-    return Result(fp8.cast(out, problem.result_dtype), lse)
+    out, lse, stats = run(_widened(problem))
+    return Result(fp8.cast(out, problem.result_dtype), lse, stats)
 
 
 def backward(run: Callable[[Problem, Outcome], Gradients], problem: Problem, outcome: Outcome) -> Gradients:

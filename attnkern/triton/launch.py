@@ -95,11 +95,20 @@ def settings_arguments(settings: PortableSettings, *, persistent: bool) -> dict[
     }
 
 
+def _folds_scale(problem: Problem) -> bool:
+    return not problem.changes_scores and _FOLDABLE_SCALES[0] < problem.scale < _FOLDABLE_SCALES[1]
+
+
+def score_unit(problem: Problem) -> float:
+    """See `Scoring`."""
+    return problem.scale if _folds_scale(problem) else 1.0
+
+
 def scoring_of(problem: Problem, *, fp8_weights: bool = False) -> Scoring:
     slopes, sinks = problem.alibi_slopes, problem.sinks
-    plain = not problem.changes_scores and _FOLDABLE_SCALES[0] < problem.scale < _FOLDABLE_SCALES[1]
+    plain = _folds_scale(problem)
     return Scoring(
-        unit=problem.scale if plain else 1.0,
+        unit=score_unit(problem),
         scale=None if plain else problem.scale / divisor_in_scale(problem),
         softcap=problem.softcap,
         slopes=per_head(slopes),

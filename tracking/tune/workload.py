@@ -41,7 +41,7 @@ class Workload:
         if self.row.use.is_backward and (problem.is_cached or problem.k.itemsize == 1 or out.dtype != problem.q.dtype):
             return False
         with overrides.trying(self.row.name, self.row.current) as trial:
-            self._plan(Outcome(out, problem.new_lse(), out, None))
+            self._plan(Outcome(out, problem.new_stats(), out, None))
         return trial.was_read
 
     def plan(self, settings: Any) -> Plan[Any]:
@@ -58,8 +58,9 @@ class Workload:
     @functools.cached_property
     def _outcome(self) -> Outcome:
         # It runs on every card, and compiles soonest.
-        out, lse = BACKENDS["triton"].forward(self._problem)
-        return Outcome(out, lse, self.d_out.view(out.shape), None)
+        out, _, stats = BACKENDS["triton"].forward(self._problem._replace(return_stats=True))
+        assert stats is not None
+        return Outcome(out, stats, self.d_out.view(out.shape), None)
 
 
 def selects_row(row: Row, point: Point, device: str) -> bool:

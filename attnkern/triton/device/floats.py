@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from attnkern.triton._compat import IS_INTERPRETED
+
 
 @triton.jit
 def widen(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
@@ -23,8 +25,14 @@ def float16_magnitude(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def score_product(queries: tl.tensor, keys: tl.tensor, acc: "tl.tensor | None" = None) -> tl.tensor:
-    # "ieee" matters only to float32 inputs, which Triton would otherwise round to TF32.
-    return tl.dot(queries, widen(keys, queries.dtype).T, acc, input_precision="ieee")
+    """A score has the same bits in every kernel, and with the two operands swapped. The backward pass relies on it."""
+    if IS_INTERPRETED:
+        # NumPy's order of summation depends on the shapes and strides.
+        scores = tl.dot(queries.to(tl.float64), keys.to(tl.float64).T, out_dtype=tl.float64).to(tl.float32)
+        return scores if acc is None else scores + acc
+    else:
+        # "ieee" matters only to float32 inputs, which Triton would otherwise round to TF32.
+        return tl.dot(queries, widen(keys, queries.dtype).T, acc, input_precision="ieee")
 
 
 @triton.jit

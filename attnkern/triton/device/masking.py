@@ -56,17 +56,29 @@ def sees(band: Band, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def mask(
-    scores: tl.tensor, band: Band, row: tl.tensor, key: tl.tensor, down: tl.tensor, across: tl.tensor
+    scores: tl.tensor,
+    band: Band,
+    row: tl.tensor,
+    key: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    MASKS_ROWS: tl.constexpr = False,
 ) -> tl.tensor:
-    """Sets hidden scores to -inf. The tile starts at (`row`, `key`); `down` and `across` count from 0 along it."""
+    """Sets hidden scores to -inf. The tile starts at (`row`, `key`); `down` and `across` count from 0 along it.
+
+    With MASKS_ROWS, that includes the rows past the end.
+    """
     ROWS: tl.constexpr = scores.shape[0]
     KEYS: tl.constexpr = scores.shape[1]
     diagonal = position(band, row) - key
     on_edge = tl.minimum(diagonal + band.right, band.seq_k - 1 - key) < KEYS - 1
     if band.left is not None:
         on_edge |= diagonal + ROWS - 1 > band.left
+    if MASKS_ROWS:
+        on_edge |= band.seq_q - row < ROWS
     if on_edge:
-        column, last = relative(across, tl.minimum(down + (diagonal + band.right), band.seq_k - 1 - key))
+        last = tl.minimum(down + (diagonal + band.right), band.seq_k - 1 - key)
+        column, last = relative(across, tl.where(down < band.seq_q - row, last, -1) if MASKS_ROWS else last)
         seen = column <= last
         if band.left is not None:
             column, first = relative(across, down + (diagonal - band.left))

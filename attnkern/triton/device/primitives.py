@@ -3,9 +3,7 @@
 import triton
 import triton.language as tl
 
-from attnkern.triton._compat import INTERPRETED, VECTORISES_TILES
-
-_IS_INTERPRETED = tl.constexpr(INTERPRETED)
+from attnkern.triton._compat import IS_INTERPRETED, VECTORISES_TILES
 
 
 def disguise(number: int) -> int:
@@ -61,7 +59,7 @@ def _is_rounded_up(rest: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fast_log2(x: tl.tensor) -> tl.tensor:
-    if _IS_INTERPRETED:
+    if IS_INTERPRETED:
         y = tl.log2(x)
     else:
         y = tl.inline_asm_elementwise("lg2.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
@@ -70,7 +68,7 @@ def fast_log2(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_bfloat16(x: tl.tensor) -> tl.tensor:
-    if _IS_INTERPRETED:
+    if IS_INTERPRETED:
         # Its own cast does not round to nearest.
         bits = x.to(tl.int32, bitcast=True)
         bits = tl.where(x == x, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)

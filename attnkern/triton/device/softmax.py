@@ -25,11 +25,7 @@ def raise_top(
     """The `top` after one more block, how to weigh that block, and the factor by which earlier weights decay."""
     new_top = tl.maximum(top, tl.max(scores, 1))
     anchor = tl.where(new_top == float("-inf"), 0.0, new_top)
-    # One fma per score leaves the rounding error of `anchor * rate` in the exponent, and huge logits would overflow.
-    # A power of two multiplies exactly. From 2**23 up a logit has no fraction left, so the swap loses nothing.
-    rate = unit * LOG2_E
-    has_fraction = tl.abs(anchor * rate) < 2.0**23
-    rate = tl.where(has_fraction, rate, _nearest_power_of_two(rate))
+    rate, has_fraction = _rate(anchor, unit)
     offset = anchor * -rate
     if BOOST:
         # Beside a huge logit it could round up, and overflow fp8. Leaving it out is within the rounding of that lse.
@@ -57,7 +53,7 @@ def finish(
     total *= 2.0**-scoring.boost
     kept = 1.0
     if scoring.sinks is not None:
-        sink = tl.load(scoring.sinks + tile.head.to(tl.int64) * scoring.sink_stride).to(tl.float32)
+        sink = _load_sink(scoring, tile)
         lead = tl.where(total == 0, float("inf"), sink - top)
         kept = tl.exp(-tl.maximum(lead, 0.0, tl.PropagateNan.ALL))
         total = total * kept + tl.exp(tl.minimum(lead, 0.0))
@@ -69,6 +65,35 @@ def finish(
         v_descale = load_value_descale(scoring, tile.sequence, kv_head)
     gain = v_descale * 2.0**-scoring.boost
     return kept / total * gain, top + tl.log(total)
+
+
+@triton.jit
+def store_stats(
+    stats: tl.tensor, inside: tl.tensor, top: tl.tensor, total: tl.tensor, scoring: Scoring, tile: Tile
+) -> None:
+    """`stats` points to each row's pair, as `attnkern/stats.py` defines it. Not for fp8."""
+    rate, _ = _rate(top, scoring.unit)
+    # Every weight in the total carries the rounding error of its offset, which the backward pass does not repeat.
+    row_sum = total * tl.exp2(-tl.fma(top, rate, top * -rate))
+    if scoring.sinks is not None:
+        row_sum += tl.exp(_load_sink(scoring, tile) - top * scoring.unit)
+    tl.store(stats, top, inside)
+    tl.store(stats + 1, tl.where(total == 0, 0.0, row_sum) * tile.sequence.poison, inside)
+
+
+@triton.jit
+def _load_sink(scoring: Scoring, tile: Tile) -> tl.tensor:
+    return tl.load(scoring.sinks + tile.head.to(tl.int64) * scoring.sink_stride).to(tl.float32)
+
+
+@triton.jit
+def _rate(top: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """From scores to powers of two, and whether the largest of those has a fraction."""
+    # One fma per score leaves the rounding error of `top * rate` in the exponent, and huge logits would overflow.
+    # A power of two multiplies exactly. From 2**23 up a logit has no fraction left, so the swap loses nothing.
+    rate = unit * LOG2_E
+    has_fraction = tl.abs(top * rate) < 2.0**23
+    return tl.where(has_fraction, rate, _nearest_power_of_two(rate)), has_fraction
 
 
 @triton.jit

@@ -18,7 +18,8 @@ from attnkern.triton import tuning
 from attnkern.triton.card import Card
 from attnkern.triton.dealing import SIZE_PARAMETERS, deal_tiles
 from attnkern.triton.device.dropout import Dropout, kept, stream_of
-from attnkern.triton.device.gradient import delta_of, load_offset, weigh_again
+from attnkern.triton.device.floats import score_product
+from attnkern.triton.device.gradient import Factors, RowTerms, delta_of, load_row_terms, weigh_again
 from attnkern.triton.device.lists import block_at, listed_blocks
 from attnkern.triton.device.masking import Band, position
 from attnkern.triton.device.mods import Mods, Site, tile_pairs
@@ -26,6 +27,7 @@ from attnkern.triton.device.schedule import Schedule, is_spare, tile_at
 from attnkern.triton.device.scoring import Scoring, adjust, load_slope
 from attnkern.triton.device.sequences import first_statistic
 from attnkern.triton.device.tiles import Pointers, load_tile
+from attnkern.triton.gradients import factors_of
 from attnkern.triton.launch import Launch, Plan, dropout_of, scoring_of
 from attnkern.triton.mods.arguments import lower
 from attnkern.triton.mods.functions import share_function
@@ -42,11 +44,12 @@ def captured_gradients(
     v: Pointers,
     out: Pointers,
     d_out: Pointers,
-    lse: tl.tensor,
+    stats: tl.tensor,
     d_lse: "tl.tensor | None",
     sums: tl.tuple,  # for each share, the gradient that it adds to
     peaks: "tl.tuple | None",  # and the most that one block adds to that in all. None unless the sums are integers
     units: tl.tensor,  # how many of them a peak is
+    factors: Factors,
     scoring: Scoring,
     dropout: "Dropout | None",
     mods: Mods,
@@ -76,23 +79,28 @@ def captured_gradients(
     slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
     queries, d_outputs = load_tile(q, sequence.queries, head, row), load_tile(d_out, sequence.queries, head, row)
     index, inside = first_statistic(sequence.queries, head, heads, seq_q) + row + down, down < band.seq_q - row
-    offset = load_offset(lse, index, inside)[:, None]
-    delta = delta_of(load_tile(out, sequence.queries, head, row), d_outputs, lse, d_lse, index, inside, tile)
+    own = load_row_terms(stats, index, inside, factors)
+    delta, _ = delta_of(load_tile(out, sequence.queries, head, row), d_outputs, own, d_lse, index, inside, tile)
+    by_row = RowTerms(own.anchor[:, None], own.offset[:, None])
     first, end = listed_blocks(mods, sequence, head, band, row, ROWS, KEYS)
     for entry in range(first, end):
         block, clauses = block_at(mods, tl.cast(entry, tl.int32))
         key, site = block * KEYS, Site(sequence, head, clauses)
-        products = tl.dot(queries, load_tile(k, sequence.keys, head // group, key).T, input_precision="ieee")
+        products = score_product(queries, load_tile(k, sequence.keys, head // group, key))
         d_weights = tl.dot(d_outputs, load_tile(v, sequence.keys, head // group, key).T, input_precision="ieee")
-        weights, _ = weigh_again(products, offset, scoring, slope, band, row, key, down, across, mods, site)
+        weights, _sensitivity = weigh_again(
+            products, by_row, factors, scoring, slope, band, row, key, down, across, mods, site
+        )
         if dropout is not None:
             is_kept = kept(dropout, stream, (row + down)[:, None], (key + across)[None, :])
             d_weights = tl.where(is_kept, d_weights * dropout.gain, 0.0)
         d_logits = weights * (d_weights - delta[:, None])
         scores = adjust(products, scoring, 1.0, slope, position(band, row) - key, down, across)
-        factors, places = SHARES(scores, tile_pairs(mods, sequence, head, row, key, down, across), mods.captured)
+        multipliers, places = SHARES(scores, tile_pairs(mods, sequence, head, row, key, down, across), mods.captured)
         for share in tl.static_range(len(sums)):
-            terms = _sum_to_shape(tl.where(weights == 0, 0.0, d_logits * factors[share].to(tl.float32)), places[share])
+            terms = _sum_to_shape(
+                tl.where(weights == 0, 0.0, d_logits * multipliers[share].to(tl.float32)), places[share]
+            )
             if peaks is None:
                 _add(sums[share] + places[share], terms)
             elif FINDS_PEAKS:
@@ -155,11 +163,12 @@ def _plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[tuple[Tensor, 
         "v": source(problem.v, keys),
         "out": source(outcome.out, rows),
         "d_out": source(outcome.d_out, rows),
-        "lse": outcome.lse,
+        "stats": outcome.stats,
         "d_lse": outcome.d_lse,
         "sums": tuple(sums[share.slot] for share in shares),
         "peaks": tuple(peaks[share.slot] for share in shares) if is_whole else None,
         "units": units,
+        "factors": factors_of(problem),
         "scoring": scoring_of(problem),
         "dropout": dropout_of(problem),
         "mods": listed.mods,

@@ -15,7 +15,16 @@ from attnkern.triton import gradients, tma, tuning
 from attnkern.triton.card import Card
 from attnkern.triton.dealing import SIZE_PARAMETERS, Order, deal_key_tiles, deal_tiles
 from attnkern.triton.device.dropout import Dropout, gain_of, kept, stream_of
-from attnkern.triton.device.gradient import delta_of, drop, load_offset, score_gradient, weigh_again
+from attnkern.triton.device.floats import score_product
+from attnkern.triton.device.gradient import (
+    Factors,
+    RowTerms,
+    delta_of,
+    drop,
+    load_row_terms,
+    score_gradient,
+    weigh_again,
+)
 from attnkern.triton.device.lists import in_steps, key_at, listed_blocks
 from attnkern.triton.device.masking import Band, transposed
 from attnkern.triton.device.mods import Mods, Site
@@ -37,10 +46,11 @@ def portable_query_gradient(
     out: "Source",
     d_out: "Source",
     dq: "Source",
-    lse: tl.tensor,
+    stats: tl.tensor,
     d_lse: "tl.tensor | None",
-    delta: tl.tensor,
-    scale: tl.tensor,
+    sink_delta: "tl.tensor | None",
+    terms: tl.tuple,
+    factors: Factors,
     scoring: Scoring,
     dropout: "Dropout | None",
     mods: "Mods | None",
@@ -59,7 +69,7 @@ def portable_query_gradient(
     KEYS: tl.constexpr,
     PERSISTENT: tl.constexpr,
 ) -> None:
-    """Also writes delta, for the other kernel."""
+    """Also writes each row's terms and its delta, for the other kernel."""
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
     if is_spare(schedule):
         return
@@ -71,9 +81,14 @@ def portable_query_gradient(
         slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
         queries, d_outputs = load_tile(q, sequence.queries, head, row), load_tile(d_out, sequence.queries, head, row)
         index, inside = first_statistic(sequence.queries, head, heads, seq_q) + row + down, down < band.seq_q - row
-        offset = load_offset(lse, index, inside)
-        row_delta = delta_of(load_tile(out, sequence.queries, head, row), d_outputs, lse, d_lse, index, inside, tile)
-        tl.store(delta + index, row_delta, inside)
+        own = load_row_terms(stats, index, inside, factors)
+        outputs = load_tile(out, sequence.queries, head, row)
+        row_delta, for_sink = delta_of(outputs, d_outputs, own, d_lse, index, inside, tile)
+        for term in tl.static_range(3):
+            tl.store(terms[term] + index, (own.anchor, own.offset, row_delta)[term], inside)
+        if sink_delta is not None:
+            tl.store(sink_delta + index, for_sink, inside)
+        by_row = RowTerms(own.anchor[:, None], own.offset[:, None])
         kv_head = head // group
         acc = tl.zeros(queries.shape, tl.float32)
         first, end, stride = in_steps(mods, listed_blocks(mods, sequence, head, band, row, ROWS, KEYS), KEYS)
@@ -81,17 +96,17 @@ def portable_query_gradient(
             key, clauses = key_at(mods, place, KEYS)
             site = Site(sequence, head, clauses)
             keys = load_tile(k, sequence.keys, kv_head, key)
-            products = tl.dot(queries, keys.T, input_precision="ieee")
+            products = score_product(queries, keys)
             d_weights = tl.dot(d_outputs, load_tile(v, sequence.keys, kv_head, key).T, input_precision="ieee")
             weights, sensitivity = weigh_again(
-                products, offset[:, None], scoring, slope, band, row, key, down, across, mods, site
+                products, by_row, factors, scoring, slope, band, row, key, down, across, mods, site
             )
             if dropout is not None:
                 is_kept = kept(dropout, stream, (row + down)[:, None], (key + across)[None, :])
                 weights, sensitivity = drop(weights, sensitivity, is_kept, mods)
             d_scores = score_gradient(sensitivity, d_weights, row_delta[:, None], dropout, mods, weights)
             acc = tl.dot(d_scores.to(keys.dtype), keys, acc, input_precision="ieee")
-        store_tile(dq, sequence.queries, head, row, (acc * (scale * sequence.poison)).to(queries.dtype))
+        store_tile(dq, sequence.queries, head, row, (acc * (factors.scale * sequence.poison)).to(queries.dtype))
 
 
 @triton.jit(do_not_specialize=(*SIZE_PARAMETERS, "splits"))
@@ -102,9 +117,8 @@ def portable_key_gradients(
     d_out: "Source",
     dk: "Source",
     dv: "Source",
-    lse: tl.tensor,
-    delta: tl.tensor,
-    scale: tl.tensor,
+    terms: tl.tuple,
+    factors: Factors,
     scoring: Scoring,
     dropout: "Dropout | None",
     mods: "Mods | None",
@@ -146,11 +160,15 @@ def portable_key_gradients(
                 queries = load_tile(q, sequence.queries, head, row)
                 d_outputs = load_tile(d_out, sequence.queries, head, row)
                 index, inside = first_index + row + across, across < sequence.queries.length - row
-                offset, row_delta = load_offset(lse, index, inside)[None, :], tl.load(delta + index, inside, other=0.0)
-                products = tl.dot(keys, queries.T, input_precision="ieee")
+                anchor, row_delta = (
+                    tl.load(terms[0] + index, inside, other=0.0),
+                    tl.load(terms[2] + index, inside, other=0.0),
+                )
+                own = RowTerms(anchor[None, :], tl.load(terms[1] + index, inside, other=float("-inf"))[None, :])
+                products = score_product(keys, queries)
                 d_weights = tl.dot(values, d_outputs.T, input_precision="ieee")
                 weights, sensitivity = weigh_again(
-                    products, offset, scoring, slope, band, key, row, down, across, mods, site
+                    products, own, factors, scoring, slope, band, key, row, down, across, mods, site
                 )
                 if dropout is not None:
                     is_kept = kept(dropout, stream, (row + across)[None, :], (key + down)[:, None])
@@ -158,7 +176,7 @@ def portable_key_gradients(
                 value_acc = tl.dot(weights.to(keys.dtype), d_outputs, value_acc, input_precision="ieee")
                 d_scores = score_gradient(sensitivity, d_weights, row_delta[None, :], dropout, mods, weights)
                 key_acc = tl.dot(d_scores.to(keys.dtype), queries, key_acc, input_precision="ieee")
-        store_tile(dk, sequence.keys, tile.head, key, (key_acc * (scale * sequence.poison)).to(keys.dtype))
+        store_tile(dk, sequence.keys, tile.head, key, (key_acc * (factors.scale * sequence.poison)).to(keys.dtype))
         store_tile(dv, sequence.keys, tile.head, key, (value_acc * (gain_of(dropout) * sequence.poison)).to(keys.dtype))
 
 
@@ -171,7 +189,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persi
     query_lists = listed_mods(problem, card, query_deal, for_queries.rows, for_queries.keys)
     key_lists = listed_mods(problem, card, key_deal, for_keys.rows, for_keys.keys, of_keys=True)
     targets = gradients.Targets.of(problem, splits, use_tma=use_tma)
-    delta = problem.new_lse()
+    terms, delta = tuple(problem.new_lse() for _ in range(3)), None if problem.sinks is None else problem.new_lse()
     # Whatever needs a copy is copied once, for both kernels.
     inputs = (problem.q, problem.k, problem.v, outcome.d_out)
     q, k, v, d_out = map(tma.readable, inputs) if use_tma else inputs
@@ -183,9 +201,8 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persi
             "k": source(k, settings.keys),
             "v": source(v, settings.keys),
             "d_out": source(d_out, settings.rows),
-            "lse": outcome.lse,
-            "delta": delta,
-            "scale": problem.scale,
+            "terms": terms,
+            "factors": gradients.factors_of(problem),
             "scoring": scoring_of(problem),
             "dropout": dropout_of(problem),
             **settings_arguments(settings, persistent=persistent),
@@ -197,7 +214,9 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persi
         "mods": query_lists.mods,
         "out": source(outcome.out, for_queries.rows),
         "dq": source(targets.dq, for_queries.rows),
+        "stats": outcome.stats,
         "d_lse": outcome.d_lse,
+        "sink_delta": delta,
     }
     key_arguments = {
         **shared(for_keys),
@@ -214,5 +233,5 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persi
         Launch(portable_query_gradient, query_deal.programs, query_arguments),
         Launch(portable_key_gradients, key_deal.programs, key_arguments),
     )
-    collect = partial(targets.collect, problem.sinks, outcome.lse, delta)
+    collect = partial(targets.collect, problem, outcome.stats, delta)
     return with_captured_gradients(Plan(launches, collect), problem, outcome, card)

@@ -18,7 +18,7 @@ from attnkern.triton.device.mods import Mods, Site, modify
 from attnkern.triton.device.schedule import Schedule, in_cache, is_spare, step_count, tile_at
 from attnkern.triton.device.scoring import Scoring, adjust, load_descale, load_slope, unit_of
 from attnkern.triton.device.sequences import first_statistic
-from attnkern.triton.device.softmax import finish, raise_top, weigh
+from attnkern.triton.device.softmax import finish, raise_top, store_stats, weigh
 from attnkern.triton.device.tiles import Source, load_tile, store_tile
 from attnkern.triton.launch import Launch, Plan, block_width, dropout_of, least_width, scoring_of, settings_arguments
 from attnkern.triton.mods.lists import listed_mods
@@ -35,6 +35,7 @@ def portable_forward(
     table: "PageTable | None",
     out: "Source",
     lse: tl.tensor,
+    stats: "tl.tensor | None",
     scoring: Scoring,
     dropout: "Dropout | None",
     mods: "Mods | None",
@@ -90,8 +91,10 @@ def portable_forward(
         factor, row_lse = finish(top, total, scoring, tile, kv_head)
         factor *= gain_of(dropout)
         store_tile(out, sequence.queries, head, row, acc * factor[:, None])
-        own_lse = lse + first_statistic(sequence.queries, head, heads, seq_q) + row
-        tl.store(own_lse + down, row_lse, down < band.seq_q - row)
+        first_row, inside = first_statistic(sequence.queries, head, heads, seq_q), down < band.seq_q - row
+        tl.store(lse + first_row + row + down, row_lse, inside)
+        if stats is not None:
+            store_stats(stats + 2 * (first_row + row + down), inside, top, total, scoring, tile)
 
 
 def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Plan[Result]:
@@ -106,7 +109,7 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
         if stores_by_tma
         else problem.new_out()
     )
-    lse = problem.new_lse()
+    lse, stats = problem.new_lse(), problem.new_stats() if problem.return_stats else None
     least = least_width(problem)
     source = partial(source_of, use_tma=use_tma, is_packed=problem.is_packed, least=least)
     # TMA can follow neither small pages nor the length of each request.
@@ -118,6 +121,7 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
         "table": page_table_of(problem),
         "out": source(out, settings.rows, use_tma=stores_by_tma),
         "lse": lse,
+        "stats": stats,
         "scoring": scoring_of(problem, fp8_weights=problem.q.itemsize == 1),
         "dropout": dropout_of(problem),
         "mods": listed.mods,
@@ -128,5 +132,5 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
         **settings_arguments(settings, persistent=persistent),
     }
     launch = Launch(portable_forward, deal.programs, arguments)
-    launches = (*deal.preparation, *listed.launches, launch, *short_launches(problem, card, out, lse))
-    return Plan(launches, lambda: Result(out.contiguous(), lse))
+    launches = (*deal.preparation, *listed.launches, launch, *short_launches(problem, card, Result(out, lse)))
+    return Plan(launches, lambda: Result(out.contiguous(), lse, stats))

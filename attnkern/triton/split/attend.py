@@ -32,6 +32,7 @@ def attend_to_part(
     v: "Pointers | None",  # None if it is `k`
     out: Pointers,
     lse: tl.tensor,
+    stats: "tl.tensor | None",
     part_sums: tl.tensor,
     part_statistics: tl.tensor,
     scoring: Scoring,
@@ -122,7 +123,7 @@ def attend_to_part(
         total = tl.sum(totals, 1) * page_poison(table, sequence.keys, part, own_parts)
         if own_parts == 1:
             write_rows(
-                out, lse, scoring, sequence, rows, kv_head, kv_heads * group, seq_q, v_descale, (top, total, acc)
+                out, lse, stats, scoring, sequence, rows, kv_head, kv_heads * group, seq_q, v_descale, (top, total, acc)
             )
         else:
             slots = slot_at(seats.first + part, kv_head, kv_heads, row + down, most_queries * group)

@@ -27,16 +27,17 @@ class _Factors(NamedTuple):
 
 
 def plan(problem: Problem, card: Card) -> Plan[Result]:
-    out, lse = problem.new_out(), problem.new_lse()
-    return Plan(_launches(problem, card, out, lse, problem.seq_q), lambda: Result(out, lse))
+    result = problem.new_result()
+    return Plan(_launches(problem, card, result, problem.seq_q), lambda: result)
 
 
-def short_launches(problem: Problem, card: Card, out: Tensor, lse: Tensor) -> tuple[Launch, ...]:
+def short_launches(problem: Problem, card: Card, result: Result) -> tuple[Launch, ...]:
     """Those for the short requests of a batch whose others go to a prefill kernel."""
-    return _launches(problem, card, out, lse, problem.short_queries) if leaves_short_requests(problem) else ()
+    return _launches(problem, card, result, problem.short_queries) if leaves_short_requests(problem) else ()
 
 
-def _launches(problem: Problem, card: Card, out: Tensor, lse: Tensor, longest: int) -> tuple[Launch, ...]:
+def _launches(problem: Problem, card: Card, result: Result, longest: int) -> tuple[Launch, ...]:
+    out, lse, stats = result
     queries = max(1, min(longest, problem.longest_q))
     width_v, factors = block_width(problem.dim_v, least_width(problem)), _factors(problem)
     shares_keys = _starts_with(factors[0].k, problem.v) and width_v == factors[0].width
@@ -50,6 +51,7 @@ def _launches(problem: Problem, card: Card, out: Tensor, lse: Tensor, longest: i
     shared = {
         "out": pointers_to(out, 1, width_v),
         "lse": lse,
+        "stats": stats,
         "part_sums": lse.new_empty((seats, rows, width_v)),
         "part_statistics": lse.new_empty((seats, rows, 2)),
         "scoring": scoring_of(problem),

@@ -22,6 +22,7 @@ _PARTS = tl.constexpr(16)  # read at a time
 def merge_parts(
     out: Pointers,
     lse: tl.tensor,
+    stats: "tl.tensor | None",
     part_sums: tl.tensor,
     part_statistics: tl.tensor,
     scoring: Scoring,
@@ -69,4 +70,4 @@ def merge_parts(
         total = total * decay + tl.sum(weights * totals, 1)
         acc = acc * decay[:, None] + tl.sum(weights.T * sums, 0)[None, :]
     rows = rows_at(sequence, kv_head, group, row + tl.arange(0, 1))
-    write_rows(out, lse, scoring, sequence, rows, kv_head, kv_heads * group, seq_q, v_descale, (top, total, acc))
+    write_rows(out, lse, stats, scoring, sequence, rows, kv_head, kv_heads * group, seq_q, v_descale, (top, total, acc))

@@ -2,7 +2,7 @@
 
 With weights P and dS = P * (dP - delta), such a pass
 
-- recomputes P from float32 scores and a float32 lse, with a tanh good to 11 bits if the inputs have 16;
+- recomputes P from float32 scores and float32 statistics, with a tanh good to 11 bits if the inputs have 16;
 - takes delta = rowsum(dO * O) - d_lse from the rounded output;
 - rounds P and dS to the dtype before dV = P'dO, dQ = dS K and dK = dS'Q;
 - may round each query head's part of dK and dV before it sums them.

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
 from attnkern.triton.device.dropout import gain_of, kept, stream_of
-from attnkern.triton.device.gradient import drop, score_gradient, weigh_again
+from attnkern.triton.device.gradient import RowTerms, drop, score_gradient, weigh_again
 from attnkern.triton.device.lists import block_at
 from attnkern.triton.device.mods import Site
 from attnkern.triton.device.schedule import tile_count
@@ -64,7 +64,7 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
                 give_turn(1 - INDEX)
             _hand_over_pieces(work, step, ticket, INDEX, INDEX)
         release(work.k, step)
-        store_share(work, tile, work.dk, dk, work.scale, INDEX, FIRST_PANEL=INDEX)
+        store_share(work, tile, work.dk, dk, work.factors.scale, INDEX, FIRST_PANEL=INDEX)
         store_share(work, tile, work.dv, dv, gain_of(work.dropout), INDEX, FIRST_PANEL=1 - INDEX)
         step += 1
         number = receive(work.queue, step, WARPS=4)
@@ -94,11 +94,24 @@ def _differentiate(
     across = gl.arange(0, work.rows, by_query)
     # The shift adds 0. It keeps what follows from the key inside the loop, where it takes no registers for long.
     key = own_key(work, tile, INDEX) + (ticket >> 31)
-    terms = work.terms.index(slot_of(work.terms, ticket))
+    anchor, offset, delta = [buffer.index(slot_of(buffer, ticket)) for buffer in work.terms]
     products = warpgroup_mma_wait(0 if work.in_series else len(work.v.buffers), deps=[products])
-    offset = terms.slice(0, work.rows).load(by_query)[None, :]
+    # A key past the end is zero, and adds nothing to dQ unless its gradient overflows.
+    MASKS_ROWS: gl.constexpr = work.k.descriptors[0].dtype.is_fp16()
     weights, sensitivity = weigh_again(
-        products, offset, work.scoring, slope, tile.band, key, row, down, across, work.mods, site
+        products,
+        RowTerms(anchor, offset),
+        work.factors,
+        work.scoring,
+        slope,
+        tile.band,
+        key,
+        row,
+        down,
+        across,
+        work.mods,
+        site,
+        MASKS_ROWS,
     )
     if work.dropout is not None:
         is_kept = kept(work.dropout, stream, (row + across)[None, :], (key + down)[:, None])
@@ -115,8 +128,7 @@ def _differentiate(
         wait(work.d_out, ticket)
 
     d_weights = warpgroup_mma_wait(0, deps=[d_weights])
-    delta = terms.slice(work.rows, work.rows).load(by_query)[None, :]
-    d_scores = score_gradient(sensitivity, d_weights, delta, work.dropout, work.mods, weights)
+    d_scores = score_gradient(sensitivity, d_weights, delta.load(by_query)[None, :], work.dropout, work.mods, weights)
     d_scores = narrow(d_scores, work.k.descriptors[0])
     return weights if work.in_series and IS_CROWDED else narrow(weights, work.k.descriptors[0]), d_scores
 

@@ -7,6 +7,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from attnkern.triton.dealing import SIZE_PARAMETERS
 from attnkern.triton.device.dropout import Dropout
+from attnkern.triton.device.gradient import Factors
 from attnkern.triton.device.mods import Mods
 from attnkern.triton.device.schedule import Schedule
 from attnkern.triton.device.scoring import Scoring
@@ -22,10 +23,11 @@ from attnkern.triton.hopper.backward.workspace import (
     PIECE_ROWS,
     PLACE_PARAMETERS,
     SIDE,
+    TERMS,
 )
 from attnkern.triton.hopper.barriers import D_OUT_FREE, Q_FREE, TILE_K_FREE, TILE_V_FREE, WARP, WARPGROUP
 from attnkern.triton.hopper.descriptors import parts
-from attnkern.triton.hopper.ring import allocate_buffer, allocate_ring
+from attnkern.triton.hopper.ring import allocate_buffers, allocate_ring
 from attnkern.triton.hopper.stores import Target
 
 _STAGES = gl.constexpr(2)
@@ -49,7 +51,7 @@ def hopper_backward(
     claimed: gl.tensor,
     first_head: gl.tensor,
     blocks_per_head: gl.tensor,
-    scale: gl.tensor,
+    factors: Factors,
     scoring: Scoring,
     dropout: "Dropout | None",
     mods: "Mods | None",
@@ -84,13 +86,13 @@ def hopper_backward(
             k=allocate_ring(parts(k, k_tail), SLOTS=1, READERS=CONSUMERS, FIRST_FREE=TILE_K_FREE),
             v=allocate_ring(parts(v, v_tail), SLOTS=1, READERS=CONSUMERS, FIRST_FREE=TILE_V_FREE),
             d_out=allocate_ring(parts(d_out, d_out_tail), SLOTS=D_OUT_STAGES, READERS=CONSUMERS, FIRST_FREE=D_OUT_FREE),
-            terms=allocate_buffer(terms, _STAGES),
+            terms=allocate_buffers(terms, _STAGES, TERMS),
             d_scores=gl.allocate_shared_memory(q.dtype, [2, CONSUMERS * SIDE, ROWS], gl.NVMMASharedLayout(128, 16)),
             dq=gl.allocate_shared_memory(gl.float32, [CONSUMERS, PIECE_ROWS, PIECE_COLUMNS], dq_sum.layout),
             dk=Target(dk, seq_k, heads, DIM),
             dv=Target(dv, seq_k, heads, DIM_V),
             workspace=Workspace(terms, dq_sum, turns, first_head, blocks_per_head),
-            scale=scale,
+            factors=factors,
             scoring=scoring,
             dropout=dropout,
             mods=mods,

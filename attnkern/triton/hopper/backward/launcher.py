@@ -11,9 +11,17 @@ from attnkern.triton.card import Card
 from attnkern.triton.dealing import SCHEDULE_PARAMETERS, Deal, deal_key_tiles, deal_tiles, is_uneven
 from attnkern.triton.hopper.backward import splitting, workspace
 from attnkern.triton.hopper.backward.kernel import hopper_backward
-from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS
+from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS, TERMS
 from attnkern.triton.hopper.descriptors import descriptors, unswizzled
-from attnkern.triton.launch import Launch, Plan, block_width, column_parts, dropout_of, register_limit, scoring_of
+from attnkern.triton.launch import (
+    Launch,
+    Plan,
+    block_width,
+    column_parts,
+    dropout_of,
+    register_limit,
+    scoring_of,
+)
 from attnkern.triton.mods.gradients import with_captured_gradients
 from attnkern.triton.mods.lists import listed_mods
 from attnkern.triton.sources import pointers_to
@@ -43,12 +51,12 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     rounds = workspace.rounds(key_deal, bytes_per_head, card.multiprocessors)
     blocks = rounds[0].heads * group * blocks_per_head
     new = partial(problem.q.new_empty, dtype=torch.float32)
-    terms, dq_sum = new(blocks * 2 * rows), new((blocks * sums // PIECE_COLUMNS.value, PIECE_COLUMNS.value))
+    terms, dq_sum = new(blocks * TERMS.value * rows), new((blocks * sums // PIECE_COLUMNS.value, PIECE_COLUMNS.value))
     turns = new(blocks * CONSUMERS.value, dtype=torch.int32) if problem.deterministic else None
     claimed = new(1, dtype=torch.int32)
     delta = None if problem.sinks is None else problem.new_lse()
     targets = gradients.Targets.of(problem, splits, use_tma=False)
-    d_out = tma.readable(outcome.d_out)
+    d_out, factors = tma.readable(outcome.d_out), gradients.factors_of(problem)
 
     by_block = {
         "dq_sum": dq_sum,
@@ -61,7 +69,8 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     before = {
         "out": pointers_to(outcome.out, rows, block_width(problem.dim_v)),
         "d_out": pointers_to(d_out, rows, block_width(problem.dim_v)),
-        "lse": outcome.lse,
+        "stats": outcome.stats,
+        "factors": factors,
         "d_lse": outcome.d_lse,
         "delta": delta,
         "terms": terms,
@@ -76,12 +85,12 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         **descriptors("d_out", d_out, rows, widths_v, is_packed),
         "dk": targets.dk,
         "dv": targets.dv,
-        "terms": unswizzled(terms, [2 * rows]),
+        "terms": unswizzled(terms, [rows]),
         "dq_sum": unswizzled(dq_sum, [math.gcd(sums, PIECE.value) // PIECE_COLUMNS.value, PIECE_COLUMNS.value]),
         "turns": turns,
         "claimed": claimed,
         "blocks_per_head": blocks_per_head,
-        "scale": problem.scale,
+        "factors": factors,
         "scoring": scoring_of(problem),
         "dropout": dropout_of(problem),
         "mods": listed.mods,
@@ -96,7 +105,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "num_warps": 4,
         "maxnreg": register_limit(4 * (CONSUMERS.value + 1)),  # the three single warps count as a whole warpgroup
     }
-    after = {"dq": pointers_to(targets.dq, rows, block_width(settings.columns)), "scale": problem.scale}
+    after = {"dq": pointers_to(targets.dq, rows, block_width(settings.columns)), "scale": factors.scale}
     launches = [*query_deal.preparation, *key_deal.preparation, *listed.launches]
     for first, heads in rounds:
         query_tiles, of_queries = query_deal.part(first * group, heads * group)
@@ -107,7 +116,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
             Launch(hopper_backward, min(key_tiles, card.multiprocessors), main | of_keys | _EARLY_START),
             Launch(workspace.finish_query_gradient, query_tiles, after | by_block | of_queries | _EARLY_START),
         )
-    collect = partial(targets.collect, problem.sinks, outcome.lse, delta)
+    collect = partial(targets.collect, problem, outcome.stats, delta)
     return with_captured_gradients(Plan(tuple(launches), collect), problem, outcome, card)
 
 

@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.dropout import Dropout
+from attnkern.triton.device.gradient import Factors
 from attnkern.triton.device.lists import listed_blocks
 from attnkern.triton.device.masking import Band, seen_blocks, transposed
 from attnkern.triton.device.mods import Mods
@@ -35,13 +36,13 @@ class Work(NamedTuple):
     k: Ring  # a ticket for each tile, as has V
     v: Ring
     d_out: Ring
-    terms: gl.shared_memory_descriptor  # a slot for each of Q's
+    terms: gl.tuple  # a buffer for each, with a slot for each of Q's
     d_scores: gl.shared_memory_descriptor  # [2 slots, 64 keys of each consumer, rows]
     dq: gl.shared_memory_descriptor  # a piece for each consumer
     dk: Target
     dv: Target
     workspace: Workspace
-    scale: gl.tensor
+    factors: Factors
     scoring: Scoring
     dropout: Dropout | None
     mods: Mods | None

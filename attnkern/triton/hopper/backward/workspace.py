@@ -1,8 +1,8 @@
 """The float32 memory in which dQ is summed, with the kernels that run before and after the main one.
 
 It is laid out in blocks of one head's ROWS queries, so that TMA moves a block without bounds. A block has its terms
-(the offsets of its weights, then delta), a deterministic turn for each consumer, and its dQ in pieces of 64 x 64,
-of which the last may be half as wide. The numbers of a piece lie in the order in which a warpgroup holds them, which
+(each row's anchor, offset and delta), a deterministic turn for each consumer, and its dQ in pieces of 64 x 64, of
+which the last may be half as wide. The numbers of a piece lie in the order in which a warpgroup holds them, which
 spares shared memory bank conflicts.
 
 The main kernel and the last start while the one before them is ending. `gdc_wait` returns once that has ended.
@@ -19,13 +19,14 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attnkern.problem import Problem
 from attnkern.triton.dealing import SCHEDULE_PARAMETERS, Deal
-from attnkern.triton.device.gradient import delta_of, load_offset
+from attnkern.triton.device.gradient import Factors, delta_of, load_row_terms
 from attnkern.triton.device.schedule import Schedule, is_spare, tile_in_sections
 from attnkern.triton.device.sequences import Sequence, first_statistic
 from attnkern.triton.device.tiles import Pointers, load_tile, store_tile
 
 CONSUMERS = tl.constexpr(2)
 SIDE = tl.constexpr(64)
+TERMS = tl.constexpr(3)
 PIECE = tl.constexpr(64 * 64)
 # A whole piece as TMA sees it, whose rows are at most 256 long.
 PIECE_ROWS, PIECE_COLUMNS = tl.constexpr(16), tl.constexpr(256)
@@ -93,7 +94,8 @@ def _unscrambled(pieces: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -
 def prepare_workspace(
     out: Pointers,
     d_out: Pointers,
-    lse: tl.tensor,
+    stats: tl.tensor,
+    factors: Factors,
     d_lse: "tl.tensor | None",
     delta: "tl.tensor | None",
     terms: tl.tensor,
@@ -121,16 +123,17 @@ def prepare_workspace(
         queries, down = sequence.queries, tl.arange(0, ROWS)
         index, inside = first_statistic(queries, head, heads, seq_q) + row + down, down < queries.length - row
         outputs, d_outputs = load_tile(out, queries, head, row), load_tile(d_out, queries, head, row)
-        row_delta = delta_of(outputs, d_outputs, lse, d_lse, index, inside, tile)
+        own = load_row_terms(stats, index, inside, factors)
+        row_delta, for_sink = delta_of(outputs, d_outputs, own, d_lse, index, inside, tile)
         block = (first_block(schedule, sequence, head, 1, first_head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)
-        tl.store(terms + block * (2 * ROWS) + down, load_offset(lse, index, inside))
-        tl.store(terms + block * (2 * ROWS) + ROWS + down, row_delta)
+        for term in tl.static_range(TERMS):
+            tl.store(terms + (block * TERMS + term) * ROWS + down, (own.anchor, own.offset, row_delta)[term])
         for first in tl.static_range(0, SUMS, PIECE):
             tl.store(dq_sum + block * SUMS + first + tl.arange(0, min(PIECE, SUMS - first)), 0.0)
         if turns is not None:
             tl.store(turns + block * CONSUMERS + tl.arange(0, CONSUMERS), 0)
         if delta is not None:
-            tl.store(delta + index, row_delta, inside)
+            tl.store(delta + index, for_sink, inside)
     if tl.program_id(0) == 0:
         tl.store(claimed, 0)
 

@@ -34,6 +34,7 @@ def hopper_forward(
     table: "PageTable | None",
     out: gl.tensor,
     lse: gl.tensor,
+    stats: "gl.tensor | None",
     out_heads: gl.tensor,  # not `heads * group`: a product would take a register, and a parameter takes none
     scoring: Scoring,
     dropout: "Dropout | None",
@@ -86,6 +87,7 @@ def hopper_forward(
             table=table,
             out=Target(out, seq_q, out_heads, DIM_V),
             lse=lse,
+            stats=stats,
             scoring=scoring,
             dropout=dropout,
             mods=mods,

@@ -25,7 +25,7 @@ def plan(problem: Problem, card: Card) -> Plan[Result]:
     settings = tuning.hopper_settings(problem)
     tiling = tiling_of(problem, settings.consumers, settings.resident * card.multiprocessors)
     listed = listed_mods(problem, card, tiling.deal, settings.consumers * WARPGROUP_ROWS.value, settings.keys)
-    out, lse = problem.new_out(), problem.new_lse()
+    result = problem.new_result()
     is_fp8, least = problem.q.itemsize == 1, least_width(problem)
     widths, widths_v = column_parts(problem.dim, least), column_parts(problem.dim_v, least)
     if is_fp8 and widths_v == (256,):
@@ -38,8 +38,7 @@ def plan(problem: Problem, card: Card) -> Plan[Result]:
         **_source("k", problem, problem.k, settings.keys, widths, 128),
         **_source("v", problem, problem.v, settings.keys, widths_v, swizzle_v),
         "table": page_table_of(problem),
-        "out": out,
-        "lse": lse,
+        **result._asdict(),
         "out_heads": problem.heads,
         "scoring": scoring_of(problem, fp8_weights=is_fp8),
         "dropout": dropout_of(problem),
@@ -59,8 +58,8 @@ def plan(problem: Problem, card: Card) -> Plan[Result]:
         "maxnreg": registers,
     }
     launch = Launch(hopper_forward, tiling.programs, arguments)
-    launches = (*tiling.deal.preparation, *listed.launches, launch, *short_launches(problem, card, out, lse))
-    return Plan(launches, lambda: Result(out, lse))
+    launches = (*tiling.deal.preparation, *listed.launches, launch, *short_launches(problem, card, result))
+    return Plan(launches, lambda: result)
 
 
 def _has_late_addresses(problem: Problem, consumers: int) -> bool:

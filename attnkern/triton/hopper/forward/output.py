@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from attnkern.triton.device.dropout import gain_of
 from attnkern.triton.device.schedule import Tile
 from attnkern.triton.device.sequences import first_statistic
-from attnkern.triton.device.softmax import finish
+from attnkern.triton.device.softmax import finish, store_stats
 from attnkern.triton.hopper.forward.fp8 import in_order
 from attnkern.triton.hopper.forward.work import Work
 from attnkern.triton.hopper.hints import opaque
@@ -24,7 +24,10 @@ def write_tile(work: Work, tile: Tile, acc: gl.tuple, top: gl.tensor, lane_total
     if work.late_addresses:
         row = opaque(row)
     rows, inside = rows_from(queries, row, by_row)
-    gl.store(work.lse + first_statistic(queries, tile.head, work.out.heads, work.out.seq) + rows, lse, inside)
+    first_row = first_statistic(queries, tile.head, work.out.heads, work.out.seq)
+    gl.store(work.lse + first_row + rows, lse, inside)
+    if work.stats is not None:
+        store_stats(work.stats + 2 * (first_row + rows), inside, top, total, work.scoring, tile)
     for part in gl.static_range(len(acc)):
         result = scale_rows(acc[part], factor)
         result = in_order(result) if work.is_fp8 else result

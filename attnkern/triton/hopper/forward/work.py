@@ -24,6 +24,7 @@ class Work(NamedTuple):
     table: PageTable | None
     out: Target
     lse: gl.tensor  # pointer to contiguous [batch, heads, seq_q]
+    stats: gl.tensor | None
     scoring: Scoring
     dropout: Dropout | None
     mods: Mods | None
