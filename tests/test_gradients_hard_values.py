@@ -1,6 +1,7 @@
 """Values and shapes on which backward passes are known to fail, and which random inputs miss."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -70,7 +71,7 @@ def test_one_key_with_a_huge_logit_takes_all_of_d_out(variant, case):
 @pytest.mark.parametrize(("q", "k"), [(133120, 133120), (1024, -1024), (64, -64)])
 @each_variant([Step(70, 70, heads=1, dtype=BF16), Step(256, 256, dim=128, dtype=BF16, interpreter=False)], MAIN)
 def test_huge_logits_give_finite_gradients(variant, case, q, k):
-    # The oracle requires that, and as much precision as an lse of this size leaves.
+    # The oracle requires that, and as much precision as a logit of this size has.
     train_and_check(variant, _fill(case.call(), q, k))
 
 
@@ -163,3 +164,22 @@ def test_garbage_in_one_head_stays_out_of_the_other_gradients(variant, case, gar
     for found, expected in zip(train(variant, call)[2:5], clean[2:5], strict=True):
         assert not found[0, :, 1].isfinite().any()
         assert_identical((found[0, :, 0], found[1]), (expected[0, :, 0], expected[1]))
+
+
+@pytest.mark.parametrize("dropout_p", [0.0, 0.25])
+@each_variant([Step(130, 130, causal=True, dtype=FP16)], MAIN_AND_FLEX)
+def test_a_gradient_of_the_scores_beyond_float16_is_scaled_before_it_is_rounded(variant, case, dropout_p):
+    call = replace(case, dropout_p=dropout_p).call()
+    # The second query sees two keys alike, whose values are opposed: dS is 2048 * 2 * 64 / 2 for each.
+    call.q[:, 1], call.v[:, ::2], call.v[:, 1::2], call.d_out[:, 1] = 0, 2, -2, 2048
+    call.k[:, :2] *= 0.25
+    result = train_and_check(variant, call)
+    assert all(gradient.isfinite().all() for gradient in result[2:5])
+    assert dropout_p or result.dq.abs().max() > 10_000
+
+
+@each_variant([Step(3, 70, heads=1, dtype=FP16)], MAIN)
+def test_a_huge_delta_does_not_overflow_in_the_keys_past_the_end(variant, case):
+    call = case.call()
+    call.q.zero_(), call.v.fill_(256), call.d_out.fill_(8192)
+    assert train(variant, call).dq.isfinite().all()

@@ -141,7 +141,9 @@ def _scoring(problem: Problem, documents: Documents | None) -> Scoring:
     elif slopes is not None:
         slopes = _dense((slopes[0] if problem.batch == 1 or slopes.stride(0) == 0 else slopes).float()).detach()
         shift = constants.integer(problem.seq_k - problem.seq_q, device).detach()
-    scale = None if problem.scale == problem.dim**-0.5 else constants.real(problem.scale, device).detach()
+    # FlexAttention rounds dS before it applies its own scale, and float16 could overflow.
+    is_default = problem.scale == problem.dim**-0.5 and not (problem.return_stats and problem.q.dtype == torch.float16)
+    scale = None if is_default else constants.real(problem.scale, device).detach()
     softcap = None if problem.softcap is None else constants.real(problem.softcap, device).detach()
     return Scoring(scale, softcap, slopes, shift)
 

@@ -16,11 +16,17 @@ from attnkern.triton.sources import new_target
 
 # Programs for each that the card holds, so that tiles of uneven length can end together.
 _LAPS = 2
+_LEAST_EARLY_SCALE = 2.0**-5
 
 
 def factors_of(problem: Problem) -> Factors:
     mantissa, exponent = math.frexp(score_unit(problem) * math.log2(math.e))
-    return Factors(step=-(2.0 ** (exponent - 9)), span=mantissa * -(2**9), scale=problem.scale)
+    step, span = -(2.0 ** (exponent - 9)), mantissa * -(2**9)
+    if problem.q.dtype != torch.float16:
+        return Factors(step, span, None, problem.scale)
+    # dS can overflow float16 where dQ and dK do not. A scale far from the usual ones would make it underflow instead.
+    early = min(max(abs(problem.scale), _LEAST_EARLY_SCALE), 1.0)
+    return Factors(step, span, early, problem.scale / early)
 
 
 def group_splits(problem: Problem, keys: int, resident: int) -> int:

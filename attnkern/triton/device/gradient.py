@@ -22,7 +22,9 @@ class Factors(NamedTuple):
 
     step: tl.tensor  # a power of two, which multiplies exactly
     span: tl.tensor  # -256 or less, so that a weight of `2 ** span` is 0
-    scale: tl.tensor  # of dQ and dK, once they are summed
+    # Their product is the scale. The first is applied before dS is rounded, unless it is None; the second to dQ and dK.
+    early_scale: tl.tensor | None
+    late_scale: tl.tensor
 
 
 class RowTerms(NamedTuple):
@@ -65,12 +67,13 @@ def delta_of(
     out: tl.tensor,
     d_out: tl.tensor,
     terms: RowTerms,
+    factors: Factors,
     d_lse: "tl.tensor | None",
     index: tl.tensor,
     inside: tl.tensor,
     tile: Tile,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For the scores, and for the sink. The first is 0 in a row without weights, whatever its gradients hold."""
+    """For the scores, times the early scale, and for the sink. The first is 0 in a row without weights."""
     has_weights = (terms.offset != float("-inf")) & (tile.sequence.keys.length > 0)
     delta = tl.where(has_weights, tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1), 0.0)
     for_sink = delta
@@ -78,7 +81,7 @@ def delta_of(
         # A broken sequence's sum is NaN, and it is left out. A loss that masks an lse of -inf still sends that NaN.
         for_sink -= tl.load(d_lse + index, inside & (terms.offset == terms.offset), other=0.0)
         delta = tl.where(has_weights, for_sink, 0.0)
-    return delta, for_sink
+    return delta if factors.early_scale is None else delta * factors.early_scale, for_sink
 
 
 @triton.jit
@@ -163,14 +166,18 @@ def score_gradient(
     sensitivity: tl.tensor,
     d_weights: tl.tensor,
     delta: tl.tensor,
+    factors: Factors,
     dropout: "Dropout | None",
     mods: "Mods | None" = None,
     weights: "tl.tensor | None" = None,
 ) -> tl.tensor:
-    """For the scaled scores: dQ and dK take the scale once they are summed."""
+    """Times the early scale, which `delta` has already."""
+    early_scale = 1.0 if factors.early_scale is None else factors.early_scale
     if dropout is not None and mods is not None and mods.has_slope:
-        d_weights = tl.where(weights == 0, 0.0, d_weights * dropout.gain)
+        d_weights = tl.where(weights == 0, 0.0, d_weights * (dropout.gain * early_scale))
     elif dropout is not None:
-        d_weights = tl.where(sensitivity > 0, d_weights * dropout.gain, 0.0)
+        d_weights = tl.where(sensitivity > 0, d_weights * (dropout.gain * early_scale), 0.0)
         sensitivity = tl.abs(sensitivity)
+    elif factors.early_scale is not None:
+        d_weights *= early_scale
     return sensitivity * (d_weights - delta)

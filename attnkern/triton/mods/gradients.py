@@ -80,7 +80,9 @@ def captured_gradients(
     queries, d_outputs = load_tile(q, sequence.queries, head, row), load_tile(d_out, sequence.queries, head, row)
     index, inside = first_statistic(sequence.queries, head, heads, seq_q) + row + down, down < band.seq_q - row
     own = load_row_terms(stats, index, inside, factors)
-    delta, _ = delta_of(load_tile(out, sequence.queries, head, row), d_outputs, own, d_lse, index, inside, tile)
+    delta, _ = delta_of(
+        load_tile(out, sequence.queries, head, row), d_outputs, own, factors, d_lse, index, inside, tile
+    )
     by_row = RowTerms(own.anchor[:, None], own.offset[:, None])
     first, end = listed_blocks(mods, sequence, head, band, row, ROWS, KEYS)
     for entry in range(first, end):
@@ -168,7 +170,7 @@ def _plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[tuple[Tensor, 
         "sums": tuple(sums[share.slot] for share in shares),
         "peaks": tuple(peaks[share.slot] for share in shares) if is_whole else None,
         "units": units,
-        "factors": factors_of(problem),
+        "factors": factors_of(problem)._replace(early_scale=None),
         "scoring": scoring_of(problem),
         "dropout": dropout_of(problem),
         "mods": listed.mods,

@@ -83,7 +83,7 @@ def portable_query_gradient(
         index, inside = first_statistic(sequence.queries, head, heads, seq_q) + row + down, down < band.seq_q - row
         own = load_row_terms(stats, index, inside, factors)
         outputs = load_tile(out, sequence.queries, head, row)
-        row_delta, for_sink = delta_of(outputs, d_outputs, own, d_lse, index, inside, tile)
+        row_delta, for_sink = delta_of(outputs, d_outputs, own, factors, d_lse, index, inside, tile)
         for term in tl.static_range(3):
             tl.store(terms[term] + index, (own.anchor, own.offset, row_delta)[term], inside)
         if sink_delta is not None:
@@ -104,9 +104,9 @@ def portable_query_gradient(
             if dropout is not None:
                 is_kept = kept(dropout, stream, (row + down)[:, None], (key + across)[None, :])
                 weights, sensitivity = drop(weights, sensitivity, is_kept, mods)
-            d_scores = score_gradient(sensitivity, d_weights, row_delta[:, None], dropout, mods, weights)
+            d_scores = score_gradient(sensitivity, d_weights, row_delta[:, None], factors, dropout, mods, weights)
             acc = tl.dot(d_scores.to(keys.dtype), keys, acc, input_precision="ieee")
-        store_tile(dq, sequence.queries, head, row, (acc * (factors.scale * sequence.poison)).to(queries.dtype))
+        store_tile(dq, sequence.queries, head, row, (acc * (factors.late_scale * sequence.poison)).to(queries.dtype))
 
 
 @triton.jit(do_not_specialize=(*SIZE_PARAMETERS, "splits"))
@@ -174,9 +174,9 @@ def portable_key_gradients(
                     is_kept = kept(dropout, stream, (row + across)[None, :], (key + down)[:, None])
                     weights, sensitivity = drop(weights, sensitivity, is_kept, mods)
                 value_acc = tl.dot(weights.to(keys.dtype), d_outputs, value_acc, input_precision="ieee")
-                d_scores = score_gradient(sensitivity, d_weights, row_delta[None, :], dropout, mods, weights)
+                d_scores = score_gradient(sensitivity, d_weights, row_delta[None, :], factors, dropout, mods, weights)
                 key_acc = tl.dot(d_scores.to(keys.dtype), queries, key_acc, input_precision="ieee")
-        store_tile(dk, sequence.keys, tile.head, key, (key_acc * (factors.scale * sequence.poison)).to(keys.dtype))
+        store_tile(dk, sequence.keys, tile.head, key, (key_acc * (factors.late_scale * sequence.poison)).to(keys.dtype))
         store_tile(dv, sequence.keys, tile.head, key, (value_acc * (gain_of(dropout) * sequence.poison)).to(keys.dtype))
 
 

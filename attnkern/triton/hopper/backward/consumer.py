@@ -64,7 +64,7 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
                 give_turn(1 - INDEX)
             _hand_over_pieces(work, step, ticket, INDEX, INDEX)
         release(work.k, step)
-        store_share(work, tile, work.dk, dk, work.factors.scale, INDEX, FIRST_PANEL=INDEX)
+        store_share(work, tile, work.dk, dk, work.factors.late_scale, INDEX, FIRST_PANEL=INDEX)
         store_share(work, tile, work.dv, dv, gain_of(work.dropout), INDEX, FIRST_PANEL=1 - INDEX)
         step += 1
         number = receive(work.queue, step, WARPS=4)
@@ -128,7 +128,9 @@ def _differentiate(
         wait(work.d_out, ticket)
 
     d_weights = warpgroup_mma_wait(0, deps=[d_weights])
-    d_scores = score_gradient(sensitivity, d_weights, delta.load(by_query)[None, :], work.dropout, work.mods, weights)
+    d_scores = score_gradient(
+        sensitivity, d_weights, delta.load(by_query)[None, :], work.factors, work.dropout, work.mods, weights
+    )
     d_scores = narrow(d_scores, work.k.descriptors[0])
     return weights if work.in_series and IS_CROWDED else narrow(weights, work.k.descriptors[0]), d_scores
 

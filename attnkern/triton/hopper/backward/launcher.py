@@ -105,7 +105,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "num_warps": 4,
         "maxnreg": register_limit(4 * (CONSUMERS.value + 1)),  # the three single warps count as a whole warpgroup
     }
-    after = {"dq": pointers_to(targets.dq, rows, block_width(settings.columns)), "scale": factors.scale}
+    after = {"dq": pointers_to(targets.dq, rows, block_width(settings.columns)), "scale": factors.late_scale}
     launches = [*query_deal.preparation, *key_deal.preparation, *listed.launches]
     for first, heads in rounds:
         query_tiles, of_queries = query_deal.part(first * group, heads * group)

@@ -124,7 +124,7 @@ def prepare_workspace(
         index, inside = first_statistic(queries, head, heads, seq_q) + row + down, down < queries.length - row
         outputs, d_outputs = load_tile(out, queries, head, row), load_tile(d_out, queries, head, row)
         own = load_row_terms(stats, index, inside, factors)
-        row_delta, for_sink = delta_of(outputs, d_outputs, own, d_lse, index, inside, tile)
+        row_delta, for_sink = delta_of(outputs, d_outputs, own, factors, d_lse, index, inside, tile)
         block = (first_block(schedule, sequence, head, 1, first_head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)
         for term in tl.static_range(TERMS):
             tl.store(terms + (block * TERMS + term) * ROWS + down, (own.anchor, own.offset, row_delta)[term])
