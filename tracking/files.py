@@ -1,15 +1,24 @@
-"""Where things are kept, and how they are written."""
+"""Where things are kept, and how they are written and locked. A lock goes with its process, however that ends."""
 
+import contextlib
+import errno
+import fcntl
+import hashlib
 import itertools
 import json
 import os
+import sys
+import tempfile
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+from tracking import SetupError
 
 ROOT = Path(__file__).resolve().parent.parent
 # Not tracked, and safe to delete: the exported commit, the compilers' caches and perhaps a virtualenv.
 STATE = ROOT / ".asv"
+_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def write_atomically(path: Path, *texts: str) -> None:
@@ -43,3 +52,44 @@ def shown(path: Path) -> Path:
 
 def to_json(data: Any, *, compact: bool = False) -> str:
     return json.dumps(data, separators=(",", ":")) if compact else json.dumps(data, indent=2, sort_keys=True) + "\n"
+
+
+def digest(text: str) -> str:
+    """Short, and safe in a file's name."""
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:12]
+
+
+def lock(name: str, refusal: str) -> IO[str]:
+    """Within this clone. Held until it is closed."""
+    (STATE / "locks").mkdir(parents=True, exist_ok=True)
+    return _locked((STATE / "locks" / digest(name)).open("w"), refusal)
+
+
+def lock_card(name: str) -> IO[str]:
+    """Against every clone and user of this host, since any work on a card disturbs its times."""
+    path = Path(tempfile.gettempdir(), f"attnkern-{digest(name)}.lock")
+    with contextlib.suppress(FileExistsError):
+        path.touch(exist_ok=False)
+        path.chmod(0o666)
+    return _locked(path.open("r+"), "Another asv command, gate, bench or sweep is measuring on this card.")
+
+
+def _locked(file: IO[str], refusal: str) -> IO[str]:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise SetupError(refusal) from None
+    except OSError as error:
+        # Some clusters mount their shared file systems without locks.
+        if error.errno not in _UNSUPPORTED:
+            raise
+        print(f"{file.name} cannot be locked, so a second run on this card or file goes unnoticed.", file=sys.stderr)
+    return file
+
+
+def lock_result_file(path: Path) -> IO[str]:
+    """Each writer saves all that it has read, and would undo what the other added."""
+    # By the path within the clone, which hosts may mount in different places.
+    name = shown(path.resolve())
+    return lock(f"file {name}", f"Another command is writing {name}. To measure it on several cards, use shards.")

@@ -5,8 +5,8 @@ import shlex
 import subprocess
 from pathlib import Path
 
+from tracking import SetupError
 from tracking.files import ROOT
-from tracking.interpreter import SetupError
 
 
 def output(*arguments: str, root: Path = ROOT) -> bytes:

@@ -6,7 +6,7 @@ import sys
 
 from benchmarks.harness.sets import SET_VARIABLE
 from tracking.options import add_set_and_shard
-from tracking.shards import SHARD_VARIABLE
+from tracking.runner.shards import SHARD_VARIABLE
 
 
 def main() -> None:

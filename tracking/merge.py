@@ -11,13 +11,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tracking import files, locks, options
-from tracking.combine import Source, combine
-from tracking.interpreter import SetupError
-from tracking.ledger import Ledger
-from tracking.notes import no_notes, read_notes
-from tracking.shards import SHARDS
-from tracking.stored import MACHINE_FILE, MACHINE_VERSION, Damaged, notes_path
+from tracking import SetupError, files, options
+from tracking.results.combine import Source, combine
+from tracking.results.ledger import Ledger
+from tracking.results.notes import no_notes, read_notes
+from tracking.results.result_file import MACHINE_FILE, MACHINE_VERSION, Damaged, notes_path
+from tracking.runner.shards import SHARDS
 from tracking.text import say, terminal_text
 
 _RESULT_FILE = re.compile(r"[0-9a-f]{8}-.+\.json")
@@ -37,7 +36,7 @@ def merge(directories: Sequence[Path], results: Path) -> list[str]:
                 problems.append(f"{error}. It was skipped.")
     for target, paths in sorted(by_target.items()):
         try:
-            with locks.hold_result_file(target):
+            with files.lock_result_file(target):
                 _merge_file(target, paths, problems)
         except (SetupError, OSError) as error:
             problems.append(f"Nothing was merged into {target}: {error}")

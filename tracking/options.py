@@ -8,12 +8,11 @@ from typing import NoReturn
 
 from benchmarks.harness import sets
 from benchmarks.harness.cases import Pass
-from tracking.interpreter import SetupError
-from tracking.shards import Shard, parse_shard
+from tracking import SetupError
+from tracking.runner.shards import Shard, parse_shard
 from tracking.text import terminal_text
 
-PASS_NAMES = {Pass.FORWARD: "forward", Pass.BACKWARD: "backward", Pass.BOTH: "training"}
-_PASSES = {name: pass_ for pass_, name in PASS_NAMES.items()}
+_PASSES = {name: pass_ for pass_, name in sets.PASS_NAMES.items()}
 _SHORT_PASSES = {"fwd": Pass.FORWARD, "bwd": Pass.BACKWARD}
 _MOST_LISTED = 20
 

@@ -10,11 +10,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from benchmarks.harness.cases import Pass
-from benchmarks.harness.sets import GRIDS
-from tracking import git, options, rates, spreadsheet, stored
+from benchmarks.harness.sets import GRIDS, PASS_NAMES
+from tracking import SetupError, git, options
+from tracking.analysis import rates
 from tracking.files import ROOT, shown
-from tracking.interpreter import SetupError
-from tracking.stored import Reading, ResultFile
+from tracking.publish import spreadsheet
+from tracking.results import result_file
+from tracking.results.result_file import Reading, ResultFile
 from tracking.text import say, terminal_text
 
 _SECONDS = ".track_seconds"
@@ -116,14 +118,14 @@ def main(arguments: Sequence[str] | None = None, root: Path = ROOT) -> int:
     given = _parser(root).parse_intermixed_args(arguments)
     try:
         passes = options.passes_named(given.passes)
-        results, damaged = stored.read_all(root / "results")
+        results, damaged = result_file.read_all(root / "results")
         for error in damaged:
             say(f"{error}. It was skipped.")
         status = int(any(error.path.parent.name in given.machine or not given.machine for error in damaged))
         chosen = _chosen(given, results, passes, root)
         reports = [(result, _times(result, passes, given.tag)) for result in chosen]
         found = {name for result, times in reports for time in times for name in (result.machine, time.pass_name)}
-        if absent := [name for name in (*given.machine, *map(options.PASS_NAMES.get, passes)) if name not in found]:
+        if absent := [name for name in (*given.machine, *map(PASS_NAMES.get, passes)) if name not in found]:
             raise SetupError(f"the chosen commits have no stored times for {absent[0]!r}")
         if str(given.output) == "-":
             text = spreadsheet.text(time for _, times in reports for time in times)

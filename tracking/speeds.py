@@ -14,10 +14,10 @@ from typing import Any
 from tabulate import tabulate  # type: ignore[import-untyped]
 
 from benchmarks.harness.sets import DEFAULT, GRIDS, Point
-from tracking import rates
-from tracking.selection import pattern
-from tracking.stored import points_of
-from tracking.variants import default_kernel
+from tracking.analysis import rates
+from tracking.analysis.variants import default_kernel
+from tracking.results.result_file import points_of
+from tracking.runner.points import regex
 
 Figures = dict[Point, float | None]  # None is a failure
 
@@ -207,7 +207,7 @@ def main() -> None:
     )
     parser.add_argument("result_file", type=Path, help="results/MACHINE/COMMIT-ENVIRONMENT.json")
     for name in ("suites", "cases", "tables"):
-        parser.add_argument(f"--{name}", type=pattern, default="", metavar="REGEX", help=f"keep the {name} it matches")
+        parser.add_argument(f"--{name}", type=regex, default="", metavar="REGEX", help=f"keep the {name} it matches")
     parser.add_argument("--all", action="store_true", help="also print peak memory and error")
     variants = sorted({variant for grid in GRIDS.values() for variant in grid.variants})
     parser.add_argument("--against", choices=variants, metavar="PEER", help="also print speeds against this one")

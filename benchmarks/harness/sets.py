@@ -22,9 +22,9 @@ DEFAULT = "default"
 Point = tuple[str, str]  # case, variant
 _WITH_CUDNN = (DEFAULT, "cudnn")
 _WITH_FA4 = (*_WITH_CUDNN, "fa4")
+PASS_NAMES = {Pass.FORWARD: "forward", Pass.BACKWARD: "backward", Pass.BOTH: "training"}
 SET_VARIABLE = "ATTNKERN_BENCH_SET"
 SET_NAMES = ("default", "large", "full")
-_MODULES = {Pass.FORWARD: "forward", Pass.BACKWARD: "backward", Pass.BOTH: "training"}
 
 
 @dataclass(frozen=True)
@@ -355,4 +355,4 @@ def suite_for(case_name: str, pass_: Pass, device: str) -> str:
         raise ValueError(f"{case_name} has only a forward pass: fp8 has no gradients")
     if pass_ is not Pass.FORWARD and case.out_dtype not in (None, case.dtype):
         raise ValueError(f"{case_name} is timed only forward, since its output has another dtype")
-    return f"{_MODULES[pass_]}.{kind}"
+    return f"{PASS_NAMES[pass_]}.{kind}"

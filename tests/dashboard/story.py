@@ -3,7 +3,7 @@
 import json
 
 from tests.history.synthetic import GPU, Step, Synthetic
-from tracking import dashboard
+from tracking.publish import dashboard
 
 SUITE = "forward.Gpu"
 # Short enough for an axis label.

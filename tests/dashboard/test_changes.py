@@ -4,9 +4,9 @@ import math
 import pytest
 
 from tests.history.synthetic import Step, Synthetic
-from tracking import history
-from tracking.dashboard import changes, suites, tracks
-from tracking.interpreter import SetupError
+from tracking import SetupError
+from tracking.analysis import regressions, series
+from tracking.results import history
 
 HOPPER = ("forward.Gpu", "headline-4096", "hopper")
 # A case with no peer but the reference.
@@ -15,8 +15,8 @@ ALONE = ("forward.Gpu", "gqa-4096", "hopper")
 
 def ranked(found):
     (runs,) = found.series.values()
-    known = suites.read(found.benchmarks)
-    return changes.ranked(tracks.gather(runs, known), known)
+    known = series.read_suites(found.benchmarks)
+    return regressions.ranked(series.gather(runs, known), known)
 
 
 def counting(found):
@@ -144,10 +144,10 @@ def test_the_first_twenty_h100_runs_raise_no_false_alarm():
     runs = [result for result in runs if result.environment == runs[0].environment][:20]
     if not runs or not runs[0].commit.startswith("7089ec4c"):
         pytest.skip("this clone lacks those commits")
-    known = suites.read(everything.benchmarks)
+    known = series.read_suites(everything.benchmarks)
     slower = {
         (runs[change.move.run].commit[:8], change.key.variant)
-        for change in changes.ranked(tracks.gather(runs, known), known)
+        for change in regressions.ranked(series.gather(runs, known), known)
         if change.kind == "time" and change.is_worse and change.move.verdict == "real"
     }
     # Later commits won back the time of the first two. The third has stayed in every run since.

@@ -8,13 +8,14 @@ from html.parser import HTMLParser
 import pytest
 
 from tests.history.synthetic import ROOT, Step, Synthetic
-from tracking import dashboard
+from tracking.publish import dashboard
 
 pytest.importorskip("plotly")
 
 SUBJECT = "</script><script>alert(1)</script><!-- <script> $data ${plotly} \u2028"
 PUBLISH = """
-import sys; from pathlib import Path; from tracking import dashboard, history
+import sys; from pathlib import Path; from tracking.publish import dashboard
+from tracking import history
 dashboard.write(history.load(Path(sys.argv[1])), Path(sys.argv[1]))
 """
 

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.harness import peers
 from benchmarks.harness.suite import Skip
 from tests.history.synthetic import Synthetic
-from tracking.dashboard import standing, suites, tracks
+from tracking.analysis import series
 
 REFUSED = ("skipped", "the time would be the host's")
 # As released results word it.
@@ -16,13 +16,13 @@ FAILED = ("failed", "no answer")
 
 
 def latest_run(path, variant, outcomes):
-    key = tracks.Key("forward.Gpu", "headline-4096", variant)
+    key = series.Key("forward.Gpu", "headline-4096", variant)
     synthetic = Synthetic(path, len(outcomes))
     for index, outcome in enumerate(outcomes):
         synthetic.measure([index], suites=[key.suite], set_name="large", missing=outcome and {key: outcome})
     found = synthetic.load()
     (runs,) = found.series.values()
-    return standing.latest_run(key, tracks.gather(runs, suites.read(found.benchmarks))[key])
+    return series.latest_run(key, series.gather(runs, series.read_suites(found.benchmarks))[key])
 
 
 @pytest.mark.parametrize(

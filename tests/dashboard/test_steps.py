@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tracking.dashboard import steps
+from tracking.analysis import steps
 
 
 def noisy(levels, deviation, seed):

@@ -21,7 +21,7 @@ from tests.dashboard.story import (
 )
 from tests.history.synthetic import CPU, GPU, Synthetic
 from tracking import dashboard as publishing
-from tracking import rates
+from tracking.analysis import rates
 
 VIEWS = ("overview", "changes", "standing", "curves", "lengths", "flex", "missing")
 

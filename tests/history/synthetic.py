@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.harness.sets import GRIDS, SET_NAMES
-from tracking import history, rates, stored
+from tracking.analysis import rates
+from tracking.results import history, result_file
 
 ROOT = Path(__file__).resolve().parents[2]
 FIRST_DATE = 1_700_000_000
@@ -43,7 +44,7 @@ class Synthetic:
         self.path = path
         (path / "results").mkdir(parents=True)
         shutil.copy(ROOT / "results/benchmarks.json", path / "results")
-        self.benchmarks = stored.read_benchmarks(path / "results")
+        self.benchmarks = result_file.read_benchmarks(path / "results")
         self.git("init", "--initial-branch=main")
         stream = b""
         for index in range(commits):
@@ -145,7 +146,7 @@ class Synthetic:
                     params,
                     [
                         (index, (suite, *point), _true_value(name, *point))
-                        for index, point in enumerate(stored.points_of({"params": params}))
+                        for index, point in enumerate(result_file.points_of({"params": params}))
                         if point in chosen
                     ],
                 )

@@ -15,12 +15,13 @@ from rich.console import Console
 from benchmarks.harness.cases import CASES
 from benchmarks.harness.sets import SET_VARIABLE
 from tests.history.sessions import nox
-from tracking import rates, shards
+from tracking.analysis import rates
 from tracking.bench import __main__ as bench
 from tracking.bench import table
 from tracking.bench.choice import Choice
-from tracking.interpreter import Interpreter
-from tracking.messages import Missing, all_missing
+from tracking.runner import shards
+from tracking.runner.interpreter import Interpreter
+from tracking.runner.points import Missing, all_missing
 
 
 def made_up(point):
@@ -42,7 +43,7 @@ def outcomes(monkeypatch):
             yield point, all_missing(point, outcome) if outcome else made_up(point)
 
     monkeypatch.setattr(bench, "interpreter", lambda: python)
-    monkeypatch.setattr(bench.checkout, "claim", lambda: None)
+    monkeypatch.setattr(bench.checkout, "lock_device", lambda: None)
     monkeypatch.setattr(bench.pool, "measure", measure)
     for name in (SET_VARIABLE, shards.SHARD_VARIABLE):
         monkeypatch.setenv(name, "")

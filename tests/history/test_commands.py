@@ -11,12 +11,13 @@ from asv.util import UserError
 
 from tests.history.sessions import nox
 from tests.history.synthetic import Step, Synthetic
-from tracking import shards, stored
 from tracking.files import ROOT
-from tracking.ledger import Cell, Ledger, Row
-from tracking.plugin.changes import Rule, changes
+from tracking.plugin.compare import Rule, changes
 from tracking.plugin.environment import load_machine
-from tracking.plugin.finding import search
+from tracking.plugin.find import search
+from tracking.results import result_file
+from tracking.results.ledger import Cell, Ledger, Row
+from tracking.runner import shards
 
 SECONDS, RATIO = (f"forward.Cpu.track_{name}" for name in ("seconds", "ratio"))
 POINT = ("small-causal-256", "torch")
@@ -40,7 +41,7 @@ def test_shards_merge_and_a_planted_slowdown_is_shown_and_found(scratch):
         assert all("[1/1] forward.Cpu(" in output for output in tasks.map(measure, ours))
     assert not list(scratch.path.glob("results/*/*-*"))
     nox(scratch, "merge")
-    assert set(stored.read(scratch.result_file(head)).readings[RATIO]) == {POINT, (other, "torch")}
+    assert set(result_file.read(scratch.result_file(head)).readings[RATIO]) == {POINT, (other, "torch")}
     merged = scratch.result_file(head).read_bytes()
 
     planted = {f"{name}{POINT!r}" for name in (SECONDS, RATIO)}

@@ -7,16 +7,16 @@ import sys
 
 import pytest
 
-from tracking.messages import Missing, Point
+from tracking.runner.points import Missing, Point
 
 pytest.importorskip("rich")
 
-from tracking import selection
+from tracking import SetupError
 from tracking.gate import table, trial
 from tracking.gate.__main__ import gated_points, main
 from tracking.gate.trial import Outcome
 from tracking.gate.verdicts import TRIALS, Verdict, judge, median_interval, needs_repeat
-from tracking.interpreter import SetupError
+from tracking.runner.points import regex
 
 TIMED = Point("forward.Gpu", 0, "headline-4096", "hopper", ("forward.Gpu.track_seconds",), 1.0)
 FIGURE = (TIMED, TIMED.benchmarks[0])
@@ -158,7 +158,7 @@ def test_only_our_own_variants_are_gated(device):
 
 
 def test_a_name_as_asv_prints_it_selects_that_point():
-    name = selection.pattern("forward.Gpu.track_ratio('headline-4096', 'hopper')")
+    name = regex("forward.Gpu.track_ratio('headline-4096', 'hopper')")
     assert list(map(str, gated_points("default", "cuda", [name]))) == [str(TIMED)]
 
 

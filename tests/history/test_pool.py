@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.history.test_tracking import described
-from tracking import demands, pool
-from tracking.messages import Missing, Point, all_missing
-from tracking.selection import select
+from tracking.runner import estimates, pool
+from tracking.runner.points import Missing, Point, all_missing, select
 
 
 class Log:
@@ -61,7 +60,7 @@ def test_points_that_do_not_fit_together_wait_their_turn(log, room):
     done = [point for point, _ in measure(points, room + (16 << 30))]
 
     assert sorted(map(str, done)) == sorted(map(str, points))
-    assert all(len(crowd) == 1 or sum(map(demands.gpu_bytes, crowd)) <= room for crowd in log.crowds)
+    assert all(len(crowd) == 1 or sum(map(estimates.gpu_bytes, crowd)) <= room for crowd in log.crowds)
     assert (max(map(len, log.crowds)) > 1) == (room > 0)
 
 
@@ -71,14 +70,14 @@ def test_points_that_do_not_fit_together_wait_their_turn(log, room):
     [("prefill.DtypesGpu", "bf16-to-bf16-causal-32x64-512", 2.1), ("mods.PagedGpu", "custom-paged-32x64-16384", 4.9)],
 )
 def test_a_small_case_is_given_room_for_its_check(suite, case, gibibytes):
-    assert demands.gpu_bytes(Point(suite, 0, case, "default", (), 1.0)) >= gibibytes * 2**30
+    assert estimates.gpu_bytes(Point(suite, 0, case, "default", (), 1.0)) >= gibibytes * 2**30
 
 
 def test_a_team_stays_with_one_worker_and_every_worker_has_one(log):
     list(measure(select("default", "cuda")))
     workers = defaultdict(set)
     for _, point, worker in log.steps:
-        workers[demands.team(point)].add(worker)
+        workers[estimates.team(point)].add(worker)
     assert {len(found) for found in workers.values()} == {1}
     assert set().union(*workers.values()) == log.stopped
     assert len(log.stopped) == 16

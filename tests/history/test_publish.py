@@ -20,10 +20,10 @@ SLOW, SUBJECT = 9, '<script>alert("&")</script> \x01]]>'
 ATOM = "{http://www.w3.org/2005/Atom}"
 # Runs asv, and sends it a signal as soon as the charts are drawn. A shell's background job starts with SIGINT ignored.
 STOPPED = """
-import os, signal, sys, asv.main, tracking.charts
+import os, signal, sys, asv.main, tracking.publish.charts
 signal.signal(signal.SIGINT, signal.default_int_handler)
-write, number = tracking.charts.write, int(sys.argv.pop())
-tracking.charts.write = lambda *arguments: (write(*arguments), os.kill(os.getpid(), number))
+write, number = tracking.publish.charts.write, int(sys.argv.pop())
+tracking.publish.charts.write = lambda *arguments: (write(*arguments), os.kill(os.getpid(), number))
 asv.main.main()
 """
 

@@ -4,7 +4,9 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.history.synthetic import ROOT, Synthetic
-from tracking import charts, history, rates, svg
+from tracking.analysis import rates
+from tracking.publish import charts, svg
+from tracking.results import history
 
 SUITES = ["forward.Gpu", "backward.Gpu", "mods.ForwardGpu", "mods.BackwardGpu", "limits.Gpu"]
 SVG = "{http://www.w3.org/2000/svg}"

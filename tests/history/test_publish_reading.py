@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.history.synthetic import Synthetic
-from tracking import history, speeds, stored
-from tracking.interpreter import SetupError
+from tracking import SetupError, speeds
+from tracking.results import history, result_file
 
 SECONDS, ERROR = "forward.Cpu.track_seconds", "forward.Cpu.track_error"
 POINT = ("small-causal-256", "torch")
@@ -97,10 +97,10 @@ def test_files_saved_with_a_byte_order_mark_and_crlf_are_whole(tmp_path):
 
 def test_the_interval_of_too_few_samples_is_dropped_and_the_value_kept(tmp_path):
     _, (path,) = measured(tmp_path, [0])
-    before = stored.read(path).readings[SECONDS][POINT]
+    before = result_file.read(path).readings[SECONDS][POINT]
     assert before.low < before.value < before.high
     path.write_bytes(edited("results", SECONDS, 5, 0, to=-math.inf)(path.read_bytes()))
-    assert stored.read(path).readings[SECONDS][POINT] == before._replace(low=None, high=None)
+    assert result_file.read(path).readings[SECONDS][POINT] == before._replace(low=None, high=None)
 
 
 def test_any_value_anywhere_gives_sound_readings_or_is_named(tmp_path):
@@ -120,8 +120,8 @@ def test_any_value_anywhere_gives_sound_readings_or_is_named(tmp_path):
                 inner = inner[keys[-1]]
             file.write_bytes(edited(*keys, to=data.draw(values))(text))
         try:
-            result = stored.read(path)
-        except stored.Damaged as error:
+            result = result_file.read(path)
+        except result_file.Damaged as error:
             assert error.path == path
             return
         for value, low, high, _ in result.readings.get(SECONDS, {}).values():
@@ -180,5 +180,5 @@ def test_without_benchmarks_or_commits_the_error_says_so(tmp_path):
 
 
 def test_no_committed_file_is_damaged():
-    whole, damaged = stored.read_all(history.ROOT / "results")
+    whole, damaged = result_file.read_all(history.ROOT / "results")
     assert whole and not damaged

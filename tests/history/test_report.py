@@ -10,7 +10,8 @@ import pytest
 
 from benchmarks.harness.cases import CASES
 from tests.history.synthetic import CPU, GPU, Synthetic
-from tracking import report, stored
+from tracking import report
+from tracking.results import result_file
 
 HEADER = (
     "params,tflops,hbm_gbs,run_uuid,datetime,benchmark,compiler,tag,gpu_device,torch_version,compiler_version,"
@@ -49,7 +50,7 @@ def test_each_time_of_each_machines_latest_commit_is_a_row(project, capsys):
         ("Synthetic CPU", project.hashes[1]),
     }
     found = {(row["benchmark"], json.loads(row["params"])["case"], row["compiler"]): row for row in rows}
-    readings = stored.read(project.files[1]).readings
+    readings = result_file.read(project.files[1]).readings
     times = [reading for suite in SUITES for reading in readings[f"{suite}.track_seconds"].values() if reading.value]
     assert len(found) == len(rows) and sum(row["tag"] == project.hashes[2] for row in rows) == len(times)
     assert not any(case == "gqa-4096" for _, case, _ in found) and "1 failed point" in errors

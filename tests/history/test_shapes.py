@@ -20,8 +20,9 @@ from benchmarks.harness.inputs import make_inputs, make_output_gradient
 from benchmarks.harness.oracles import oracle
 from benchmarks.harness.passes import make_call
 from benchmarks.harness.sets import GRIDS, suite_for
-from tracking import demands, rates
-from tracking.messages import Point
+from tracking.analysis import rates
+from tracking.runner import estimates
+from tracking.runner.points import Point
 
 pytestmark = pytest.mark.usefixtures("afresh")
 
@@ -139,7 +140,7 @@ def test_any_shape_is_checked_in_each_pass_that_has_a_suite():
             assert GRIDS[suite].pass_ is pass_
             measure.checked(case_named(name), "default", "cpu", pass_)
             point = Point(suite, 0, name, "default", (), 1.0)
-            assert demands.team(point) and demands.gpu_bytes(point) > 0
+            assert estimates.team(point) and estimates.gpu_bytes(point) > 0
             assert json.loads(json.dumps(rates.params(suite, name)))["heads"] == 4
 
 

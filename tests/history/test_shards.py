@@ -14,22 +14,24 @@ pytest.importorskip("asv")
 from asv.results import Results
 
 from benchmarks.harness.sets import GRIDS, SET_NAMES
-from tracking import checkout, locks, merge, selection, shards, stored
-from tracking.files import to_json
-from tracking.interpreter import Interpreter, SetupError
-from tracking.ledger import Cell, Ledger
-from tracking.messages import Missing, Point, all_missing
+from tracking import SetupError, files, merge
+from tracking.files import ROOT, to_json
 from tracking.plugin.results import StoredResults, get_result_value
-from tracking.plugin.running import _checked, unmeasured
+from tracking.plugin.run import _checked, unmeasured
+from tracking.results import result_file
+from tracking.results.ledger import Cell, Ledger
+from tracking.runner import checkout, shards
+from tracking.runner.interpreter import Interpreter
+from tracking.runner.points import Missing, Point, all_missing, benchmarks_of, select
 
 COMMIT, SUITE = "ab" * 20, "forward.Gpu"
 SECONDS, RATIO, ERROR = (f"{SUITE}.track_{name}" for name in ("seconds", "ratio", "error"))
-BENCHMARKS = {name: entry for suite in GRIDS for name, entry in selection.benchmarks_of(suite).items()}
+BENCHMARKS = {name: entry for suite in GRIDS for name, entry in benchmarks_of(suite).items()}
 
 
 @pytest.fixture(autouse=True)
 def _own_state(tmp_path, monkeypatch):
-    monkeypatch.setattr(locks, "STATE", tmp_path / "state")
+    monkeypatch.setattr(files, "STATE", tmp_path / "state")
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.delenv(shards.SHARD_VARIABLE, raising=False)
 
@@ -77,7 +79,7 @@ def merged(results, *directories):
 
 def test_the_default_set_of_a_gpu_takes_little_room_and_asv_reads_it(tmp_path):
     draw = random.Random(0)
-    measurements = [(chosen, readings(chosen, draw)) for chosen in selection.select("default", "cuda")]
+    measurements = [(chosen, readings(chosen, draw)) for chosen in select("default", "cuda")]
     path = store(tmp_path, measurements, at_once=True)
     assert path.stat().st_size < 100_000
 
@@ -95,23 +97,23 @@ def test_saving_a_point_turns_no_other_case_into_text(tmp_path, monkeypatch):
     ledger = Ledger.read(path)
     ledger.write(path)
     converted = []
-    monkeypatch.setattr("tracking.ledger.to_json", lambda data, **how: converted.append(data) or to_json(data, **how))
+    monkeypatch.setattr("tracking.results.ledger.to_json", lambda data, **how: converted.append(data) or to_json(data, **how))
     ledger.rows[SECONDS].put(("headline-1024", "fa2"), Cell.of_samples([1.0, 2.0, 3.0]))
     ledger.write(path)
     assert [data.repeat for data in converted if isinstance(data, Cell)] == [10, 3]
-    assert len(stored.read(path).readings[SECONDS]) == 3
+    assert len(result_file.read(path).readings[SECONDS]) == 3
 
 
 def test_an_impossible_figure_fails_its_point_and_spares_the_file(tmp_path):
     found = {SECONDS: {"samples": [-1.0, -2.0, 1.0], "number": 1}, RATIO: {"samples": [0.0], "number": 1}, ERROR: 0.0}
     path = store(tmp_path, [(point(), {name: _checked(name, reading) for name, reading in found.items()})])
-    result = stored.read(path)
+    result = result_file.read(path)
     assert [result.readings[name]["headline-1024", "hopper"].value for name in found] == [None, None, 0.0]
     assert "impossible value" in result.missing[str(point())]["reason"]
 
 
 def test_committed_results_are_written_back_whole(tmp_path):
-    path = max((selection.ROOT / "results").glob("NVIDIA*/*-*.json"), key=lambda path: path.stat().st_size)
+    path = max((ROOT / "results").glob("NVIDIA*/*-*.json"), key=lambda path: path.stat().st_size)
     Ledger.read(path).write(copy := tmp_path / path.name)
     assert json.dumps(json.loads(copy.read_text()), sort_keys=True) == (
         json.dumps(json.loads(path.read_text()), sort_keys=True)
@@ -157,10 +159,10 @@ def test_a_card_takes_one_run_whatever_its_number_or_clone_and_another_card_is_f
         monkeypatch.setattr(checkout, "interpreter", lambda: python)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", number)
         monkeypatch.setenv(shards.SHARD_VARIABLE, shard)
-        return checkout.claim.__wrapped__(), checkout.directory()
+        return checkout.lock_device.__wrapped__(), checkout.directory()
 
     (first, here), (second, there) = claim("a", "0", "1/3"), claim("b", "0", "2/3")
-    monkeypatch.setattr(locks, "STATE", locks.STATE / "of another clone")
+    monkeypatch.setattr(files, "STATE", files.STATE / "of another clone")
     with first, second, pytest.raises(SetupError, match="on this card"):
         claim("a", "1", "3/3")
     assert here != there
@@ -193,7 +195,7 @@ def test_merging_loses_nothing_whatever_the_order_and_however_often(tmp_path, se
     assert contents(tmp_path / "in-turn") == contents(tmp_path / "at-once") == expected
     assert list(map(contents, clones)) == inputs
 
-    rows, result = Ledger.read(path).rows, stored.read(path)
+    rows, result = Ledger.read(path).rows, result_file.read(path)
     for chosen in {chosen for chosen, _ in measurements}:
         key, found = (chosen.case, chosen.variant), [found for other, found in measurements if other == chosen]
         for name in (SECONDS, RATIO):
@@ -205,7 +207,7 @@ def test_merging_loses_nothing_whatever_the_order_and_however_often(tmp_path, se
             else:
                 assert rows[name].cells.get(key) == (Cell(None) if has_failed else None)
         assert (str(chosen) in result.missing) == (key not in rows[RATIO].measured)
-    setups = [setup for clone in clones for file in stored.read_all(clone)[0] for setup in file.setups]
+    setups = [setup for clone in clones for file in result_file.read_all(clone)[0] for setup in file.setups]
     assert result.setups == [{"driver": name} for name in sorted({setup["driver"] for setup in setups})]
     assert json.loads(path.with_name("machine.json").read_text()) == {"machine": "Card", "version": 1}
 
@@ -224,7 +226,7 @@ def test_a_case_from_newer_suites_is_kept(tmp_path):
     for directory, case in (("results", "headline-1024"), ("other", "a-later-case")):
         store(tmp_path / directory, [(point(case), readings(point(), draw))])
     path = merged(tmp_path / "results", tmp_path / "other")
-    assert list(stored.read(path).readings[SECONDS]) == [("headline-1024", "hopper"), ("a-later-case", "hopper")]
+    assert list(result_file.read(path).readings[SECONDS]) == [("headline-1024", "hopper"), ("a-later-case", "hopper")]
 
 
 def test_other_versions_and_damaged_inputs_are_named_and_the_rest_is_merged(tmp_path):
@@ -241,7 +243,7 @@ def test_other_versions_and_damaged_inputs_are_named_and_the_rest_is_merged(tmp_
     problems = "\n".join(merge.merge([tmp_path / "in"], tmp_path / "results"))
     assert f"{newer} has version 99 of {SECONDS}" in problems
     assert all(f"{path} is damaged" in problems for path in (cut, notes, astray))
-    assert [case for case, _ in stored.read(target).readings[SECONDS]] == ["headline-128", "headline-1024"]
+    assert [case for case, _ in result_file.read(target).readings[SECONDS]] == ["headline-128", "headline-1024"]
     assert contents(tmp_path / "in") == inputs
     assert not (tmp_path / "Card").exists()
 
@@ -252,18 +254,18 @@ def test_a_target_that_is_damaged_is_set_aside_and_one_in_use_is_left_alone(tmp_
     store(tmp_path / "shard", measurements)
     for text, name in (("{", "damaged"), ("[]", "damaged-2")):
         target.write_text(text)
-        with locks.hold_result_file(target):
+        with files.lock_result_file(target):
             assert "Another command is writing" in merge.merge([tmp_path / "shard"], tmp_path / "results")[0]
         assert f"is now {target.name}.{name}" in merge.merge([tmp_path / "shard"], tmp_path / "results")[0]
         assert target.with_name(f"{target.name}.{name}").read_text() == text
-        assert stored.read(target).readings[SECONDS]
+        assert result_file.read(target).readings[SECONDS]
 
 
 def test_a_shard_behind_a_link_is_merged(tmp_path):
     store(tmp_path / "scratch", [(point(), readings(point(), random.Random(0)))])
     store(tmp_path / "shards/1-of-2", [(point("gqa-4096"), readings(point(), random.Random(0)))])
     (tmp_path / "shards/2-of-2").symlink_to(tmp_path / "scratch")
-    assert len(stored.read(merged(tmp_path / "results", tmp_path / "shards")).readings[SECONDS]) == 2
+    assert len(result_file.read(merged(tmp_path / "results", tmp_path / "shards")).readings[SECONDS]) == 2
 
 
 def test_a_directory_without_results_is_refused(tmp_path, capsys):

@@ -6,9 +6,10 @@ import re
 import pytest
 
 from benchmarks.harness.cases import CASES
-from tracking.interpreter import Interpreter, SetupError, ensure_virtualenv
-from tracking.notes import Notes
-from tracking.pool import worker_limit
+from tracking import SetupError
+from tracking.results.notes import Notes
+from tracking.runner.interpreter import Interpreter, ensure_virtualenv
+from tracking.runner.pool import worker_limit
 
 
 def described(**setup):

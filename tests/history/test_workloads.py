@@ -12,8 +12,9 @@ import pytest
 from benchmarks.harness.cases import CASES, Pass
 from benchmarks.harness.cases import prefill as prefill_cases
 from benchmarks.harness.sets import GRIDS
-from tracking import demands, rates, selection
-from tracking.messages import Point
+from tracking.analysis import rates
+from tracking.runner import estimates
+from tracking.runner.points import Point, benchmarks_of
 
 BF16, FP16, FP32, E4M3, E5M2 = "bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2"
 FORWARD, BOTH_PASSES = [Pass.FORWARD], [Pass.FORWARD, Pass.BACKWARD]
@@ -249,7 +250,7 @@ def test_the_committed_list_of_benchmarks_has_the_axes_of_every_suite():
 def test_a_baseline_is_timed_only_where_its_ratio_is_stored():
     for suite, grid in GRIDS.items():
         if grid.device == "cuda" and any(name in CASES and CASES[name].baseline for name in grid.cases):
-            assert any(".track_ratio_to_" in name for name in selection.benchmarks_of(suite)), suite
+            assert any(".track_ratio_to_" in name for name in benchmarks_of(suite)), suite
 
 
 def test_a_team_builds_few_plans_and_cudnn_builds_none_of_its_own():
@@ -258,7 +259,7 @@ def test_a_team_builds_few_plans_and_cudnn_builds_none_of_its_own():
         if grid.device == "cuda" and "cudnn" in grid.variants:
             ours = "default" if "default" in grid.variants else "hopper"
             for case in grid.cases:
-                team, cudnn_team = (demands.team(Point(suite, 0, case, name, (), 1.0)) for name in (ours, "cudnn"))
+                team, cudnn_team = (estimates.team(Point(suite, 0, case, name, (), 1.0)) for name in (ours, "cudnn"))
                 assert team == cudnn_team
                 shapes[team].add(CASES[case].for_reference)
     assert max(map(len, shapes.values())) <= len(GRIDS["forward.Gpu"].cases)

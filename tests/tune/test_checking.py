@@ -13,7 +13,7 @@ from attnkern.triton.split import tuning as split_tuning
 from benchmarks.harness import inputs
 from tests.support.machine import DEVICE, ON_GPU
 from tests.support.settings import SM80, SM90, THIS_CARD
-from tracking.tune import checking, workload
+from tracking.tune import workload
 from tracking.tune.rows import USES, Point, Row, rows_for
 
 FORWARD, BACKWARD = Row("PORTABLE_FLOAT32", (64, 64), THIS_CARD), Row("BACKWARD_FLOAT32", (64, 64), THIS_CARD)
@@ -28,7 +28,7 @@ CALLS = [
 @pytest.fixture(autouse=True)
 def _patience(monkeypatch):
     """A launch in a busy test run may be slow, and the limit would end this process."""
-    monkeypatch.setattr(checking, "_HUNG_AFTER_SECONDS", 600)
+    monkeypatch.setattr(workload, "_HUNG_AFTER_SECONDS", 600)
 
 
 def test_every_table_can_be_tuned():
@@ -63,21 +63,21 @@ def test_a_plan_has_its_candidate_and_the_table_does_not():
 
 @pytest.mark.parametrize(("row", "point"), CALLS, ids=["forward", "backward", "split"])
 def test_right_results_pass_and_wrong_ones_do_not(row, point, monkeypatch):
-    assert checking.fault_of(row, row.current, [point], DEVICE) is None
+    assert workload.fault_of(row, row.current, [point], DEVICE) is None
 
     def spoilt(plan):
         results = workload.carry_out(plan)
         results[0][-1, -1] *= 1.01
         return results
 
-    monkeypatch.setattr(checking, "carry_out", spoilt)
-    assert checking.fault_of(row, row.current, [point], DEVICE).startswith("wrong")
+    monkeypatch.setattr(workload, "carry_out", spoilt)
+    assert workload.fault_of(row, row.current, [point], DEVICE).startswith("wrong")
 
 
 def test_a_kernel_that_writes_nothing_is_wrong(monkeypatch):
     monkeypatch.setattr(Launch, "run", lambda launch: None)
     monkeypatch.setattr(Launch, "compile", lambda launch: None)
-    assert "holds NaN" in checking.fault_of(FORWARD, FORWARD.current, [CALLS[0][1]], DEVICE)
+    assert "holds NaN" in workload.fault_of(FORWARD, FORWARD.current, [CALLS[0][1]], DEVICE)
 
 
 def test_a_kernel_that_does_not_fit_says_by_how_much(monkeypatch):
@@ -88,5 +88,5 @@ def test_a_kernel_that_does_not_fit_says_by_how_much(monkeypatch):
         monkeypatch.setattr(Launch, "run", refuse)
     row = Row("PORTABLE_SM90" if THIS_CARD == SM90 else "PORTABLE_OTHER", (256, 256), THIS_CARD)
     settings = tuning.PortableSettings(rows=64, keys=128, warps=8, stages=4, resident=1)
-    fault = checking.fault_of(row, settings, [Point("h1-s64-d256-fp16", "triton")], DEVICE)
+    fault = workload.fault_of(row, settings, [Point("h1-s64-d256-fp16", "triton")], DEVICE)
     assert fault.startswith("does not fit") and "shared memory" in fault

@@ -10,7 +10,7 @@ from benchmarks.harness import timer
 from tests.support.machine import DEVICE
 from tests.support.settings import SM90, THIS_CARD
 from tracking.tune import __main__ as command
-from tracking.tune import machine, timing
+from tracking.tune import workers, workload
 from tracking.tune.candidates import candidates, changes
 from tracking.tune.rows import Point, Row, rows_for
 from tracking.tune.workers import Failure, Workers
@@ -49,7 +49,7 @@ class Card:
 @pytest.fixture
 def card(tuned, monkeypatch):
     card = Card()
-    monkeypatch.setattr(command, "this_machine", lambda: machine.Machine("cpu", "Made-up card", "0", SM90, 1))
+    monkeypatch.setattr(command, "this_machine", lambda: workers.Machine("cpu", "Made-up card", "0", SM90, 1))
     monkeypatch.setattr(Workers, "run", lambda workers, jobs: card.run(jobs))
     monkeypatch.setattr("tempfile.tempdir", str(tuned))
     return card
@@ -131,7 +131,7 @@ def test_a_malformed_file_stops_it_at_once(card, tuned, capsys):
 
 
 def test_without_a_gpu_it_only_lists(monkeypatch, capsys):
-    monkeypatch.setattr(machine.torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(workers.torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit, match="2"):
         command.main([])
     assert "needs an NVIDIA GPU" in capsys.readouterr().err
@@ -155,13 +155,13 @@ def test_speed_is_the_median_ratio_of_the_rounds(monkeypatch):
     monkeypatch.setattr(timer, "side_by_side", side_by_side)
     row = Row("PORTABLE_FLOAT32", (64, 64), THIS_CARD)
     settings = [row.current._replace(keys=keys) for keys in (16, 64)]
-    assert timing.speeds_on(row, Point("h1-s8-d16-fp32", "triton"), settings, DEVICE) == [2.0]
+    assert workload.speeds_on(row, Point("h1-s8-d16-fp32", "triton"), settings, DEVICE) == [2.0]
 
 
 def test_a_small_card_gets_fewer_workers(monkeypatch):
     properties = SimpleNamespace(name="Small", uuid=7, major=8, minor=6, total_memory=12 << 30)
-    monkeypatch.setattr(machine, "has_gpu", lambda: True)
-    monkeypatch.setattr(machine, "INTERPRETED", False)
-    monkeypatch.setattr(machine.torch.cuda, "get_device_properties", lambda index: properties)
-    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda process: range(16))
-    assert machine.this_machine() == machine.Machine("cuda", "Small", "7", (8, 6), workers=2)
+    monkeypatch.setattr(workers, "has_gpu", lambda: True)
+    monkeypatch.setattr(workers, "INTERPRETED", False)
+    monkeypatch.setattr(workers.torch.cuda, "get_device_properties", lambda index: properties)
+    monkeypatch.setattr(workers.os, "sched_getaffinity", lambda process: range(16))
+    assert workers.this_machine() == workers.Machine("cuda", "Small", "7", (8, 6), workers=2)

@@ -12,9 +12,7 @@ from attnkern.triton.card import Card
 from attnkern.triton.split import tuning as split_tuning
 from tests.support.settings import SM80, SM86, SM90
 from tracking import files
-from tracking.tune.candidates import as_objects
-from tracking.tune.rows import Row
-from tracking.tune.store import store
+from tracking.tune.rows import Row, as_objects, store
 
 FORWARD, BACKWARD = Row("PORTABLE_OTHER", (128, 128), SM80), Row("BACKWARD_OTHER", (128, 128), SM80)
 

@@ -13,13 +13,15 @@ from pathlib import Path
 from rich.console import Console
 
 from benchmarks.harness.cases import grammar
-from tracking import checkout, options, pool, selection, shards, spreadsheet
+from tracking import SetupError, options
 from tracking.bench import table
 from tracking.bench.choice import Choice, cases_named, variants_named
 from tracking.files import ROOT
-from tracking.interpreter import SetupError, interpreter
-from tracking.messages import Point, Readings, first_missing, has_failed
-from tracking.progress import Progress
+from tracking.publish import spreadsheet
+from tracking.runner import checkout, pool, shards
+from tracking.runner.interpreter import interpreter
+from tracking.runner.points import Point, Readings, chosen_set, first_missing, has_failed, regex
+from tracking.runner.pool import Progress
 from tracking.text import say
 
 _INTERRUPTED = 130
@@ -39,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--variants", nargs="+", action="extend", default=[], metavar="NAME", help="variants and peers")
     options.add_passes(parser, default="forward")
     options.add_set_and_shard(parser)
-    add("-b", dest="patterns", type=selection.pattern, action="append", default=[], metavar="REGEX", help="as in asv")
+    add("-b", dest="patterns", type=regex, action="append", default=[], metavar="REGEX", help="as in asv")
     add("--timeout", type=_seconds, metavar="SECONDS", help="a point's time limit (default: its suite's)")
     add("--csv", type=Path, metavar="DIR", help="also write the CSV of `nox -s report` there")
     add("--tag", default="working-tree", help="for the CSV's column of that name")
@@ -57,7 +59,7 @@ def _choice(given: argparse.Namespace) -> Choice:
     cases = cases_named(names := options.listed([*given.named, *given.shapes]))
     set_name = given.set
     if not set_name and (given.patterns or (given.shard and not cases)):
-        set_name = selection.chosen_set()
+        set_name = chosen_set()
     variants, passes = variants_named(options.listed(given.variants)), options.passes_named(given.passes)
     choice = Choice(cases, variants, passes, set_name, given.shard, given.patterns, names)
     choice.check()
@@ -66,7 +68,7 @@ def _choice(given: argparse.Namespace) -> Choice:
 
 def _measure(points: Sequence[Point], measured: dict[Point, Readings]) -> None:
     """Fills `measured` as it goes, so that an interruption leaves something to show."""
-    checkout.claim()
+    checkout.lock_device()
     progress = Progress(len(points), say)
     with contextlib.closing(pool.measure(points, interpreter(), ROOT, on_prepared=progress.prepared)) as measurements:
         for point, readings in measurements:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from benchmarks.harness.cases import CASES, Case, Pass, case_named
-from benchmarks.harness.sets import DEFAULT, GRIDS, suite_for
-from tracking import selection, shards
-from tracking.checkout import PACKAGE
+from benchmarks.harness.sets import DEFAULT, GRIDS, PASS_NAMES, suite_for
+from tracking import SetupError
 from tracking.files import ROOT
-from tracking.interpreter import SetupError
-from tracking.messages import Point
-from tracking.options import PASS_NAMES, unknown
+from tracking.options import unknown
+from tracking.runner import shards
+from tracking.runner.checkout import PACKAGE
+from tracking.runner.points import Point, benchmarks_of, select, unmatched
 
 _READINGS = ("track_seconds", "track_ratio", "track_error")
 _QUICK_CASES = {
@@ -41,7 +41,7 @@ class Choice(NamedTuple):
             *(name for name in self.names if not fnmatch.filter(cases, name)),
             *(name for name in self.variants or (() if self.set_name else [DEFAULT]) if name not in variants),
             *(f"the {PASS_NAMES[pass_]} pass" for pass_ in self.passes if pass_ not in passes),
-            *selection.unmatched(self.patterns, points),
+            *unmatched(self.patterns, points),
         ]
 
     def check(self) -> None:
@@ -68,7 +68,7 @@ class Choice(NamedTuple):
     def _from_set(self, set_name: str, device: str) -> list[Point]:
         chosen = [
             point
-            for point in selection.select(set_name, device, self.patterns)
+            for point in select(set_name, device, self.patterns)
             if (not self.cases or point.case in self.cases)
             and (not self.variants or point.variant in self.variants)
             and (not self.passes or GRIDS[point.suite].pass_ in self.passes)
@@ -129,7 +129,7 @@ def _usual_variants(case_name: str, device: str) -> tuple[str, ...]:
 
 def _points(labels: Sequence[tuple[str, str, str]]) -> list[Point]:
     """With the readings that the table shows. Suites that time nothing are left out."""
-    benchmarks = {suite: selection.benchmarks_of(suite) for suite in {suite for suite, _, _ in labels}}
+    benchmarks = {suite: benchmarks_of(suite) for suite in {suite for suite, _, _ in labels}}
     points = []
     for index, (suite, case, variant) in enumerate(labels):
         if timed := benchmarks[suite].get(f"{suite}.track_seconds"):

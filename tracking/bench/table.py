@@ -8,10 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from benchmarks.harness.sets import GRIDS
-from tracking import rates
-from tracking.messages import Missing, Point, Readings, first_missing
-from tracking.options import PASS_NAMES
+from benchmarks.harness.sets import GRIDS, PASS_NAMES
+from tracking.analysis import rates
+from tracking.runner.points import Missing, Point, Readings, first_missing
 from tracking.text import terminal_text
 
 Measured = Mapping[Point, Readings]

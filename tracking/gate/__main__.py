@@ -15,13 +15,14 @@ from rich.console import Console
 from rich.progress import Progress
 
 from benchmarks.harness import sets
-from tracking import checkout, git, selection
+from tracking import SetupError, git
+from tracking.analysis.variants import is_ours
 from tracking.files import ROOT
 from tracking.gate import table, trial, verdicts
 from tracking.gate.verdicts import Finding
-from tracking.interpreter import Interpreter, SetupError, interpreter
-from tracking.messages import Missing, Point
-from tracking.variants import is_ours
+from tracking.runner import checkout
+from tracking.runner.interpreter import Interpreter, interpreter
+from tracking.runner.points import Missing, Point, benchmarks_of, chosen_set, regex, select, unmatched
 
 # Two processes of one commit differ by less than this in nearly every trial.
 _THRESHOLD_PERCENT = {"cuda": 1.5, "cpu": 20.0}
@@ -40,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         base, head = _revision(options.base), _revision(options.head)
         python = interpreter()
-        points = gated_points(options.set or selection.chosen_set(), python.device, options.bench)
+        points = gated_points(options.set or chosen_set(), python.device, options.bench)
         roots = _package_root(base, "base"), _package_root(head, "head")
         threshold = (options.threshold or _THRESHOLD_PERCENT[python.device]) / 100
         findings = _gate(points, python, roots, threshold)
@@ -52,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if any(finding.verdict.is_regression for finding in findings):
         return 1
     judged = [finding.figure[0] for finding in findings if finding.verdict.is_judged]
-    if (unjudged := selection.unmatched(options.bench, judged)) or not judged:
+    if (unjudged := unmatched(options.bench, judged)) or not judged:
         parser.exit(2, f"{parser.prog}: no point of {' or '.join(unjudged) or 'the set'} runs on both commits\n")
     return 0
 
@@ -60,13 +61,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 def gated_points(set_name: str, device: str, patterns: Sequence[re.Pattern[str]]) -> list[Point]:
     """The times of our own variants, and what the compiler reports of them."""
     points = []
-    for point in selection.select(set_name, device, patterns):
-        known = selection.benchmarks_of(point.suite)
+    for point in select(set_name, device, patterns):
+        known = benchmarks_of(point.suite)
         wanted = (f"{point.suite}.{method}" for method in ("track_seconds", *verdicts.COMPILED))
         names = tuple(name for name in wanted if name in known)
         if names and is_ours(point.suite, point.variant):
             points.append(dataclasses.replace(point, benchmarks=names))
-    if idle := selection.unmatched(patterns, points):
+    if idle := unmatched(patterns, points):
         raise SetupError(f"{idle[0]} selects nothing of the {set_name} set that is gated on {device}; see docs/gate.md")
     return points
 
@@ -112,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("base", nargs="?", default="HEAD", metavar="BASE", help="a commit (default: HEAD)")
     parser.add_argument("head", nargs="?", metavar="HEAD", help="a commit (default: the working tree)")
     parser.add_argument(
-        "-b", "--bench", action="append", default=[], type=selection.pattern, metavar="REGEX", help="as for `asv run`"
+        "-b", "--bench", action="append", default=[], type=regex, metavar="REGEX", help="as for `asv run`"
     )
     parser.add_argument("--set", choices=sets.SET_NAMES, help=f"of cases (default: {sets.SET_VARIABLE}, or default)")
     parser.add_argument(

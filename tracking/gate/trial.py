@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tracking import pool
-from tracking.interpreter import Interpreter
-from tracking.messages import Missing, Point, Step, all_missing, first_missing
-from tracking.process import WorkerProcess
+from tracking.runner import pool
+from tracking.runner.interpreter import Interpreter
+from tracking.runner.points import Missing, Point, Step, all_missing, first_missing
+from tracking.runner.pool import WorkerProcess
 
 # A side's samples, paired by index with the other side's, or why it has none.
 Side = list[float] | Missing

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tracking.gate.trial import Figure, Outcome, is_timed
-from tracking.messages import Missing
+from tracking.runner.points import Missing
 
 # A time is judged to have changed only if it does so in this many trials, each with new processes.
 TRIALS = 3

@@ -1,14 +1,24 @@
 """The asv plugin. Every use of asv's internals is in this package, which is why requirements.txt pins asv."""
 
+import contextlib
+from collections.abc import Iterator
+
 import asv
 from asv import util
-from asv.commands import Command, asv_profiling, compare, continuous, find, publish, run
+from asv.commands import Command
+from asv.commands import run as run_command
+from asv.commands.asv_profiling import Profile
+from asv.commands.compare import Compare
+from asv.commands.continuous import Continuous
+from asv.commands.find import Find
+from asv.commands.publish import Publish
 from asv.environment import ExistingEnvironment
 from asv.machine import Machine
 from asv.results import Results
 
-from tracking.plugin import comparing, environment, finding, publishing, results, running
-from tracking.plugin.errors import as_user_errors
+from tracking import SetupError
+from tracking.plugin import compare, environment, find, publish, results, run
+from tracking.text import terminal_text
 
 ASV_VERSION = "0.6.6"
 
@@ -21,12 +31,25 @@ def setup() -> None:
     Results.get_result_value = results.get_result_value
     Machine.load = environment.load_machine
     ExistingEnvironment.run = environment.run_python
-    run.Run.run = running.run
-    publish.Publish.run = publishing.publish
-    run.Results = results.StoredResults
-    compare.Compare.run = comparing.compare
-    continuous.Continuous.run = comparing.continuous
-    find.Find.run = finding.find
-    asv_profiling.Profile.run = running.refuse_profile
+    run_command.Run.run = run.run
+    Publish.run = publish.publish
+    run_command.Results = results.StoredResults
+    Compare.run = compare.compare
+    Continuous.run = compare.continuous
+    Find.run = find.find
+    Profile.run = run.refuse_profile
     for command in Command.__subclasses__():
         command.run_from_conf_args = as_user_errors()(command.run_from_conf_args)
+
+
+@contextlib.contextmanager
+def as_user_errors() -> Iterator[None]:
+    """Around a whole command. Further in, asv would take a UserError for a commit that does not build."""
+    try:
+        yield
+    except (SetupError, OSError) as error:
+        raise util.UserError("\n".join(map(terminal_text, str(error).splitlines()))) from None
+    except util.ProcessError as error:
+        raise util.UserError(terminal_text(f"{error}: {error.stderr}")) from None
+    except KeyboardInterrupt:
+        raise util.UserError("Interrupted. The same command goes on from here.") from None

@@ -9,8 +9,9 @@ from asv import util
 from asv.environment import Environment, ExistingEnvironment
 from asv.machine import Machine
 
-from tracking import checkout, files
-from tracking.interpreter import interpreter
+from tracking import files
+from tracking.runner import checkout
+from tracking.runner.interpreter import interpreter
 
 
 class Checkout(Environment):

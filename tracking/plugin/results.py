@@ -12,11 +12,12 @@ from asv.console import log
 from asv.results import Results
 
 from benchmarks.harness import sets
-from tracking import files, locks, shards
-from tracking.ledger import Cell, Ledger, Row, label
-from tracking.messages import Missing, Point, Readings
-from tracking.notes import Notes
-from tracking.stored import MACHINE_FILE, MACHINE_VERSION, Damaged
+from tracking import files
+from tracking.results.ledger import Cell, Ledger, Row, label
+from tracking.results.notes import Notes
+from tracking.results.result_file import MACHINE_FILE, MACHINE_VERSION, Damaged
+from tracking.runner import shards
+from tracking.runner.points import Missing, Point, Readings
 from tracking.text import terminal_text
 
 Benchmark = dict[str, Any]  # an entry of benchmarks.json
@@ -65,7 +66,7 @@ class StoredResults(Results):
                 log.warning(terminal_text(f"{error}. Its points count as not measured."))
             self.path = shard.directory / self._filename
             write_json(str(self.path.with_name(MACHINE_FILE)), {"machine": self.params["machine"]}, MACHINE_VERSION)
-        self._lock = locks.hold_result_file(self.path)
+        self._lock = files.lock_result_file(self.path)
         try:
             self.ledger = Ledger.read(self.path) if self.path.exists() else self.ledger
         except Damaged as error:

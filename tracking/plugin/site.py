@@ -1,22 +1,33 @@
-"""asv's own site. Its pages and its search for regressions are asv's; what they are given comes from a History."""
+"""asv's own site. Its pages and its search for regressions are asv's; its graphs and feed are made from a History.
+
+asv's graphs would work through every slot of every commit, and most are empty. Its feed would depend on the clock.
+"""
 
 import functools
+import html
+import itertools
+import math
 import re
 import shutil
+import statistics
+import urllib.parse
+from collections.abc import Iterable
+from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import asv
-from asv import util
+from asv import feed, step_detect, util
+from asv.graph import Graph, GraphSet, resample_data
 from asv.plugins.regressions import Regressions
 from asv.plugins.summarygrid import SummaryGrid
 from asv.plugins.summarylist import SummaryList
 
-from tracking.history import History
-from tracking.plugin import feed
-from tracking.plugin.graphs import SparseGraph, SparseGraphs
-from tracking.stored import MACHINE_VERSION
+from benchmarks.harness.sets import Point
+from tracking.results import result_file
+from tracking.results.history import Commit, History
+from tracking.results.result_file import MACHINE_VERSION, Reading
 
 _BRANCH = "HEAD"
 # By page: before what a link to the dashboard goes. Without a network, the first page leads to the second.
@@ -24,9 +35,65 @@ _LINKS = {
     "index.html": ('<li id="nav-li-graphdisplay">', '<li><a href="dashboard.html">Dashboard</a></li>\n'),
     "error.html": ("</body>", '<p>The <a href="dashboard.html">dashboard</a> needs no network.</p>\n'),
 }
+# The first revision and the one after the last; the median, the least value and the mean deviation.
+_Segment = tuple[int, int, float, float, float]
+# Most curves stay within this, a fifth of what asv calls a regression. A search costs as much on them as on any other.
+_FLAT = 0.01
 
 
-def write(history: History, html_dir: Path, conf: Any, repo: Any) -> None:
+class SparseGraph(Graph):
+    """One benchmark on one machine and environment. It saves what asv's would, and asv finds its steps."""
+
+    def __init__(self, benchmark: dict[str, Any], params: dict[str, str | None]) -> None:
+        super().__init__(benchmark["name"], params)
+        self._points = result_file.points_of(benchmark)
+        self._indices = {point: index for index, point in enumerate(self._points)}
+        self.values: dict[int, dict[int, float]] = {}  # by revision, then index
+        self._curves: dict[int, list[tuple[int, float, float | None]]] = {}  # by index: revision, value and weight
+        self._found: list[list[_Segment]] | None = None
+
+    def add(self, revision: int, readings: dict[Point, Reading]) -> None:
+        """Revisions must come in order."""
+        values = self.values[revision] = {}
+        for point, (value, low, high, _) in readings.items():
+            if value is not None and (index := self._indices.get(point)) is not None:
+                values[index] = float(value)
+                weight = 2 / (high - low) if low is not None and high is not None and high > low else None
+                self._curves.setdefault(index, []).append((revision, float(value), weight))
+
+    def get_steps(self) -> list[list[_Segment]]:
+        if self._found is None:
+            self._found = [_steps(self._curves.get(index, [])) for index in range(len(self._points))]
+        return self._found
+
+    def save(self, html_dir: Path) -> None:
+        measured = [revision for revision, values in self.values.items() if values]
+        rows = []
+        for revision, values in self.values.items():
+            if measured and measured[0] <= revision <= measured[-1]:
+                row: list[float | None] = [None] * len(self._points)
+                for index, value in values.items():
+                    row[index] = value
+                rows.append((revision, row))
+        util.write_json(html_dir / f"{self.path}.json", rows, compact=True)
+
+
+class SparseGraphs(GraphSet):
+    def __init__(self, graphs: Iterable[SparseGraph]) -> None:
+        super().__init__()
+        for graph in graphs:
+            self._graphs[graph.path] = graph
+            self._groups.setdefault(graph.benchmark_name, []).append(graph)
+
+    def get_summary_graphs(self, dots: Any = None) -> Iterable[Graph]:
+        for name, graphs in self._groups.items():
+            summary = Graph(name, {"summary": ""})
+            for revision, level in resample_data(_levels(graphs)):
+                summary.add_data_point(revision, level)
+            yield summary
+
+
+def write_site(history: History, html_dir: Path, conf: Any, repo: Any) -> None:
     """A commit's revision is its place in the history. asv would count the commits of every branch in the clone."""
     _copy_pages(html_dir)
     graphs = _graphs(history)
@@ -35,7 +102,7 @@ def write(history: History, html_dir: Path, conf: Any, repo: Any) -> None:
     class RegressionsWithSubjects(Regressions):
         @classmethod
         def _save_feed(cls, _conf: Any, _benchmarks: Any, regressions: list[Any], *_: Any) -> None:
-            feed.write(history, regressions, html_dir / "regressions.xml", conf)
+            _write_feed(history, regressions, html_dir / "regressions.xml", conf)
 
     # A slow commit slows many points, and asv asks git about each.
     repo.get_hashes_from_range = functools.cache(repo.get_hashes_from_range)
@@ -107,3 +174,82 @@ def _last_measured(history: History) -> int:
 def _label(text: str) -> str:
     """asv's pages put names into their markup as they are."""
     return re.sub(r"""[<>&"']""", "_", text)
+
+
+def _steps(curve: list[tuple[int, float, float | None]]) -> list[_Segment]:
+    if not curve:
+        return []
+    revisions, values, weights = zip(*curve, strict=True)
+    if max(values) <= (1 + _FLAT) * min(values):
+        median = statistics.median(values)
+        deviation = statistics.fmean(abs(value - median) for value in values)
+        return [(revisions[0], revisions[-1] + 1, median, min(values), deviation)]
+    return [
+        (revisions[start], revisions[stop - 1] + 1, median, least, deviation)
+        for start, stop, median, least, deviation in step_detect.detect_steps(values, weights)
+    ]
+
+
+def _levels(graphs: list[SparseGraph]) -> list[tuple[int, float]]:
+    """A thumbnail, which moves by the mean change of the points that were measured before.
+
+    asv's is the mean of whatever a commit holds, so that a run of more cases would pass for a change of speed.
+    """
+    levels, level = [], None
+    last: dict[tuple[int, int], float] = {}
+    for revision in sorted({revision for graph in graphs for revision in graph.values}):
+        logs = {
+            (number, index): math.log(value)
+            for number, graph in enumerate(graphs)
+            for index, value in graph.values.get(revision, {}).items()
+            if value > 0
+        }
+        if not logs:
+            continue
+        if level is None:
+            level = statistics.fmean(logs.values())
+        elif changes := [value - last[key] for key, value in logs.items() if key in last]:
+            level += statistics.fmean(changes)
+        last |= logs
+        levels.append((revision, float(f"{math.exp(level):.5g}")))
+    return levels
+
+
+def _write_feed(history: History, regressions: list[Any], path: Path, conf: Any) -> None:
+    """`regressions` are the rows of asv's regressions.json."""
+    entries = []
+    for name, _, graph_params, index, last, best, jumps in regressions:
+        benchmark = history.benchmarks[name.partition("(")[0]]
+        point = next(itertools.islice(itertools.product(*benchmark["params"]), index, None))
+        query = graph_params | {f"p-{axis}": value for axis, value in zip(benchmark["param_names"], point, strict=True)}
+        for good, bad, before, after in jumps:
+            # `good` is None where one commit is to blame.
+            ends = [history.commits[revision] for revision in (good, bad) if revision is not None]
+            hashes = [commit.hash for commit in ends]
+            link = f"index.html#{benchmark['name']}?{urllib.parse.urlencode(query | {'commits': '-'.join(hashes)})}"
+            change = f"{after / before - 1:.2%}" if before else f"{after:.2g} {benchmark['unit']}"
+            old, new, now, least = (util.human_value(value, benchmark["unit"]) for value in (before, after, last, best))
+            story = f"{_blame(ends)}. From {old} to {new}. It is now {now}, and was {least} at best."
+            content = f'<a href="{html.escape(link)}">{html.escape(change)} regression</a> {html.escape(story)}'
+            identity = [name, *hashes, *map(str, graph_params.values())]
+            entries.append(feed.FeedEntry(f"{change} {name}", _date(ends[-1].date), link, content, identity))
+    entries.sort(key=lambda entry: entry.updated, reverse=True)
+    feed.write_atom(
+        str(path),
+        entries,
+        title=f"{conf.project} performance regressions",
+        author="Airspeed Velocity",
+        address=f"{conf.project}.asv",
+        updated=entries[0].updated if entries else _date(0),
+    )
+
+
+def _blame(ends: list[Commit]) -> str:
+    # XML has no way to spell most control characters.
+    subject = "".join(character if character.isprintable() else " " for character in ends[-1].subject)
+    start = "in" if len(ends) == 1 else f"after {ends[0].hash[:8]}, up to"
+    return f"{start} commit {ends[-1].hash[:8]}: {subject}"
+
+
+def _date(seconds: int) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)

@@ -10,15 +10,14 @@ from functools import partial
 import triton
 
 from attnkern.backend import Capability
-from tracking import locks, options
+from tracking import SetupError, files, options
 from tracking.files import shown
-from tracking.interpreter import SetupError
 from tracking.text import say
-from tracking.tune import choice, report
-from tracking.tune.machine import OLDEST, has_gpu, this_machine
-from tracking.tune.store import store
+from tracking.tune import report
+from tracking.tune.candidates import chosen_candidates, chosen_points, chosen_rows
+from tracking.tune.rows import store
 from tracking.tune.sweep import Findings, Sweep
-from tracking.tune.workers import Workers
+from tracking.tune.workers import OLDEST, Workers, has_gpu, this_machine
 
 _INTERRUPTED = 130
 
@@ -36,8 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _list(arguments: argparse.Namespace) -> int:
     capability = arguments.sm or (this_machine().capability if has_gpu() else (9, 0))
-    rows = choice.chosen_rows(arguments.rows, capability)
-    candidates = choice.chosen_candidates(rows, arguments.vary, arguments.max_candidates)
+    rows = chosen_rows(arguments.rows, capability)
+    candidates = chosen_candidates(rows, arguments.vary, arguments.max_candidates)
     print(f"Rows for sm_{capability[0]}{capability[1]}\n{report.listing(candidates)}")
     return 0
 
@@ -46,16 +45,16 @@ def _tune(arguments: argparse.Namespace) -> int:
     if arguments.sm:
         raise SetupError("--sm goes with --list: a sweep tunes the card that it runs on")
     machine = this_machine()
-    rows = choice.chosen_rows(arguments.rows, machine.capability)
-    candidates = choice.chosen_candidates(rows, arguments.vary, arguments.max_candidates)
-    points = {row: choice.chosen_points(row, arguments.shapes) for row in rows if candidates[row]}
+    rows = chosen_rows(arguments.rows, machine.capability)
+    candidates = chosen_candidates(rows, arguments.vary, arguments.max_candidates)
+    points = {row: chosen_points(row, arguments.shapes) for row in rows if candidates[row]}
     if not points:
         raise SetupError("--vary leaves nothing to try but the current settings")
     notes = {"card": machine.name, "triton": triton.__version__}
     status, untimed, is_cut_short = 0, options.listed(arguments.shapes), False
     with (
         # The lock that asv, the gate and the bench take.
-        locks.hold_card(f"card {machine.uuid}"),
+        files.lock_card(f"card {machine.uuid}"),
         Workers(arguments.workers or machine.workers, arguments.timeout) as workers,
     ):
         sweep = Sweep(workers, machine.device, arguments.margin / 100, say)

@@ -1,11 +1,16 @@
-"""The settings that are tried for a row: the neighbours of its current ones."""
+"""Turns the command's arguments into rows, shapes and candidates: the neighbours of a row's current settings."""
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from attnkern.backend import Capability
 from attnkern.triton import overrides
-from tracking.tune.rows import Row
+from benchmarks.harness.cases import grammar
+from benchmarks.harness.cases.cache import CacheCase
+from tracking import SetupError, options
+from tracking.tune.rows import Point, Row, as_objects, rows_for
 
 # For each field that is to change, its values as typed. With none it takes its neighbours.
 Varied = Mapping[str, tuple[str, ...]]
@@ -43,11 +48,6 @@ def flattened(settings: Any, prefix: str = "") -> dict[str, Any]:
     for name, value in settings._asdict().items():
         fields |= flattened(value, f"{prefix}{name}.") if _is_nested(value) else {prefix + name: value}
     return fields
-
-
-def as_objects(value: Any) -> Any:
-    """Settings as the file has them."""
-    return {name: as_objects(part) for name, part in value._asdict().items()} if _is_nested(value) else value
 
 
 def changes(settings: Any, base: Any) -> dict[str, Any]:
@@ -98,3 +98,41 @@ def _parsed(name: str, text: str, like: Any) -> Any:
 
 def _is_nested(value: Any) -> bool:
     return hasattr(value, "_fields")
+
+
+def chosen_rows(pattern: str, capability: Capability) -> list[Row]:
+    try:
+        overrides.stored(capability)
+        search = re.compile(pattern, re.IGNORECASE).search
+    except re.error as error:
+        raise SetupError(f"{pattern!r} is not a regular expression: {error}") from None
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+    if rows := [row for row in rows_for(capability) if search(row.name)]:
+        return rows
+    raise SetupError(f"no row for sm_{capability[0]}{capability[1]} matches {pattern!r}. --list names them")
+
+
+def chosen_candidates(rows: Sequence[Row], vary: Sequence[str], most: int | None) -> dict[Row, list[Any]]:
+    varied = {}
+    fields = {name for row in rows for path in flattened(row.current) for name in (path, path.rpartition(".")[2])}
+    for name, has_values, values in (text.partition("=") for text in vary):
+        if name not in fields:
+            raise options.unknown("field", name, sorted(fields))
+        varied[name] = tuple(values.split(",")) if has_values else ()
+    try:
+        return {row: candidates(row, varied)[:most] for row in rows}
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+
+
+def chosen_points(row: Row, shapes: Sequence[str]) -> list[Point]:
+    points = row.timed_points(options.listed(shapes))
+    for point in points:
+        try:
+            case = grammar.parse(point.shape)
+        except ValueError as error:
+            raise SetupError(f"cannot read the shape {point.shape!r} for {row.name}: {error}") from None
+        if case.writes if isinstance(case, CacheCase) else case.mod is not None:
+            raise SetupError(f"cannot tune on {point.shape!r}: neither a mod nor a write takes tuned settings")
+    return points

@@ -1,12 +1,17 @@
-"""The rows that can be tuned, and the calls that select each."""
+"""The rows that can be tuned, the calls that select each, and how a winner is stored in its card's file."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import fcntl
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from attnkern.backend import Capability, HeadDims
 from attnkern.dispatch.backends import BACKENDS
 from attnkern.triton import overrides
 from attnkern.triton.split.tuning import LARGE_CARDS
+from tracking.files import to_json, write_atomically
 from tracking.tune import shapes
 from tracking.tune.shapes import Shapes
 
@@ -136,3 +141,36 @@ USES = {
     "split.SMALL": Use(_small, _SPLIT, shapes.DECODE),
     "split.FLOAT32": Use(_any, _SPLIT, shapes.DECODE, ("fp32",)),
 }
+
+
+def store(row: Row, settings: Any, notes: Mapping[str, str]) -> Path:
+    """Keeps every other row. Raises ValueError rather than replace a file that it cannot read."""
+    path = overrides.path_for(row.capability)
+    with _alone_in(path.parent):
+        # Read now: a sweep on another card may have added rows since this one began.
+        entries = {name: entry for name, (_, entry) in overrides.read(path).items()}
+        entries.pop(row.name, None)
+        # An entry that repeated the table would hide later changes to it.
+        if settings != row.untuned:
+            entries[row.name] = {"settings": as_objects(settings), **notes}
+        write_atomically(path, to_json(entries))
+    return path
+
+
+def as_objects(value: Any) -> Any:
+    """Settings as the file has them."""
+    return {name: as_objects(part) for name, part in value._asdict().items()} if hasattr(value, "_fields") else value
+
+
+@contextlib.contextmanager
+def _alone_in(directory: Path) -> Iterator[None]:
+    """The file itself is replaced by each write, and its lock would go with it."""
+    directory.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        # Some network file systems cannot lock a directory.
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

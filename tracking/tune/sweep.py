@@ -6,11 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from tracking.tune.checking import fault_of
 from tracking.tune.rows import Point, Row
-from tracking.tune.timing import speeds_on
 from tracking.tune.workers import Failure, Workers
-from tracking.tune.workload import selects_row
+from tracking.tune.workload import fault_of, selects_row, speeds_on
 
 # No mean makes up for a shape that is slower than this.
 LEAST_SPEED = 0.95

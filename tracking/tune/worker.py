@@ -3,7 +3,7 @@
 import os
 import traceback
 
-from tracking.supervised import connect
+from tracking.runner.supervised import connect
 from tracking.tune.workers import Failure
 
 

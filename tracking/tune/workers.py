@@ -1,4 +1,4 @@
-"""Processes that run jobs under a time limit, and are replaced when one hangs, crashes or raises."""
+"""The card that is tuned, and processes that run jobs on it. One is replaced when a job hangs, crashes or raises."""
 
 import contextlib
 import os
@@ -8,9 +8,41 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tracking.supervised import Lost, Supervised, wait_for_any
+import torch
 
+from attnkern.backend import Capability
+from attnkern.triton._compat import INTERPRETED
+from tracking import SetupError
+from tracking.runner.supervised import Lost, Supervised, wait_for_any
+
+OLDEST = (8, 0)
+# A CUDA context, the largest shape and the oracle's float64.
+_BYTES_PER_WORKER = 4864 << 20
 Job = Callable[[], Any]
+
+
+class Machine(NamedTuple):
+    device: str
+    name: str
+    uuid: str
+    capability: Capability
+    workers: int  # as many as its cores and the card's memory have room for
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available() and torch.version.hip is None
+
+
+def this_machine() -> Machine:
+    if not has_gpu():
+        raise SetupError(f"tuning needs an NVIDIA GPU, and torch {torch.__version__} finds none. --list needs no GPU")
+    if INTERPRETED:
+        raise SetupError("TRITON_INTERPRET is set, and the interpreter's time is not the card's")
+    card = torch.cuda.get_device_properties(0)
+    if (card.major, card.minor) < OLDEST:
+        raise SetupError(f"the kernels need sm_80 or later, and {card.name} is sm_{card.major}{card.minor}")
+    workers = max(1, min(len(os.sched_getaffinity(0)), card.total_memory // _BYTES_PER_WORKER))
+    return Machine("cuda", card.name, str(card.uuid), (card.major, card.minor), workers)
 
 
 class Failure(NamedTuple):

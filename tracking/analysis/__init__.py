@@ -1,0 +1,1 @@
+"""What stored times mean: rates, and which changes count."""

@@ -1,0 +1,229 @@
+"""`asv run`: which points are measured, and what is printed of them."""
+
+import contextlib
+import functools
+import itertools
+import re
+import statistics
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from asv import util
+from asv.commands import run as run_command
+from asv.console import log
+from asv.environment import Environment
+
+from benchmarks.harness import sets
+from tracking import SetupError, files, git
+from tracking.plugin.environment import package_root
+from tracking.plugin.results import StoredResults, axes
+from tracking.results import result_file
+from tracking.runner import checkout, pool, shards
+from tracking.runner.interpreter import interpreter
+from tracking.runner.points import Missing, Point, Readings, as_regex, chosen_set, first_missing, has_failed
+from tracking.runner.pool import Progress
+from tracking.text import terminal_text
+
+Selection = dict[str, set[sets.Point]]  # by benchmark
+
+_stock_run = run_command.Run.run
+
+
+def run(conf: Any, range_spec: str | list[str] | None = None, **options: Any) -> int | None:
+    """Exits with 2 if a point failed, or if all that the run or one of its patterns selected was skipped."""
+    # A typo should not wait for torch to load.
+    chosen_set()
+    shard = shards.chosen_shard()
+    if options.get("profile"):
+        refuse_profile()
+    options["bench"] = patterns = checked_patterns(options.get("bench") or ())
+    commits = _commits(range_spec)
+    checkout.lock_device()
+    answered: dict[str, bool] = {}
+    # asv's own tests of what to skip would pass over a whole suite that was cut short, or had one failure.
+    run_command.run_benchmarks = functools.partial(
+        run_benchmarks, patterns=patterns, answered=answered, skip_failed=options.get("skip_failed", False)
+    )
+    status = _stock_run(conf, commits, **options | {"skip_successful": False, "skip_failed": False})
+    for pattern in patterns or [""]:
+        if (found := [has for name, has in answered.items() if re.search(pattern, name)]) and not any(found):
+            log.error(terminal_text(f"Nothing was measured{f' for -b {pattern!r}' * bool(pattern)}: all was skipped."))
+            status = 2
+    if shard and any(shard.directory.glob("*/*-*.json")):
+        log.info(f"Shard {shard} is in {files.shown(shard.directory)}. `nox -s merge` adds it to {conf.results_dir}.")
+    return status
+
+
+def refuse_profile(*_: Any, **__: Any) -> NoReturn:
+    raise util.UserError("Profiling is not supported: it would profile the harness, and not a kernel.")
+
+
+def _commits(range_spec: str | list[str] | None) -> str | list[str] | None:
+    """asv would pass over a line that names no commit, and store a tag's results under its name and not its hash."""
+    if not isinstance(range_spec, str) or range_spec in ("ALL", "EXISTING", "HEAD", "NEW"):
+        return range_spec
+    if range_spec == "TAGS":
+        names = [f"refs/tags/{tag}" for tag in git.text("tag", "--list", "--sort=-creatordate").split()]
+    elif range_spec.startswith("HASHFILE:"):
+        source = range_spec.removeprefix("HASHFILE:")
+        contents = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
+        names = contents.decode("utf-8-sig", errors="replace").splitlines()
+    else:
+        return git.commits_in(range_spec)
+    return list(dict.fromkeys(git.commit_named(name.strip()) for name in names if name.strip()))
+
+
+def run_benchmarks(
+    benchmarks: Any,
+    env: Environment,
+    results: StoredResults,
+    *,
+    patterns: Sequence[str],
+    answered: dict[str, bool],
+    extra_params: dict[str, Any] | None = None,
+    append_samples: bool = False,
+    skip_failed: bool = False,
+    **_: Any,
+) -> StoredResults:
+    """Stands in for asv's loop, which starts a process for each reading of each point and saves only at the end.
+
+    `answered` gathers, by the name that `-b` sees, whether a reading has a value or a failure at some commit.
+    """
+    wanted = selected(benchmarks, patterns)
+    todo = unmeasured(benchmarks, results, wanted, again=append_samples, skip_failed=skip_failed)
+    if todo != wanted:
+        log.info("Points that were measured before are kept; --append-samples measures them again.")
+    elif not wanted:
+        log.info(f"Shard {shards.chosen_shard()} has none of the selected points.")
+    failed = measure(benchmarks, env, results, todo, (extra_params or {}).get("timeout"))
+    for name in benchmarks:
+        results.errcode[name] = int(name in failed)
+        cells = results.cells(benchmarks[name])
+        for point in wanted.get(name, ()):
+            answered[f"{name}{point!r}"] = point in cells or answered.get(f"{name}{point!r}", False)
+    return results
+
+
+def unmeasured(
+    benchmarks: Any, results: StoredResults, wanted: Selection, *, again: bool = False, skip_failed: bool = False
+) -> Selection:
+    todo = {}
+    for name, points in wanted.items():
+        results.check(benchmarks[name])
+        cells = results.cells(benchmarks[name]).items()
+        todo[name] = points - {key for key, cell in cells if (skip_failed if cell.value is None else not again)}
+    return todo
+
+
+def measure(
+    benchmarks: Any, env: Environment, results: StoredResults, todo: Selection, timeout: float | None = None
+) -> set[str]:
+    """Records each point as it comes. Returns the benchmarks that had a failure."""
+    python, root = interpreter(), package_root(env)
+    checkout.lock_device()
+    for name in filter(todo.get, todo):
+        results.make_room(benchmarks[name], todo[name])
+    failed: set[str] = set()
+    steps = 0
+    if points := _points(benchmarks, todo, timeout):
+        progress = Progress(len(points), _say)
+        with contextlib.closing(pool.measure(points, python, root, on_prepared=progress.prepared)) as measurements:
+            for point, readings in measurements:
+                readings = {name: _checked(name, reading) for name, reading in readings.items()}
+                results.record(point, readings, python.setup)
+                count = progress.finished(point)
+                # asv's percentage expects a step for each benchmark.
+                while steps < len(benchmarks) * progress.done // progress.total:
+                    log.step()
+                    steps += 1
+                _report(benchmarks, results, count, point, readings)
+                if has_failed(readings):
+                    failed.update(readings)
+    for _ in range(steps, len(benchmarks)):
+        log.step()
+    return failed
+
+
+def refuse_shard(command: str) -> None:
+    if shards.chosen_shard():
+        raise util.UserError(f"asv {command} needs all of a commit's points: unset {shards.SHARD_VARIABLE}.")
+
+
+def checked_patterns(patterns: Sequence[str]) -> list[str]:
+    patterns = list(map(as_regex, patterns))
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise util.UserError(f"{pattern!r} is not a regular expression: {error}") from None
+    return patterns
+
+
+def selected(benchmarks: Any, patterns: Sequence[str] = ()) -> Selection:
+    """The points that `--bench`, the set and the shard all select. Benchmarks without any are left out."""
+    python, set_name, wanted = interpreter(), chosen_set(), {}
+    for name, benchmark in benchmarks.items():
+        suite, _, method = name.rpartition(".")
+        if suite not in sets.GRIDS or not method.startswith("track_"):
+            raise util.UserError(f"{name} is not a track_ method of a suite in benchmarks.harness.sets.GRIDS.")
+        labels = list(itertools.product(*axes(benchmark)))
+        in_set = sets.GRIDS[suite].points(set_name, python.device)
+        wanted[name] = {labels[index] for index in benchmarks.benchmark_selection[name]} & in_set
+    names = [f"{name}{point!r}" for name, points in wanted.items() for point in points]
+    for pattern in patterns or [""]:
+        if not any(re.search(pattern, name) for name in names):
+            raise SetupError(
+                f"No point of the {set_name} set for {python.machine_name} matches -b {pattern!r}. "
+                f"See {sets.SET_VARIABLE} in docs/measuring.md."
+            )
+    if shard := shards.chosen_shard():
+        cases = shard.cases(set_name, python.device)
+        wanted = {name: {point for point in points if point[0] in cases} for name, points in wanted.items()}
+    return {name: points for name, points in wanted.items() if points}
+
+
+def _points(benchmarks: Any, todo: Selection, timeout: float | None) -> list[Point]:
+    points = []
+    for suite, group in itertools.groupby(sorted(todo), key=lambda name: name.rpartition(".")[0]):
+        names = list(group)
+        limit = float(timeout or benchmarks[names[0]]["timeout"])
+        for index, (case, variant) in enumerate(itertools.product(*axes(benchmarks[names[0]]))):
+            if needed := tuple(name for name in names if (case, variant) in todo[name]):
+                points.append(Point(suite, index, case, variant, needed, limit))
+    return points
+
+
+def _checked(name: str, reading: Any) -> Any:
+    """One impossible figure, such as a difference of times that came out negative, would spoil the whole file."""
+    if isinstance(reading, Missing):
+        return reading
+    value = statistics.median(reading["samples"]) if isinstance(reading, dict) else reading
+    if value is None or value < 0 or (value == 0 and result_file.is_never_zero(name)):
+        return Missing("failed", f"{name.rpartition('.')[2]} gave the impossible value {value}")
+    return reading
+
+
+def _say(line: str) -> None:
+    log.info(line)
+    log.flush()  # asv would hold the end of the line back until the next one.
+
+
+def _report(benchmarks: Any, results: StoredResults, count: str, point: Point, readings: Readings) -> None:
+    """One line a point. asv's tables would print every point of every set."""
+    parts = []
+    for name, reading in readings.items():
+        if not isinstance(reading, Missing):
+            value, unit = results.ledger.rows[name].cells[point.case, point.variant].value, benchmarks[name]["unit"]
+            shown = util.human_value(value, unit) if unit in ("seconds", "bytes") else f"{value:.4g}"
+            parts.append(f"{name.rpartition('.track_')[2]} {shown}")
+    missing = first_missing(readings)
+    if missing:
+        parts.append(f"{missing.status}: {missing.reason}")
+    line = terminal_text(f"{count} {point}: {', '.join(parts)}")
+    if missing and missing.status == "failed":
+        log.error("\n".join([line, *map(terminal_text, missing.output.splitlines())]))
+        log.flush()
+    else:
+        _say(line)

@@ -1,0 +1,1 @@
+"""The stored results: their format, their commits, and merging them."""

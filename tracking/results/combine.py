@@ -1,0 +1,115 @@
+"""Makes one result file of several for the same commit. Their order does not matter, nor does a repeat."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.harness.sets import GRIDS
+from tracking.results.ledger import Cell, Ledger, Row
+from tracking.results.notes import Contents, no_notes
+from tracking.results.result_file import point_name
+
+# The samples of one measurement. A file does not mark where one ends and the next begins.
+_ROUNDS = 10
+
+
+class Source(NamedTuple):
+    path: Path
+    ledger: Ledger
+    notes: Contents
+
+
+def combine(held: Source | None, others: Sequence[Source]) -> tuple[Source, list[str]]:
+    """Also returns a message for whatever had to be left out. Nothing of `held` is."""
+    first = held or min(others, key=lambda source: json.dumps(source.ledger.header, sort_keys=True))
+    sources, conflicts = [], []
+    for source in (held, *others) if held else others:
+        if source.ledger.header["commit_hash"] == first.ledger.header["commit_hash"]:
+            sources.append(source)
+        else:
+            conflicts.append(f"{source.path} is of another commit than {first.path}, so it was skipped.")
+    ledger = Ledger(first.ledger.header)
+    for name in sorted({name for source in sources for name in source.ledger.rows}):
+        rows = {source.path: source.ledger.rows[name] for source in sources if name in source.ledger.rows}
+        version = _version(rows.get(held.path) if held else None, list(rows.values()))
+        ledger.rows[name] = _row(name, [row for row in rows.values() if row.version == version])
+        conflicts += [
+            f"{path} has version {row.version} of {name}, and the merged file has version {version}. "
+            "Their methods differ, so its values were left where they are."
+            for path, row in rows.items()
+            if row.version != version and row.measured
+        ]
+    return Source(first.path, ledger, _notes(ledger, sources)), conflicts
+
+
+def _version(held: Row | None, rows: Sequence[Row]) -> str:
+    if held and held.measured:
+        return held.version
+    return max(rows, key=lambda row: (bool(row.measured), len(row.version), row.version)).version
+
+
+def _row(name: str, rows: Sequence[Row]) -> Row:
+    grid = GRIDS.get(name.rpartition(".")[0])
+    merged = Row(rows[0].version)
+    merged.started_at = max((row.started_at for row in rows if row.started_at is not None), default=None)
+    cells = defaultdict(list)
+    for row in rows:
+        merged.widen(row.cases, row.variants, grid.axes if grid else ((), ()))
+        for point, cell in row.cells.items():
+            cells[point].append(cell)
+    for point, found in cells.items():
+        merged.put(point, reduce(_cell, found))
+    return merged
+
+
+def _cell(one: Cell, other: Cell) -> Cell:
+    if one.samples and other.samples and one.samples != other.samples:
+        return Cell.of_samples(_samples(one.samples, other.samples), max(one.number or 1, other.number or 1))
+    # A value beats a failure. A figure without samples, such as an error, has room for one value: the worse.
+    return max(one, other, key=lambda cell: (cell.value is not None, bool(cell.samples), cell.value or 0, str(cell)))
+
+
+def _samples(one: list[float], other: list[float]) -> list[float]:
+    """Every measurement once. Whole measurements are compared, since a timer's ticks make single samples repeat."""
+    if len(one) % _ROUNDS or len(other) % _ROUNDS:
+        shorter, longer = sorted((one, other), key=lambda samples: (len(samples), samples))
+        return longer if Counter(shorter) <= Counter(longer) else sorted(one + other)
+    ours, theirs = (
+        Counter(tuple(samples[start : start + _ROUNDS]) for start in range(0, len(samples), _ROUNDS))
+        for samples in (one, other)
+    )
+    return [sample for measurement in sorted((ours | theirs).elements()) for sample in measurement]
+
+
+def _notes(ledger: Ledger, sources: Sequence[Source]) -> Contents:
+    notes = no_notes()
+    setups = {json.dumps(setup, sort_keys=True): setup for source in sources for setup in source.notes["setups"]}
+    notes["setups"] = [setups[key] for key in sorted(setups)]
+    outcomes, readings = _outcomes(ledger), Counter(name.rpartition(".")[0] for name in ledger.rows)
+    candidates = defaultdict(list)
+    for source in sources:
+        theirs = _outcomes(source.ledger)
+        for key, note in source.notes["missing"].items():
+            values, failures = outcomes[key]["value"], outcomes[key]["failure"]
+            if note["status"] == "failed":
+                holds = failures or not values
+            else:
+                # Beside values, it must explain the one reading that is absent, such as a ratio without a reference.
+                holds = not values or (theirs[key]["value"] and values < readings[key.partition("(")[0]])
+            if holds:
+                candidates[key].append(note)
+    for key, found in candidates.items():
+        notes["missing"][key] = max(found, key=lambda note: (note["status"] == "failed", note["reason"]))
+    return notes
+
+
+def _outcomes(ledger: Ledger) -> defaultdict[str, Counter[str]]:
+    """How many values and failures each point has, by its name in the notes."""
+    outcomes: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for name, row in ledger.rows.items():
+        for point, cell in row.cells.items():
+            outcomes[point_name(name.rpartition(".")[0], *point)]["failure" if cell.value is None else "value"] += 1
+    return outcomes

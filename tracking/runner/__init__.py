@@ -1,0 +1,1 @@
+"""Chooses points, and measures them on one commit in worker processes."""

@@ -1,0 +1,54 @@
+"""The package as it was at one commit. Nothing is built or installed."""
+
+import functools
+import io
+import os
+import shutil
+import socket
+import tarfile
+from pathlib import Path
+from typing import IO
+
+from tracking import files, git
+from tracking.files import ROOT, STATE
+from tracking.runner import shards
+from tracking.runner.interpreter import interpreter
+
+PACKAGE = "attnkern"
+
+
+def directory() -> Path:
+    """One path for every commit that this card measures, so that the compilers' caches see only changes of content."""
+    return STATE / "checkouts" / files.digest(_device())
+
+
+def export(commit: str, into: Path | None = None) -> Path:
+    """Leaves that commit's package in `into`, and nothing else of it: today's harness does the grading."""
+    lock_device()
+    into = into or directory()
+    if into.exists():
+        shutil.rmtree(into)
+    into.mkdir(parents=True)
+    if git.output("ls-tree", commit, PACKAGE):
+        with tarfile.open(fileobj=io.BytesIO(git.output("archive", commit, PACKAGE))) as archive:
+            archive.extractall(into, filter="data")
+    return into
+
+
+@functools.cache
+def lock_device() -> IO[str]:
+    """Held until the process ends. A second run would swap the package under the first, and disturb its times."""
+    if interpreter().device == "cuda":
+        return files.lock_card(_device())
+    return files.lock(_device(), f"Another asv command is measuring in {ROOT}, or a gate or bench is.")
+
+
+def _device() -> str:
+    """What a run needs to itself."""
+    python, host = interpreter(), socket.gethostname()
+    if python.device == "cpu":
+        # A point takes one thread, so shards can share a processor.
+        return f"processor {host} {shards.chosen_shard() or ''}"
+    # Slurm may show each task its own card as number 0.
+    number = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    return f"card {python.setup.get('gpu_uuid') or f'{host} {number}'}"

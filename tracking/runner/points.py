@@ -1,0 +1,115 @@
+"""Points: how they are chosen, as `asv run` would choose them, and what a worker answers for one."""
+
+import argparse
+import functools
+import json
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from benchmarks.harness import sets
+from tracking import SetupError
+from tracking.files import ROOT
+from tracking.results.result_file import point_name
+
+_DISCOVERED = ROOT / "results" / "benchmarks.json"
+
+
+@dataclass(frozen=True)
+class Point:
+    """One case and variant of one suite. The suite's `track_` methods are readings of that one measurement."""
+
+    suite: str  # "forward.Gpu"
+    index: int  # in the product of the suite's axes
+    case: str
+    variant: str
+    benchmarks: tuple[str, ...]  # the readings that are wanted: "forward.Gpu.track_ratio"
+    timeout: float
+
+    def __str__(self) -> str:
+        return point_name(self.suite, self.case, self.variant)
+
+
+@dataclass(frozen=True)
+class Missing:
+    status: Literal["skipped", "failed"]
+    reason: str
+    output: str = ""  # the traceback, and whatever else the worker printed
+
+
+# asv prepares a point and measures it. The gate checks it, and holds its call while it asks for bursts.
+Step = Literal["prepare", "measure", "check", "hold", "burst", "release"]
+# By benchmark: a number, its samples, or Missing. Empty after a step that went well and measures nothing.
+Readings = dict[str, Any]
+
+
+def all_missing(point: Point, missing: Missing) -> Readings:
+    return dict.fromkeys(point.benchmarks, missing)
+
+
+def first_missing(readings: Readings) -> Missing | None:
+    return next((value for value in readings.values() if isinstance(value, Missing)), None)
+
+
+def has_failed(readings: Readings) -> bool:
+    return any(isinstance(value, Missing) and value.status == "failed" for value in readings.values())
+
+
+def chosen_set() -> str:
+    try:
+        return sets.chosen_set()
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+
+
+def select(set_name: str, device: str, patterns: Sequence[re.Pattern[str]] = ()) -> list[Point]:
+    """The set's points on that device. With patterns, only the readings that one of them finds, as with `-b`."""
+    points = []
+    for suite, grid in sets.GRIDS.items():
+        in_set = grid.points(set_name, device)
+        axes = ((case, variant) for case in grid.cases for variant in grid.variants)
+        benchmarks = benchmarks_of(suite) if in_set else {}
+        for index, (case, variant) in enumerate(axes):
+            names = tuple(
+                name
+                for name in (benchmarks if (case, variant) in in_set else ())
+                if not patterns or any(pattern.search(f"{name}({case!r}, {variant!r})") for pattern in patterns)
+            )
+            if names:
+                points.append(Point(suite, index, case, variant, names, float(benchmarks[names[0]]["timeout"])))
+    return points
+
+
+def unmatched(patterns: Iterable[re.Pattern[str]], points: Collection[Point]) -> list[str]:
+    """The patterns that find no reading of these points."""
+    names = [f"{name}{point.case, point.variant!r}" for point in points for name in benchmarks_of(point.suite)]
+    return [f"-b {pattern.pattern!r}" for pattern in patterns if not any(map(pattern.search, names))]
+
+
+def as_regex(text: str) -> str:
+    """A reading's whole name, as asv prints it, stands for itself. As a regular expression it would match nothing."""
+    return re.escape(text) if re.fullmatch(r"[\w.]+\('[\w.-]+', '\w+'\)", text) else text
+
+
+def regex(text: str) -> re.Pattern[str]:
+    """For argparse."""
+    try:
+        return re.compile(as_regex(text))
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
+
+
+@functools.cache
+def benchmarks_of(suite: str) -> dict[str, dict[str, Any]]:
+    """By name. They are read from what asv discovered, since importing a suite would load torch."""
+    by_suite: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
+    try:
+        for name, benchmark in json.loads(_DISCOVERED.read_bytes()).items():
+            by_suite[name.rpartition(".")[0]][name] = benchmark
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot read {_DISCOVERED} ({error}). `asv run -b just-discover` writes it.") from None
+    if suite not in by_suite:
+        raise SetupError(f"{_DISCOVERED} lacks the suite {suite}. `asv run -b just-discover` adds it.")
+    return by_suite[suite]

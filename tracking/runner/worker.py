@@ -1,0 +1,88 @@
+"""A process that measures points of one commit on request, so that torch and CUDA start once and not per point."""
+
+import functools
+import importlib
+import json
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from multiprocessing.connection import Connection
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from benchmarks.harness import measure
+from benchmarks.harness.sets import GRIDS
+from benchmarks.harness.suite import Skip
+from tracking.runner.checkout import PACKAGE
+from tracking.runner.points import Missing, Point, Readings, Step, all_missing
+from tracking.runner.supervised import connect
+
+
+class _OnlyFrom:
+    """Finds the package in one directory or not at all. An editable install would fill gaps from today's tree."""
+
+    def __init__(self, package_root: str) -> None:
+        self._package_root = package_root
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name.partition(".")[0] != PACKAGE:
+            return None
+        spec = PathFinder.find_spec(name, [self._package_root] if path is None else path)
+        if spec is None:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        return spec
+
+
+def serve(connection: Connection, package_root: str) -> None:
+    sys.meta_path.insert(0, _OnlyFrom(package_root))
+    while True:
+        step, point, arguments = connection.recv()
+        connection.send(None)  # The point's timeout starts now.
+        try:
+            readings = _answer(step, point, *arguments)
+            # Other workers share the card. Between bursts, though, memory must stay where it is.
+            if step not in ("hold", "burst"):
+                torch.cuda.empty_cache()
+        except Exception as error:
+            traceback.print_exc()
+            summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+            readings = all_missing(point, Missing("failed", summary))
+        connection.send(readings)
+
+
+def _answer(step: Step, point: Point, *arguments: int) -> Readings:
+    suite = _suite(point.suite)
+    if step == "measure":
+        return {name: _read(getattr(suite, name.rpartition(".")[2]), point) for name in point.benchmarks}
+    # A suite that times nothing is checked by being prepared.
+    owner = _alternation(point.suite) if step != "prepare" and hasattr(suite, "track_seconds") else None
+    value = _read(getattr(owner, step) if owner else suite.prepare, point, *arguments)
+    return {} if value is None else dict.fromkeys(point.benchmarks, value)
+
+
+def _read(method: Callable[..., Any], point: Point, *arguments: int) -> Any:
+    try:
+        value = method(point.case, point.variant, *arguments)
+    except Skip as skip:
+        return Missing("skipped", str(skip))
+    # Only plain, finite numbers pass: asv would read a NaN as a skip.
+    return json.loads(json.dumps(value, allow_nan=False))
+
+
+@functools.cache
+def _suite(name: str) -> Any:
+    module, _, class_name = name.rpartition(".")
+    return getattr(importlib.import_module(f"benchmarks.{module}"), class_name)()
+
+
+@functools.cache
+def _alternation(suite: str) -> measure.Alternation:
+    return measure.Alternation(GRIDS[suite])
+
+
+if __name__ == "__main__":
+    connection, (package_root,) = connect()
+    serve(connection, package_root)
