@@ -76,12 +76,12 @@ def newest(session: nox.Session) -> None:
 
 
 def _test_package_with(session: nox.Session, *releases: str) -> None:
-    """Leaves out the tests of tracking/, which has versions of its own."""
+    """Leaves out the tests of the suites and of tracking/, which pin their versions, but not the oracles or `tune`."""
+    others = [*Path("tests/benchmarks").glob("test_*"), *Path("tests/tracking").glob("*")]
+    ignored = [f"--ignore={path}" for path in others if path.name != "tune"]
     session.install("--upgrade", *releases, "build", "hatchling", "hypothesis", "pytest-timeout", "pytest-xdist")
     session.run("python", "-m", "attnkern")
-    session.run(
-        "python", "-m", "pytest", *_WORKERS, "--ignore=tests/dashboard", "--ignore=tests/history", *session.posargs
-    )
+    session.run("python", "-m", "pytest", *_WORKERS, *ignored, *session.posargs)
 
 
 @nox.session(venv_backend=_backend(*_RUNTIME), reuse_venv=True)

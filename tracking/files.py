@@ -4,7 +4,6 @@ import contextlib
 import errno
 import fcntl
 import hashlib
-import itertools
 import json
 import os
 import sys
@@ -37,12 +36,6 @@ def write_atomically(path: Path, *texts: str) -> None:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
-
-
-def set_aside(path: Path) -> Path:
-    """Renames a damaged file, so that it can be written anew. Returns its new name."""
-    names = (f"{path.name}.damaged{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
-    return path.replace(next(other for other in map(path.with_name, names) if not other.exists()))
 
 
 def shown(path: Path) -> Path:

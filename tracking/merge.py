@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from tracking import SetupError, files, options
-from tracking.results.combine import Source, combine
-from tracking.results.ledger import Ledger
-from tracking.results.notes import no_notes, read_notes
-from tracking.results.result_file import MACHINE_FILE, MACHINE_VERSION, Damaged, notes_path
+from tracking.results import result_file
+from tracking.results.combine import combine
+from tracking.results.result_file import MACHINE_FILE, MACHINE_VERSION, Damaged, ResultFile, notes_path
 from tracking.runner.shards import SHARDS
 from tracking.text import say, terminal_text
 
@@ -64,28 +63,25 @@ def _walk(directory: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in names if _RESULT_FILE.fullmatch(name))
 
 
-def _read(path: Path, problems: list[str]) -> Source | None:
+def _read(path: Path, problems: list[str]) -> ResultFile | None:
     try:
-        ledger = Ledger.read(path)
-    except (Damaged, SetupError) as error:
+        source = result_file.read(path)
+    except Damaged as error:
         problems.append(f"{error}. It was skipped.")
         return None
-    try:
-        return Source(path, ledger, read_notes(path))
-    except (Damaged, SetupError) as error:
-        problems.append(f"{error}. The values were merged without these notes.")
-        return Source(path, ledger, no_notes())
+    if source.damaged_notes:
+        problems.append(f"{source.damaged_notes}. The values were merged without these notes.")
+    return source
 
 
-def _place(source: Source) -> Path:
+def _place(source: ResultFile) -> Path:
     """Where asv looks for that machine, commit and environment, whatever the file is called now."""
-    header = source.ledger.header
-    machine, environment = header["params"]["machine"], header["env_name"]
+    machine, environment = source.machine, source.environment
     if not all(re.fullmatch(r"[^./\0][^/\0]*", name) for name in (machine, environment)):
         raise Damaged(source.path, "its machine or environment cannot name a file")
     if len(environment) > _LONGEST_ENVIRONMENT:
         environment = f"env-{hashlib.md5(environment.encode(), usedforsecurity=False).hexdigest()}"
-    return Path(machine, f"{header['commit_hash'][:8]}-{environment}.json")
+    return Path(machine, f"{source.commit[:8]}-{environment}.json")
 
 
 def _merge_file(target: Path, paths: Sequence[Path], problems: list[str]) -> None:
@@ -96,34 +92,35 @@ def _merge_file(target: Path, paths: Sequence[Path], problems: list[str]) -> Non
     merged, conflicts = combine(held, sources)
     problems += conflicts
     _merge_machine(target.parent, paths, problems)
-    before = _cells(held.ledger) if held else {}
-    after = _cells(merged.ledger)
-    changed = sum(cell != before.get(key) for key, cell in after.items())
-    if not held or changed or merged.ledger.rows.keys() != held.ledger.rows.keys() or merged.notes != held.notes:
-        merged.ledger.write(target)
-        files.write_atomically(notes_path(target), files.to_json(merged.notes))
-    print(
-        terminal_text(f"{files.shown(target)}: {changed} of {len(after)} readings are new, from {len(paths)} file(s)")
+    before, after = _readings(held) if held else {}, _readings(merged)
+    changed = sum(reading != before.get(key) for key, reading in after.items())
+    is_same = held and (held.rows.keys(), held.setups, held.missing) == (
+        merged.rows.keys(),
+        merged.setups,
+        merged.missing,
     )
+    if changed or not is_same:
+        merged.write(target)
+        merged.write_notes(target)
+    summary = f"{files.shown(target)}: {changed} of {len(after)} readings are new, from {len(paths)} file(s)"
+    print(terminal_text(summary))
 
 
-def _cells(ledger: Ledger) -> dict[Any, Any]:
-    return {(name, point): cell for name, row in ledger.rows.items() for point, cell in row.cells.items()}
+def _readings(result: ResultFile) -> dict[Any, Any]:
+    return {(name, point): reading for name, row in result.rows.items() for point, reading in row.readings.items()}
 
 
-def _read_target(target: Path, problems: list[str]) -> Source | None:
+def _read_target(target: Path, problems: list[str]) -> ResultFile | None:
     try:
-        notes = read_notes(target)
+        held = result_file.read(target) if target.exists() else None
     except Damaged as error:
-        notes = no_notes()
-        problems.append(f"{error}. It is now {files.set_aside(notes_path(target)).name}.")
-    try:
-        return Source(target, Ledger.read(target), notes) if target.exists() else None
-    except Damaged as error:
-        problems.append(f"{error}. It is now {files.set_aside(target).name}.")
+        problems.append(error.set_aside())
         if notes_path(target).exists():
-            files.set_aside(notes_path(target))  # They belong to values that may yet be rescued.
+            Damaged(notes_path(target), "they belong to values that may yet be rescued").set_aside()
         return None
+    if held and held.damaged_notes:
+        problems.append(held.damaged_notes.set_aside())
+    return held
 
 
 def _merge_machine(directory: Path, paths: Sequence[Path], problems: list[str]) -> None:
@@ -134,8 +131,8 @@ def _merge_machine(directory: Path, paths: Sequence[Path], problems: list[str]) 
         try:
             fields |= {**json.loads(path.read_bytes())} if path.exists() else {}
         except (ValueError, TypeError):
-            fate = f"is now {files.set_aside(path).name}" if path == target else "was skipped"
-            problems.append(f"{path} is damaged. It {fate}.")
+            error = Damaged(path, "it is not a JSON object")
+            problems.append(error.set_aside() if path == target else f"{error}. It was skipped.")
     text = files.to_json(fields | {"machine": directory.name, "version": MACHINE_VERSION})
     if not target.exists() or json.loads(target.read_bytes()) != json.loads(text):
         files.write_atomically(target, text)

@@ -66,7 +66,7 @@ def _latest(results: Sequence[ResultFile], root: Path) -> list[ResultFile]:
     positions = {commit: index for index, commit in enumerate(ancestors)}
 
     def age(result: ResultFile) -> tuple[int, int]:
-        started = (reading.started_at or 0 for reading in _readings(result, ()).values())
+        started = (result.rows[suite + _SECONDS].started_at or 0 for suite, _, _ in _readings(result, ()))
         return positions.get(result.commit, -1), max(started)
 
     latest = {result.machine: result.commit for result in sorted(results, key=age)}
@@ -105,7 +105,8 @@ def _times(result: ResultFile, passes: Sequence[Pass], tag: str | None) -> list[
         if reading.value is None:
             failed += 1
         elif rates.counts(suite, case) is not None:
-            when = None if reading.started_at is None else datetime.fromtimestamp(reading.started_at / 1000, UTC)
+            started_at = result.rows[suite + _SECONDS].started_at
+            when = None if started_at is None else datetime.fromtimestamp(started_at / 1000, UTC)
             times.append(spreadsheet.Time(run, suite, case, variant, reading.value, when))
     if failed:
         say(f"{shown(result.path)}: {failed} failed point(s) have no row. Its notes say why they failed.")

@@ -1,22 +1,17 @@
 """Prints stored figures: `python -m tracking.speeds RESULT_FILE`. `--help` says how to choose among them."""
 
 import argparse
-import functools
-import json
-import math
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-from tabulate import tabulate  # type: ignore[import-untyped]
 
 from benchmarks.harness.sets import DEFAULT, GRIDS, Point
+from tracking import text
 from tracking.analysis import rates
 from tracking.analysis.variants import default_kernel
-from tracking.results.result_file import points_of
+from tracking.results.result_file import Damaged, ResultFile, read
 from tracking.runner.points import regex
 
 Figures = dict[Point, float | None]  # None is a failure
@@ -40,23 +35,6 @@ _AMOUNTS = {
 }
 
 
-def read(result_file: Path, benchmark: str, column: str = "result") -> dict[Point, Any]:
-    """One column of one benchmark, by case and variant. A result is NaN if not measured, and None if it failed."""
-    data = _parsed(result_file.read_bytes())
-    if benchmark not in data["results"]:
-        return {}
-    # asv leaves off trailing columns that are empty.
-    row = dict(zip(data["result_columns"], data["results"][benchmark], strict=False))
-    points = points_of(row)
-    return dict(zip(points, row.get(column) or [None] * len(points), strict=True))
-
-
-@functools.lru_cache(maxsize=1)
-def _parsed(contents: bytes) -> Any:
-    """A file is asked for every figure of every suite."""
-    return json.loads(contents.decode("utf-8-sig"))
-
-
 def table(ratios: Figures) -> str:
     """Speeds, so that higher is better, with each variant's geometric mean and worst over the cases that it has."""
     speeds = {point: ratio and 1 / ratio for point, ratio in ratios.items()}
@@ -69,38 +47,38 @@ def against_the_best(ratios: Figures, peers: Sequence[str]) -> tuple[str, str]:
     Every time was taken beside the reference's, so a quotient of two ratios is as free of drift as they are.
     """
     ours = {point: ratio for point, ratio in ratios.items() if point[1] not in peers}
-    rivals = _rivals(ratios, peers)
-    best = {case: min(found, key=found.__getitem__) for case, found in rivals.items()}
+    theirs = _peer_ratios(ratios, peers)
+    best = {case: min(found, key=found.__getitem__) for case, found in theirs.items()}
     # A peer that was not measured would flatter, so the title counts.
-    counts = (f"{peer} (on {sum(peer in found for found in rivals.values())} of {len(rivals)} cases)" for peer in peers)
+    counts = (f"{peer} (on {sum(peer in found for found in theirs.values())} of {len(theirs)} cases)" for peer in peers)
     return f"speed against the best of the reference, {', '.join(counts)}", table(
         {
-            (f"{case} ({best[case]})", variant): ratio and ratio / rivals[case][best[case]]
+            (f"{case} ({best[case]})", variant): ratio and ratio / theirs[case][best[case]]
             for (case, variant), ratio in ours.items()
         }
     )
 
 
-def _rivals(ratios: Figures, peers: Sequence[str]) -> dict[str, dict[str, float]]:
+def _peer_ratios(ratios: Figures, peers: Sequence[str]) -> dict[str, dict[str, float]]:
     """For each case that has another variant, the ratios of the reference and of those peers that were measured."""
-    rivals = {case: {"reference": 1.0} for case, variant in ratios if variant not in peers}
+    theirs = {case: {"reference": 1.0} for case, variant in ratios if variant not in peers}
     for (case, variant), ratio in ratios.items():
-        if case in rivals and variant in peers and ratio is not None:
-            rivals[case][variant] = ratio
-    return rivals
+        if case in theirs and variant in peers and ratio is not None:
+            theirs[case][variant] = ratio
+    return theirs
 
 
-def overall(result_file: Path, suites: Iterable[str], cases: re.Pattern[str], peers: Sequence[str]) -> str | None:
+def overall(result: ResultFile, suites: Iterable[str], cases: re.Pattern[str], peers: Sequence[str]) -> str | None:
     """The default kernel against the fastest of the reference and `peers`, on the cases that have them all."""
     pooled: Figures = {}
     for suite in suites:
-        ratios = _stored(result_file, f"{suite}.track_ratio", cases)
+        ratios = _stored(result, f"{suite}.track_ratio", cases)
         kernel = default_kernel(suite)
-        for case, rivals in _rivals(ratios, peers).items():
-            if (case, kernel) in ratios and rivals.keys() >= set(peers):
+        for case, theirs in _peer_ratios(ratios, peers).items():
+            if (case, kernel) in ratios and theirs.keys() >= set(peers):
                 ratio = ratios[case, kernel]
                 name = f"{suite}({case}){rates.plainer_mark(suite, case)}"
-                pooled[name, DEFAULT] = ratio and ratio / min(rivals.values())
+                pooled[name, DEFAULT] = ratio and ratio / min(theirs.values())
     title = f"{len(pooled)} cases: speed against the best of {', '.join(('the reference', *peers))}"
     return f"{title}\n\n{table(pooled)}" if pooled else None
 
@@ -113,7 +91,7 @@ def against_one(ratios: Figures, peer: str) -> tuple[str, str]:
 
 
 def tables(
-    result_file: Path,
+    result: ResultFile,
     suite: str,
     cases: re.Pattern[str],
     *,
@@ -124,7 +102,7 @@ def tables(
     """A title and a table for each figure that the file holds of that suite and those cases."""
 
     def stored(method: str) -> Figures:
-        return _stored(result_file, f"{suite}.{method}", cases)
+        return _stored(result, f"{suite}.{method}", cases)
 
     marked = {(case + rates.plainer_mark(suite, case), name): at for (case, name), at in stored("track_ratio").items()}
     for method, title in _SPEED_TITLES.items():
@@ -144,12 +122,9 @@ def tables(
         yield "relative error", _table(errors, ".2e", {"worst": max})
 
 
-def _stored(result_file: Path, benchmark: str, cases: re.Pattern[str]) -> Figures:
-    return {
-        point: value
-        for point, value in read(result_file, benchmark).items()
-        if cases.search(point[0]) and (value is None or not math.isnan(value))
-    }
+def _stored(result: ResultFile, benchmark: str, cases: re.Pattern[str]) -> Figures:
+    readings = result.readings.get(benchmark, {})
+    return {point: reading.value for point, reading in readings.items() if cases.search(point[0])}
 
 
 def _rates(seconds: Figures, suite: str) -> Iterator[tuple[str, str]]:
@@ -178,19 +153,20 @@ def _table(figures: Figures, style: str, summaries: dict[str, Callable[[list[flo
         # A summary that left failures out would flatter.
         summary = [summarise(numbers) if len(numbers) == len(own) else None for summarise in summaries.values()]
         columns.append([variant, *(cell(own[case]) if case in own else "" for case in cases), *map(cell, summary)])
-    return tabulate(list(zip(*columns, strict=True)), headers="firstrow", disable_numparse=True)
+    header, *rows = zip(*columns, strict=True)
+    return text.table(header, rows)
 
 
 def _sections(arguments: argparse.Namespace) -> list[str]:
-    suites = filter(arguments.suites.search, GRIDS)
+    result, suites = read(arguments.result_file), filter(arguments.suites.search, GRIDS)
     if arguments.overall:
-        pooled = overall(arguments.result_file, suites, arguments.cases, arguments.best_of)
+        pooled = overall(result, suites, arguments.cases, arguments.best_of)
         return [pooled] if pooled else []
     return [
-        f"{suite}: {title}\n\n{text}"
+        f"{suite}: {title}\n\n{body}"
         for suite in suites
-        for title, text in tables(
-            arguments.result_file,
+        for title, body in tables(
+            result,
             suite,
             arguments.cases,
             everything=arguments.all,
@@ -225,8 +201,8 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         sections = _sections(arguments)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        parser.error(f"{arguments.result_file} is not an asv result file: {error!r}")
+    except Damaged as error:
+        parser.error(str(error))
     if not sections:
         parser.error(f"{arguments.result_file} holds no time for those suites, cases and tables")
     print("\n\n".join(sections + [rates.PLAINER_NOTE] * any("†" in section for section in sections)))

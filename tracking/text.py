@@ -1,4 +1,4 @@
-"""Keeps commit subjects, labels and reasons as text, whatever reads the output."""
+"""What the commands print: tables, and subjects, labels and reasons that stay text whatever reads them."""
 
 import re
 import sys
@@ -26,12 +26,18 @@ def markdown_text(text: str) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", terminal_text(text))
 
 
-def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Escapes every cell, and pads the columns so that the table also reads well in a terminal."""
-    cells = [[markdown_text(cell) for cell in row] for row in (header, *rows)]
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, markdown: bool = False) -> str:
+    """Padded, so that it reads well in a terminal. For a page, pass each cell through `markdown_text` first."""
+    cells = [[terminal_text(cell) for cell in row] for row in (header, *rows)]
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+    lines = ((" | " if markdown else "  ").join(map(str.ljust, row, widths)) for row in cells)
+    return "\n".join(f"| {line} |" if markdown else line.rstrip() for line in lines)
+
+
+def duration(seconds: float) -> str:
+    size, unit = next((pair for pair in ((1, "s"), (1e-3, "ms")) if seconds >= pair[0]), (1e-6, "us"))
+    return f"{seconds / size:.4g} {unit}"
 
 
 def csv_text(text: str) -> str:

@@ -117,11 +117,11 @@ def _part(case: Case, index: int) -> _Part:
 
 def _oracle_options(case: Case, inputs: Inputs, part: _Part) -> dict[str, Any]:
     # A part has gathered its own pages, and sees all of them.
-    spent = (*PACKING, "deterministic", *(["mask_mod"] if case.has_pages else []))
+    applied = (*PACKING, "deterministic", *(["mask_mod"] if case.has_pages else []))
     return {
         name: value[part.heads] if name in ("alibi_slopes", "sinks") else value
         for name, value in inputs.options.items()
-        if name not in spent
+        if name not in applied
     } | {"origin": part.origin}
 
 

@@ -65,7 +65,7 @@ def limit_cases(suite: str, case_name: str) -> tuple[str, ...]:
 
 
 def plainer_mark(suite: str, case_name: str) -> str:
-    """A dagger if the reference leaves out options that it lacks. It then shows drift, and is no rival."""
+    """A dagger if the reference leaves out options that it lacks. It then shows drift, and is no fair comparison."""
     case = _case(suite, case_name)
     if not isinstance(case, Case | CacheCase):
         return ""

@@ -6,17 +6,14 @@ import statistics
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from tracking.analysis import steps
-from tracking.analysis.series import FAILED, SKIPPED, Absence, Figure, Key, Suite, Track
+from tracking.analysis import rules, steps
+from tracking.analysis.series import FAILED, SKIPPED, Absence, Figure, Key, Series, Suite
 from tracking.analysis.steps import Step
 from tracking.analysis.variants import PEERS, is_ours
 from tracking.results.result_file import Reading
 
 Verdict = Literal["real", "gradual", "noise", "reference"]
 
-# The least step that counts. On H100s a peer's ratio, whose code never changes, has shifted by 2% between groups of
-# runs. Bare times also move with clocks and heat, and a CPU is shared.
-_FLOORS = {("cuda", "ratio"): 0.025, ("cuda", "time"): 0.06, ("cpu", "ratio"): 0.10, ("cpu", "time"): 0.30}
 # With fewer gaps between runs than these, true steps could pass for scatter: in one curve, and in all together.
 # A kernel for the GPU may well be tuned in five commits in a row.
 _GAPS_FOR_OWN_SCATTER, _GAPS_FOR_COMMON_SCATTER = {"cuda": 8, "cpu": 5}, 3
@@ -27,11 +24,9 @@ _MOST_DEVIATION = 0.11
 # Runs to each side of a step that are looked at to see whether the reference made it.
 _NEARBY = 5
 KINDS = ("status", "time", "memory", "error", "compile")
-# These figures have no noise, but small changes in some are of no interest. In the others any change counts.
-_EXACT_FLOORS = {"memory": 0.02, "error": 0.25, "instructions": 0.02}
 
 
-class Move(NamedTuple):
+class Shift(NamedTuple):
     figure: str
     since: int  # the last run at the old level
     run: int  # the first at the new
@@ -49,23 +44,25 @@ class _Curve(NamedTuple):
 
 
 class Judge:
-    def __init__(self, tracks: dict[Key, Track], suites: dict[str, Suite]) -> None:
-        self._tracks, self._suites = tracks, suites
+    def __init__(self, by_point: dict[Key, Series], suites: dict[str, Suite]) -> None:
+        self._by_point, self._suites = by_point, suites
         # The reference's ratio to itself is steadier than any other, and says nothing of what the reference did.
-        curves = {key: _curve(track, suites[key.suite]) for key, track in tracks.items() if not self._is_reference(key)}
+        curves = {
+            key: _curve(series, suites[key.suite]) for key, series in by_point.items() if not self._is_reference(key)
+        }
         self._curves = {key: curve for key, curve in curves.items() if curve}
-        self._seconds = {key: tracks[key].values(_time_figure(suites[key.suite])) for key in self._curves}
-        self._host_shifts: dict[tuple[int, int], float] = {}
+        self._seconds = {key: by_point[key].values(_time_figure(suites[key.suite])) for key in self._curves}
+        self._host_drifts: dict[tuple[int, int], float] = {}
         gaps: dict[str, list[float]] = {"ratio": [], "time": []}
         for key, curve in self._curves.items():
             if len(curve.runs) > _GAPS_FOR_COMMON_SCATTER or key.variant in PEERS:
                 gaps[curve.figure.kind] += steps.gaps(curve.logs)
         self._common_scatter = {kind: steps.scatter(found) for kind, found in gaps.items()}
 
-    def moves(self, key: Key) -> Iterator[Move]:
+    def shifts(self, key: Key) -> Iterator[Shift]:
         if (curve := self._curves.get(key)) is None:
             return
-        floor = math.log1p(_FLOORS[self._device(key), curve.figure.kind])
+        floor = math.log1p(rules.STEP_FLOORS[self._device(key), curve.figure.kind])
         found = steps.find_steps(curve.logs, self._deviations(key, curve))
         for first, last, verdict in _classify(found, floor):
             size = last.after - first.before
@@ -75,7 +72,7 @@ class Judge:
             later = (step for step in found if step.at > last.at)
             undoing = (step.at for step in later if math.copysign(1, size) * (step.after - first.before) < floor)
             undone = None if verdict == "noise" else next(undoing, None)
-            yield Move(
+            yield Shift(
                 curve.figure.name,
                 curve.runs[first.at - 1],
                 curve.runs[last.at],
@@ -99,7 +96,7 @@ class Judge:
     def _deviations(self, key: Key, curve: _Curve) -> list[float]:
         has_enough = len(curve.runs) > _GAPS_FOR_OWN_SCATTER[self._device(key)]
         own = steps.scatter(steps.gaps(curve.logs)) if has_enough else 0.0
-        common, readings = self._common_scatter[curve.figure.kind], self._tracks[key].readings[curve.figure.name]
+        common, readings = self._common_scatter[curve.figure.kind], self._by_point[key].readings[curve.figure.name]
         return [max(common, min(max(own, _deviation(readings[run])), _MOST_DEVIATION)) for run in curve.runs]
 
     def _reference_moved(self, key: Key, curve: _Curve, first: Step, last: Step, floor: float) -> bool:
@@ -110,7 +107,7 @@ class Judge:
         before = curve.runs[max(first.start, first.at - _NEARBY) : first.at]
         after = curve.runs[last.at : min(last.end, last.at + _NEARBY)]
         # No commit changes a peer. So if its ratio took the same step, the reference moved; and if not, we did.
-        peers = (self._tracks.get(key._replace(variant=peer)) for peer in PEERS if self._is_witness(key, peer))
+        peers = (self._by_point.get(key._replace(variant=peer)) for peer in PEERS if self._is_control(key, peer))
         shifts = [_shift(peer.values(curve.figure.name), before, after) for peer in peers if peer]
         if shares := [shift / size for shift in shifts if shift is not None]:
             return all(2 / 3 < share < 3 / 2 for share in shares)
@@ -119,23 +116,23 @@ class Judge:
         if abs(size) < 2 * floor or not all(run in seconds for run in (*before, *after)):
             return False
         logs = [math.log(seconds[run]) for run in (*before, *after)]
-        return max(logs) - min(logs) < abs(size) / 3 and abs(self._host_shift(before[-1], after[0])) < abs(size) / 3
+        return max(logs) - min(logs) < abs(size) / 3 and abs(self._host_drift(before[-1], after[0])) < abs(size) / 3
 
-    def _host_shift(self, since: int, run: int) -> float:
+    def _host_drift(self, since: int, run: int) -> float:
         """How the typical point's time moved between two runs that share a point."""
-        if (since, run) not in self._host_shifts:
+        if (since, run) not in self._host_drifts:
             both = (seconds for seconds in self._seconds.values() if since in seconds and run in seconds)
-            self._host_shifts[since, run] = statistics.median(math.log(each[run] / each[since]) for each in both)
-        return self._host_shifts[since, run]
+            self._host_drifts[since, run] = statistics.median(math.log(each[run] / each[since]) for each in both)
+        return self._host_drifts[since, run]
 
-    def _is_witness(self, key: Key, peer: str) -> bool:
+    def _is_control(self, key: Key, peer: str) -> bool:
         return key._replace(variant=peer) in self._curves
 
 
-def _curve(track: Track, suite: Suite) -> _Curve | None:
+def _curve(series: Series, suite: Suite) -> _Curve | None:
     """The best figure of time that was read twice."""
     for figure in suite.figures:
-        if figure.kind in ("ratio", "time") and len(values := track.values(figure.name)) > 1:
+        if figure.kind in ("ratio", "time") and len(values := series.values(figure.name)) > 1:
             return _Curve(figure, list(values), [math.log(value) for value in values.values()])
     return None
 
@@ -145,9 +142,8 @@ def _time_figure(suite: Suite) -> str:
 
 
 def _deviation(reading: Reading) -> float:
-    if reading.low is None or reading.high is None:
-        return 0.0
-    return math.log(reading.high / reading.low) / 2 / _INTERVAL_DEVIATIONS
+    low, high = reading.interval or (1, 1)
+    return math.log(high / low) / 2 / _INTERVAL_DEVIATIONS
 
 
 def _classify(found: list[Step], floor: float) -> Iterator[tuple[Step, Step, Verdict]]:
@@ -177,36 +173,36 @@ class Change(NamedTuple):
     key: Key
     kind: str  # one of KINDS
     is_worse: bool
-    move: Move
+    shift: Shift
     status: str | None = None  # what the point turned into: FAILED, SKIPPED or "works"
 
     @property
     def size(self) -> float:
-        low, high = sorted((self.move.before, self.move.after))
+        low, high = sorted((self.shift.before, self.shift.after))
         return high / low if low else math.inf
 
 
-def ranked(tracks: dict[Key, Track], suites: dict[str, Suite]) -> list[Change]:
+def ranked(by_point: dict[Key, Series], suites: dict[str, Suite]) -> list[Change]:
     """Failures come first and then times. Within a kind, what still holds comes first, and then the largest."""
-    judge, changes = Judge(tracks, suites), list[Change]()
-    for key, track in tracks.items():
+    judge, changes = Judge(by_point, suites), list[Change]()
+    for key, series in by_point.items():
         if not is_ours(key.suite, key.variant):
             continue
         suite = suites[key.suite]
-        changes += _of_status(key, track, suite)
-        changes += (Change(key, "time", move.after > move.before, move) for move in judge.moves(key))
+        changes += _of_status(key, series, suite)
+        changes += (Change(key, "time", shift.after > shift.before, shift) for shift in judge.shifts(key))
         for figure in suite.figures:
             if figure.kind not in ("ratio", "time"):
-                changes += _of_exact_figure(key, track, figure)
+                changes += _of_exact_figure(key, series, figure)
     return sorted(changes, key=_rank)
 
 
 def _rank(change: Change) -> tuple[bool, int, float, int]:
-    return change.move.undone is not None, KINDS.index(change.kind), -change.size, -change.move.run
+    return change.shift.undone is not None, KINDS.index(change.kind), -change.size, -change.shift.run
 
 
-def _of_status(key: Key, track: Track, suite: Suite) -> Iterator[Change]:
-    outcomes = [(run, _status(absence)) for run, absence in track.outcomes()]
+def _of_status(key: Key, series: Series, suite: Suite) -> Iterator[Change]:
+    outcomes = [(run, _status(absence)) for run, absence in series.outcomes()]
     turns = [(since, run, old, new) for (since, old), (run, new) in itertools.pairwise(outcomes) if old != new]
     has_worked = False
     for index, (since, run, old, new) in enumerate(turns):
@@ -216,27 +212,20 @@ def _of_status(key: Key, track: Track, suite: Suite) -> Iterator[Change]:
             continue
         is_worse = new != "works"
         undone = next((at for _, at, _, later in turns[index + 1 :] if (later == "works") == is_worse), None)
-        yield Change(key, "status", is_worse, Move(suite.figures[0].name, since, run, 1, 1, 0, "real", undone), new)
+        yield Change(key, "status", is_worse, Shift(suite.figures[0].name, since, run, 1, 1, 0, "real", undone), new)
 
 
 def _status(absence: Absence | None) -> str:
     return absence.status if absence else "works"
 
 
-def _of_exact_figure(key: Key, track: Track, figure: Figure) -> Iterator[Change]:
-    floor = _EXACT_FLOORS.get(figure.name, _EXACT_FLOORS.get(figure.kind, 0.0))
-    values = list(track.values(figure.name).items())
+def _of_exact_figure(key: Key, series: Series, figure: Figure) -> Iterator[Change]:
+    floor = rules.EXACT_FLOORS.get(figure.name, rules.EXACT_FLOORS.get(figure.kind, 0.0))
+    values = list(series.values(figure.name).items())
     for index, ((since, before), (run, after)) in enumerate(itertools.pairwise(values)):
-        if not _exceeds(after, before, floor) and not _exceeds(before, after, floor):
-            continue
-        is_worse = after > before
-        later = itertools.islice(values, index + 2, None)
-        undoing = (
-            at for at, now in later if not (_exceeds(now, before, floor) if is_worse else _exceeds(before, now, floor))
-        )
-        move = Move(figure.name, since, run, before, after, floor, "real", next(undoing, None))
-        yield Change(key, figure.kind, is_worse, move)
-
-
-def _exceeds(value: float, other: float, floor: float) -> bool:
-    return value > other * (1 + floor)
+        if sign := rules.direction(before, after, floor):
+            later = itertools.islice(values, index + 2, None)
+            undone = next((at for at, now in later if rules.direction(before, now, floor) != sign), None)
+            yield Change(
+                key, figure.kind, sign > 0, Shift(figure.name, since, run, before, after, floor, "real", undone)
+            )

@@ -104,7 +104,7 @@ class Absence(NamedTuple):
 
 
 @dataclass
-class Track:
+class Series:
     """One point on one machine and environment. A *run* is an index into their result files, oldest first."""
 
     readings: dict[str, dict[int, Reading]] = field(default_factory=dict)  # by figure and run; none is a failure
@@ -133,31 +133,31 @@ def outdated_suites(result: ResultFile) -> set[str]:
     return outdated - current
 
 
-def gather(runs: list[ResultFile], suites: dict[str, Suite]) -> dict[Key, Track]:
+def gather(runs: list[ResultFile], suites: dict[str, Suite]) -> dict[Key, Series]:
     """The points that some run tried, in the suites' order. Those that today's axes lack are left out, as asv does."""
-    tracks = {Key(suite.name, *point): Track() for suite in suites.values() for point in suite.points}
-    by_note = {point_name(*key): key for key in tracks}
+    by_point = {Key(suite.name, *point): Series() for suite in suites.values() for point in suite.points}
+    by_note = {point_name(*key): key for key in by_point}
     for run, result in enumerate(runs):
         failed = set()
         for benchmark, readings in result.readings.items():
             suite, figure = split_name(benchmark)
             for point, reading in readings.items():
-                if (key := Key(suite, *point)) not in tracks:
+                if (key := Key(suite, *point)) not in by_point:
                     continue
                 if reading.value is None:
                     failed.add(key)
                 else:
-                    tracks[key].readings.setdefault(figure, {})[run] = reading
+                    by_point[key].readings.setdefault(figure, {})[run] = reading
         outdated = outdated_suites(result)
         notes = {by_note[name]: note for name, note in result.missing.items() if name in by_note}
         for key, note in notes.items():
             # The result file says what failed. The notes are written after it, and may lag.
             if note["status"] == SKIPPED and key.suite not in outdated:
-                tracks[key].absences[run] = Absence(SKIPPED, note["reason"])
+                by_point[key].absences[run] = Absence(SKIPPED, note["reason"])
         for key in failed:
             is_explained = key in notes and notes[key]["status"] == FAILED
-            tracks[key].absences[run] = Absence(FAILED, notes[key]["reason"] if is_explained else "")
-    return {key: track for key, track in tracks.items() if track.readings or track.absences}
+            by_point[key].absences[run] = Absence(FAILED, notes[key]["reason"] if is_explained else "")
+    return {key: series for key, series in by_point.items() if series.readings or series.absences}
 
 
 class Limit(NamedTuple):
@@ -166,13 +166,13 @@ class Limit(NamedTuple):
     run: int
 
 
-def latest_run(key: Key, track: Track) -> int | None:
+def latest_run(key: Key, series: Series) -> int | None:
     """None if the point was skipped when last tried: its older values no longer hold.
 
     A peer is the same code at every commit, so its value outlasts a failure, or a host that lacks it.
     """
-    outcomes = track.outcomes()
-    if key.variant in PEERS and (measured := track.measured):
+    outcomes = series.outcomes()
+    if key.variant in PEERS and (measured := series.measured):
         later = (absence for run, absence in outcomes if absence and run > measured[-1])
         is_refused = any(absence.status == SKIPPED and NOT_INSTALLED not in absence.reason for absence in later)
         return None if is_refused else measured[-1]
@@ -181,12 +181,12 @@ def latest_run(key: Key, track: Track) -> int | None:
 
 
 class Limits:
-    def __init__(self, tracks: dict[Key, Track], suites: dict[str, Suite]) -> None:
+    def __init__(self, by_point: dict[Key, Series], suites: dict[str, Suite]) -> None:
         self._rates: dict[tuple[str | None, str], dict[int, float]] = {}
-        for key, track in tracks.items():
+        for key, series in by_point.items():
             suite = suites[key.suite]
             if suite.measures_the_machine and (work := rates.work(key.suite, key.case)):
-                by_run = {run: work.amount / seconds for run, seconds in track.values(SECONDS).items()}
+                by_run = {run: work.amount / seconds for run, seconds in series.values(SECONDS).items()}
                 self._rates[suite.device, key.case] = by_run
         self._suites = suites
 

@@ -22,7 +22,7 @@ from tracking.runner import checkout, pool, shards
 from tracking.runner.interpreter import interpreter
 from tracking.runner.points import Point, Readings, chosen_set, first_missing, has_failed, regex
 from tracking.runner.pool import Progress
-from tracking.text import say
+from tracking.text import duration, say
 
 _INTERRUPTED = 130
 _UNLIMITED_WIDTH = 10_000
@@ -74,7 +74,7 @@ def _measure(points: Sequence[Point], measured: dict[Point, Readings]) -> None:
         for point, readings in measurements:
             measured[point] = readings
             seconds, why = table.figure(point, readings, "seconds"), first_missing(readings)
-            say(f"{progress.finished(point)} {point}: {table.duration(seconds) if seconds else why and why.status}")
+            say(f"{progress.finished(point)} {point}: {duration(seconds) if seconds else why and why.status}")
             for line in why.output.splitlines() if why else ():
                 say(f"    {line}")
 

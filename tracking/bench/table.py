@@ -11,7 +11,7 @@ from rich.text import Text
 from benchmarks.harness.sets import GRIDS, PASS_NAMES
 from tracking.analysis import rates
 from tracking.runner.points import Missing, Point, Readings, first_missing
-from tracking.text import terminal_text
+from tracking.text import duration, terminal_text
 
 Measured = Mapping[Point, Readings]
 
@@ -28,11 +28,6 @@ def figure(point: Point, readings: Readings, name: str) -> float | None:
     if isinstance(reading, dict):
         return statistics.median(reading["samples"])
     return None if isinstance(reading, Missing) else reading
-
-
-def duration(seconds: float) -> str:
-    size, unit = next((pair for pair in ((1, "s"), (1e-3, "ms")) if seconds >= pair[0]), (1e-6, "us"))
-    return f"{seconds / size:.4g} {unit}"
 
 
 def show(console: Console, measured: Measured, machine: str) -> None:

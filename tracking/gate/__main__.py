@@ -16,6 +16,7 @@ from rich.progress import Progress
 
 from benchmarks.harness import sets
 from tracking import SetupError, git
+from tracking.analysis.rules import GATE_COMPILED, GATE_PERCENT
 from tracking.analysis.variants import is_ours
 from tracking.files import ROOT
 from tracking.gate import table, trial, verdicts
@@ -24,8 +25,6 @@ from tracking.runner import checkout
 from tracking.runner.interpreter import Interpreter, interpreter
 from tracking.runner.points import Missing, Point, benchmarks_of, chosen_set, regex, select, unmatched
 
-# Two processes of one commit differ by less than this in nearly every trial.
-_THRESHOLD_PERCENT = {"cuda": 1.5, "cpu": 20.0}
 # Most points need no repeat, so the first trial is the short one.
 _FIRST_ROUNDS, _LATER_ROUNDS = 16, 32
 
@@ -43,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         python = interpreter()
         points = gated_points(options.set or chosen_set(), python.device, options.bench)
         roots = _package_root(base, "base"), _package_root(head, "head")
-        threshold = (options.threshold or _THRESHOLD_PERCENT[python.device]) / 100
+        threshold = (options.threshold or GATE_PERCENT[python.device]) / 100
         findings = _gate(points, python, roots, threshold)
     except (SetupError, OSError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
@@ -63,7 +62,7 @@ def gated_points(set_name: str, device: str, patterns: Sequence[re.Pattern[str]]
     points = []
     for point in select(set_name, device, patterns):
         known = benchmarks_of(point.suite)
-        wanted = (f"{point.suite}.{method}" for method in ("track_seconds", *verdicts.COMPILED))
+        wanted = (f"{point.suite}.{method}" for method in ("track_seconds", *GATE_COMPILED))
         names = tuple(name for name in wanted if name in known)
         if names and is_ours(point.suite, point.variant):
             points.append(dataclasses.replace(point, benchmarks=names))
@@ -121,7 +120,7 @@ def _parser() -> argparse.ArgumentParser:
         type=_percent,
         metavar="PERCENT",
         help="the least change in time that counts (default: {cuda:g} on a GPU, {cpu:g} without)".format_map(
-            _THRESHOLD_PERCENT
+            GATE_PERCENT
         ),
     )
     return parser

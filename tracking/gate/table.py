@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tracking.gate.trial import is_timed
 from tracking.gate.verdicts import TRIALS, Finding, Verdict
-from tracking.text import markdown_table, markdown_text
+from tracking.text import duration, markdown_text, table
 
 _HEADER = ("Verdict", "Suite", "Case", "Variant", "Base", "Head", "Change", "99% interval", "Trials", "Note")
 _UNITS = {"track_spills": "bytes spilled", "track_instructions": "instructions"}
@@ -23,7 +23,7 @@ def report(findings: Sequence[Finding], *, base: str, head: str, machine: str, t
         f"- Head: {markdown_text(head)}",
         f"- On {markdown_text(machine)}, a time must move by over {threshold * 100:g}% in each of {TRIALS} trials.",
         "",
-        markdown_table(_HEADER, map(_row, ranked)),
+        table(_HEADER, ([*map(markdown_text, _row(finding))] for finding in ranked), markdown=True),
     ]
     if regressions:
         lines += ["", "Regressions:", "", *(f"- {markdown_text(_named(finding))}" for finding in regressions)]
@@ -63,9 +63,7 @@ def _row(finding: Finding) -> list[str]:
 def _amount(finding: Finding, value: float | None) -> str:
     if value is None:
         return ""
-    if not is_timed(finding.figure[0]):
-        return f"{value:.0f}"
-    return f"{value * 1e6:.1f} µs" if value < 1e-3 else f"{value * 1e3:.3f} ms"
+    return duration(value) if is_timed(finding.figure[0]) else f"{value:.0f}"
 
 
 def _named(finding: Finding) -> str:

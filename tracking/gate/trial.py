@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tracking.runner import pool
 from tracking.runner.interpreter import Interpreter
-from tracking.runner.points import Missing, Point, Step, all_missing, first_missing
-from tracking.runner.pool import WorkerProcess
+from tracking.runner.points import Action, Missing, Point, all_missing, first_missing
+from tracking.runner.pool import Pool, WorkerProcess, prepare, stopping, worker_limit
 
 # A side's samples, paired by index with the other side's, or why it has none.
 Side = list[float] | Missing
@@ -34,16 +33,16 @@ def run(
     advance: Callable[[], None],
 ) -> dict[Figure, Outcome]:
     """`advance` is called three times a point: when each side is checked, and when both are timed."""
-    limit = max(1, pool.worker_limit(python) // 2)
-    crews = [pool.Crew(points, python, root, limit) for root in package_roots]
+    limit = max(1, worker_limit(python) // 2)
+    pools = [Pool(points, python, root, limit) for root in package_roots]
     outcomes = {}
-    with pool.dismissing(crews):
+    with stopping(pools):
         checks = {}
-        for crew, point, readings in pool.prepare(crews, "check", python):
-            checks[crew, point] = first_missing(readings)
+        for pool, point, readings in prepare(pools, "check", python):
+            checks[pool, point] = first_missing(readings)
             advance()
         for point in points:
-            sides = [checks[crew, point] or crew.worker_of[point] for crew in crews]
+            sides = [checks[pool, point] or pool.worker_of[point] for pool in pools]
             if is_timed(point):
                 outcomes[point, point.benchmarks[0]] = _alternate(point, sides, rounds)
             else:
@@ -57,8 +56,8 @@ def _alternate(point: Point, sides: Sequence[WorkerProcess | Missing], rounds: i
     lost = {index: side for index, side in enumerate(sides) if isinstance(side, Missing)}
     workers = {index: side for index, side in enumerate(sides) if not isinstance(side, Missing)}
 
-    def ask(index: int, step: Step, *arguments: int) -> list[Any]:
-        readings = workers[index].call(step, point, *arguments)
+    def ask(index: int, action: Action, *arguments: int) -> list[Any]:
+        readings = workers[index].call(action, point, *arguments)
         if missing := first_missing(readings):
             lost[index] = missing
         return [] if missing else list(readings.values())

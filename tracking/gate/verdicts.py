@@ -6,13 +6,12 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tracking.analysis import rules
 from tracking.gate.trial import Figure, Outcome, is_timed
 from tracking.runner.points import Missing
 
 # A time is judged to have changed only if it does so in this many trials, each with new processes.
 TRIALS = 3
-# Figures of the compiler, and the rise that each may take. Code grows with features, so only a leap counts.
-COMPILED = {"track_spills": 0.0, "track_instructions": 0.25}
 _CONFIDENCE = 0.99
 
 
@@ -37,6 +36,9 @@ class Verdict(enum.Enum):
         return self not in (Verdict.NEW, Verdict.SKIPPED)
 
 
+_BY_DIRECTION = {1: Verdict.WORSE, 0: Verdict.SAME, -1: Verdict.BETTER}
+
+
 @dataclass(frozen=True)
 class Finding:
     figure: Figure
@@ -58,12 +60,12 @@ def judge(figure: Figure, trials: Sequence[Outcome], threshold: float) -> Findin
         return Finding(figure, verdict, len(trials), reason=head.reason)
     if isinstance(base, Missing):
         if len(trials) > 1:
-            # The head is under suspicion, and a base that breaks now neither clears nor convicts it.
+            # A time has moved, and without the base the repeats cannot say whether that was noise.
             return Finding(figure, Verdict.UNSETTLED, len(trials), reason=f"base {base.status}: {base.reason}")
         return Finding(figure, Verdict.NEW, 1, reason=f"base {base.status}: {base.reason}")
     point, benchmark = figure
     if not is_timed(point):
-        return _judge_count(figure, base[0], head[0], COMPILED[benchmark.rpartition(".")[2]])
+        return _judge_count(figure, base[0], head[0], rules.GATE_COMPILED[benchmark.rpartition(".")[2]])
     whole = [(base, head) for base, head in trials if not isinstance(base, Missing) and not isinstance(head, Missing)]
     return _judge_times(figure, whole, threshold)
 
@@ -87,21 +89,14 @@ def _judge_times(figure: Figure, trials: Sequence[tuple[list[float], list[float]
     medians = [statistics.median(trial) for trial in ratios]
     pooled = [ratio for trial in ratios for ratio in trial]
     low, high = median_interval(pooled)
-    # Until the last trial a wide interval is a reason to repeat, and not to acquit.
-    is_last = len(trials) >= TRIALS
-    if min(medians) > 1 + threshold and not (is_last and low <= 1):
-        verdict = Verdict.WORSE
-    elif max(medians) < 1 / (1 + threshold) and not (is_last and high >= 1):
-        verdict = Verdict.BETTER
-    else:
-        verdict = Verdict.SAME
+    # Until the last trial a wide interval is a reason to repeat, and not to pass.
+    is_noise = len(trials) >= TRIALS and low <= 1 <= high
+    signs = {rules.direction(1, median, threshold) for median in medians}
+    verdict = _BY_DIRECTION[0 if is_noise or len(signs) > 1 else signs.pop()]
     base, head = (statistics.median(value for trial in trials for value in trial[side]) for side in (0, 1))
     return Finding(figure, verdict, len(trials), base, head, statistics.median(pooled) - 1, (low - 1, high - 1))
 
 
 def _judge_count(figure: Figure, base: float, head: float, allowed: float) -> Finding:
-    if head > base * (1 + allowed):
-        verdict = Verdict.WORSE
-    else:
-        verdict = Verdict.BETTER if base > head * (1 + allowed) else Verdict.SAME
+    verdict = _BY_DIRECTION[rules.direction(base, head, allowed)]
     return Finding(figure, verdict, 1, base, head, head / base - 1 if base else None)

@@ -1,6 +1,5 @@
 """`asv compare` and `asv continuous`. asv's own would list every point of every set, and judge by absolute times."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,22 +13,21 @@ from asv.commands.run import Run
 from asv.console import log
 from asv.environment import get_environments
 from asv.results import get_filename
-from tabulate import tabulate  # type: ignore[import-untyped]
 
 from benchmarks.harness.sets import Point
-from tracking import SetupError, git, options
+from tracking import git, options
+from tracking.analysis import rules
 from tracking.analysis.variants import PEERS, is_ours
 from tracking.plugin import run
 from tracking.results import result_file
-from tracking.results.ledger import Cell, Ledger
-from tracking.results.notes import read_notes
-from tracking.text import terminal_text
+from tracking.results.result_file import Reading, ResultFile
+from tracking.text import table, terminal_text
 
 # asv's marks.
-WORSE, BETTER, BROKE, MENDED, SAME = "+", "-", "!", "*", " "
-_HOST_TIME, _HOST_RATIO = "track_host_seconds", "track_ratio_to_sdpa"
+WORSE, BETTER, BROKE, FIXED, SAME = "+", "-", "!", "*", " "
+_Series = tuple[str, str]  # machine, environment
 _TITLES = {
-    "Benchmarks that have improved:": (BETTER, MENDED),
+    "Benchmarks that have improved:": (BETTER, FIXED),
     "Benchmarks that have stayed the same:": (SAME,),
     "Benchmarks that have got worse:": (WORSE, BROKE),
 }
@@ -39,22 +37,20 @@ class Rule(NamedTuple):
     factor: float
     use_stats: bool = True
 
-    def mark(self, before: Cell, after: Cell) -> str:
+    def mark(self, before: Reading, after: Reading) -> str:
         """Of two values."""
         assert before.value is not None and after.value is not None
         has_stats = self.use_stats and _has_spread(before) and _has_spread(after)
         if has_stats and not is_different(before.samples, after.samples, before._asdict(), after._asdict()):
             return SAME
-        if before.value < after.value / self.factor:
-            return WORSE
-        return BETTER if after.value < before.value / self.factor else SAME
+        return {1: WORSE, 0: SAME, -1: BETTER}[rules.direction(before.value, after.value, self.factor - 1)]
 
 
 class Change(NamedTuple):
     benchmark: str
     point: Point
-    before: Cell | None
-    after: Cell | None
+    before: Reading | None
+    after: Reading | None
     mark: str
 
     @property
@@ -70,14 +66,14 @@ class Change(NamedTuple):
 
 
 def changes(
-    before: Ledger, after: Ledger, rule: Rule, only: Mapping[str, set[Point]] | None = None
+    before: ResultFile, after: ResultFile, rule: Rule, only: Mapping[str, set[Point]] | None = None
 ) -> tuple[list[Change], Counter[str]]:
     """The readings that can be compared, and a count of the others for each reason."""
     found: dict[tuple[str, Point], Change] = {}
     others: Counter[str] = Counter()
     for name in sorted(before.rows.keys() | after.rows.keys() if only is None else only):
         rows = before.rows.get(name), after.rows.get(name)
-        old, new = (row.cells if row else {} for row in rows)
+        old, new = (row.readings if row else {} for row in rows)
         for point in old | new:
             if only is not None and point not in only[name]:
                 continue
@@ -90,19 +86,16 @@ def changes(
     return [_without_drift(change, found) for change in found.values()], others
 
 
-def _mark(before: Cell | None, after: Cell | None, rule: Rule) -> str | None:
+def _mark(before: Reading | None, after: Reading | None, rule: Rule) -> str | None:
     if after and after.value is None:
         return SAME if before and before.value is None else BROKE
     if before is None or after is None:
         return None
-    return MENDED if before.value is None else rule.mark(before, after)
+    return FIXED if before.value is None else rule.mark(before, after)
 
 
 def _without_drift(change: Change, found: Mapping[tuple[str, Point], Change]) -> Change:
-    """A time counts only if its ratio to the reference agrees, since clocks, heat and load move both alike.
-
-    So does a ratio to another call of ours, which also rises when that call gets faster.
-    """
+    """A time counts only if the ratio that judges it agrees."""
     if change.mark not in (WORSE, BETTER):
         return change
     suite, _, method = change.benchmark.rpartition(".")
@@ -110,19 +103,15 @@ def _without_drift(change: Change, found: Mapping[tuple[str, Point], Change]) ->
         return change._replace(mark=SAME)
     if not result_file.is_never_zero(change.benchmark):
         return change
-    judge = _HOST_RATIO if method in (_HOST_TIME, _HOST_RATIO) else "track_ratio"
-    ratio, host_time = (found.get((f"{suite}.{name}", change.point)) for name in (judge, _HOST_TIME))
+    ratio, host = (found.get((f"{suite}.{name}", change.point)) for name in (rules.judge_of(method), rules.HOST_TIME))
     if ratio is None or not ratio.ratio:
         return change
-    # A slow or busy host costs Python and autograd's threads more than it costs SDPA, so this ratio drifts too.
-    # In the stored H100 results it drifts by less than SDPA's own time does.
-    host_drift = abs(math.log(host_time.ratio / ratio.ratio)) if host_time and host_time.ratio else 0
-    is_drift = ratio.mark != change.mark or abs(math.log(ratio.ratio)) <= host_drift
+    is_drift = ratio.mark != change.mark or (host and host.ratio and rules.is_host_drift(host.ratio, ratio.ratio))
     return change._replace(mark=SAME) if is_drift else change
 
 
-def _has_spread(cell: Cell) -> bool:
-    return (cell.repeat or 0) > 1 and cell.ci_99_a is not None and cell.ci_99_b is not None
+def _has_spread(reading: Reading) -> bool:
+    return (reading.repeat or 0) > 1 and reading.ci_99_a is not None and reading.ci_99_b is not None
 
 
 def compare(
@@ -167,16 +156,16 @@ def continuous(conf: Any, branch: str | None = None, base: str | None = None, **
     units, selected = {name: entry["unit"] for name, entry in benchmarks.items()}, run.selected(benchmarks)
     found, lost = [], set[str]()
     for environment in ran["environments"]:
-        before, after = (Path(conf.results_dir, get_filename(machine, at, environment.name)) for at in (parent, head))
-        old, new = Ledger.read(before), Ledger.read(after)
-        found += _print_comparison((before, old), (after, new), selected, rule, units, style)
+        paths = (Path(conf.results_dir, get_filename(machine, at, environment.name)) for at in (parent, head))
+        old, new = map(result_file.read, paths)
+        found += _print_comparison(old, new, selected, rule, units, style)
         # A peer that this host lacks is no work of the commit.
         ours = {name: {at for at in points if at[1] not in PEERS} for name, points in selected.items()}
         lost |= _lost(old, new, ours)
     marks = {change.mark for change in found} | ({WORSE} if lost else set())
     if marks & {WORSE, BROKE}:
         print("\nSOME BENCHMARKS HAVE CHANGED SIGNIFICANTLY.\nPERFORMANCE DECREASED.")
-    elif marks & {BETTER, MENDED}:
+    elif marks & {BETTER, FIXED}:
         print("\nSOME BENCHMARKS HAVE CHANGED SIGNIFICANTLY.\nPERFORMANCE INCREASED.")
     else:
         print("\nBENCHMARKS NOT SIGNIFICANTLY CHANGED." if found else "\nNOTHING COULD BE COMPARED.")
@@ -195,74 +184,69 @@ def _rule(style: Mapping[str, Any]) -> Rule:
     return Rule(style["factor"], style["use_stats"])
 
 
-def _result_files(
-    results: Path, machine: str | None, name: str, skipped: list[Path]
-) -> dict[tuple[str, str], tuple[Path, Ledger]]:
-    """By machine and environment. `name` may be the start of a hash that this clone lacks."""
+def _result_files(results: Path, machine: str | None, name: str, skipped: list[Path]) -> dict[_Series, ResultFile]:
+    """`name` may be the start of a hash that this clone lacks."""
     commit, found = git.commit_or_prefix(name), {}
     for path in sorted(results.glob("*/*-*.json")):
-        if machine in (None, path.parent.name) and commit and path.name.startswith(commit[:8]):
+        if machine in (None, path.parent.name) and path.name.startswith(commit[:8]):
             try:
-                ledger = Ledger.read(path)
-            except (result_file.Damaged, SetupError) as error:
+                result = result_file.read(path)
+            except result_file.Damaged as error:
                 log.warning(terminal_text(f"{error}. It was skipped."))
                 skipped.append(path)
                 continue
-            if ledger.header["commit_hash"].startswith(commit):
-                found[path.parent.name, ledger.header["env_name"]] = path, ledger
+            if result.commit.startswith(commit):
+                found[path.parent.name, result.environment] = result
     if not found:
         raise util.UserError(terminal_text(f"Did not find results for commit {commit}"))
-    if len({ledger.header["commit_hash"] for _, ledger in found.values()}) > 1:
+    if len({result.commit for result in found.values()}) > 1:
         raise util.UserError(f"{commit} starts the hashes of several measured commits")
     return found
 
 
 def _print_comparison(
-    first: tuple[Path, Ledger],
-    second: tuple[Path, Ledger],
+    before: ResultFile,
+    after: ResultFile,
     only: run.Selection | None,
     rule: Rule,
     units: Mapping[str, str],
     style: Mapping[str, Any],
 ) -> list[Change]:
-    (_, before), (path, after) = first, second
     found, others = changes(before, after, rule, only)
     if style["sort"] == "ratio":
         found.sort(key=lambda change: (change.mark != BROKE, -(change.ratio or 0)))
     elif style["sort"] == "name":
         found.sort(key=lambda change: change.name)
     log.flush()
-    print("\n" + terminal_text(f"On {path.parent.name}, {after.header['env_name']}:"))
-    commits = (ledger.header["commit_hash"][:8] for ledger in (before, after))
-    header = ["Change", *map("{} [{}]".format, ("Before", "After"), commits), "Ratio", "Benchmark (Parameter)"]
+    print("\n" + terminal_text(f"On {after.path.parent.name}, {after.environment}:"))
+    header = [
+        "Change",
+        f"Before [{before.commit[:8]}]",
+        f"After [{after.commit[:8]}]",
+        "Ratio",
+        "Benchmark (Parameter)",
+    ]
     every_mark = [mark for marks in _TITLES.values() for mark in marks]
     for title, marks in _TITLES.items() if style["split"] else [("All benchmarks:", tuple(every_mark))]:
         listed = [change for change in found if change.mark in marks]
         if rows := [_row(change, rule, units) for change in listed if change.mark != SAME or not style["only_changed"]]:
             print(f"\n{title}\n" if style["split"] or not style["only_changed"] else "")
-            print(tabulate(rows, header, tablefmt="github", disable_numparse=True))
-    worse, better = (sum(change.mark in marks for change in found) for marks in ((WORSE, BROKE), (BETTER, MENDED)))
+            print(table(header, rows, markdown=True))
+    worse, better = (sum(change.mark in marks for change in found) for marks in ((WORSE, BROKE), (BETTER, FIXED)))
     print(f"\nOf {len(found)} readings, {worse} got worse and {better} got better.")
     if noise := sum(_is_noise(change, rule) for change in found):
         print(f"{noise} moved but do not count (~): within their noise, a peer's, or not against the reference.")
     for reason, count in others.items():
         print(f"Left out: {count} reading(s) {reason}.")
-    _print_losses(before, after, path, only)
+    if after.damaged_notes:
+        print(terminal_text(f"{after.damaged_notes}. It was skipped."))
+    # A refusal is no failure, but should not pass unseen.
+    for point in sorted(_lost(before, after, only) & after.missing.keys()):
+        print(terminal_text("Now {status}: {}: {reason}".format(point, **after.missing[point])))
     return found
 
 
-def _print_losses(before: Ledger, after: Ledger, path: Path, only: run.Selection | None) -> None:
-    """Why a point that had a value has none now. A refusal is no failure, but should not pass unseen."""
-    try:
-        missing = read_notes(path)["missing"]
-    except (result_file.Damaged, SetupError) as error:
-        print(terminal_text(f"{error}. It was skipped."))
-        return
-    for point in sorted(_lost(before, after, only) & missing.keys()):
-        print(terminal_text(f"Now {missing[point]['status']}: {point}: {missing[point]['reason']}"))
-
-
-def _lost(before: Ledger, after: Ledger, only: run.Selection | None) -> set[str]:
+def _lost(before: ResultFile, after: ResultFile, only: run.Selection | None) -> set[str]:
     """The points that had a value and have none now."""
     return {
         result_file.point_name(name.rpartition(".")[0], case, variant)
@@ -278,13 +262,13 @@ def _is_noise(change: Change, rule: Rule) -> bool:
 
 def _row(change: Change, rule: Rule, units: Mapping[str, str]) -> list[str]:
     ratio = "n/a" if change.ratio is None else f"{'~' * _is_noise(change, rule)}{change.ratio:.3f}"
-    values = (shown(cell, units.get(change.benchmark)) for cell in (change.before, change.after))
-    return [change.mark, *values, ratio, terminal_text(change.name)]
+    values = (shown(reading, units.get(change.benchmark)) for reading in (change.before, change.after))
+    return [change.mark, *values, ratio, change.name]
 
 
-def shown(cell: Cell | None, unit: str | None) -> str:
-    if cell is None or cell.value is None:
-        return "failed" if cell else "n/a"
-    spread = None if cell.q_25 is None or cell.q_75 is None else (cell.q_75 - cell.q_25) / 2
-    value = cell.value if isinstance(cell.value, int) else float(f"{cell.value:.4g}")
+def shown(reading: Reading | None, unit: str | None) -> str:
+    if reading is None or reading.value is None:
+        return "failed" if reading else "n/a"
+    spread = None if reading.q_25 is None or reading.q_75 is None else (reading.q_75 - reading.q_25) / 2
+    value = reading.value if isinstance(reading.value, int) else float(f"{reading.value:.4g}")
     return util.human_value(value, unit, err=spread)

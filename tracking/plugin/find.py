@@ -15,20 +15,20 @@ from asv.repo import get_repo
 
 from benchmarks.harness.sets import Point
 from tracking import SetupError, git
+from tracking.analysis import rules
 from tracking.analysis.variants import is_ours
 from tracking.plugin import run
 from tracking.plugin.compare import BETTER, WORSE, Rule, shown
 from tracking.plugin.results import StoredResults
-from tracking.results.ledger import Cell
+from tracking.results.result_file import Reading
 from tracking.runner import checkout
 from tracking.runner.points import chosen_set
 from tracking.text import terminal_text
 
 Key = tuple[str, Point]  # a benchmark, and one of its points
-Read = Callable[[str, Sequence[Key]], dict[Key, Cell]]  # gives a commit's values
+Read = Callable[[str, Sequence[Key]], dict[Key, Reading]]  # gives a commit's values
 
-# Ratios on an idle card repeat to about one per cent.
-_RULE = Rule(factor=1.02)
+_RULE = Rule(factor=1 + rules.FIND_FLOOR)
 
 
 def find(conf: Any, range_spec: str, bench: str, invert: bool = False, skip_save: bool = False, **given: Any) -> int:
@@ -46,11 +46,11 @@ def find(conf: Any, range_spec: str, bench: str, invert: bool = False, skip_save
     if not benchmarks:
         raise util.UserError(f"No benchmark matches {bench!r}.")
     selected = run.selected(benchmarks, patterns)
-    keys = _telling(selected, bench)
+    keys = _best_keys(selected, bench)
     if not skip_save:
         machine.save(conf.results_dir)
 
-    def read(commit: str, wanted: Sequence[Key]) -> dict[Key, Cell]:
+    def read(commit: str, wanted: Sequence[Key]) -> dict[Key, Reading]:
         log.info(terminal_text(f"For {conf.project} commit {repo.get_decorated_hash(commit, 8)}:"))
         params = {**vars(machine), "python": env.python, **env.requirements}
         results = StoredResults(params, env.requirements, commit, repo.get_date(commit), env.python, env.name, {})
@@ -66,15 +66,15 @@ def find(conf: Any, range_spec: str, bench: str, invert: bool = False, skip_save
         with log.indent():
             run.measure(benchmarks, env, results, run.unmeasured(benchmarks, results, todo))
         results.save(conf.results_dir)
-        cells = {(name, point): cell for name in selected for point, cell in results.cells(benchmarks[name]).items()}
-        return {key: cells[key] for key in wanted if key in cells and cells[key].value is not None}
+        stored = {(name, point): at for name in selected for point, at in results.readings(benchmarks[name]).items()}
+        return {key: stored[key] for key in wanted if key in stored and stored[key].value is not None}
 
     direction = "improvement" if invert else "regression"
     if (found := search(commits, keys, read, invert=invert)) is None:
-        log.info(f"No {direction} of 2% or more found: the two ends of the range agree within their noise.")
+        log.info(f"No {direction} of {rules.FIND_FLOOR:.0%} or more: the ends of the range agree within their noise.")
         return 1
     (name, point), (first, before), (last, after) = found
-    values = (shown(cell, benchmarks[name]["unit"]) if cell else "no value" for cell in (before, after))
+    values = (shown(reading, benchmarks[name]["unit"]) if reading else "no value" for reading in (before, after))
     log.info("{} went from {} to {}".format(f"{name}{point!r}", *values))
     if after is None:
         log.info("It fails or is skipped from there on; the lines above say why.")
@@ -88,23 +88,23 @@ def find(conf: Any, range_spec: str, bench: str, invert: bool = False, skip_save
 
 def search(
     commits: Sequence[str], keys: Sequence[Key], read: Read, *, invert: bool = False
-) -> tuple[Key, tuple[str, Cell], tuple[str, Cell | None]] | None:
+) -> tuple[Key, tuple[str, Reading], tuple[str, Reading | None]] | None:
     """Bisects on a reading that the last commit has lost, as to a wrong result, or else on the one that rose most.
 
     In the search for a rise, commits without a value are passed over.
     """
     left = list(commits)
 
-    def end(index: int) -> dict[Key, Cell]:
+    def end(index: int) -> dict[Key, Reading]:
         while len(left) > 1:
-            if cells := read(left[index], keys):
-                return cells
+            if readings := read(left[index], keys):
+                return readings
             del left[index]
         raise util.UserError("Fewer than two commits of the range have a value for these points.")
 
-    def rise(before: Cell, after: Cell) -> float:
+    def rise(before: Reading, after: Reading) -> float:
         # A count, such as of spilled bytes, may be 0.
-        low, high = (math.log(cell.value or 1e-30) for cell in (before, after))
+        low, high = (math.log(reading.value or 1e-30) for reading in (before, after))
         return low - high if invert else high - low
 
     first = end(0)
@@ -120,12 +120,12 @@ def search(
     before, after = first[key], last[key]
     while len(left) > 2:
         middle = len(left) // 2
-        if (cell := read(left[middle], [key]).get(key)) is None:
+        if (reading := read(left[middle], [key]).get(key)) is None:
             del left[middle]
-        elif rise(before, cell) >= rise(cell, after):
-            left, after = left[: middle + 1], cell
+        elif rise(before, reading) >= rise(reading, after):
+            left, after = left[: middle + 1], reading
         else:
-            left, before = left[middle:], cell
+            left, before = left[middle:], reading
     return key, (left[0], before), (left[1], after)
 
 
@@ -138,7 +138,7 @@ def _commits(range_spec: str) -> list[str]:
     return commits
 
 
-def _telling(selected: run.Selection, bench: str) -> list[Key]:
+def _best_keys(selected: run.Selection, bench: str) -> list[Key]:
     """Of all that the pattern selects: our own variants, and their ratios or else their times."""
     keys = [(name, point) for name, points in sorted(selected.items()) for point in sorted(points)]
     keys = [(name, point) for name, point in keys if is_ours(name.rpartition(".")[0], point[1])] or keys

@@ -35,7 +35,7 @@ def publish(conf: Any, range_spec: str | None = None, pull: bool = True) -> None
     everything = history.load(Path(conf.repo), results_dir)
     for left_out in everything.damaged:
         log.warning(terminal_text(f"Skipping {left_out.path}, which is damaged: {left_out.reason}"))
-    for left_out in everything.strays:
+    for left_out in everything.off_branch:
         log.warning(terminal_text(f"Leaving out {left_out.path}: {left_out.reason}"))
     repo = get_repo(conf)
     chosen = everything if range_spec is None else everything.only(set(git.commits_in(range_spec, Path(conf.repo))))

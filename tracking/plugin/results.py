@@ -13,11 +13,10 @@ from asv.results import Results
 
 from benchmarks.harness import sets
 from tracking import files
-from tracking.results.ledger import Cell, Ledger, Row, label
-from tracking.results.notes import Notes
-from tracking.results.result_file import MACHINE_FILE, MACHINE_VERSION, Damaged
+from tracking.results import result_file
+from tracking.results.result_file import MACHINE_FILE, MACHINE_VERSION, Damaged, Reading, ResultFile, Row, axes_of
 from tracking.runner import shards
-from tracking.runner.points import Missing, Point, Readings
+from tracking.runner.points import Missing, Point, Readings, first_missing
 from tracking.text import terminal_text
 
 Benchmark = dict[str, Any]  # an entry of benchmarks.json
@@ -41,19 +40,14 @@ def get_result_value(results: Results, key: str, params: list[list[str]]) -> lis
     return [value if point in listed else math.nan for point, value in values]
 
 
-def axes(benchmark: Benchmark) -> list[list[str]]:
-    """The cases and the variants."""
-    return [list(map(label, axis)) for axis in benchmark["params"]]
-
-
 class StoredResults(Results):
     """The results of one commit: saved after every point, and only ever added to."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         keys = ("commit_hash", "env_name", "date", "params", "python", "requirements", "env_vars")
-        self.ledger = Ledger({key: getattr(self, f"_{key}") for key in keys})
-        self._merged = Ledger({})  # what results/ holds, when this is a shard's file
+        self.file = ResultFile(Path(), {key: getattr(self, f"_{key}") for key in keys})
+        self._merged = ResultFile(Path(), {})  # what results/ holds, when this is a shard's file
         # asv loads earlier results exactly when it means to save. So a dry run leaves this None.
         self.path: Path | None = None
 
@@ -61,20 +55,22 @@ class StoredResults(Results):
         self.path = Path(result_dir, self._filename)
         if shard := shards.chosen_shard():
             try:
-                self._merged = Ledger.read(self.path) if self.path.exists() else self._merged
+                self._merged = result_file.read(self.path) if self.path.exists() else self._merged
             except Damaged as error:
                 log.warning(terminal_text(f"{error}. Its points count as not measured."))
             self.path = shard.directory / self._filename
             write_json(str(self.path.with_name(MACHINE_FILE)), {"machine": self.params["machine"]}, MACHINE_VERSION)
         self._lock = files.lock_result_file(self.path)
         try:
-            self.ledger = Ledger.read(self.path) if self.path.exists() else self.ledger
+            self.file = result_file.read(self.path) if self.path.exists() else self.file
         except Damaged as error:
-            moved = files.set_aside(self.path)
-            log.warning(terminal_text(f"{error}. It is now {moved.name}, and the commit is measured again."))
-        self._notes = Notes(self.path)
-        if self._notes.set_aside_as:
-            log.warning(terminal_text(f"The notes of {self.path} are damaged, and are now {self._notes.set_aside_as}."))
+            log.warning(terminal_text(f"{error.set_aside()} The commit is measured again."))
+        if not self.file.rows:
+            # Notes outlive values that were removed or set aside.
+            self.file.path = self.path
+            self.file.read_notes()
+        if self.file.damaged_notes:
+            log.warning(terminal_text(self.file.damaged_notes.set_aside()))
 
     def save(self, result_dir: str) -> None:
         """asv is done with the commit. Each point was saved as it came."""
@@ -86,9 +82,9 @@ class StoredResults(Results):
 
     def check(self, benchmark: Benchmark) -> None:
         """Refuses to mix values that today's suites could not have made with theirs."""
-        for ledger in (self.ledger, self._merged):
-            if row := ledger.rows.get(benchmark["name"]):
-                known = itertools.product(*axes(benchmark)) if row.version == benchmark["version"] else ()
+        for file in (self.file, self._merged):
+            if row := file.rows.get(benchmark["name"]):
+                known = itertools.product(*axes_of(benchmark)) if row.version == benchmark["version"] else ()
                 if row.measured.difference(known):
                     raise util.UserError(
                         f"{self._filename} holds values of {benchmark['name']} from another version, or for cases or "
@@ -96,41 +92,52 @@ class StoredResults(Results):
                         "or `asv rm`."
                     )
 
-    def cells(self, benchmark: Benchmark) -> dict[sets.Point, Cell]:
+    def readings(self, benchmark: Benchmark) -> dict[sets.Point, Reading]:
         """Values and failures. For a shard, those in results/ too."""
-        rows = (ledger.rows.get(benchmark["name"]) for ledger in (self._merged, self.ledger))
-        cells = [item for row in rows if row and row.version == benchmark["version"] for item in row.cells.items()]
-        return dict(sorted(cells, key=lambda item: item[1].value is not None))
+        rows = (file.rows.get(benchmark["name"]) for file in (self._merged, self.file))
+        found = [item for row in rows if row and row.version == benchmark["version"] for item in row.readings.items()]
+        return dict(sorted(found, key=lambda item: item[1].value is not None))
 
-    def make_room(self, benchmark: Benchmark, points: Collection[sets.Point]) -> None:
-        name, order = benchmark["name"], axes(benchmark)
-        if name not in self.ledger.rows or self.ledger.rows[name].version != benchmark["version"]:
-            self.ledger.rows[name] = Row(benchmark["version"])
-        self.ledger.rows[name].widen((case for case, _ in points), order[1], order)
+    def add_points(self, benchmark: Benchmark, points: Collection[sets.Point]) -> None:
+        name, order = benchmark["name"], axes_of(benchmark)
+        if name not in self.file.rows or self.file.rows[name].version != benchmark["version"]:
+            self.file.rows[name] = Row(benchmark["version"])
+        self.file.rows[name].widen((case for case, _ in points), order[1], order)
 
     def record(self, point: Point, readings: Readings, setup: dict[str, Any]) -> None:
         key, news, changed = (point.case, point.variant), {}, False
         for name, reading in readings.items():
-            row = self.ledger.rows[name]
-            stored = row.cells.get(key)
+            row = self.file.rows[name]
+            stored = row.readings.get(key)
             if not isinstance(reading, Missing):
-                cell: Cell | None = _with_reading(stored, reading)
+                new: Reading | None = _with_reading(stored, reading)
             elif stored and stored.value is not None:
                 continue
             else:
-                cell = Cell(None) if reading.status == "failed" else None
+                new = Reading(None) if reading.status == "failed" else None
             news[name] = reading
             # A point that is skipped once more should leave a committed file as it is.
-            if cell != stored or row.started_at is None:
-                row.put(key, cell)
+            if new != stored or row.started_at is None:
+                row.put(key, new)
                 row.started_at, changed = int(time.time() * 1000), True
         if self.path is not None and changed:
-            self.ledger.write(self.path)
+            self.file.write(self.path)
         if self.path is not None and news:
-            self._notes.record(point, news, setup)
+            self._note(self.path, point, first_missing(news), setup)
+
+    def _note(self, path: Path, point: Point, missing: Missing | None, setup: dict[str, Any]) -> None:
+        # Results are committed, and which card this is or where this clone lies is nobody's business.
+        setup = {key: value for key, value in setup.items() if key != "gpu_uuid"}
+        note = missing and {"status": missing.status, "reason": missing.reason.replace(f"{files.ROOT}/", "")}
+        if setup in self.file.setups and self.file.missing.get(str(point)) == note:
+            return
+        self.file.setups += [setup] * (setup not in self.file.setups)
+        self.file.missing.pop(str(point), None)
+        self.file.missing |= {str(point): note} if note else {}
+        self.file.write_notes(path)
 
 
-def _with_reading(stored: Cell | None, reading: Any) -> Cell:
+def _with_reading(stored: Reading | None, reading: Any) -> Reading:
     if not isinstance(reading, dict):
-        return Cell(reading)
-    return Cell.of_samples([*((stored and stored.samples) or ()), *reading["samples"]], reading["number"])
+        return Reading(reading)
+    return Reading.of_samples([*((stored and stored.samples) or ()), *reading["samples"]], reading["number"])

@@ -18,7 +18,7 @@ from asv.environment import Environment
 from benchmarks.harness import sets
 from tracking import SetupError, files, git
 from tracking.plugin.environment import package_root
-from tracking.plugin.results import StoredResults, axes
+from tracking.plugin.results import StoredResults
 from tracking.results import result_file
 from tracking.runner import checkout, pool, shards
 from tracking.runner.interpreter import interpreter
@@ -100,9 +100,9 @@ def run_benchmarks(
     failed = measure(benchmarks, env, results, todo, (extra_params or {}).get("timeout"))
     for name in benchmarks:
         results.errcode[name] = int(name in failed)
-        cells = results.cells(benchmarks[name])
+        stored = results.readings(benchmarks[name])
         for point in wanted.get(name, ()):
-            answered[f"{name}{point!r}"] = point in cells or answered.get(f"{name}{point!r}", False)
+            answered[f"{name}{point!r}"] = point in stored or answered.get(f"{name}{point!r}", False)
     return results
 
 
@@ -112,8 +112,8 @@ def unmeasured(
     todo = {}
     for name, points in wanted.items():
         results.check(benchmarks[name])
-        cells = results.cells(benchmarks[name]).items()
-        todo[name] = points - {key for key, cell in cells if (skip_failed if cell.value is None else not again)}
+        stored = results.readings(benchmarks[name]).items()
+        todo[name] = points - {key for key, reading in stored if (skip_failed if reading.value is None else not again)}
     return todo
 
 
@@ -124,7 +124,7 @@ def measure(
     python, root = interpreter(), package_root(env)
     checkout.lock_device()
     for name in filter(todo.get, todo):
-        results.make_room(benchmarks[name], todo[name])
+        results.add_points(benchmarks[name], todo[name])
     failed: set[str] = set()
     steps = 0
     if points := _points(benchmarks, todo, timeout):
@@ -168,7 +168,7 @@ def selected(benchmarks: Any, patterns: Sequence[str] = ()) -> Selection:
         suite, _, method = name.rpartition(".")
         if suite not in sets.GRIDS or not method.startswith("track_"):
             raise util.UserError(f"{name} is not a track_ method of a suite in benchmarks.harness.sets.GRIDS.")
-        labels = list(itertools.product(*axes(benchmark)))
+        labels = result_file.points_of(benchmark)
         in_set = sets.GRIDS[suite].points(set_name, python.device)
         wanted[name] = {labels[index] for index in benchmarks.benchmark_selection[name]} & in_set
     names = [f"{name}{point!r}" for name, points in wanted.items() for point in points]
@@ -189,14 +189,14 @@ def _points(benchmarks: Any, todo: Selection, timeout: float | None) -> list[Poi
     for suite, group in itertools.groupby(sorted(todo), key=lambda name: name.rpartition(".")[0]):
         names = list(group)
         limit = float(timeout or benchmarks[names[0]]["timeout"])
-        for index, (case, variant) in enumerate(itertools.product(*axes(benchmarks[names[0]]))):
+        for index, (case, variant) in enumerate(result_file.points_of(benchmarks[names[0]])):
             if needed := tuple(name for name in names if (case, variant) in todo[name]):
                 points.append(Point(suite, index, case, variant, needed, limit))
     return points
 
 
 def _checked(name: str, reading: Any) -> Any:
-    """One impossible figure, such as a difference of times that came out negative, would spoil the whole file."""
+    """One impossible figure, such as a difference of times that came out negative, would invalidate the whole file."""
     if isinstance(reading, Missing):
         return reading
     value = statistics.median(reading["samples"]) if isinstance(reading, dict) else reading
@@ -215,7 +215,7 @@ def _report(benchmarks: Any, results: StoredResults, count: str, point: Point, r
     parts = []
     for name, reading in readings.items():
         if not isinstance(reading, Missing):
-            value, unit = results.ledger.rows[name].cells[point.case, point.variant].value, benchmarks[name]["unit"]
+            value, unit = results.file.rows[name].readings[point.case, point.variant].value, benchmarks[name]["unit"]
             shown = util.human_value(value, unit) if unit in ("seconds", "bytes") else f"{value:.4g}"
             parts.append(f"{name.rpartition('.track_')[2]} {shown}")
     missing = first_missing(readings)

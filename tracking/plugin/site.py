@@ -55,11 +55,11 @@ class SparseGraph(Graph):
     def add(self, revision: int, readings: dict[Point, Reading]) -> None:
         """Revisions must come in order."""
         values = self.values[revision] = {}
-        for point, (value, low, high, _) in readings.items():
-            if value is not None and (index := self._indices.get(point)) is not None:
-                values[index] = float(value)
-                weight = 2 / (high - low) if low is not None and high is not None and high > low else None
-                self._curves.setdefault(index, []).append((revision, float(value), weight))
+        for point, reading in readings.items():
+            if reading.value is not None and (index := self._indices.get(point)) is not None:
+                values[index], (low, high) = float(reading.value), reading.interval or (0, 0)
+                weight = 2 / (high - low) if high > low else None
+                self._curves.setdefault(index, []).append((revision, values[index], weight))
 
     def get_steps(self) -> list[list[_Segment]]:
         if self._found is None:
@@ -167,8 +167,8 @@ def _index(history: History, graphs: SparseGraphs, conf: Any, repo: Any) -> dict
 
 
 def _last_measured(history: History) -> int:
-    firsts = (next(iter(found.values())) for result in history.results for found in result.readings.values() if found)
-    return max((reading.started_at or 0 for reading in firsts), default=0)
+    rows = (row for result in history.results for row in result.rows.values() if row.readings)
+    return max((row.started_at or 0 for row in rows), default=0)
 
 
 def _label(text: str) -> str:

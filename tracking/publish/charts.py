@@ -17,7 +17,7 @@ DIRECTORY = "charts"
 
 # What `variant=None` runs on Hopper, on the axes that have no `default`.
 _KERNEL = "hopper"
-_RIVALS = {name: PEERS[name] for name in ("cudnn", "fa4", "fa2")} | {"flex_inductor": "flex_inductor"}
+_PEER_LABELS = {name: PEERS[name] for name in ("cudnn", "fa4", "fa2")} | {"flex_inductor": "flex_inductor"}
 _HEADLINE = "Causal, bf16, batch 8, 16 heads of dim 128"
 _TRACKED_LENGTH = 4096
 # Below this, a call is too short to say much about a kernel.
@@ -33,7 +33,7 @@ def write(history: History, html_dir: Path) -> None:
 
 def draw(history: History) -> dict[str, str]:
     """By file name, each chart that there are results for. A clone that lacks measured commits would draw others."""
-    if history.is_shallow and history.strays:
+    if history.is_shallow and history.off_branch:
         return {}
     points: collections.Counter[str] = collections.Counter()
     for result in history.results:
@@ -59,14 +59,14 @@ def _throughput(results: list[ResultFile], suite: str, title: str) -> str | None
     ours, ratios = headline(result, "track_seconds", _KERNEL), headline(result, "track_ratio", _KERNEL)
     cudnn = {case: ours[case] / ratios[case] for case in ours if case in ratios}
     seconds = {_KERNEL: ours}
-    for rival in _RIVALS:
-        # The card's clock drifts between points, so a rival is placed by its ratio to cuDNN, and not by its own time.
-        theirs = dict.fromkeys(cudnn, 1.0) if rival == "cudnn" else headline(result, "track_ratio", rival)
-        seconds[rival] = {case: cudnn[case] * theirs[case] for case in cudnn if case in theirs}
+    for peer in _PEER_LABELS:
+        # The card's clock drifts between points, so a peer is placed by its ratio to cuDNN, and not by its own time.
+        theirs = dict.fromkeys(cudnn, 1.0) if peer == "cudnn" else headline(result, "track_ratio", peer)
+        seconds[peer] = {case: cudnn[case] * theirs[case] for case in cudnn if case in theirs}
     work = {case: found.amount for case in sorted(ours, key=_length) if (found := rates.work(suite, case))}
     series = [
         svg.Series(
-            _RIVALS.get(variant, "attnkern"),
+            _PEER_LABELS.get(variant, "attnkern"),
             colour(DEFAULT if variant == _KERNEL else variant),
             [amount / times[case] if case in times else None for case, amount in work.items()],
             is_main=variant == _KERNEL,

@@ -16,7 +16,7 @@ from benchmarks.harness.cases.dtypes import DTYPES
 from benchmarks.harness.sets import GRIDS, SET_NAMES
 from tracking import files
 from tracking.analysis import rates, regressions, series, variants
-from tracking.analysis.series import Key, Suite, Track
+from tracking.analysis.series import Key, Series, Suite
 from tracking.results.history import History
 from tracking.results.result_file import Reading, ResultFile
 
@@ -82,7 +82,7 @@ def page_data(history: History) -> dict[str, Any]:
         "machines": sorted(machines, key=lambda machine: (-machine["runs"][-1], "cuda" not in machine["devices"])),
         "reasons": list(reasons),
         "damaged": history.damaged,
-        "strays": history.strays,
+        "offBranch": history.off_branch,
         "isShallow": history.is_shallow,
     }
 
@@ -105,20 +105,20 @@ def _machine(
         ),
         "runs": [history.positions[result.commit] for result in runs],
         "outdated": [(run, names) for run, names in enumerate(outdated) if names],
-        "points": [_point(key, track, limits, reasons) for key, track in tracked.items()],
+        "points": [_point(key, own, limits, reasons) for key, own in tracked.items()],
         "changes": [_change(change, indices[change.key]) for change in regressions.ranked(tracked, known)],
     }
 
 
-def _point(key: Key, track: Track, limits: series.Limits, reasons: dict[str, int]) -> dict[str, Any]:
-    measured, latest = track.measured, series.latest_run(key, track)
+def _point(key: Key, own: Series, limits: series.Limits, reasons: dict[str, int]) -> dict[str, Any]:
+    measured, latest = own.measured, series.latest_run(key, own)
     limit = None if latest is None else limits.of(key, latest)
     return {
         "key": key,
         "runs": measured,
-        "figures": {name: _columns([by_run.get(run) for run in measured]) for name, by_run in track.readings.items()},
+        "figures": {name: _columns([by_run.get(run) for run in measured]) for name, by_run in own.readings.items()},
         "absences": [
-            (run, status, reasons.setdefault(reason, len(reasons))) for run, (status, reason) in track.absences.items()
+            (run, status, reasons.setdefault(reason, len(reasons))) for run, (status, reason) in own.absences.items()
         ],
         "latest": latest,
         "limit": limit and limit._replace(rate=_short(limit.rate))._asdict(),
@@ -128,20 +128,20 @@ def _point(key: Key, track: Track, limits: series.Limits, reasons: dict[str, int
 def _columns(readings: list[Reading | None]) -> list[list[float | None]]:
     """The values and, if some have an interval, how far it reaches below and above each in ten-thousandths."""
     values = [None if found is None or found.value is None else _short(found.value) for found in readings]
-    if not any(found and found.low is not None for found in readings):
+    if not any(found and found.interval for found in readings):
         return [values]
-    below = [found and _reach(found.value, found.low) for found in readings]
-    above = [found and _reach(found.value, found.high) for found in readings]
-    return [values, below, above]
+    return [values, *([found and _reach(found, side) for found in readings] for side in (0, 1))]
 
 
-def _reach(value: float | None, edge: float | None) -> float | None:
-    return round(abs(edge / value - 1) * 1e4) if value and edge is not None else None
+def _reach(reading: Reading, side: int) -> float | None:
+    return round(abs(reading.interval[side] / reading.value - 1) * 1e4) if reading.value and reading.interval else None
 
 
 def _change(change: regressions.Change, point: int) -> dict[str, Any]:
-    move = change.move
-    return move._replace(before=_short(move.before), after=_short(move.after), noise=_short(move.noise))._asdict() | {
+    shift = change.shift
+    return shift._replace(
+        before=_short(shift.before), after=_short(shift.after), noise=_short(shift.noise)
+    )._asdict() | {
         "point": point,
         "kind": change.kind,
         "isWorse": change.is_worse,

@@ -4,45 +4,36 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import reduce
-from pathlib import Path
-from typing import NamedTuple
 
 from benchmarks.harness.sets import GRIDS
-from tracking.results.ledger import Cell, Ledger, Row
-from tracking.results.notes import Contents, no_notes
-from tracking.results.result_file import point_name
+from tracking.results.result_file import Reading, ResultFile, Row, point_name
 
 # The samples of one measurement. A file does not mark where one ends and the next begins.
 _ROUNDS = 10
 
 
-class Source(NamedTuple):
-    path: Path
-    ledger: Ledger
-    notes: Contents
-
-
-def combine(held: Source | None, others: Sequence[Source]) -> tuple[Source, list[str]]:
+def combine(held: ResultFile | None, others: Sequence[ResultFile]) -> tuple[ResultFile, list[str]]:
     """Also returns a message for whatever had to be left out. Nothing of `held` is."""
-    first = held or min(others, key=lambda source: json.dumps(source.ledger.header, sort_keys=True))
+    first = held or min(others, key=lambda source: json.dumps(source.header, sort_keys=True))
     sources, conflicts = [], []
     for source in (held, *others) if held else others:
-        if source.ledger.header["commit_hash"] == first.ledger.header["commit_hash"]:
+        if source.commit == first.commit:
             sources.append(source)
         else:
             conflicts.append(f"{source.path} is of another commit than {first.path}, so it was skipped.")
-    ledger = Ledger(first.ledger.header)
-    for name in sorted({name for source in sources for name in source.ledger.rows}):
-        rows = {source.path: source.ledger.rows[name] for source in sources if name in source.ledger.rows}
+    merged = ResultFile(first.path, first.header)
+    for name in sorted({name for source in sources for name in source.rows}):
+        rows = {source.path: source.rows[name] for source in sources if name in source.rows}
         version = _version(rows.get(held.path) if held else None, list(rows.values()))
-        ledger.rows[name] = _row(name, [row for row in rows.values() if row.version == version])
+        merged.rows[name] = _row(name, [row for row in rows.values() if row.version == version])
         conflicts += [
             f"{path} has version {row.version} of {name}, and the merged file has version {version}. "
             "Their methods differ, so its values were left where they are."
             for path, row in rows.items()
             if row.version != version and row.measured
         ]
-    return Source(first.path, ledger, _notes(ledger, sources)), conflicts
+    _add_notes(merged, sources)
+    return merged, conflicts
 
 
 def _version(held: Row | None, rows: Sequence[Row]) -> str:
@@ -55,21 +46,21 @@ def _row(name: str, rows: Sequence[Row]) -> Row:
     grid = GRIDS.get(name.rpartition(".")[0])
     merged = Row(rows[0].version)
     merged.started_at = max((row.started_at for row in rows if row.started_at is not None), default=None)
-    cells = defaultdict(list)
+    readings = defaultdict(list)
     for row in rows:
         merged.widen(row.cases, row.variants, grid.axes if grid else ((), ()))
-        for point, cell in row.cells.items():
-            cells[point].append(cell)
-    for point, found in cells.items():
-        merged.put(point, reduce(_cell, found))
+        for point, reading in row.readings.items():
+            readings[point].append(reading)
+    for point, found in readings.items():
+        merged.put(point, reduce(_reading, found))
     return merged
 
 
-def _cell(one: Cell, other: Cell) -> Cell:
+def _reading(one: Reading, other: Reading) -> Reading:
     if one.samples and other.samples and one.samples != other.samples:
-        return Cell.of_samples(_samples(one.samples, other.samples), max(one.number or 1, other.number or 1))
+        return Reading.of_samples(_samples(one.samples, other.samples), max(one.number or 1, other.number or 1))
     # A value beats a failure. A figure without samples, such as an error, has room for one value: the worse.
-    return max(one, other, key=lambda cell: (cell.value is not None, bool(cell.samples), cell.value or 0, str(cell)))
+    return max(one, other, key=lambda each: (each.value is not None, bool(each.samples), each.value or 0, str(each)))
 
 
 def _samples(one: list[float], other: list[float]) -> list[float]:
@@ -84,15 +75,14 @@ def _samples(one: list[float], other: list[float]) -> list[float]:
     return [sample for measurement in sorted((ours | theirs).elements()) for sample in measurement]
 
 
-def _notes(ledger: Ledger, sources: Sequence[Source]) -> Contents:
-    notes = no_notes()
-    setups = {json.dumps(setup, sort_keys=True): setup for source in sources for setup in source.notes["setups"]}
-    notes["setups"] = [setups[key] for key in sorted(setups)]
-    outcomes, readings = _outcomes(ledger), Counter(name.rpartition(".")[0] for name in ledger.rows)
+def _add_notes(merged: ResultFile, sources: Sequence[ResultFile]) -> None:
+    setups = {json.dumps(setup, sort_keys=True): setup for source in sources for setup in source.setups}
+    merged.setups = [setups[key] for key in sorted(setups)]
+    outcomes, readings = _outcomes(merged), Counter(name.rpartition(".")[0] for name in merged.rows)
     candidates = defaultdict(list)
     for source in sources:
-        theirs = _outcomes(source.ledger)
-        for key, note in source.notes["missing"].items():
+        theirs = _outcomes(source)
+        for key, note in source.missing.items():
             values, failures = outcomes[key]["value"], outcomes[key]["failure"]
             if note["status"] == "failed":
                 holds = failures or not values
@@ -102,14 +92,13 @@ def _notes(ledger: Ledger, sources: Sequence[Source]) -> Contents:
             if holds:
                 candidates[key].append(note)
     for key, found in candidates.items():
-        notes["missing"][key] = max(found, key=lambda note: (note["status"] == "failed", note["reason"]))
-    return notes
+        merged.missing[key] = max(found, key=lambda note: (note["status"] == "failed", note["reason"]))
 
 
-def _outcomes(ledger: Ledger) -> defaultdict[str, Counter[str]]:
+def _outcomes(result: ResultFile) -> defaultdict[str, Counter[str]]:
     """How many values and failures each point has, by its name in the notes."""
     outcomes: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for name, row in ledger.rows.items():
-        for point, cell in row.cells.items():
-            outcomes[point_name(name.rpartition(".")[0], *point)]["failure" if cell.value is None else "value"] += 1
+    for name, row in result.rows.items():
+        for point, reading in row.readings.items():
+            outcomes[point_name(name.rpartition(".")[0], *point)]["failure" if reading.value is None else "value"] += 1
     return outcomes

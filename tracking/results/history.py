@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tracking import SetupError, git
+from tracking import git
 from tracking.files import ROOT
 from tracking.results import result_file
 from tracking.results.result_file import ResultFile
@@ -34,7 +34,7 @@ class History:
     results: list[ResultFile]
     benchmarks: dict[str, dict[str, Any]]  # results/benchmarks.json, by name
     damaged: list[LeftOut]
-    strays: list[LeftOut]  # whole files, of commits that are not on that line
+    off_branch: list[LeftOut]  # whole files, of commits that are not on that line
     is_shallow: bool = False  # the clone lacks older commits
 
     @functools.cached_property
@@ -61,29 +61,26 @@ def load(root: Path = ROOT, results_dir: Path | None = None) -> History:
     """Raises SetupError only if `root` has no commits, or benchmarks.json is damaged."""
     results_dir = results_dir or root / "results"
     commits, is_shallow = _first_parents(root), git.is_shallow(root)
-    try:
-        benchmarks = result_file.read_benchmarks(results_dir)
-    except result_file.Damaged as error:
-        raise SetupError(f"{error}. Restore it from git, or write it anew with `asv run -b just-discover`.") from None
+    benchmarks = result_file.read_benchmarks(results_dir)
     whole, broken = result_file.read_all(results_dir)
 
     def relative(path: Path) -> str:
         return os.fsencode(path.relative_to(results_dir.parent)).decode(errors="replace")
 
-    damaged, strays = [LeftOut(relative(error.path), error.reason) for error in broken], []
+    damaged, off_branch = [LeftOut(relative(error.path), error.reason) for error in broken], []
     positions = {commit.hash: index for index, commit in enumerate(commits)}
     absent = "is not in this shallow clone" if is_shallow else "is not on the first-parent line of HEAD"
     kept: dict[tuple[int, str, str], ResultFile] = {}
     # Of a file and its copy, the one that asv named comes first.
     for result in sorted(whole, key=lambda result: not _has_its_own_name(result)):
         if result.commit not in positions:
-            strays.append(LeftOut(relative(result.path), f"commit {result.commit[:8]} {absent}"))
+            off_branch.append(LeftOut(relative(result.path), f"commit {result.commit[:8]} {absent}"))
         elif (key := (positions[result.commit], result.machine, result.environment)) in kept:
             damaged.append(LeftOut(relative(result.path), f"it repeats {relative(kept[key].path)}"))
         else:
             kept[key] = _current(result, benchmarks)
     results = [kept[key] for key in sorted(kept)]
-    return History(commits, results, benchmarks, sorted(damaged), sorted(strays), is_shallow).only(positions)
+    return History(commits, results, benchmarks, sorted(damaged), sorted(off_branch), is_shallow).only(positions)
 
 
 def _has_its_own_name(result: ResultFile) -> bool:
@@ -92,8 +89,9 @@ def _has_its_own_name(result: ResultFile) -> bool:
 
 def _current(result: ResultFile, benchmarks: dict[str, dict[str, Any]]) -> ResultFile:
     """Figures from another version of a method cannot share a curve with today's."""
-    names = [name for name, entry in benchmarks.items() if result.versions.get(name) == entry["version"]]
-    return replace(result, readings={name: result.readings[name] for name in names})
+    held = ((name, result.rows[name]) for name in benchmarks if name in result.rows)
+    rows = {name: row for name, row in held if row.version == benchmarks[name]["version"]}
+    return replace(result, rows=rows, outdated=frozenset(result.rows.keys() - rows.keys()))
 
 
 def _first_parents(root: Path) -> list[Commit]:

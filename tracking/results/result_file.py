@@ -1,18 +1,21 @@
-"""Reads committed results, without asv or torch. What it returns has been checked, so callers need not check again."""
+"""The stored format: asv's result files, the notes beside them, and benchmarks.json. What is read has been checked."""
 
 import ast
 import contextlib
 import functools
 import itertools
 import json
+import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from benchmarks.harness.sets import Point
+from tracking import SetupError
+from tracking.files import to_json, write_atomically
 
 MACHINE_FILE = "machine.json"
 # The formats that tracking/ reads and writes.
@@ -21,71 +24,197 @@ RESULT_VERSION, BENCHMARKS_VERSION, MACHINE_VERSION, NOTES_FORMAT = 2, 2, 1, 1
 # Far beyond any measurement, and close enough to 1 that products and quotients of figures stay finite.
 _SMALLEST_TIME, _LARGEST = 1e-15, 1e18
 _YEAR_3000 = 32_503_680_000_000
+_STATISTICS = ("ci_99_a", "ci_99_b", "q_25", "q_75", "number", "repeat")
+_POINT_COLUMNS = ("result", *(f"stats_{name}" for name in _STATISTICS), "samples")
+_COLUMNS = ("result", "params", "version", "started_at", "duration", *_POINT_COLUMNS[1:], "profile")
 
 _T = TypeVar("_T")
 
 
-class Damaged(ValueError):
+class Damaged(SetupError):
     """The message names the file and what is wrong with it."""
 
-    def __init__(self, path: Path, reason: str) -> None:
-        super().__init__(f"{path} is damaged: {reason}")
-        self.path, self.reason = path, reason
+    def __init__(self, path: Path, reason: str, *, may_be_whole: bool = False) -> None:
+        super().__init__(f"{path} {'cannot be used' if may_be_whole else 'is damaged'}: {reason}")
+        self.path, self.reason, self.may_be_whole = path, reason, may_be_whole
+
+    def set_aside(self) -> str:
+        """Renames the file, and says so. One that is locked away, or from a later release, must stay: that raises."""
+        if self.may_be_whole:
+            raise self
+        names = (f"{self.path.name}.damaged{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
+        moved = self.path.replace(next(other for other in map(self.path.with_name, names) if not other.exists()))
+        return f"{self}. It is now {moved.name}."
 
 
 class Reading(NamedTuple):
+    """One figure of one point, with asv's statistics if it is a median of samples."""
+
     value: float | None  # None is a failure. Never negative or infinite, and a time or a ratio is never 0
-    # The 99% confidence interval of a median of samples. A figure that was read once has none.
-    low: float | None = None
-    high: float | None = None
-    started_at: int | None = None  # of the benchmark's last point, in milliseconds since 1970
+    ci_99_a: float | None = None
+    ci_99_b: float | None = None
+    q_25: float | None = None
+    q_75: float | None = None
+    number: int | None = None
+    repeat: int | None = None
+    samples: list[float] | None = None
+
+    @classmethod
+    def of_samples(cls, samples: Sequence[float], number: int = 1) -> Self:
+        from asv_runner.statistics import compute_stats  # Reading needs no asv.
+
+        median, statistics = compute_stats(samples, number)
+        # asv rounds its statistics to five digits. A median of two such samples has six.
+        spread = (float(f"{statistics[name]:.5g}") for name in _STATISTICS[:4])
+        return cls._make((float(f"{median:.7g}"), *spread, number, len(samples), list(samples)))
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """The 99% confidence interval. From a few samples asv makes one that is infinite, or reaches below zero."""
+        low, high = self.ci_99_a, self.ci_99_b
+        return (low, high) if low and high and _SMALLEST_TIME <= low <= high <= _LARGEST else None
 
 
-@dataclass(frozen=True)
+_UNMEASURED = tuple(map(json.dumps, Reading(math.nan)))
+
+
+@dataclass
+class Row:
+    """One benchmark. It lists only the cases that were run, since every listed point takes room in the file."""
+
+    version: str  # of the benchmark's method
+    cases: Sequence[str] = ()
+    variants: Sequence[str] = ()
+    started_at: int | None = None  # of the last point, in milliseconds since 1970
+    # Without the points that were skipped or not measured. Only `put` changes it.
+    readings: dict[Point, Reading] = field(default_factory=dict)
+    # A point is saved while the card waits, so only its own case is turned into text again.
+    _texts: dict[str, tuple[str, ...]] = field(default_factory=dict, compare=False)  # each case's part of each column
+    _text: str | None = field(default=None, compare=False)
+
+    @property
+    def measured(self) -> set[Point]:
+        return {point for point, reading in self.readings.items() if reading.value is not None}
+
+    def put(self, point: Point, reading: Reading | None) -> None:
+        self.readings.pop(point, None)
+        self._texts.pop(point[0], None)
+        self._text = None
+        if reading is not None:
+            self.readings[point] = reading
+
+    def widen(self, cases: Iterable[str], variants: Iterable[str], order: Sequence[Sequence[str]]) -> None:
+        """Adds to the axes. They follow `order`, the suite's axes, and names that it lacks come last."""
+        self.cases = _in_order({*self.cases, *cases}, order[0])
+        self.variants = _in_order({*self.variants, *variants}, order[1])
+        self._texts, self._text = {}, None
+
+    def text(self) -> str:
+        if self._text is None:
+            for case in set(self.cases) - self._texts.keys():
+                readings = (self.readings.get((case, variant)) for variant in self.variants)
+                self._texts[case] = tuple(map(",".join, zip(*map(_entries, readings), strict=True)))
+            empty = ",".join(["null"] * len(self.variants))
+            by_column = zip(*(self._texts[case] for case in self.cases), strict=True)
+            columns = {
+                name: f"[{','.join(column)}]"
+                for name, column in zip(_POINT_COLUMNS, by_column, strict=False)
+                if name == "result" or column.count(empty) < len(column)
+            }
+            params = [list(map(repr, axis)) for axis in (self.cases, self.variants)]
+            whole = {"params": params, "version": self.version, "started_at": self.started_at}
+            columns |= {name: to_json(value, compact=True) for name, value in whole.items()}
+            # asv leaves off trailing columns that are empty.
+            count = max(map(_COLUMNS.index, columns)) + 1
+            self._text = f"[{','.join(columns.get(name, 'null') for name in _COLUMNS[:count])}]"
+        return self._text
+
+
+@dataclass
 class ResultFile:
     """One commit, measured on one machine with one set of library versions."""
 
     path: Path
-    commit: str
-    machine: str
-    environment: str
-    # By benchmark, as in "forward.Gpu.track_ratio". Points that were skipped or not measured are left out.
-    readings: dict[str, dict[Point, Reading]]
-    versions: dict[str, str]  # of each benchmark's method
-    setups: list[dict[str, Any]]  # the card, driver and libraries
+    header: dict[str, Any]  # the commit, the machine and the environment, as asv has them
+    rows: dict[str, Row] = field(default_factory=dict)  # by benchmark, as in "forward.Gpu.track_ratio"
+    # The notes, for which asv's format has no place. First the card, driver and libraries.
+    setups: list[dict[str, Any]] = field(default_factory=list)
     # The status and reason of each skipped or failed point, by "forward.Gpu(headline-1024, fa4)".
-    missing: dict[str, dict[str, str]]
-    # What tells one of asv's curves from another: the machine, and the versions of Python, torch and Triton.
-    params: dict[str, str] = field(default_factory=dict)
+    missing: dict[str, dict[str, str]] = field(default_factory=dict)
     damaged_notes: Damaged | None = None  # if so, `setups` and `missing` are empty
+    # The benchmarks whose rows a History has dropped, since today's suites measure them otherwise.
+    outdated: frozenset[str] = frozenset()
 
     @property
-    def outdated(self) -> frozenset[str]:
-        """The benchmarks whose readings a History has dropped, since today's suites measure them otherwise."""
-        return frozenset(self.versions.keys() - self.readings.keys())
+    def commit(self) -> str:
+        return self.header["commit_hash"]
+
+    @property
+    def machine(self) -> str:
+        return self.header["params"]["machine"]
+
+    @property
+    def environment(self) -> str:
+        return self.header["env_name"]
+
+    @property
+    def params(self) -> dict[str, str]:
+        """What tells one of asv's curves from another: the machine, and the versions of Python, torch and Triton."""
+        return {key: "" if value is None else value for key, value in self.header["params"].items()}
+
+    @property
+    def readings(self) -> dict[str, dict[Point, Reading]]:
+        return {name: row.readings for name, row in self.rows.items()}
+
+    def write(self, path: Path) -> None:
+        header: dict[str, Any] = {"env_vars": {}, "durations": {}} | self.header
+        header |= {"version": RESULT_VERSION, "result_columns": _COLUMNS}
+        # In pieces: joining megabytes would take as long as writing them.
+        pieces = [json.dumps(header, separators=(",", ":"), sort_keys=True)[:-1], ',"results":{']
+        for index, name in enumerate(sorted(self.rows)):
+            pieces += [f"{',' if index else ''}{json.dumps(name)}:", self.rows[name].text()]
+        write_atomically(path, *pieces, "}}")
+
+    def read_notes(self) -> None:
+        if not os.path.lexists(path := notes_path(self.path)):
+            return
+        try:
+            with _loaded(path, "format", NOTES_FORMAT) as notes:
+                setups = [_expect(dict, setup) for setup in _expect(list, notes["setups"])]
+                json.dumps(setups, ensure_ascii=False, allow_nan=False).encode()
+                missing = {
+                    # A reason may quote a worker's output, whose stray bytes are no fault of the file.
+                    _text(point): {"status": _text(why["status"]), "reason": _encodable(_expect(str, why["reason"]))}
+                    for point, why in notes["missing"].items()
+                }
+            self.setups, self.missing = setups, missing
+        except Damaged as error:
+            self.damaged_notes = error
+
+    def write_notes(self, result_path: Path) -> None:
+        notes = {"format": NOTES_FORMAT, "setups": self.setups, "missing": self.missing}
+        write_atomically(notes_path(result_path), to_json(notes))
 
 
 def read(path: Path) -> ResultFile:
     """Raises Damaged unless the file is whole. Damaged notes cost only the notes."""
     with _loaded(path, "version", RESULT_VERSION) as data:
-        commit, environment = _text(data["commit_hash"]), _text(data["env_name"])
-        if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", commit):
+        columns, result = _expect(list, data.pop("result_columns")), ResultFile(path, data)
+        if absent := [key for key in ("date", "python", "requirements") if key not in data]:
+            raise KeyError(absent[0])
+        for text in (result.machine, result.environment, *result.params.values()):
+            _text(text)
+        if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", result.commit):
             raise ValueError("its commit is not a hash")
-        params = {key: _text("" if value is None else value) for key, value in data["params"].items()}
         # asv's site has a directory for each.
-        if not all(re.fullmatch(r"\w[\w.+-]*", key) and len(f"{key}{params[key]}".encode()) < 200 for key in params):
-            raise ValueError("it names its machine or libraries in a way that no directory can be named")
-        machine, columns = _text(data["params"]["machine"]), _expect(list, data["result_columns"])
-        # asv leaves off trailing columns that are empty.
-        rows = {
-            _text(name): dict(zip(columns, _expect(list, row), strict=False)) for name, row in data["results"].items()
-        }
-        readings = {name: _readings(name, row) for name, row in rows.items()}
-        versions = {name: _text(row["version"]) for name, row in rows.items()}
-    try:
-        return ResultFile(path, commit, machine, environment, readings, versions, *_notes(path), params)
-    except Damaged as error:
-        return ResultFile(path, commit, machine, environment, readings, versions, [], {}, params, error)
+        for key, value in result.params.items():
+            if not re.fullmatch(r"\w[\w.+-]*", key) or len(f"{key}{value}".encode()) >= 200:
+                raise ValueError("it names its machine or libraries in a way that no directory can be named")
+        for name, row in data.pop("results").items():
+            # asv leaves off trailing columns that are empty.
+            result.rows[_text(name)] = _row(name, dict(zip(columns, _expect(list, row), strict=False)))
+    result.read_notes()
+    return result
 
 
 def read_all(results_dir: Path) -> tuple[list[ResultFile], list[Damaged]]:
@@ -107,14 +236,16 @@ def read_all(results_dir: Path) -> tuple[list[ResultFile], list[Damaged]]:
 
 def read_benchmarks(results_dir: Path) -> dict[str, dict[str, Any]]:
     """asv's description of each benchmark, by name."""
-    with _loaded(results_dir / "benchmarks.json", "version", BENCHMARKS_VERSION) as data:
-        benchmarks = {_text(name): entry for name, entry in sorted(data.items()) if name != "version"}
-        for entry in benchmarks.values():
-            for key in ("name", "unit", "version"):
-                _text(entry[key])
-            if len(_expect(list, entry["param_names"])) != len(entry["params"]):
-                raise ValueError("an axis has no name")
-            points_of(entry)
+    try:
+        with _loaded(results_dir / "benchmarks.json", "version", BENCHMARKS_VERSION) as data:
+            benchmarks = {_text(name): entry for name, entry in sorted(data.items()) if name != "version"}
+            for entry in benchmarks.values():
+                for key in ("name", "unit", "version"):
+                    _text(entry[key])
+                if len(_expect(list, entry["param_names"])) != len(axes_of(entry)):
+                    raise ValueError("an axis has no name")
+    except Damaged as error:
+        raise SetupError(f"{error}. Restore it from git, or write it anew with `asv run -b just-discover`.") from None
     return benchmarks
 
 
@@ -133,58 +264,53 @@ def is_never_zero(benchmark: str) -> bool:
     return re.search(r"\.track_(\w*seconds|ratio\w*)$", benchmark) is not None
 
 
-def points_of(benchmark: dict[str, Any]) -> list[Point]:
-    """The case and variant at each of asv's indices, for an entry of benchmarks.json or a row of results."""
-    axes = [tuple(_expect(list, axis)) for axis in benchmark["params"]]
-    if len(axes) != 2:
+def axes_of(benchmark: dict[str, Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The cases and the variants, for an entry of benchmarks.json or a row of results."""
+    if len(axes := [_labels(tuple(_expect(list, axis))) for axis in benchmark["params"]]) != 2:
         raise ValueError("a benchmark's axes are not a case and a variant")
-    return _points(*axes)
+    return axes[0], axes[1]
+
+
+def points_of(benchmark: dict[str, Any]) -> list[Point]:
+    """The case and variant at each of asv's indices."""
+    return list(itertools.product(*axes_of(benchmark)))
 
 
 @functools.cache
-def _points(*axes: tuple[str, ...]) -> list[Point]:
+def _labels(axis: tuple[str, ...]) -> tuple[str, ...]:
     """asv keeps parameters as their reprs."""
-    cases, variants = ([_text(ast.literal_eval(_text(text))) for text in axis] for axis in axes)
-    return list(itertools.product(cases, variants))
+    return tuple(_text(ast.literal_eval(_text(text))) for text in axis)
 
 
-def _readings(name: str, row: dict[str, Any]) -> dict[Point, Reading]:
-    points, started_at = points_of(row), row.get("started_at")
-    if started_at is not None and not 0 <= _number(started_at) < _YEAR_3000:
+def _row(name: str, columns: dict[str, Any]) -> Row:
+    row, points = Row(_text(columns["version"]), *axes_of(columns), columns.get("started_at")), points_of(columns)
+    if row.started_at is not None and not 0 <= _number(row.started_at) < _YEAR_3000:
         raise ValueError(f"{name} has an impossible date")
-    values, lows, highs = (
-        [None] * len(points) if row.get(column) is None else _expect(list, row[column])
-        for column in ("result", "stats_ci_99_a", "stats_ci_99_b")
-    )
-    if not len(points) == len(values) == len(lows) == len(highs):
+    table = [
+        [None] * len(points) if columns.get(key) is None else _expect(list, columns[key]) for key in _POINT_COLUMNS
+    ]
+    if any(len(column) != len(points) for column in table):
         raise ValueError(f"{name} does not have one value for each point")
     least = _SMALLEST_TIME if is_never_zero(name) else 0
-    readings = {}
     # Most slots hold NaN, which alone differs from itself.
-    for index in [index for index, value in enumerate(values) if value == value]:
-        value, low, high = values[index], lows[index], highs[index]
-        if value is not None and not least <= _number(value) <= _LARGEST:
-            raise ValueError(f"{name} has the impossible value {value:.3g}")
-        # From a few samples asv makes an interval that is infinite, or reaches below zero.
-        if value is None or low is None or high is None or not least <= _number(low) <= _number(high) <= _LARGEST:
-            low = high = None
-        readings[points[index]] = Reading(value, low, high, started_at)
-    return readings
+    for index in [index for index, value in enumerate(table[0]) if value == value]:
+        reading = Reading(None) if table[0][index] is None else Reading._make(column[index] for column in table)
+        if reading.value is not None and not least <= _number(reading.value) <= _LARGEST:
+            raise ValueError(f"{name} has the impossible value {reading.value:.3g}")
+        # math.isnan raises for what is not a number.
+        if any(map(math.isnan, [*(entry for entry in reading[1:-1] if entry is not None), *(reading.samples or ())])):
+            raise ValueError(f"{name} has samples or statistics that are not numbers")
+        row.readings[points[index]] = reading
+    return row
 
 
-def _notes(result_file: Path) -> tuple[list[dict[str, Any]], dict[str, dict[str, str]]]:
-    path = notes_path(result_file)
-    if not os.path.lexists(path):
-        return [], {}
-    with _loaded(path, "format", NOTES_FORMAT) as notes:
-        setups = [_expect(dict, setup) for setup in _expect(list, notes["setups"])]
-        json.dumps(setups, ensure_ascii=False, allow_nan=False).encode()
-        missing = {
-            # A reason may quote a worker's output, whose stray bytes are no fault of the file.
-            _text(point): {"status": _text(why["status"]), "reason": _mended(_expect(str, why["reason"]))}
-            for point, why in notes["missing"].items()
-        }
-    return setups, missing
+def _entries(reading: Reading | None) -> Sequence[str]:
+    """As JSON. Only the samples, which come last, hold commas."""
+    return to_json(reading, compact=True)[1:-1].split(",", len(reading) - 1) if reading else _UNMEASURED
+
+
+def _in_order(names: set[str], order: Sequence[str]) -> tuple[str, ...]:
+    return (*(name for name in order if name in names), *sorted(names.difference(order)))
 
 
 @contextlib.contextmanager
@@ -195,10 +321,11 @@ def _loaded(path: Path, format_key: str, known_format: int) -> Iterator[dict[str
             raise ValueError("it is empty")
         data = _expect(dict, json.loads(text))
         if _number(data[format_key]) != known_format:
-            raise ValueError(f"it has format {data[format_key]}, and this version of tracking/ reads {known_format}")
+            reason = f"it has format {data[format_key]}, and this version of tracking/ reads {known_format}"
+            raise Damaged(path, reason, may_be_whole=True)
         yield data
     except OSError as error:
-        raise Damaged(path, f"it cannot be read ({error.strerror})") from None
+        raise Damaged(path, f"it cannot be read ({error.strerror})", may_be_whole=True) from None
     except UnicodeError:
         raise Damaged(path, "it is not UTF-8") from None
     except json.JSONDecodeError as error:
@@ -230,5 +357,5 @@ def _text(value: Any) -> str:
     return value
 
 
-def _mended(text: str) -> str:
+def _encodable(text: str) -> str:
     return text.encode(errors="replace").decode()

@@ -19,8 +19,8 @@ _LIMIT_BYTES = 3 << 30
 _LONG_PREFILL = 4096
 
 
-def team(point: Point) -> tuple[str, ...]:
-    """Points of one team share compilations or checks, and other teams can be prepared meanwhile."""
+def group(point: Point) -> tuple[str, ...]:
+    """Points of one group share compilations or checks, and other groups can be prepared meanwhile."""
     if point.suite in LIMIT_SUITES.values():
         return (point.variant,)
     grid, case = GRIDS[point.suite], case_named(point.case)
@@ -44,7 +44,7 @@ def team(point: Point) -> tuple[str, ...]:
 
 
 def _kernel_and_plans(case: Case, pass_: Pass) -> tuple[str, ...]:
-    """In a large grid, a team has a kernel or two, and at most a few dozen shapes for cuDNN to plan."""
+    """In a large grid, a group has a kernel or two, and at most a few dozen shapes for cuDNN to plan."""
     kernel = (pass_.name, case.dtype, f"{case.dim} and {case.dim_v}", "packed" if case.is_packed else "dense")
     # The reference of packed sequences has no plans. The fp16 grids have the most shapes for each kernel.
     return (*kernel, f"{case.heads} heads") if case.dtype == "float16" and not case.is_packed else kernel

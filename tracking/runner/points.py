@@ -2,9 +2,7 @@
 
 import argparse
 import functools
-import json
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,9 +10,7 @@ from typing import Any, Literal
 from benchmarks.harness import sets
 from tracking import SetupError
 from tracking.files import ROOT
-from tracking.results.result_file import point_name
-
-_DISCOVERED = ROOT / "results" / "benchmarks.json"
+from tracking.results.result_file import point_name, read_benchmarks
 
 
 @dataclass(frozen=True)
@@ -40,8 +36,8 @@ class Missing:
 
 
 # asv prepares a point and measures it. The gate checks it, and holds its call while it asks for bursts.
-Step = Literal["prepare", "measure", "check", "hold", "burst", "release"]
-# By benchmark: a number, its samples, or Missing. Empty after a step that went well and measures nothing.
+Action = Literal["prepare", "measure", "check", "hold", "burst", "release"]
+# By benchmark: a number, its samples, or Missing. Empty after an action that went well and measures nothing.
 Readings = dict[str, Any]
 
 
@@ -101,15 +97,16 @@ def regex(text: str) -> re.Pattern[str]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
 
 
-@functools.cache
 def benchmarks_of(suite: str) -> dict[str, dict[str, Any]]:
     """By name. They are read from what asv discovered, since importing a suite would load torch."""
-    by_suite: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
-    try:
-        for name, benchmark in json.loads(_DISCOVERED.read_bytes()).items():
-            by_suite[name.rpartition(".")[0]][name] = benchmark
-    except (OSError, ValueError) as error:
-        raise SetupError(f"Cannot read {_DISCOVERED} ({error}). `asv run -b just-discover` writes it.") from None
-    if suite not in by_suite:
-        raise SetupError(f"{_DISCOVERED} lacks the suite {suite}. `asv run -b just-discover` adds it.")
-    return by_suite[suite]
+    if suite not in _discovered():
+        raise SetupError(f"results/benchmarks.json lacks the suite {suite}. `asv run -b just-discover` adds it.")
+    return _discovered()[suite]
+
+
+@functools.cache
+def _discovered() -> dict[str, dict[str, dict[str, Any]]]:
+    by_suite: dict[str, dict[str, dict[str, Any]]] = {}
+    for name, benchmark in read_benchmarks(ROOT / "results").items():
+        by_suite.setdefault(name.rpartition(".")[0], {})[name] = benchmark
+    return by_suite

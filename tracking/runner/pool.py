@@ -13,15 +13,15 @@ from pathlib import Path
 from tracking import SetupError
 from tracking.runner import estimates
 from tracking.runner.interpreter import Interpreter
-from tracking.runner.points import Missing, Point, Readings, Step, all_missing, first_missing, has_failed
+from tracking.runner.points import Action, Missing, Point, Readings, all_missing, first_missing, has_failed
 from tracking.runner.supervised import Lost, Supervised, wait_for_any
 
 WORKERS_VARIABLE = "ATTNKERN_BENCH_WORKERS"
 # A CUDA context and a case of the usual size. Larger ones wait their turn. A card of 80 GB has room for 16.
 _GPU_BYTES_PER_WORKER = 4864 << 20
 _GPU_BYTES_PER_CONTEXT = 1 << 30
-# An interruption loses about this much preparing. Each wave ends with idle workers, so shorter ones would cost time.
-_WAVE_SECONDS = 150.0
+# An interruption loses about this much preparing. Each phase ends with idle workers, so shorter ones would cost time.
+_PHASE_SECONDS = 150.0
 _SECONDS_BETWEEN_LINES = 5.0
 
 
@@ -31,8 +31,8 @@ class WorkerProcess(Supervised):
     def __init__(self, python: Interpreter, package_root: Path) -> None:
         super().__init__(python.python, "tracking.runner.worker", [str(package_root)], python.environment(package_root))
 
-    def ask(self, step: Step, point: Point, *arguments: int) -> None:
-        self.send((step, point, arguments))
+    def ask(self, action: Action, point: Point, *arguments: int) -> None:
+        self.send((action, point, arguments))
 
     def answer(self, point: Point) -> Readings | None:
         """None while the worker is still at it."""
@@ -49,8 +49,8 @@ class WorkerProcess(Supervised):
             self.stop()
         return readings
 
-    def call(self, step: Step, point: Point, *arguments: int) -> Readings:
-        self.ask(step, point, *arguments)
+    def call(self, action: Action, point: Point, *arguments: int) -> Readings:
+        self.ask(action, point, *arguments)
         while (readings := self.answer(point)) is None:
             wait_for_any([self])
         return readings
@@ -64,18 +64,18 @@ def measure(
 ) -> Generator[tuple[Point, Readings], None, None]:
     """Yields each point as soon as it is known.
 
-    Importing, compiling and checking take most of the time, so the workers do that all at once. After each wave of
+    Importing, compiling and checking take most of the time, so the workers do that all at once. After each phase of
     it the points that are ready are measured one at a time, each by the worker that prepared it.
     """
-    crew = Crew(points, python, package_root, worker_limit(python))
-    with dismissing([crew]):
-        while crew.has_work:
+    pool = Pool(points, python, package_root, worker_limit(python))
+    with stopping([pool]):
+        while pool.has_work:
             ready = {}
-            for _, point, readings in prepare([crew], "prepare", python, seconds=_WAVE_SECONDS):
+            for _, point, readings in prepare([pool], "prepare", python, seconds=_PHASE_SECONDS):
                 if readings:
                     yield point, readings
                 else:
-                    ready[point] = crew.worker_of[point]
+                    ready[point] = pool.worker_of[point]
                     on_prepared(point)
             for point in filter(ready.__contains__, points):
                 yield point, ready[point].call("measure", point)
@@ -92,21 +92,21 @@ def worker_limit(python: Interpreter) -> int:
     return cores
 
 
-class Crew:
+class Pool:
     """The workers of one commit, and the points that they have yet to prepare.
 
-    A worker takes a whole team, and so imports and compiles once what its points have in common.
+    A worker takes a whole group, and so imports and compiles once what its points have in common.
     """
 
     def __init__(self, points: Sequence[Point], python: Interpreter, package_root: Path, limit: int) -> None:
         self.gpu_bytes = {point: estimates.gpu_bytes(point) for point in points}
-        teams = defaultdict(list)
+        groups = defaultdict(list)
         # Large points go first, and small ones then fill the room that is left.
         for point in sorted(points, key=self.gpu_bytes.__getitem__, reverse=True):
-            teams[estimates.team(point)].append(point)
-        self._teams = deque(sorted(teams.values(), key=len, reverse=True))
+            groups[estimates.group(point)].append(point)
+        self._groups = deque(sorted(groups.values(), key=len, reverse=True))
         self._queues: dict[WorkerProcess, list[Point]] = {
-            WorkerProcess(python, package_root): [] for _ in range(min(limit, len(teams)))
+            WorkerProcess(python, package_root): [] for _ in range(min(limit, len(groups)))
         }
         self.worker_of: dict[Point, WorkerProcess] = {}
 
@@ -116,13 +116,13 @@ class Crew:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._teams) or any(self._queues.values())
+        return bool(self._groups) or any(self._queues.values())
 
     def next_for(self, worker: WorkerProcess, room: float) -> Point | None:
-        """A point of the worker's team, or of a new one, that fits in `room` bytes of the card."""
+        """A point of the worker's group, or of a new one, that fits in `room` bytes of the card."""
         queue = self._queues[worker]
-        if not queue and self._teams:
-            queue.extend(self._teams.popleft())
+        if not queue and self._groups:
+            queue.extend(self._groups.popleft())
         if point := next((point for point in queue if self.gpu_bytes[point] <= room), None):
             queue.remove(point)
             self.worker_of[point] = worker
@@ -130,21 +130,21 @@ class Crew:
 
 
 def prepare(
-    crews: Sequence[Crew], step: Step, python: Interpreter, seconds: float = math.inf
-) -> Iterator[tuple[Crew, Point, Readings]]:
-    """Takes points through `step`, as many at a time as fit on the card, and at least one.
+    pools: Sequence[Pool], action: Action, python: Interpreter, seconds: float = math.inf
+) -> Iterator[tuple[Pool, Point, Readings]]:
+    """Takes points through `action`, as many at a time as fit on the card, and at least one.
 
     After `seconds` it starts no more of them. When it ends, every worker is idle.
     """
-    workers = {worker: crew for crew in crews for worker in crew.workers}
+    workers = {worker: pool for pool in pools for worker in pool.workers}
     room = python.setup.get("gpu_bytes", math.inf) - len(workers) * _GPU_BYTES_PER_CONTEXT
     busy: dict[WorkerProcess, Point] = {}
 
     def start_idle_workers() -> None:
-        for worker, crew in workers.items():
+        for worker, pool in workers.items():
             left = room - sum(workers[other].gpu_bytes[point] for other, point in busy.items()) if busy else math.inf
-            if worker not in busy and (point := crew.next_for(worker, left)):
-                worker.ask(step, point)
+            if worker not in busy and (point := pool.next_for(worker, left)):
+                worker.ask(action, point)
                 busy[worker] = point
 
     deadline = time.monotonic() + seconds
@@ -160,11 +160,11 @@ def prepare(
 
 
 @contextlib.contextmanager
-def dismissing(crews: Sequence[Crew]) -> Iterator[None]:
+def stopping(pools: Sequence[Pool]) -> Iterator[None]:
     try:
         yield
     finally:
-        workers = [worker for crew in crews for worker in crew.workers]
+        workers = [worker for pool in pools for worker in pool.workers]
         # A CUDA context takes a while to go, so they all go together.
         for worker in workers:
             worker.kill()

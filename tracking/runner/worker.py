@@ -17,7 +17,7 @@ from benchmarks.harness import measure
 from benchmarks.harness.sets import GRIDS
 from benchmarks.harness.suite import Skip
 from tracking.runner.checkout import PACKAGE
-from tracking.runner.points import Missing, Point, Readings, Step, all_missing
+from tracking.runner.points import Action, Missing, Point, Readings, all_missing
 from tracking.runner.supervised import connect
 
 
@@ -39,12 +39,12 @@ class _OnlyFrom:
 def serve(connection: Connection, package_root: str) -> None:
     sys.meta_path.insert(0, _OnlyFrom(package_root))
     while True:
-        step, point, arguments = connection.recv()
+        action, point, arguments = connection.recv()
         connection.send(None)  # The point's timeout starts now.
         try:
-            readings = _answer(step, point, *arguments)
+            readings = _answer(action, point, *arguments)
             # Other workers share the card. Between bursts, though, memory must stay where it is.
-            if step not in ("hold", "burst"):
+            if action not in ("hold", "burst"):
                 torch.cuda.empty_cache()
         except Exception as error:
             traceback.print_exc()
@@ -53,13 +53,13 @@ def serve(connection: Connection, package_root: str) -> None:
         connection.send(readings)
 
 
-def _answer(step: Step, point: Point, *arguments: int) -> Readings:
+def _answer(action: Action, point: Point, *arguments: int) -> Readings:
     suite = _suite(point.suite)
-    if step == "measure":
+    if action == "measure":
         return {name: _read(getattr(suite, name.rpartition(".")[2]), point) for name in point.benchmarks}
     # A suite that times nothing is checked by being prepared.
-    owner = _alternation(point.suite) if step != "prepare" and hasattr(suite, "track_seconds") else None
-    value = _read(getattr(owner, step) if owner else suite.prepare, point, *arguments)
+    owner = _alternation(point.suite) if action != "prepare" and hasattr(suite, "track_seconds") else None
+    value = _read(getattr(owner, action) if owner else suite.prepare, point, *arguments)
     return {} if value is None else dict.fromkeys(point.benchmarks, value)
 
 

@@ -16,7 +16,7 @@ from tracking.tune.rows import Point, Row, as_objects, rows_for
 Varied = Mapping[str, tuple[str, ...]]
 
 # A switch needs no entry. A number that has none stays as it is, unless its values are given.
-_LADDERS = {
+_STEPS = {
     "rows": (16, 32, 64, 128, 256),
     "keys": (16, 32, 64, 128, 256),
     "warps": (4, 8),
@@ -32,11 +32,11 @@ _HOPPER_BACKWARD_SIDES = (64, 128)
 
 def candidates(row: Row, varied: Varied) -> list[Any]:
     """Those that change the fewest fields come first. Raises ValueError for a value that a field cannot have."""
-    ladders = _LADDERS
+    steps = _STEPS
     if row.table == "HOPPER_BACKWARD":
-        ladders = ladders | dict.fromkeys(("rows", "keys"), _HOPPER_BACKWARD_SIDES)
+        steps = steps | dict.fromkeys(("rows", "keys"), _HOPPER_BACKWARD_SIDES)
     current = row.current
-    found = dict.fromkeys(_around(current, ladders, varied, row.use.fixed))
+    found = dict.fromkeys(_around(current, steps, varied, row.use.fixed))
     for each in found:
         # A winner that the package would refuse to read must not reach the file.
         overrides.changed(row.untuned, as_objects(each), row.name)
@@ -56,12 +56,12 @@ def changes(settings: Any, base: Any) -> dict[str, Any]:
 
 
 def _around(
-    settings: Any, ladders: Mapping[str, tuple[int, ...]], varied: Varied, fixed: Collection[str], prefix: str = ""
+    settings: Any, steps: Mapping[str, tuple[int, ...]], varied: Varied, fixed: Collection[str], prefix: str = ""
 ) -> Iterator[Any]:
     if all(map(_is_nested, settings)):
         # Each part launches a kernel of its own, so their times add and one is swept at a time.
         for name, part in settings._asdict().items():
-            yield from (settings._replace(**{name: new}) for new in _around(part, ladders, varied, fixed, f"{name}."))
+            yield from (settings._replace(**{name: new}) for new in _around(part, steps, varied, fixed, f"{name}."))
         return
     choices, swept = [], set()
     for name, value in settings._asdict().items():
@@ -70,7 +70,7 @@ def _around(
             choices.append([value])
             continue
         swept.add(name)
-        choices.append([_parsed(name, text, value) for text in typed] if typed else _next_to(value, ladders.get(name)))
+        choices.append([_parsed(name, text, value) for text in typed] if typed else _next_to(value, steps.get(name)))
     for candidate in map(settings._make, itertools.product(*choices)):
         if {"resident", "warps"} <= set(settings._fields) and "resident" not in swept:
             # More warps must not halve the registers that a persistent launch leaves each thread.
@@ -79,10 +79,10 @@ def _around(
         yield candidate
 
 
-def _next_to(value: Any, ladder: tuple[int, ...] | None) -> list[Any]:
+def _next_to(value: Any, values: tuple[int, ...] | None) -> list[Any]:
     if isinstance(value, bool):
         return [value, not value]
-    below, above = [step for step in ladder or () if step < value], [step for step in ladder or () if step > value]
+    below, above = [step for step in values or () if step < value], [step for step in values or () if step > value]
     return [value, *below[-1:], *above[:1]]
 
 

@@ -81,14 +81,14 @@ def selects_row(row: Row, point: Point, device: str) -> bool:
     return selects
 
 
-def carry_out(plan: Plan[Any]) -> Any:
+def run_plan(plan: Plan[Any]) -> Any:
     for launch in plan.launches:
         launch.run()
     return plan.collect()
 
 
 def fault_of(row: Row, settings: Any, points: Sequence[Point], device: str) -> str | None:
-    """Why the settings are of no use, or None. An error that may have spoilt the process is raised instead."""
+    """Why the settings are of no use, or None. An error that may have corrupted the process is raised instead."""
     try:
         for point in points:
             if fault := _fault_on(Workload(row, point, device), settings):
@@ -106,7 +106,7 @@ def _fault_on(workload: Workload, settings: Any) -> str | None:
         for launch in plan.launches:
             launch.compile()
         with ending_if_hung(_HUNG_AFTER_SECONDS):
-            results = carry_out(plan)
+            results = run_plan(plan)
             if workload.inputs.q.is_cuda:
                 torch.cuda.synchronize()
     except triton.OutOfResources as error:
@@ -180,7 +180,7 @@ def _sequence(tensor: Tensor, lengths: Sequence[int], index: int) -> Tensor:
 def speeds_on(row: Row, point: Point, settings: Sequence[Any], device: str) -> list[float]:
     """Of each of the settings but the first, over that of the first: the median of the rounds' ratios."""
     workload = Workload(row, point, device)
-    calls = {str(place): functools.partial(carry_out, workload.plan(each)) for place, each in enumerate(settings)}
+    calls = {str(place): functools.partial(run_plan, workload.plan(each)) for place, each in enumerate(settings)}
     base, *others = timer.side_by_side(calls, device=device, clean_l2=workload.inputs.is_cached).values()
     del calls, workload
     torch.cuda.empty_cache()

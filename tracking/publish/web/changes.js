@@ -1,4 +1,4 @@
-// Regressions and gains, in the order that `changes.py` ranked them.
+// Regressions and gains, in the order that `regressions.py` ranked them.
 
 const KIND_NAMES = new Map([
   ["status", "Failures"],

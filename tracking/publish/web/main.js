@@ -76,7 +76,7 @@ function chooseMachine(controls) {
 
 function noResults(controls) {
   const why =
-    DATA.damaged.length + DATA.strays.length ? "No result file could be used. " : "Nothing has been measured. ";
+    DATA.damaged.length + DATA.offBranch.length ? "No result file could be used. " : "Nothing has been measured. ";
   const how = ["Run ", el("code", "asv run HEAD~5..HEAD"), ", and then ", el("code", "asv publish"), "."];
   return [card("No results yet", "", empty(why, how)), damagedCard(controls), straysCard(controls)];
 }

@@ -100,7 +100,7 @@ function straysCard(controls) {
     ? "This clone is shallow: git fetch --unshallow brings their commits"
     : "Amending or rebasing a commit leaves its results behind";
   return (
-    DATA.strays.length > 0 &&
-    card(`Results of other commits (${DATA.strays.length})`, why, fileTable(controls, "strays", DATA.strays))
+    DATA.offBranch.length > 0 &&
+    card(`Results of other commits (${DATA.offBranch.length})`, why, fileTable(controls, "off-branch", DATA.offBranch))
   );
 }

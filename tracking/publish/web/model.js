@@ -1,4 +1,4 @@
-// The data that `data.py` wrote, linked up. A run is an index into one machine's measured commits, oldest first.
+// The data that `dashboard.py` wrote, linked up. A run is an index into one machine's measured commits, oldest first.
 
 const DATA = JSON.parse(byId("data").textContent);
 const COMMITS = DATA.commits.map(([hash, subject, date], index) => ({

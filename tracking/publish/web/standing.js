@@ -2,7 +2,7 @@
 // same rounds as that reference, so it does not matter that they come from different runs.
 
 const REFERENCE = "reference";
-const RIVALS = [...DATA.variants.filter((variant) => variant.peer).map((variant) => variant.name), REFERENCE];
+const PEER_NAMES = [...DATA.variants.filter((variant) => variant.peer).map((variant) => variant.name), REFERENCE];
 
 function standingView(machine, controls) {
   const timed = standingPoints(machine);
@@ -59,17 +59,17 @@ function ofDefaultVariants(points) {
   });
 }
 
-/** `speeds` maps a rival to `{speed, run, label}`. The reference stands under its own name if it does the same work. */
+/** `speeds` maps a peer to `{speed, run, label}`. The reference stands under its own name if it does the same work. */
 function standingRow(point) {
   const [speeds, ratio, { reference }] = [new Map(), point.value("ratio"), point.suite];
   if (ratio !== null) {
-    for (const name of RIVALS) {
+    for (const name of PEER_NAMES) {
       const peer = point.beside(name);
       if (peer?.value("ratio")) speeds.set(name, { speed: peer.value("ratio") / ratio, run: peer.latest });
     }
     const against = { speed: 1 / ratio, run: point.latest };
     if (point.case.plainerReference) speeds.set(REFERENCE, { ...against, label: `${reference.label}†` });
-    else if (RIVALS.includes(reference.peer)) speeds.set(reference.peer, against);
+    else if (PEER_NAMES.includes(reference.peer)) speeds.set(reference.peer, against);
     else speeds.set(REFERENCE, { ...against, label: reference.label });
     speeds.delete(point.variant.name);
   }
@@ -77,8 +77,8 @@ function standingRow(point) {
   return { point, speeds, share: rate && point.limit ? rate / point.limit.rate : null };
 }
 
-function rivalColumns(rows, cell, sort) {
-  return RIVALS.filter((name) => rows.some((row) => row.speeds.has(name))).map((name) => ({
+function peerColumns(rows, cell, sort) {
+  return PEER_NAMES.filter((name) => rows.some((row) => row.speeds.has(name))).map((name) => ({
     title:
       name === REFERENCE
         ? "vs reference"
@@ -92,23 +92,23 @@ function rivalColumns(rows, cell, sort) {
 
 function standingSummary(machine, controls, rows, pageSize) {
   const groups = [...grouped(rows, ({ point }) => `${point.suite.name} ${point.variant.name}`).values()];
-  const facing = (group, rival) => group.filter((row) => row.speeds.has(rival));
-  const mean = (group, rival) => {
-    const speeds = facing(group, rival).map((row) => row.speeds.get(rival).speed);
+  const facing = (group, peer) => group.filter((row) => row.speeds.has(peer));
+  const mean = (group, peer) => {
+    const speeds = facing(group, peer).map((row) => row.speeds.get(peer).speed);
     return speeds.length ? geometricMean(speeds) : null;
   };
-  const versus = (group, rival) => {
-    const own = facing(group, rival);
+  const versus = (group, peer) => {
+    const own = facing(group, peer);
     if (!own.length) return nothing("No case has both");
-    const [worst] = sortedBy(own, (row) => row.speeds.get(rival).speed, 1);
+    const [worst] = sortedBy(own, (row) => row.speeds.get(peer).speed, 1);
     const link = el(
       "a",
       { href: curveAddress(worst.point), title: worst.point.case.name },
-      `worst ${times(worst.speeds.get(rival).speed)}`,
+      `worst ${times(worst.speeds.get(peer).speed)}`,
     );
-    const isPlainer = rival === REFERENCE && own.some((row) => row.point.case.plainerReference);
+    const isPlainer = peer === REFERENCE && own.some((row) => row.point.case.plainerReference);
     return [
-      speedBadge(mean(group, rival)),
+      speedBadge(mean(group, peer)),
       isPlainer && "†",
       el("small", own.length > 1 ? [link, ` of ${own.length}`] : "1 case"),
     ];
@@ -127,7 +127,7 @@ function standingSummary(machine, controls, rows, pageSize) {
     { title: "Suite", cell: suiteLink },
     { title: "Variant", cell: ([{ point }]) => variantLabel(point.variant.name) },
     { title: "Cases", style: "number", cell: cases },
-    ...rivalColumns(rows, versus, mean),
+    ...peerColumns(rows, versus, mean),
     { title: "Best throughput", style: "number", cell: bestThroughput },
     { title: "Measured at", cell: measuredAt },
   ];
@@ -171,7 +171,7 @@ function standingTable(controls, rows) {
       cell: ({ point }) => variantLabel(point.variant.name),
       sort: ({ point }) => point.variant.name,
     },
-    ...rivalColumns(rows, speedCell, (row, rival) => row.speeds.get(rival)?.speed),
+    ...peerColumns(rows, speedCell, (row, peer) => row.speeds.get(peer)?.speed),
     { title: "Time", style: "number", cell: time, sort: ({ point }) => point.value(timeOf(point)) },
     figure("Throughput", "rate"),
     {
@@ -191,10 +191,10 @@ function standingTable(controls, rows) {
   return table(controls, "standing", columns, rows);
 }
 
-function speedCell({ point, speeds }, rival) {
+function speedCell({ point, speeds }, peer) {
   const { machine, suite } = point;
-  if (speeds.has(rival)) {
-    const { speed, run, label } = speeds.get(rival);
+  if (speeds.has(peer)) {
+    const { speed, run, label } = speeds.get(peer);
     return [
       speedBadge(speed),
       el("small", label ?? (run !== point.latest && ["peer at ", hashLabel(machine.commits[run])])),
@@ -202,8 +202,8 @@ function speedCell({ point, speeds }, rival) {
   }
   if (point.value("ratio") === null)
     return nothing("Without a ratio to a reference, times from different runs cannot be compared");
-  if (!suite.variants.includes(rival) || rival === point.variant.name) return nothing("Not a rival on this case");
-  const { status, reason } = whyNoneToday(machine, suite, point.case.name, rival);
+  if (!suite.variants.includes(peer) || peer === point.variant.name) return nothing("Not a peer on this case");
+  const { status, reason } = whyNoneToday(machine, suite, point.case.name, peer);
   return nothing(`${status}: ${reason}`);
 }
 
@@ -221,7 +221,7 @@ function plainerNote(rows) {
   return (
     isNeeded &&
     note(
-      "† The reference runs a plainer call than the case: in bf16, on a contiguous cache, or without a window or another option. It is a yardstick there, and no rival.",
+      "† The reference runs a plainer call than the case: in bf16, on a contiguous cache, or without a window or another option. It is a yardstick there, and no peer.",
     )
   );
 }
