@@ -10,6 +10,8 @@ import math
 import torch
 from torch import Tensor
 
+from attnkern.problem import Problem
+
 # A sink that leads the keys by this much has all the weight, whatever the rounding of the difference.
 _SURE_LEAD = 64
 
@@ -17,6 +19,21 @@ _SURE_LEAD = 64
 def has_weights(stats: Tensor) -> Tensor:
     """Whether a row's keys have any weight. A row of NaN has."""
     return (stats[..., 1] != 0) & (stats[..., 1] != math.inf)
+
+
+def may_have_empty_rows(problem: Problem) -> bool:
+    """Whether a query may see no key though its sequence has some."""
+    if problem.mods is not None or problem.right is None:
+        return problem.mods is not None
+    if problem.is_packed:
+        return problem.cu_seqlens_q is not problem.cu_seqlens_k
+    return problem.seq_q > problem.seq_k + problem.right
+
+
+def zero_empty_rows(q: Tensor, d_out: Tensor, stats: Tensor) -> tuple[Tensor, Tensor]:
+    """Copies. Such rows may hold anything, and a weight of 0 would not keep a NaN out of dK and dV."""
+    is_empty = (stats[..., 1] == 0).mT[..., None]
+    return torch.where(is_empty, 0, q), torch.where(is_empty, 0, d_out)
 
 
 def with_sinks(stats: Tensor, sinks: Tensor | None, unit: float) -> Tensor:

@@ -9,9 +9,21 @@ import torch
 from benchmarks.harness.oracles import gradient_oracle
 from tests.support.cases import assert_identical, each_variant
 from tests.support.grading import check, check_step, train_and_check
-from tests.support.training import EVERY_TERM, MAIN, MAIN_AND_FLEX, UNCOMPILED, Step, each_of, forward, train
+from tests.support.training import (
+    EVERY_SWITCH,
+    EVERY_TERM,
+    MAIN,
+    MAIN_AND_FLEX,
+    UNCOMPILED,
+    Packed,
+    Step,
+    each_of,
+    forward,
+    train,
+)
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+WIDE_HEADS = [(96, 96), (128, 128), (192, 128), (256, 256)]
 
 
 def _fill(call, q, k):
@@ -183,3 +195,21 @@ def test_a_huge_delta_does_not_overflow_in_the_keys_past_the_end(variant, case):
     call = case.call()
     call.q.zero_(), call.v.fill_(256), call.d_out.fill_(8192)
     assert train(variant, call).dq.isfinite().all()
+
+
+@pytest.mark.parametrize("garbage", [math.nan, math.inf])
+@each_of(
+    ([Step(70, 70, deterministic=True), Step(150, 40, causal=True, deterministic=True)], MAIN_AND_FLEX),
+    ([Packed((150, 9), (40, 9), causal=True, deterministic=True)], MAIN_AND_FLEX),
+    ([Step(150, 40, causal=True, **EVERY_SWITCH)], MAIN),
+    ([Step(150, 40, causal=True, deterministic=True, dim=a, dim_v=b) for a, b in WIDE_HEADS], ("hopper",)),
+)
+def test_garbage_in_a_row_that_sees_no_key_reaches_no_gradient(variant, case, garbage):
+    call, rows = case.call(), [3, 4, 65, 69]
+    if not case.causal:
+        is_seen = torch.ones(case.seq_q, 1, dtype=torch.bool, device=call.q.device)
+        is_seen[rows] = False
+        call = call.with_options(bias=is_seen)
+    clean = train_and_check(variant, call)
+    call.q[..., rows, :, :], call.d_out[..., rows, :, :] = garbage, garbage
+    assert_identical(train(variant, call), clean)

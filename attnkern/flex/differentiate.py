@@ -3,6 +3,7 @@
 Autograd would reach that operator only from a forward pass of its own. Called directly, it starts from an Outcome.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,7 +32,8 @@ def differentiate(operands: Operands, backward: BackwardOperands, kernel_options
     stats = torch.stack((backward.row_max, backward.row_sum), -1)
     is_weighted = has_weights(stats)
     # The operator's lse is in base 2. Logits of -inf may empty a row in full blocks, where nothing would stop a NaN.
-    lse, d_lse = backward.row_sum.log2(), None if backward.d_lse is None else backward.d_lse.where(is_weighted, 0) * LN2
+    lse = backward.row_sum.log2().where(is_weighted, math.inf)
+    d_lse = None if backward.d_lse is None else backward.d_lse.where(is_weighted, 0) * LN2
     # It only sums `out * d_out`, and would round that sum to the dtype of the two. Compiled, the cast copies nothing.
     out = backward.out.float()
     d_q, d_k, d_v, *d_views = _call_operator(

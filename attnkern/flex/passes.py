@@ -56,6 +56,9 @@ def _with_stats(attend: Attend, operands: Operands) -> FlexResult:
 
 def backward(differentiate: Differentiate, problem: Problem, outcome: Outcome) -> Gradients:
     with isolated(problem.q.device):
+        if stats.may_have_empty_rows(problem):
+            q, d_out = stats.zero_empty_rows(problem.q, outcome.d_out, outcome.stats)
+            problem, outcome = problem._replace(q=q), outcome._replace(d_out=d_out)
         if problem.is_packed:
             gradients = packed.backward(differentiate, problem, outcome)
         else:

@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 
 from attnkern.problem import Gradients, Outcome, Problem
+from attnkern.replay import as_one_step
+from attnkern.stats import may_have_empty_rows, zero_empty_rows
 from attnkern.triton import gradients, tma, tuning
 from attnkern.triton.card import Card
 from attnkern.triton.dealing import SIZE_PARAMETERS, Order, deal_key_tiles, deal_tiles
@@ -190,8 +192,11 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persi
     key_lists = listed_mods(problem, card, key_deal, for_keys.rows, for_keys.keys, of_keys=True)
     targets = gradients.Targets.of(problem, splits, use_tma=use_tma)
     terms, delta = tuple(problem.new_lse() for _ in range(3)), None if problem.sinks is None else problem.new_lse()
+    q, d_out = problem.q, outcome.d_out
+    if may_have_empty_rows(problem):
+        q, d_out = as_one_step(zero_empty_rows, q, d_out, outcome.stats)
+    inputs = (q, problem.k, problem.v, d_out)
     # Whatever needs a copy is copied once, for both kernels.
-    inputs = (problem.q, problem.k, problem.v, outcome.d_out)
     q, k, v, d_out = map(tma.readable, inputs) if use_tma else inputs
     source = partial(source_of, use_tma=use_tma, is_packed=problem.is_packed)
 

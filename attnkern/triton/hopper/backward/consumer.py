@@ -21,6 +21,7 @@ from attnkern.triton.hopper.backward.shares import own_columns, own_key, own_key
 from attnkern.triton.hopper.backward.work import KeyTile, Work, entries_of, locate
 from attnkern.triton.hopper.backward.workspace import CONSUMERS
 from attnkern.triton.hopper.barriers import give_turn, take_turn
+from attnkern.triton.hopper.hints import meet
 from attnkern.triton.hopper.products import (
     WARPGROUP_ROWS,
     finish_values,
@@ -30,7 +31,10 @@ from attnkern.triton.hopper.products import (
     start_values,
     zeros,
 )
-from attnkern.triton.hopper.ring import release, slot_of, tile_of, wait
+from attnkern.triton.hopper.ring import in_every_thread, release, slot_of, tile_of, wait
+
+# At a time, which is what the registers beside dK and dV can hold.
+_ZEROED_ROWS = gl.constexpr(32)
 
 
 @gluon.jit
@@ -83,6 +87,8 @@ def _differentiate(
 ) -> tuple[gl.tensor, gl.tensor]:
     """The first turn: K Qᵀ and V dOᵀ. Returns the weights and the gradient of the scores, in 16 bits."""
     wait(work.q, ticket)
+    if len(work.terms) > 3:
+        _zero_empty_rows(work, ticket)
     take_turn(INDEX)
     products = start_scores(own_keys(work, tile_of(work.k, ticket), INDEX), tile_of(work.q, ticket))
     if not work.in_series:
@@ -94,7 +100,7 @@ def _differentiate(
     across = gl.arange(0, work.rows, by_query)
     # The shift adds 0. It keeps what follows from the key inside the loop, where it takes no registers for long.
     key = own_key(work, tile, INDEX) + (ticket >> 31)
-    anchor, offset, delta = [buffer.index(slot_of(buffer, ticket)) for buffer in work.terms]
+    anchor, offset, delta = [buffer.index(slot_of(buffer, ticket)) for buffer in work.terms[:3]]
     products = warpgroup_mma_wait(0 if work.in_series else len(work.v.buffers), deps=[products])
     # A key past the end is zero, and adds nothing to dQ unless its gradient overflows.
     MASKS_ROWS: gl.constexpr = work.k.descriptors[0].dtype.is_fp16()
@@ -133,6 +139,26 @@ def _differentiate(
     )
     d_scores = narrow(d_scores, work.k.descriptors[0])
     return weights if work.in_series and IS_CROWDED else narrow(weights, work.k.descriptors[0]), d_scores
+
+
+@gluon.jit
+def _zero_empty_rows(work: Work, ticket: gl.tensor) -> None:
+    """Their Q and dO may hold anything, and a weight of 0 would not keep a NaN out of dK and dV.
+
+    Both consumers write the same values, so neither waits for the other.
+    """
+    slot = slot_of(work.terms[0], ticket)
+    if work.terms[3].index(slot).slice(0, 1).load(in_every_thread(4)).item() != 0:
+        wait(work.d_out, ticket)
+        parts = tile_of(work.q, ticket) + tile_of(work.d_out, ticket)
+        layout: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0])
+        for row in gl.static_range(0, work.rows, _ZEROED_ROWS):
+            offset = work.terms[1].index(slot).slice(row, _ZEROED_ROWS).load(gl.SliceLayout(1, layout))
+            for part in gl.static_range(len(parts)):
+                rows = parts[part].slice(row, _ZEROED_ROWS)
+                rows.store(gl.where(offset[:, None] == float("-inf"), 0.0, rows.load(layout)))
+        fence_async_shared()
+        meet()
 
 
 @gluon.jit

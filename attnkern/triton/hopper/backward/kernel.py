@@ -23,7 +23,6 @@ from attnkern.triton.hopper.backward.workspace import (
     PIECE_ROWS,
     PLACE_PARAMETERS,
     SIDE,
-    TERMS,
 )
 from attnkern.triton.hopper.barriers import D_OUT_FREE, Q_FREE, TILE_K_FREE, TILE_V_FREE, WARP, WARPGROUP
 from attnkern.triton.hopper.descriptors import parts
@@ -73,6 +72,7 @@ def hopper_backward(
     ROWS: gl.constexpr,
     KEYS: gl.constexpr,
     SUMS: gl.constexpr,
+    TERMS: gl.constexpr,
     D_OUT_STAGES: gl.constexpr,
     IN_SERIES: gl.constexpr,
 ) -> None:

@@ -6,12 +6,13 @@ from functools import partial
 import torch
 
 from attnkern.problem import Gradients, Outcome, Problem
+from attnkern.stats import may_have_empty_rows
 from attnkern.triton import gradients, tma, tuning
 from attnkern.triton.card import Card
 from attnkern.triton.dealing import SCHEDULE_PARAMETERS, Deal, deal_key_tiles, deal_tiles, is_uneven
 from attnkern.triton.hopper.backward import splitting, workspace
 from attnkern.triton.hopper.backward.kernel import hopper_backward
-from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS, TERMS
+from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS
 from attnkern.triton.hopper.descriptors import descriptors, unswizzled
 from attnkern.triton.launch import (
     Launch,
@@ -50,8 +51,9 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     bytes_per_head = group * blocks_per_head * sums * torch.float32.itemsize
     rounds = workspace.rounds(key_deal, bytes_per_head, card.multiprocessors)
     blocks = rounds[0].heads * group * blocks_per_head
+    term_count = 4 if may_have_empty_rows(problem) else 3
     new = partial(problem.q.new_empty, dtype=torch.float32)
-    terms, dq_sum = new(blocks * TERMS.value * rows), new((blocks * sums // PIECE_COLUMNS.value, PIECE_COLUMNS.value))
+    terms, dq_sum = new(blocks * term_count * rows), new((blocks * sums // PIECE_COLUMNS.value, PIECE_COLUMNS.value))
     turns = new(blocks * CONSUMERS.value, dtype=torch.int32) if problem.deterministic else None
     claimed = new(1, dtype=torch.int32)
     delta = None if problem.sinks is None else problem.new_lse()
@@ -76,6 +78,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "terms": terms,
         "turns": turns,
         "claimed": claimed,
+        "TERMS": term_count,
     }
     widths, widths_v = column_parts(settings.columns), column_parts(settings.columns_v)
     main = {
@@ -89,6 +92,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "dq_sum": unswizzled(dq_sum, [math.gcd(sums, PIECE.value) // PIECE_COLUMNS.value, PIECE_COLUMNS.value]),
         "turns": turns,
         "claimed": claimed,
+        "TERMS": term_count,
         "blocks_per_head": blocks_per_head,
         "factors": factors,
         "scoring": scoring_of(problem),

@@ -1,9 +1,9 @@
 """The float32 memory in which dQ is summed, with the kernels that run before and after the main one.
 
 It is laid out in blocks of one head's ROWS queries, so that TMA moves a block without bounds. A block has its terms
-(each row's anchor, offset and delta), a deterministic turn for each consumer, and its dQ in pieces of 64 x 64, of
-which the last may be half as wide. The numbers of a piece lie in the order in which a warpgroup holds them, which
-spares shared memory bank conflicts.
+(each row's anchor, offset and delta, and where rows may be empty whether any is), a deterministic turn for each
+consumer, and its dQ in pieces of 64 x 64, of which the last may be half as wide. The numbers of a piece lie in the
+order in which a warpgroup holds them, which spares shared memory bank conflicts.
 
 The main kernel and the last start while the one before them is ending. `gdc_wait` returns once that has ended.
 
@@ -26,7 +26,6 @@ from attnkern.triton.device.tiles import Pointers, load_tile, store_tile
 
 CONSUMERS = tl.constexpr(2)
 SIDE = tl.constexpr(64)
-TERMS = tl.constexpr(3)
 PIECE = tl.constexpr(64 * 64)
 # A whole piece as TMA sees it, whose rows are at most 256 long.
 PIECE_ROWS, PIECE_COLUMNS = tl.constexpr(16), tl.constexpr(256)
@@ -114,6 +113,7 @@ def prepare_workspace(
     directory: "tl.tensor | None",
     ROWS: tl.constexpr,
     SUMS: tl.constexpr,  # of a block
+    TERMS: tl.constexpr,
 ) -> None:
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
     gdc_launch_dependents()
@@ -126,8 +126,11 @@ def prepare_workspace(
         own = load_row_terms(stats, index, inside, factors)
         row_delta, for_sink = delta_of(outputs, d_outputs, own, factors, d_lse, index, inside, tile)
         block = (first_block(schedule, sequence, head, 1, first_head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)
+        has_empty_rows = tl.max((inside & (own.offset == float("-inf"))).to(tl.int32)).to(tl.float32)
         for term in tl.static_range(TERMS):
-            tl.store(terms + (block * TERMS + term) * ROWS + down, (own.anchor, own.offset, row_delta)[term])
+            tl.store(
+                terms + (block * TERMS + term) * ROWS + down, (own.anchor, own.offset, row_delta, has_empty_rows)[term]
+            )
         for first in tl.static_range(0, SUMS, PIECE):
             tl.store(dq_sum + block * SUMS + first + tl.arange(0, min(PIECE, SUMS - first)), 0.0)
         if turns is not None:
