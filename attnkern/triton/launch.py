@@ -35,6 +35,8 @@ class Launch(NamedTuple):
     then: Callable[[], None] | None = None  # called once it is launched
 
     def run(self) -> None:
+        if not (INTERPRETED or direct.this_thread.has_context):
+            direct.bind_context()
         if replay.is_recording():
             replay.as_one_step(self._launcher(), *(self.arguments[name] for name in self.kernel.arg_names))
         else:
