@@ -72,6 +72,10 @@ def is_under_make_fx() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
 
 
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or is_under_make_fx()
+
+
 def is_under_fake_mode() -> bool:
     return torch._guards.detect_fake_mode() is not None
 
@@ -109,6 +113,29 @@ def is_making_a_graph(device: torch.device) -> bool:
 def allocator_for(device: torch.device) -> Callable[..., Tensor]:
     """`(shape, strides, dtype)` to a tensor, as Inductor's code allocates: without the dispatcher, in half the time."""
     return getattr(_C._dynamo.guards, f"_empty_strided_{device.type}")
+
+
+def pin_random_value(draw: Callable[[int], Tensor]) -> Tensor:
+    """`~draw(site)`, marked so that a compiled backward pass gets the same value. `draw` is an op tagged random.
+
+    Under a memory budget the partitioner recomputes whatever it likes. It is told to save the result, and where it
+    saves nothing at all, to treat the draw as it does one in a checkpoint: it then restores the generator's state.
+    """
+    if (mode := _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY)) is None:
+        return ~draw(0)
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    def mark_last_node(policy: CheckpointPolicy) -> None:
+        meta = next(iter(reversed(mode.tracer.graph.nodes))).meta
+        meta["recompute"] = policy
+        meta.setdefault("ac_graph_id", 0)
+
+    # Two draws with equal arguments would be merged.
+    drawn = draw(len(mode.tracer.graph.nodes))
+    mark_last_node(CheckpointPolicy.PREFER_RECOMPUTE)
+    value = ~drawn
+    mark_last_node(CheckpointPolicy.MUST_SAVE)
+    return value
 
 
 def version_of(tensor: Tensor) -> int:

@@ -11,9 +11,9 @@ FIRST_MULTIPLIER, SECOND_MULTIPLIER = 0x21F0AAAD, 0x735A2D97
 KEY_STEP = 0x9E3779B9 - 2**32
 
 
-def draw_seed(device: torch.device) -> Tensor:
-    """From the device's generator, so that it follows `torch.manual_seed`, checkpointing and graph replays."""
-    return torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=device)
+def draw_seed(like: Tensor) -> Tensor:
+    """From its device's generator, so that it follows `torch.manual_seed`, checkpointing and graph replays."""
+    return torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=like.device)
 
 
 def threshold(p: float) -> int:

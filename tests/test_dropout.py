@@ -1,10 +1,14 @@
 """Dropout, with the mask read from the output: it is random, follows the seed, and is the same in both passes."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+import attnkern
+from attnkern.compat.sdpa import scaled_dot_product_attention
 from tests.support.cases import assert_identical, each_variant
 from tests.support.grading import check, check_step, read_mask
 from tests.support.machine import ON_GPU
@@ -147,3 +151,52 @@ def test_packed_sequences_have_unrelated_masks():
     mask = 2 * keep.double().unflatten(1, (8, 128)) - 1
     _assert_mean_is_zero(mask)
     _assert_mean_is_zero(mask * mask.roll(1, 1))
+
+
+def _checkpointed(function, **options):
+    return lambda *tensors: checkpoint(function, *tensors, use_reentrant=False, **options)
+
+
+def _recomputing_all(function):
+    policy = lambda *arguments, **keywords: CheckpointPolicy.MUST_RECOMPUTE  # noqa: E731
+    return _checkpointed(function, context_fn=partial(create_selective_checkpoint_contexts, policy))
+
+
+def _through_sdpa(q, k, v, dropout_p):
+    return scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), dropout_p=dropout_p).transpose(1, 2)
+
+
+def _with_a_mod(q, k, v, dropout_p):
+    return attnkern.attention(q, k, v, dropout_p=dropout_p, mask_mod=lambda b, h, i, j: j <= i + 40)
+
+
+@pytest.mark.parametrize(
+    ("budget", "attend", "wrap", "backend"),
+    [
+        *((budget, attnkern.attention, None, "inductor") for budget in (0.0, 0.5, 1.0)),
+        *((budget, _through_sdpa, None, "aot_eager_decomp_partition") for budget in (0.0, 0.01, 0.5)),
+        *((budget, _with_a_mod, None, "aot_eager_decomp_partition") for budget in (0.0, 0.5)),
+        *((budget, attnkern.attention, _checkpointed, "aot_eager_decomp_partition") for budget in (0.0, 0.5, 1.0)),
+        (1.0, attnkern.attention, _recomputing_all, "aot_eager_decomp_partition"),
+        (1.0, attnkern.attention, _checkpointed, "aot_eager"),
+        (1.0, attnkern.attention, _recomputing_all, None),
+    ],
+)
+def test_both_passes_drop_the_same_weights_whatever_is_recomputed(budget, attend, wrap, backend):
+    q, k, _, _ = Step(64, 64, heads=1, dtype=torch.float32).inputs()
+    identities = [torch.eye(64, device=q.device)[None, :, None].requires_grad_() for _ in range(2)]
+
+    def two_layers(q, k, v, other_v):
+        return attend(q.sin(), k.cos(), v * 1, dropout_p=0.5), attend(q.sin(), k.cos(), other_v * 1, dropout_p=0.5)
+
+    torch.compiler.reset()
+    model = two_layers if wrap is None else wrap(two_layers)
+    model = model if backend is None else torch.compile(model, fullgraph=True, backend=backend)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        steps = [model(q, k, *identities) for _ in range(2)]
+        for outs in steps:
+            d_outs = [torch.randn_like(out) for out in outs]
+            # With an identity for v, the output is the weights that were kept.
+            for out, d_out, d_v in zip(outs, d_outs, torch.autograd.grad(outs, identities, d_outs), strict=True):
+                torch.testing.assert_close(d_v[0, :, 0], out[0, :, 0].T @ d_out[0, :, 0], rtol=1e-4, atol=1e-5)
+    assert len({tuple((out == 0).flatten().tolist()) for outs in steps for out in outs}) == 4

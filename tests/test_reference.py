@@ -93,14 +93,14 @@ def _plain(q, k, v, *, first_sequence=0, seed=None, dropout_p=0.0, **options):
     logits = torch.cat([scores.masked_fill(hidden, -math.inf), sinks[:, None, None].expand(*key.shape[:3], 1)], 3)
     weights, lse = logits.softmax(3)[..., :-1], logits.logsumexp(3)
     if dropout_p:
-        seed = dropout.draw_seed(q.device) if seed is None else seed
+        seed = dropout.draw_seed(q) if seed is None else seed
         weights = weights * dropout.kept(seed, dropout_p, batch + first_sequence, head, query, key) / (1 - dropout_p)
     return torch.einsum("bhij,bjhd->bihd", weights, v), lse.masked_fill(lse == -1e4, -math.inf).float()
 
 
 def _plain_packed(q, k, v, alibi_slopes=None, **options):
     out, lse = (x[0].clone() for x in _plain(q[None], k[None, :0], v[None, :0], sinks=options.get("sinks")))
-    seed = dropout.draw_seed(q.device)
+    seed = dropout.draw_seed(q)
     for index, sides in enumerate(zip(itertools.pairwise(OFFSETS_Q), itertools.pairwise(OFFSETS_K), strict=True)):
         rows, keys = (slice(*side) for side in sides)
         slopes = None if alibi_slopes is None else alibi_slopes[index]

@@ -29,14 +29,14 @@ def _in_a_new_thread(function, *arguments):
 def test_a_new_thread_repeats_a_call(variant, run, earlier_calls):
     call = STEP.call()
     # Their results are freed, so the thread's allocations come from PyTorch's cache and never reach CUDA.
-    expected = [run(variant, call) for _ in range(earlier_calls + 1)][0]
+    expected = [run(variant, call) for _ in range(earlier_calls + 1)].pop()
     assert_identical(_in_a_new_thread(run, variant, call), expected)
 
 
 @each_variant([Cached(200, (700, 300), dim=128), Cached(1, (700, 300), dim=128)], ["hopper", "split_kv"])
 def test_a_new_thread_serves_from_a_cache(variant, case):
     call = case.call()
-    expected = [attend(variant, call) for _ in range(2)][0]
+    expected = [attend(variant, call) for _ in range(2)].pop()
     assert_identical(_in_a_new_thread(attend, variant, call), expected)
 
 

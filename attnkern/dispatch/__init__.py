@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from attnkern import dropout, replay
+from attnkern import _torch, dropout, replay
 from attnkern.backend import Backend, Unsupported
 from attnkern.dispatch import backends
 from attnkern.dispatch.backends import BACKENDS
@@ -67,7 +67,9 @@ def execute(problem: Problem, variant: str | None, new: NewTokens | None = None)
     if new is not None:
         (_append_op if torch.compiler.is_compiling() else _append_replayed)(backend.name, *new, *problem[:-1])
     if problem.dropout_p:
-        problem = problem._replace(dropout_seed=dropout.draw_seed(problem.q.device))
+        # The op gets a tensor of its own to name the device: the partitioner would keep q, or compute it again.
+        seed = _pinned_seed_op(problem.q.new_empty(0)) if _torch.is_traced() else dropout.draw_seed(problem.q)
+        problem = problem._replace(dropout_seed=seed)
     out, lse, _ = attend(problem, backend, is_named=variant is not None)
     if problem.is_packed:
         # Unlike indexing, squeeze has a backward pass that copies nothing.
@@ -158,3 +160,18 @@ _OPS = {name: _register(backend) for name, backend in BACKENDS.items()}
 _APPEND_TYPES = {"variant": str, "k_new": Tensor, "v_new": Tensor, **PROBLEM_TYPES, "return": None}
 _append_op = define("append", _APPEND_TYPES, replay.replayed(_append), _pin_offsets, mutates=("k", "v"))
 _append_replayed = replay.replayed(_append, in_place_of=_append_op)
+_draw_op = define(
+    "draw_seed",
+    {"like": Tensor, "site": int, "return": Tensor},
+    lambda like, site: ~dropout.draw_seed(like),
+    lambda like, site: like.new_empty(2, dtype=torch.int32),
+    tags=(torch.Tag.nondeterministic_seeded,),
+)
+# The seed that an eager call would draw, and the same in both passes of a compiled one.
+_pinned_seed_op = define(
+    "dropout_seed",
+    {"like": Tensor, "return": Tensor},
+    lambda like: _torch.pin_random_value(partial(_draw_op, like)),
+    None,
+    tags=(torch.Tag.nondeterministic_seeded,),
+)

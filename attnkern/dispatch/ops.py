@@ -50,12 +50,15 @@ def define(
     name: str,
     types: Types,
     run: Callable[..., Any],
-    fake: Callable[..., Any],
+    fake: Callable[..., Any] | None,
     *,
     mutates: Sequence[str] = (),
     tags: Sequence[torch.Tag] = (),
 ) -> Any:
-    """Registers `torch.ops.attnkern.<name>`, with a schema inferred from annotations of its arguments and "return"."""
+    """Registers `torch.ops.attnkern.<name>`, with a schema inferred from annotations of its arguments and "return".
+
+    Without a `fake`, it is a composite: Dynamo and torch.export see the op, and later tracers what `run` does.
+    """
 
     def prototype() -> None: ...
 
@@ -65,8 +68,9 @@ def define(
     ]
     prototype.__signature__ = inspect.Signature(parameters, return_annotation=types["return"])  # type: ignore[attr-defined]
     _library.define(torch.library.infer_schema(prototype, op_name=name, mutates_args=mutates), tags=tuple(tags))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"attnkern::{name}", fake, lib=_library)
+    _library.impl(name, run, "CompositeImplicitAutograd" if fake is None else "CompositeExplicitAutograd")
+    if fake is not None:
+        torch.library.register_fake(f"attnkern::{name}", fake, lib=_library)
     return getattr(torch.ops.attnkern, name).default
 
 
