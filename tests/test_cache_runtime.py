@@ -232,7 +232,7 @@ def test_append_and_forward_ops_pass_opcheck(variant, case):
     require_call(variant, call)
     with _OpsOfThePackage() as ops:
         attend(variant, call)
-    assert [op.name().rpartition("_")[2] for op, _ in ops.calls] == ["append", "forward"]
+    assert [op.name() for op, _ in ops.calls] == ["attnkern::append", f"attnkern::{variant}_forward"]
     for op, arguments in ops.calls:
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 

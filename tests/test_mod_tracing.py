@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
 from attnkern.mods.derivative import load_gradients, with_slope
 from attnkern.mods.evaluate import evaluate, inside
 from attnkern.mods.program import ON_FLOATS, ON_INTEGERS, OPS, Program
-from attnkern.mods.traced import Request
+from attnkern.mods.traced import UserMods
 from attnkern.mods.tracing import trace
 
 _random = torch.Generator().manual_seed(0)
@@ -36,7 +36,7 @@ def _pairs(dtype):
 
 
 def _traced(mask_mod=None, score_mod=None, dtype=torch.float32):
-    return trace(Request(None, mask_mod, score_mod, None), torch.empty(0, dtype=dtype))
+    return trace(UserMods(None, mask_mod, score_mod, None), torch.empty(0, dtype=dtype))
 
 
 def _as_flex_runs_it(mod, *inputs):

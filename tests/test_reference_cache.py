@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import attnkern
-from attnkern import reference
+from attnkern.dispatch.backends import BACKENDS
 from attnkern.reference import append, batching, forward, parts, tile
 from attnkern.validation import validate_cached
 from benchmarks.harness.oracles import oracle
@@ -197,7 +197,7 @@ def _measure(*tensors, **options):
     problem, _, new = validate_cached(*tensors, **options)
     with _Meter() as meter:
         append.append(problem, new)
-        reference._forward(problem)
+        BACKENDS["torch"].forward(problem)
     return meter
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import attnkern
-from attnkern.distributed import agreement, ops, ring_attention
+from attnkern.distributed import agreement, passes, ring_attention
 from attnkern.distributed.ring import Ring
 from tests.support.ranks import SECONDS
 from tests.support.ring import CAUSAL, PLAIN, attend, own_shard, train
@@ -55,7 +55,7 @@ def _comparisons_without_a_cpu_backend(group):
     agreement._checked_groups.clear()
     for switch in ("0", "0", "1"):
         with (
-            mock.patch.object(ops, "Ring", _RingWithoutCpuBackend),
+            mock.patch.object(passes, "Ring", _RingWithoutCpuBackend),
             mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
             mock.patch.dict(os.environ, ATTNKERN_CHECK=switch),
         ):

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from attnkern.distributed import block
+from attnkern.distributed.passes import _Rank
 from attnkern.distributed.ring import KEYS_TAG
 from benchmarks.harness.oracles import oracle
 from tests.support.ranks import SECONDS
@@ -29,8 +29,8 @@ class _Log:
 
     @contextlib.contextmanager
     def watching(self):
-        work = {name: self._logged(name, getattr(block, name)) for name in ("attend", "differentiate")}
-        with mock.patch.multiple(block, **work), mock.patch.object(dist, "batch_isend_irecv", self._transfer):
+        work = {name: self._logged(name, getattr(_Rank, name)) for name in ("attend", "differentiate")}
+        with mock.patch.multiple(_Rank, **work), mock.patch.object(dist, "batch_isend_irecv", self._transfer):
             yield
 
     def _logged(self, name, function):

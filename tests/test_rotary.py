@@ -31,7 +31,7 @@ def test_result_is_rounded_once_and_a_position_outside_the_tables_gives_nan(modu
 def _compiled_name():
     x, table = torch.empty(2, 1, 8, 128, dtype=torch.bfloat16), torch.empty(9, 32)
     launch = kernel.launch_of(x, x, table, table, torch.zeros(2, dtype=torch.int32), 1, False)
-    with offline._driver_for((9, 0)):
+    with offline.active_driver(offline._AbsentDriver((9, 0))):
         return launch.compile().name
 
 

@@ -109,7 +109,7 @@ class FlashCached(Cached):
         return self.seq_q if self.is_packed else (self.seq_q,) * len(self.seq_k)
 
     def _shuffled(self, call, table_name):
-        """Request `b` moves to row `2 * (batch - b) - 1`."""
+        """UserMods `b` moves to row `2 * (batch - b) - 1`."""
         index = torch.arange(2 * len(self.seq_k) - 1, 0, -2, dtype=torch.int32, device=DEVICE)
         moved = {"cache_batch_idx": index}
         for ours, theirs in (

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attnkern.mods.traced import Request
+from attnkern.mods.traced import UserMods
 from attnkern.mods.tracing import trace
 from tests.compat.huggingface_models import (
     CACHE,
@@ -73,7 +73,7 @@ def test_later_steps_bring_no_new_mod(cache, calls):
     def programs(steps):
         calls.clear()
         decoded(build("llama4"), cache, steps, padding("holes"))
-        requests = [(Request(options["bias"], options["mask_mod"], None, None), q) for (q, *_), options in calls]
+        requests = [(UserMods(options["bias"], options["mask_mod"], None, None), q) for (q, *_), options in calls]
         return {trace(*request).mask.text for request in requests}
 
     assert programs((4, 3, 1, 2, 1, 1, 5, 2, 1)) == programs((5, 2, 1))

@@ -69,16 +69,20 @@ def guarded_results(filler=math.nan):
     buffers = []
 
     def guard(like):
+        if like is None:
+            return None
         buffers.append(like.new_full((_MARGIN + like.numel() + _MARGIN,), filler))
         return buffers[-1][_MARGIN:-_MARGIN].view_as(like)
 
-    new_out, new_lse, new_gradients = Problem.new_out, Problem.new_lse, Problem.new_gradients
+    new_out, new_lse, new_stats = Problem.new_out, Problem.new_lse, Problem.new_stats
+    new_gradients = Problem.new_gradients
     with (
         unreplayed(),
         mock.patch.multiple(
             Problem,
             new_out=lambda problem: guard(new_out(problem)),
             new_lse=lambda problem: guard(new_lse(problem)),
+            new_stats=lambda problem: guard(new_stats(problem)),
             new_gradients=lambda problem: Gradients(*map(guard, new_gradients(problem)[:4])),
         ),
     ):
