@@ -300,3 +300,54 @@ def test_the_ops_pass_opcheck():
     leaves = tuple(x.detach().requires_grad_() for x in problem.mods.tensors)
     arguments = arguments_of(problem._replace(mods=problem.mods._replace(tensors=leaves)))
     assert set(torch.library.opcheck(torch.ops.attnkern.torch_mods_forward, arguments).values()) == {"SUCCESS"}
+
+
+class _Scaled(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(score, backward_gain):
+        return score * 1
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.gain = inputs[1]
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.gain, None
+
+
+UNTRACEABLE = {
+    "a number": lambda score, gain: _Scaled.apply(score, 1.0) * gain[0],
+    "a tensor": lambda score, gain: _Scaled.apply(score, 1.0) * gain[1],
+    "a list": lambda score, gain: _Scaled.apply(score, 1.0) * torch.tensor([gain[0], 0.0]).sum(),
+    "a number in its derivative": lambda score, gain: _Scaled.apply(score, gain[0]),
+}
+
+
+@pytest.mark.parametrize("kind", UNTRACEABLE)
+def test_a_mod_that_is_called_again_with_later_values_raises(kind):
+    q, k, v = _qkv()
+    q.requires_grad_()
+    outs, gain = [], None
+    for number in (1.0, 3.0):
+        gain = number, torch.tensor(number)
+        outs.append(attention(q, k, v, score_mod=lambda score, b, h, i, j: UNTRACEABLE[kind](score, gain)))  # noqa: B023
+    with pytest.raises(RuntimeError, match="score_mod has changed since the forward pass"):
+        torch.autograd.grad(outs[0].square().sum(), q)
+    (found,) = torch.autograd.grad(outs[1].square().sum(), q)
+    same = (lambda s: s + 2 * (s - s.detach())) if "derivative" in kind else (lambda s: s * 3)
+    expected = attention(q, k, v, score_mod=lambda score, b, h, i, j: same(score), variant="torch")
+    torch.testing.assert_close(found, torch.autograd.grad(expected.square().sum(), q)[0])
+
+
+def test_a_checkpoint_and_autocast_do_not_look_like_a_change_of_mod():
+    q, k, v = _qkv()
+
+    def attend(q):
+        return attention(q, k, v, score_mod=lambda score, b, h, i, j: _Scaled.apply(score.tanh(), 2.0))
+
+    with torch.autocast(q.device.type):
+        out = torch.utils.checkpoint.checkpoint(attend, q.requires_grad_(), use_reentrant=False)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), q), torch.autograd.grad(attend(q).sum(), q))

@@ -1,5 +1,6 @@
 """Runs a mod that has no Program, under vmap, as FlexAttention does."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from attnkern._torch import is_mapped, pytree
+from attnkern._torch import TorchDispatchMode, is_mapped, pytree
 from attnkern.mods.modes import InsideMod
 
 
@@ -54,3 +55,51 @@ class Watch(TorchFunctionMode):
         if not is_mapped(tensor) and id(tensor) not in self._made:
             self.read[id(tensor)] = tensor
         return self._stand_ins.get(id(tensor), tensor)
+
+
+class _Log(TorchDispatchMode):
+    """Writes down each operation with its numbers, and where the tensors lie that come from outside."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.entries: list[str] = []
+        self._made = {id(tensor): tensor for tensor in inputs}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A tensor that the mod builds from a list is a new one each time.
+        is_literal = func is torch.ops.aten.lift_fresh.default
+        given = args[0].tolist() if is_literal else pytree.tree_map_only(Tensor, self._place, (args, kwargs))
+        result = func(*args, **kwargs or {})
+        self._made.update((id(x), x) for x in pytree.tree_leaves(result) if isinstance(x, Tensor))
+        if func is not torch.ops.aten.detach.default:
+            self.entries.append(f"{func}{given}")
+        return result
+
+    def _place(self, tensor: Tensor) -> Any:
+        return None if id(tensor) in self._made else (tensor.data_ptr(), tensor.shape)
+
+
+def change_detector(name: str, mod: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[[], None]:
+    """For a mod that could not be frozen. The result raises unless the mod, and its derivative, still do the same."""
+
+    def log() -> list[str]:
+        own = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs]
+        # Hooks such as a checkpoint's must not count what this saves.
+        unhooked = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor)
+        with torch.enable_grad(), torch.autocast(own[0].device.type, enabled=False), unhooked, _Log(own) as logged:
+            result = mapped(mod, *own)
+            if result.requires_grad and own[0].requires_grad:
+                with contextlib.suppress(NotImplementedError):
+                    torch.autograd.grad(result.sum(), own[0], allow_unused=True)
+        return logged.entries
+
+    before = log()
+
+    def check() -> None:
+        if log() != before:
+            raise RuntimeError(
+                f"{name} has changed since the forward pass, and the backward pass must call it again because it "
+                "cannot be traced. Bind what it reads when you make it, as with functools.partial"
+            )
+
+    return check

@@ -29,6 +29,7 @@ class Opaque(NamedTuple):
     score_mod: ScoreMod | None
     learned: tuple[Tensor, ...]  # what score_mod reads that requires grad
     read: tuple[Tensor, ...]  # all that either reads
+    checks: tuple[Callable[[], None], ...] = ()  # raise if a mod that could not be frozen has changed since
 
 
 class UserMods(NamedTuple):

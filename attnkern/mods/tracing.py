@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnkern._torch import is_fake, is_traced
 from attnkern.mods import opaque
 from attnkern.mods.lowering import Recording, lowered
 from attnkern.mods.modes import InsideMod
@@ -24,6 +25,7 @@ class _Traced(NamedTuple):
     reason: str | None = None
     callable: Mod | None = None
     read: tuple[Tensor, ...] = ()
+    checks: tuple[Callable[[], None], ...] = ()
 
 
 def trace(mods: UserMods, q: Tensor) -> TracedMods | None:
@@ -40,7 +42,14 @@ def trace(mods: UserMods, q: Tensor) -> TracedMods | None:
     reasons = [traced.reason for traced in (mask, score) if traced.reason is not None]
     if reasons:
         learned = tuple(tensor for tensor in score.read if tensor.requires_grad)
-        rest = Opaque("; ".join(reasons), mask.callable, score.callable, learned, mask.read + score.read)
+        rest = Opaque(
+            "; ".join(reasons),
+            mask.callable,
+            score.callable,
+            learned,
+            mask.read + score.read,
+            mask.checks + score.checks,
+        )
     elif mask.program is None and score.program is None and grid is None:
         return None
     differentiable = () if score.program is None else score.program.slots
@@ -72,7 +81,10 @@ def _trace(name: str, mod: Mod | None, bias: Tensor | None, q: Tensor, tensors: 
     assert mod is not None
     frozen = _frozen(name, mod, q)
     reason = f"{name} uses {outcome}, which cannot be lowered into a kernel"
-    return _Traced(_trace(name, None, bias, q, tensors).program, reason, frozen, _probe(name, frozen, q))
+    read = _probe(name, frozen, q)
+    may_change = frozen is mod and torch.is_grad_enabled() and not is_traced() and not is_fake(q)
+    checks = (opaque.change_detector(name, mod, _one_pair(name, q)),) if may_change else ()
+    return _Traced(_trace(name, None, bias, q, tensors).program, reason, frozen, read, checks)
 
 
 def _lower(
@@ -136,13 +148,18 @@ def replay_of(name: str, recorder: Recorder, result: Any, *, keeps_symbols: bool
     return replayed(tuple(recorder.tape), encoded, captured, first=int(name == "mask_mod"))
 
 
+def _one_pair(name: str, q: Tensor) -> list[Tensor]:
+    """Inputs of a mod, each with an axis to map."""
+    inputs = [q.new_zeros(1, dtype=score_dtype(q)), *[q.new_zeros(1, dtype=torch.int32) for _ in range(4)]]
+    return inputs[name == "mask_mod" :]
+
+
 def _probe(name: str, mod: Mod, q: Tensor) -> tuple[Tensor, ...]:
     """Runs the mod on one pair, to check it. Returns the tensors that it reads."""
-    inputs = [q.new_zeros(1, dtype=score_dtype(q)), *[q.new_zeros(1, dtype=torch.int32) for _ in range(4)]]
     watch = opaque.Watch()
     try:
         # With an axis to map, no input can be read on the host.
-        result = torch.vmap(lambda *each: opaque.mapped(watch.around(mod), *each))(*inputs[name == "mask_mod" :])
+        result = torch.vmap(lambda *each: opaque.mapped(watch.around(mod), *each))(*_one_pair(name, q))
     except Exception as error:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(
             f"{name} raised {error!r}; expected a function of ({_PARAMETERS[name]}) that computes with "

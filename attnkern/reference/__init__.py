@@ -25,6 +25,8 @@ class ReferenceBackend(Backend):
             return Result(*(cached if problem.is_cached else uncached).attend(problem))
 
     def backward(self, problem: Problem, outcome: Outcome) -> Gradients:
+        for check in () if problem.mods is None or problem.mods.opaque is None else problem.mods.opaque.checks:
+            check()
         sums = new_sums(problem.mods)
         if problem.is_empty:
             return empty.token_gradients(problem, outcome.d_lse).summed(problem, sums)
