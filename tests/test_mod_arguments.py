@@ -3,6 +3,7 @@
 import gc
 import math
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from attnkern import Unsupported, attention, explain, kvcache_attention, varlen_
 from attnkern.api import problem_of
 from attnkern.dispatch import backends
 from attnkern.dispatch.ops import arguments_of
+from attnkern.flex import masks
 from attnkern.reference import backward, forward, tile
 
 BATCH, HEADS, SEQ_Q, SEQ_K = 2, 4, 7, 10
@@ -351,3 +353,58 @@ def test_a_checkpoint_and_autocast_do_not_look_like_a_change_of_mod():
     with torch.autocast(q.device.type):
         out = torch.utils.checkpoint.checkpoint(attend, q.requires_grad_(), use_reentrant=False)
     torch.testing.assert_close(torch.autograd.grad(out.sum(), q), torch.autograd.grad(attend(q).sum(), q))
+
+
+def _adding(read, is_opaque):
+    def score_mod(score, b, h, q_idx, kv_idx):
+        return (score.lgamma() if is_opaque else score) + read(b, h, q_idx, kv_idx)
+
+    return score_mod
+
+
+@pytest.mark.parametrize("is_opaque", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "read", "message"),
+    [
+        ((2,), lambda t, b, h, i, j: t[b], r"axis 0 of a tensor of shape \(2,\) by b; expected a size of at least 3"),
+        ((3, 2), lambda t, b, h, i, j: t[b, h], "axis 1 .* by h; expected a size of at least 4"),
+        ((4, 4), lambda t, b, h, i, j: t[h][i], "by q_idx; expected a size of at least 5"),
+        ((2, 5), lambda t, b, h, i, j: t[0, ..., j.long()], "axis 1 .* by kv_idx; expected a size of at least 6"),
+    ],
+)
+def test_a_tensor_that_is_too_short_for_a_direct_index_raises(shape, read, message, is_opaque):
+    q, k = torch.ones(3, 5, 4, 16), torch.ones(3, 6, 4, 16)
+    for function in (attention, explain):
+        with pytest.raises(ValueError, match=message):
+            function(q, k, k, score_mod=_adding(partial(read, torch.zeros(shape)), is_opaque))
+    for fitting in ([1] * len(shape), [6] * len(shape)):
+        attention(q, k, k, score_mod=_adding(partial(read, torch.zeros(fitting)), is_opaque))
+
+
+def test_too_few_document_ids_raise_under_compile_too():
+    q, ids = torch.ones(1, 32, 2, 16), torch.arange(32) // 8
+
+    def attend(ids):
+        return attention(q, q, q, mask_mod=masks.document_mask(ids))
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, backend="aot_eager", dynamic=True, fullgraph=True)
+    compiled(ids)
+    for function in (attend, compiled):
+        with pytest.raises(Exception, match=r"by q_idx; expected a size of at least"):
+            function(ids[:16].clone())
+
+
+@pytest.mark.parametrize("is_opaque", [False, True])
+def test_a_table_is_clamped_where_the_index_is_computed_or_the_shapes_do_not_tell(is_opaque):
+    q, table, offsets = torch.randn(1, 8, 2, 16), torch.randn(4), torch.tensor([0, 4, 8])
+    longer = torch.cat([table, table[-1].expand(4)])
+
+    def both(function, read):
+        return [function(score_mod=_adding(partial(read, each), is_opaque)) for each in (table, longer)]
+
+    torch.testing.assert_close(*both(partial(attention, q, q, q), lambda t, b, h, i, j: t[j.clamp(min=0)]))
+    packed = partial(varlen_attention, q[0], q[0], q[0], offsets, offsets, 8, 8)
+    torch.testing.assert_close(*both(packed, lambda t, b, h, i, j: t[j]))
+    cached = partial(kvcache_attention, q[:, :1], q, q, torch.tensor([3]))
+    torch.testing.assert_close(*both(cached, lambda t, b, h, i, j: t[j]))

@@ -14,7 +14,7 @@ from attnkern.dispatch import backends
 from attnkern.dispatch.backends import BACKENDS
 from attnkern.dispatch.ops import PROBLEM_TYPES, Ops, define
 from attnkern.mods.traced import UserMods
-from attnkern.mods.tracing import trace
+from attnkern.mods.tracing import check_sizes, trace
 from attnkern.problem import CHECK_VARIABLE, Call, Gradients, NewTokens, Outcome, Problem, Result
 from attnkern.triton.backend import TritonBackend
 
@@ -53,11 +53,10 @@ def with_traced(problem: Problem, mods: UserMods | None) -> Problem:
         return problem
     traced = trace(mods, problem.q)
     if traced is not None and not problem.is_empty:
-        for tensor in traced.tensors:
-            if tensor.numel() == 0:
-                raise ValueError(
-                    f"bias or a mod reads a tensor of shape {tuple(tensor.shape)}; expected at least one element"
-                )
+        ends = {"b": problem.sequences, "h": problem.heads}
+        if not (problem.is_packed or problem.is_cached):
+            ends |= {"q_idx": problem.seq_q, "kv_idx": problem.seq_k}
+        check_sizes(traced, ends)
     return problem._replace(mods=traced)
 
 

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from attnkern._torch import TorchDispatchMode, is_mapped, pytree
 from attnkern.mods.modes import InsideMod
+from attnkern.mods.traced import DirectIndex
 
 
 def mapped(mod: Callable[..., Any], *inputs: Tensor) -> Tensor:
@@ -35,9 +36,12 @@ class Watch(TorchFunctionMode):
         # By id. Holding them keeps an id from being used again.
         self._made: dict[int, Tensor] = {}
         self.read: dict[int, Tensor] = {}
+        self.indexed: list[DirectIndex] = []
+        self._indices: dict[int, str] = {}
 
     def around(self, mod: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*inputs: Tensor) -> Any:
+            self._indices = dict(zip(map(id, inputs[-4:]), ("b", "h", "q_idx", "kv_idx"), strict=True))
             with self:
                 return mod(*inputs)
 
@@ -46,10 +50,21 @@ class Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = pytree.tree_map_only(Tensor, self._seen, (args, kwargs or {}))
         result = func(*args, **kwargs)
+        if func is Tensor.__getitem__:
+            self._note_indices(args[0].shape, args[1] if isinstance(args[1], tuple) else (args[1],))
+        elif func in (Tensor.long, Tensor.int) and id(args[0]) in self._indices:
+            self._indices[id(result)] = self._indices[id(args[0])]
         if not self._stand_ins:
             made = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor) and id(x) not in self.read]
             self._made.update((id(x), x) for x in made)
         return result
+
+    def _note_indices(self, shape: Sequence[int], key: tuple[Any, ...]) -> None:
+        items, axis = [item for item in key if item is not None], 0
+        for item in items:
+            if id(item) in self._indices:
+                self.indexed.append((shape, axis, self._indices[id(item)]))
+            axis += len(shape) - len(items) + 1 if item is Ellipsis else 1
 
     def _seen(self, tensor: Tensor) -> Tensor:
         if not is_mapped(tensor) and id(tensor) not in self._made:

@@ -107,6 +107,20 @@ class Program:
         return frozenset(step.op for step in self.steps if step.op in INPUTS)
 
     @functools.cached_property
+    def direct_indices(self) -> tuple[tuple[int, int, str], ...]:
+        """The slot, the axis and the input, wherever a load's index is an input itself, or that input as int64."""
+        inputs: dict[int, str] = {}
+        found: list[tuple[int, int, str]] = []
+        for index, (op, dtype, operands, constant) in enumerate(self.steps):
+            if op in INPUTS and op != "score":
+                inputs[index] = op
+            elif op == "cast" and dtype in (torch.int32, torch.int64) and operands[0] in inputs:
+                inputs[index] = inputs[operands[0]]
+            elif op == "load":
+                found += ((int(constant or 0), axis, inputs[x]) for axis, x in enumerate(operands) if x in inputs)
+        return tuple(found)
+
+    @functools.cached_property
     def slots(self) -> tuple[int, ...]:
         """The numbers of the tensors that it loads from, in rising order."""
         return tuple(sorted({int(step.constant or 0) for step in self.steps if step.op == "load"}))

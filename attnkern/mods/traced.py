@@ -1,6 +1,6 @@
 """The mods of one call, as its variant receives them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -9,6 +9,8 @@ from attnkern.mods.program import Program
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+# The shape of a tensor, an axis, and the input of the mod that indexes it.
+DirectIndex = tuple[Sequence[int], int, str]
 
 EMPTY, PARTIAL, FULL = 0, 1, 2
 
@@ -29,6 +31,7 @@ class Opaque(NamedTuple):
     score_mod: ScoreMod | None
     learned: tuple[Tensor, ...]  # what score_mod reads that requires grad
     read: tuple[Tensor, ...]  # all that either reads
+    indexed: tuple[DirectIndex, ...] = ()
     checks: tuple[Callable[[], None], ...] = ()  # raise if a mod that could not be frozen has changed since
 
 

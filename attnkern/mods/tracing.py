@@ -1,6 +1,6 @@
 """From the callables and the bias of a call to its TracedMods."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from attnkern.mods.lowering import Recording, lowered
 from attnkern.mods.modes import InsideMod
 from attnkern.mods.program import Program
 from attnkern.mods.tape import Argument, Recorder, Untraceable, replayed
-from attnkern.mods.traced import FULL, PARTIAL, BlockGrid, Opaque, TracedMods, UserMods
+from attnkern.mods.traced import FULL, PARTIAL, BlockGrid, DirectIndex, Opaque, TracedMods, UserMods
 
 Mod = Callable[..., Any]
 _PARAMETERS = {"mask_mod": "b, h, q_idx, kv_idx", "score_mod": "score, b, h, q_idx, kv_idx"}
@@ -25,6 +25,7 @@ class _Traced(NamedTuple):
     reason: str | None = None
     callable: Mod | None = None
     read: tuple[Tensor, ...] = ()
+    indexed: tuple[DirectIndex, ...] = ()
     checks: tuple[Callable[[], None], ...] = ()
 
 
@@ -42,14 +43,8 @@ def trace(mods: UserMods, q: Tensor) -> TracedMods | None:
     reasons = [traced.reason for traced in (mask, score) if traced.reason is not None]
     if reasons:
         learned = tuple(tensor for tensor in score.read if tensor.requires_grad)
-        rest = Opaque(
-            "; ".join(reasons),
-            mask.callable,
-            score.callable,
-            learned,
-            mask.read + score.read,
-            mask.checks + score.checks,
-        )
+        of_both = (mask.read + score.read, mask.indexed + score.indexed, mask.checks + score.checks)
+        rest = Opaque("; ".join(reasons), mask.callable, score.callable, learned, *of_both)
     elif mask.program is None and score.program is None and grid is None:
         return None
     differentiable = () if score.program is None else score.program.slots
@@ -57,6 +52,33 @@ def trace(mods: UserMods, q: Tensor) -> TracedMods | None:
         placed(x if slot in differentiable or not x.requires_grad else x.detach(), q) for slot, x in enumerate(tensors)
     )
     return TracedMods(mask.program, score.program, tuple(readable), grid, opaque=rest if reasons else None)
+
+
+def check_sizes(mods: TracedMods, ends: Mapping[str, int]) -> None:
+    """`ends` has one more than the largest value of each input for which the shapes tell that."""
+    for tensor in mods.tensors:
+        if tensor.numel() == 0:
+            raise ValueError(
+                f"bias or a mod reads a tensor of shape {tuple(tensor.shape)}; expected at least one element"
+            )
+    indexed = [] if mods.opaque is None else list(mods.opaque.indexed)
+    for program in filter(None, mods[:2]):
+        indexed += ((mods.tensors[slot].shape, axis, name) for slot, axis, name in program.direct_indices)
+    for shape, axis, name in indexed:
+        if name in ends and _surely(shape[axis] < ends[name]) and shape[axis] != 1:
+            raise ValueError(
+                f"a mod indexes axis {axis} of a tensor of shape {tuple(shape)} by {name}; "
+                f"expected a size of at least {ends[name]} there, or of 1"
+            )
+
+
+def _surely(condition: bool) -> bool:
+    if isinstance(condition, bool):
+        return condition
+    # This import loads sympy, which an eager call must not wait for.
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
 
 
 def score_dtype(q: Tensor) -> torch.dtype:
@@ -81,10 +103,17 @@ def _trace(name: str, mod: Mod | None, bias: Tensor | None, q: Tensor, tensors: 
     assert mod is not None
     frozen = _frozen(name, mod, q)
     reason = f"{name} uses {outcome}, which cannot be lowered into a kernel"
-    read = _probe(name, frozen, q)
+    watch = _probe(name, frozen, q)
     may_change = frozen is mod and torch.is_grad_enabled() and not is_traced() and not is_fake(q)
     checks = (opaque.change_detector(name, mod, _one_pair(name, q)),) if may_change else ()
-    return _Traced(_trace(name, None, bias, q, tensors).program, reason, frozen, read, checks)
+    return _Traced(
+        _trace(name, None, bias, q, tensors).program,
+        reason,
+        frozen,
+        tuple(watch.read.values()),
+        tuple(watch.indexed),
+        checks,
+    )
 
 
 def _lower(
@@ -154,8 +183,8 @@ def _one_pair(name: str, q: Tensor) -> list[Tensor]:
     return inputs[name == "mask_mod" :]
 
 
-def _probe(name: str, mod: Mod, q: Tensor) -> tuple[Tensor, ...]:
-    """Runs the mod on one pair, to check it. Returns the tensors that it reads."""
+def _probe(name: str, mod: Mod, q: Tensor) -> opaque.Watch:
+    """Runs the mod on one pair, to check it and to learn what it reads."""
     watch = opaque.Watch()
     try:
         # With an axis to map, no input can be read on the host.
@@ -169,7 +198,7 @@ def _probe(name: str, mod: Mod, q: Tensor) -> tuple[Tensor, ...]:
         raise ValueError(f"{name} returns shape {tuple(result.shape[1:])} for one pair; expected a single element")
     if name == "mask_mod":
         _check_mask_dtype(result.dtype)
-    return tuple(watch.read.values())
+    return watch
 
 
 def _check_mask_dtype(dtype: torch.dtype) -> None:
