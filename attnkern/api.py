@@ -55,7 +55,7 @@ def attention(
 
     Query `i` sits at position `p = i + seq_k - seq_q`. Query head `h` reads KV head `h // (heads // kv_heads)`.
     A row that sees no key gives zeros. Gradients flow from the output and the lse to `q`, `k`, `v`, `sinks`,
-    `bias` and the tensors that `score_mod` reads.
+    `alibi_slopes`, `bias` and the tensors that `score_mod` reads.
 
     Args:
         q: `[batch, seq_q, heads, dim]`.

@@ -119,8 +119,6 @@ def _derivative_objections(problem: Problem) -> Iterator[str]:
     # Under these transforms a tensor that needs a gradient does not say so.
     if _torch.is_under_transform():
         yield "it cannot run under a torch.func transform, such as vmap, grad or jvp"
-    elif problem.alibi_slopes is not None and problem.alibi_slopes.requires_grad and torch.is_grad_enabled():
-        yield "alibi_slopes requires grad, and slopes are constants that get no gradient: detach it"
     elif (reason := why_no_gradient(problem)) is not None and problem.needs_gradient:
         yield f"an input requires grad, and {reason}: use torch.no_grad()"
     elif _torch.has_dual_level() and any(forward_ad.unpack_dual(t).tangent is not None for t in problem.tensors):

@@ -1,5 +1,6 @@
 """Every variant's gradients against the float64 oracle, on random values."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -15,8 +16,11 @@ from tests.support.training import (
     MAIN_AND_FLEX,
     MAIN_KERNELS,
     UNCOMPILED,
+    Packed,
     Step,
+    attend,
     each_of,
+    require_call,
 )
 
 FOR_ALL = [
@@ -146,3 +150,36 @@ def test_gradients_over_several_tiles_of_the_torch_variant(variant, case):
 @pytest.mark.parametrize("case", [Step(causal=True), Step(20, 40, dim=512), Step(dtype=torch.float64)], ids=str)
 def test_gradients_of_the_default_variant(case):
     check_step(None, case)
+
+
+def _slope_gradient(q, k, v, d_out, slopes, softcap):
+    """Of one causal sequence, in float64."""
+    slopes = slopes.detach().double().requires_grad_()
+    q, k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
+    behind = torch.arange(len(k) - len(q), len(k), device=q.device)[:, None] - torch.arange(len(k), device=q.device)
+    scores = softcap * (torch.einsum("ihd,jhd->hij", q, k) * q.shape[2] ** -0.5 / softcap).tanh()
+    weights = (scores - slopes[:, None, None] * behind).masked_fill(behind < 0, -torch.inf).softmax(2)
+    return torch.autograd.grad(torch.einsum("hij,jhd->ihd", weights, v), slopes, d_out.double())[0]
+
+
+@pytest.mark.parametrize("alibi", ["heads", "batch"])
+@pytest.mark.parametrize("is_compiled", [False, True])
+@each_variant([Step(20, 33, batch=2, **GROUPED), Packed((20, 7), (33, 9), **GROUPED)], MAIN_AND_FLEX)
+def test_alibi_slopes_get_their_gradient(variant, case, alibi, is_compiled):
+    if is_compiled and variant not in MAIN:
+        pytest.skip("the ops of Flex are traced like the others")
+    call = dataclasses.replace(case, alibi=alibi, causal=True, softcap=4.0).call()
+    slopes = call.options["alibi_slopes"].requires_grad_()
+    require_call(variant, call)
+    torch.compiler.reset()
+    run = torch.compile(attend, backend="aot_eager", fullgraph=True) if is_compiled else attend
+    (found,) = torch.autograd.grad(run(variant, call)[0], slopes, call.d_out)
+    places = [(slice(0, 20), slice(0, 33)), (slice(20, 27), slice(33, 42))] if call.is_packed else [(0, 0), (1, 1)]
+    expected = torch.stack(
+        [
+            _slope_gradient(call.q[rows], call.k[keys], call.v[keys], call.d_out[rows], slopes.expand(2, -1)[b], 4.0)
+            for b, (rows, keys) in enumerate(places)
+        ]
+    ).sum_to_size(slopes.shape)
+    # The error of delta, from the rounded output, is weighted by distances of up to 32.
+    torch.testing.assert_close(found.double(), expected, rtol=0, atol=0.03 * expected.abs().max().item())

@@ -300,12 +300,11 @@ def test_features_narrow_support_only_where_pinned(features):
         assert _without_reasons(explanation) == expected, (case, explanation)
 
 
-@pytest.mark.parametrize("variant", [None, *attnkern.variants()])
-def test_slopes_that_need_a_gradient_are_refused(variant):
-    q, k, v, options = Case(9, 9, alibi="heads").inputs()
-    options["alibi_slopes"].requires_grad_()
-    with pytest.raises(attnkern.Unsupported, match="alibi_slopes requires grad"):
-        attnkern.attention(q, k, v, **options, variant=variant)
+def test_slopes_that_need_a_gradient_are_refused_on_a_cache():
+    call = Cached(1, (9,), alibi="heads").call()
+    call["alibi_slopes"].requires_grad_()
+    with pytest.raises(attnkern.Unsupported, match="attention to a cache has no gradient"):
+        attend(None, call)
 
 
 def _with_a_tangent(function, q):

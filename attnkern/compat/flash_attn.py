@@ -115,7 +115,7 @@ def flash_attn_varlen_func(
         check_page_table("block_table", block_table, q, cu_seqlens_q.shape[0] - 1)
         options.update(page_table=block_table, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=most_q)
         out, lse = forward_only(
-            "block_table", (q, k, v), lambda: kvcache_attention(q, k, v, cu_seqlens_k.diff(), **options)
+            "block_table", (q, k, v, alibi_slopes), lambda: kvcache_attention(q, k, v, cu_seqlens_k.diff(), **options)
         )
     return _returned(out, lse, return_attn_probs)
 
@@ -212,8 +212,7 @@ def _options(
 ) -> dict[str, Any]:
     return {
         **scoring(softmax_scale, causal, window_size, softcap),
-        # The original gives slopes no gradient, whether or not they ask for one.
-        "alibi_slopes": alibi_slopes.detach() if isinstance(alibi_slopes, Tensor) else alibi_slopes,
+        "alibi_slopes": alibi_slopes,
         "dropout_p": plain(dropout_p),
         "deterministic": flag("deterministic", deterministic),
     }

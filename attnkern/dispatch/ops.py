@@ -152,6 +152,8 @@ class Ops:
         with_stats = (
             problem._replace(return_stats=True) if self._reads_stats and not why_no_gradient(problem) else problem
         )
+        if problem.alibi_slopes is not None and problem.alibi_slopes.requires_grad:
+            raise Unsupported("alibi_slopes requires grad, and this graph was traced with slopes that did not")
         call = (forward, backward, with_stats, tuple(extra))
         out, lse, stats = as_one_step(_Attention.apply, call, *_differentiable(problem))
         return Result(out, lse, stats if problem.return_stats else None)

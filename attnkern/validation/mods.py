@@ -25,7 +25,9 @@ def with_mods(
     block_mask: Any,
     new: NewTokens | None = None,
 ) -> Call:
-    if bias is None and mask_mod is None and score_mod is None and block_mask is None:
+    slopes = problem.alibi_slopes
+    learns_slopes = slopes is not None and slopes.requires_grad and torch.is_grad_enabled() and not problem.is_cached
+    if bias is None and mask_mod is None and score_mod is None and block_mask is None and not learns_slopes:
         return Call(problem, None, new)
     lengths = lengths or (problem.longest_q, problem.seq_k)
     for name, mod in (("mask_mod", mask_mod), ("score_mod", score_mod)):
@@ -40,8 +42,26 @@ def with_mods(
         # In a cache q_idx is a position among the keys.
         _check_block_mask(block_mask, problem, (lengths[1], lengths[1]) if problem.is_cached else lengths)
         mask_mod, grid = block_mask.mask_mod, grid_of(block_mask)
+    if learns_slopes:
+        problem, score_mod = problem._replace(alibi_slopes=None), _after_alibi(problem, score_mod)
     # A new Problem: torch 2.11 cannot carry the result of `_replace` across a graph break, which a mod may cause.
     return Call(Problem(*problem), UserMods(bias, mask_mod, score_mod, grid), new)
+
+
+def _after_alibi(problem: Problem, score_mod: Any) -> Any:
+    """ALiBi as the first step of a score function, whose tensors get gradients."""
+    slopes = problem.alibi_slopes
+    assert slopes is not None
+    if problem.cu_seqlens_q is None or problem.cu_seqlens_k is None:
+        shifts = slopes.new_full((1,), problem.seq_k - problem.seq_q, dtype=torch.int32)
+    else:
+        shifts = (problem.cu_seqlens_k.diff() - problem.cu_seqlens_q.diff()).int()
+
+    def with_alibi(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        score = score - slopes[b, h].to(score.dtype) * (q_idx + shifts[b] - kv_idx).abs()
+        return score if score_mod is None else score_mod(score, b, h, q_idx, kv_idx)
+
+    return with_alibi
 
 
 def _check_bias(bias: Tensor, problem: Problem, lengths: Lengths) -> None:

@@ -88,11 +88,16 @@ def test_output_alone_is_returned_and_numbers_may_be_tensors():
     assert_identical(fa2.flash_attn_varlen_func(*call[:3], **given | sides), expected)
 
 
-def test_slopes_that_require_grad_get_none():
+def test_slopes_that_require_grad_get_the_gradient_that_attention_gives():
     q, k, v, options = Case(9, 9, alibi="heads").inputs()
     slopes = options["alibi_slopes"].requires_grad_()
-    fa2.flash_attn_func(q.requires_grad_(), k, v, alibi_slopes=slopes).sum().backward()
-    assert slopes.grad is None and q.grad.isfinite().all()
+    outs = (
+        function(q, k, v, alibi_slopes=slopes, deterministic=True)
+        for function in (fa2.flash_attn_func, attnkern.attention)
+    )
+    found, expected = (torch.autograd.grad(out.square().sum(), slopes)[0] for out in outs)
+    assert_identical(found, expected)
+    assert found.all()
 
 
 def test_varlen_reads_pages_and_refuses_a_backward_pass():
