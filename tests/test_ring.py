@@ -2,17 +2,21 @@
 
 import math
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import triton
 
+from attnkern.dispatch import backends
+from attnkern.dispatch.backends import BACKENDS
 from attnkern.distributed import ring_attention, unshard
 from benchmarks.harness.oracles import oracle
 from tests.support.cases import assert_identical
 from tests.support.grading import check
 from tests.support.machine import DEVICE
-from tests.support.ranks import SECONDS
+from tests.support.ranks import SECONDS, Ranks
 from tests.support.ring import CAUSAL, EVERY_TERM, KERNEL, PLAIN, TERMS, attend, own_shard, train
 from tests.support.training import Result, Step, backward, require_call
 
@@ -229,3 +233,41 @@ def test_blocks_with_equal_huge_logits_weigh_the_same(ranks, variant):
     for found, averaged in ((result.out, calls[0].v), (result.dv, calls[0].d_out)):
         expected = averaged.double().mean(1, keepdim=True).expand_as(found)
         torch.testing.assert_close(found.double(), expected, rtol=0, atol=4e-3)
+
+
+def _train_on_nccl(group, case):
+    assert dist.get_backend(group) == "nccl"
+    call = own_shard(case.call(), group)
+    results = [backward(Result(*attend(group, call)), call)]
+    torch.cuda.set_sync_debug_mode("error")
+    for own in (call, call.with_options(scale=0.3 + dist.get_rank(group))):
+        results.append(backward(Result(*attend(group, own)), own))
+    torch.cuda.set_sync_debug_mode("default")
+    return results
+
+
+@pytest.mark.gpu
+def test_on_nccl_both_passes_match_the_oracle_and_ranks_that_disagree_get_nan():
+    case = replace(KERNEL, seq_q=1024, seq_k=1024, dtype=torch.bfloat16, **TERMS)
+    with Ranks("nccl") as on_nccl:
+        first, without_waiting, disagreeing = zip(*on_nccl.call(2, _train_on_nccl, case), strict=True)
+    check(_joined(first), case.call())
+    check(_joined(without_waiting), case.call())
+    assert all(tensor.isnan().all() for tensor in _joined(disagreeing)[:5])
+
+
+def _train_where_gluon_does_not_compile(group):
+    hopper, failure = BACKENDS["hopper"], triton.OutOfResources(300_000, 232_448, "shared memory")
+    with (
+        mock.patch.object(backends, "KERNEL_DEVICE", DEVICE),
+        mock.patch.multiple(hopper, is_gluon=False, failure=None, _kernels=mock.Mock(), create=True),
+        mock.patch.object(hopper._kernels, "plan_forward", side_effect=failure),
+        pytest.warns(RuntimeWarning, match="cannot use variant 'hopper'"),
+    ):
+        return train(group, replace(KERNEL, seq_q=144, seq_k=144, heads=1))
+
+
+def test_the_default_falls_back_where_gluon_does_not_compile(ranks):
+    case = replace(KERNEL, seq_q=144, seq_k=144, heads=1)
+    require_call("triton_tma", case.call().with_leaves())
+    check(_joined(ranks.call(2, _train_where_gluon_does_not_compile)), case.call())

@@ -13,6 +13,7 @@ from attnkern.distributed import agreement, passes, ring_attention
 from attnkern.distributed.ring import Ring
 from tests.support.ranks import SECONDS
 from tests.support.ring import CAUSAL, PLAIN, attend, own_shard, train
+from tests.support.training import Result, backward
 
 # Later than the ranks' own, which also ends their processes.
 pytestmark = pytest.mark.timeout(SECONDS + 30)
@@ -50,22 +51,23 @@ class _RingWithoutCpuBackend(Ring):
         self.has_cpu_backend = False
 
 
-def _comparisons_without_a_cpu_backend(group):
-    call, counts = own_shard(CAUSAL.call(), group), []
+def _disagreeing_later_without_a_cpu_backend(group):
+    call, scale = own_shard(CAUSAL.call(), group), 0.25 + dist.get_rank(group)
     agreement._checked_groups.clear()
-    for switch in ("0", "0", "1"):
-        with (
-            mock.patch.object(passes, "Ring", _RingWithoutCpuBackend),
-            mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
-            mock.patch.dict(os.environ, ATTNKERN_CHECK=switch),
-        ):
-            attend(group, call, variant="torch")
-        counts.append(gather.call_count)
-    return counts
+    with mock.patch.object(passes, "Ring", _RingWithoutCpuBackend):
+        with pytest.raises(ValueError, match=r"scale is 1\.25 on rank 1"):
+            attend(group, call.with_options(scale=scale))
+        results = [backward(Result(*attend(group, own)), own) for own in (call, call.with_options(scale=scale), call)]
+        with mock.patch.dict(os.environ, ATTNKERN_CHECK="1"), pytest.raises(ValueError, match="scale is"):
+            attend(group, call.with_options(scale=scale))
+    return results
 
 
-def test_through_a_gpu_ranks_compare_only_their_first_call_unless_asked(ranks):
-    assert ranks.call(2, _comparisons_without_a_cpu_backend) == [[1, 0, 1]] * 2
+def test_through_a_gpu_a_later_disagreement_gives_nan_on_every_rank(ranks):
+    for before, disagreeing, after in ranks.call(2, _disagreeing_later_without_a_cpu_backend):
+        assert all(tensor.isnan().all() for tensor in disagreeing[:5])
+        assert all(tensor.isfinite().all() for tensor in before[:5])
+        torch.testing.assert_close(after, before)
 
 
 def _refusals(group):

@@ -115,8 +115,9 @@ def test_what_arrives_is_let_go(ranks):
 def _saved_and_own_bytes(group, case):
     call, saved = own_shard(case.call(), group), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.untyped_storage().nbytes()), lambda _: None):
-        results = attend(group, call, variant="torch")
-    return sum(saved), sum(tensor.nbytes for tensor in (*call.inputs, *results))
+        out, lse = attend(group, call, variant="torch")
+    # The statistics are two numbers for each of the lse.
+    return sum(saved), sum(tensor.nbytes for tensor in (*call.inputs, out, lse, lse))
 
 
 def test_only_the_own_shards_are_saved_for_the_backward_pass(ranks):

@@ -72,7 +72,7 @@ def _through_the_merge(block: Result, whole: Outcome) -> Outcome:
 
 def _forward(local: Problem, layout: str, *extra: Any) -> Result:
     rank = _Rank.of(local, layout, *extra)
-    check_agreement(rank.ring, _shared_by_ranks(local, layout))
+    disagree = check_agreement(rank.ring, _shared_by_ranks(local, layout))
     out = local.q.new_zeros((*local.q.shape[:3], local.dim_v), dtype=torch.float32)
     merged = local.new_stats().zero_()
     merged[..., 0] = -math.inf
@@ -81,6 +81,9 @@ def _forward(local: Problem, layout: str, *extra: Any) -> Result:
             _merge_into(
                 out[:, block.rows], merged[:, :, block.rows], rank.attend(rank.problem_of(block, *held)), rank.unit
             )
+    if disagree is not None:
+        out.masked_fill_(disagree, math.nan)
+        merged[..., 1].masked_fill_(disagree, math.nan)
     row_max, of_keys = merged.unbind(3)
     lse = row_max * rank.unit + of_keys.log()
     if local.sinks is not None:

@@ -1,4 +1,4 @@
-"""Four processes joined by gloo on the loopback interface. They are reused until a call fails."""
+"""Four processes joined by gloo or NCCL on the loopback interface. They are reused until a call fails."""
 
 import datetime
 import multiprocessing
@@ -21,8 +21,8 @@ SECONDS = 3 * HANG_SECONDS if ON_GPU else HANG_SECONDS
 
 
 class Ranks:
-    def __init__(self):
-        self._processes, self._pipes = [], []
+    def __init__(self, backend="gloo"):
+        self._backend, self._processes, self._pipes = backend, [], []
 
     def __enter__(self):
         return self
@@ -65,7 +65,9 @@ class Ranks:
         self._directory = tempfile.TemporaryDirectory()
         for rank in MEMBERS[4]:
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, rank, self._directory.name), daemon=True)
+            process = context.Process(
+                target=_serve, args=(theirs, rank, self._directory.name, self._backend), daemon=True
+            )
             with theirs:
                 process.start()
             self._processes.append(process)
@@ -81,11 +83,14 @@ class Ranks:
         self._processes, self._pipes = [], []
 
 
-def _serve(pipe, rank, directory):
+def _serve(pipe, rank, directory, backend):
     torch.set_num_threads(1)
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    if backend == "nccl":
+        # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+        os.environ |= {"NCCL_HOSTID": f"host{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     timeout = datetime.timedelta(seconds=SECONDS)
-    dist.init_process_group("gloo", f"file://{directory}/store", timeout, world_size=4, rank=rank)
+    dist.init_process_group(backend, f"file://{directory}/store", timeout, world_size=4, rank=rank)
     groups = {size: None if size == 4 else dist.new_group(list(MEMBERS[size]), timeout) for size in MEMBERS}
     while True:
         size, function, args = pickle.loads(pipe.recv_bytes())
