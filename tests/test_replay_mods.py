@@ -1,5 +1,6 @@
 """A replay of a call with mods follows their closures, their tensors, and the block lists that other calls left."""
 
+import gc
 import threading
 from dataclasses import replace
 from unittest import mock
@@ -8,8 +9,10 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
+import attnkern
+from attnkern.flex import masks
 from attnkern.triton.mods import cache, lists
-from tests.support.cases import assert_identical, attend, attend_and_check
+from tests.support.cases import Case, assert_identical, attend, attend_and_check
 from tests.support.machine import DEVICE, ON_GPU
 from tests.support.mods import EVERY_MOD, Bias, Modded, check_with, checkers, curved, documents, train_with
 from tests.support.replays import TUNED, only_replays, unreplayed, until_recorded
@@ -148,3 +151,27 @@ def test_a_graph_made_after_a_recording_builds_its_own_lists():
     call.cut_at(140)
     graph.replay()
     assert_identical(result, call.check())
+
+
+@pytest.mark.gpu
+def test_no_call_keeps_its_tensors_until_a_garbage_collection():
+    q, k, v, _ = Case(1024, 1024, dim=128).inputs()
+    mask_mod = masks.document_mask(torch.arange(1024, device=q.device) // 300)
+
+    def step():
+        leaves = [tensor.clone().requires_grad_() for tensor in (q, k, v)]
+        attnkern.attention(*leaves, mask_mod=mask_mod).sum().backward()
+        return torch.cuda.memory_allocated()
+
+    # The first call leaves the block lists. Autograd's own thread would free a step's gradients a moment late.
+    with torch.autograd.set_multithreading_enabled(False):
+        step()
+        gc.collect()
+        gc.disable()
+        try:
+            before = torch.cuda.memory_allocated()
+            for _ in range(5):
+                assert step() > before
+                assert torch.cuda.memory_allocated() == before
+        finally:
+            gc.enable()

@@ -10,7 +10,7 @@ from attnkern.problem import Gradients, Problem
 from attnkern.replay import as_one_step
 from attnkern.stats import sink_terms
 from attnkern.triton import tma
-from attnkern.triton.device.gradient import Factors
+from attnkern.triton.device.gradient import Scales
 from attnkern.triton.launch import score_unit
 from attnkern.triton.sources import new_target
 
@@ -19,14 +19,12 @@ _LAPS = 2
 _LEAST_EARLY_SCALE = 2.0**-5
 
 
-def factors_of(problem: Problem) -> Factors:
-    mantissa, exponent = math.frexp(score_unit(problem) * math.log2(math.e))
-    step, span = -(2.0 ** (exponent - 9)), mantissa * -(2**9)
+def scales_of(problem: Problem) -> Scales:
     if problem.q.dtype != torch.float16:
-        return Factors(step, span, None, problem.scale)
+        return Scales(None, problem.scale)
     # dS can overflow float16 where dQ and dK do not. A scale far from the usual ones would make it underflow instead.
     early = min(max(abs(problem.scale), _LEAST_EARLY_SCALE), 1.0)
-    return Factors(step, span, early, problem.scale / early)
+    return Scales(early, problem.scale / early)
 
 
 def group_splits(problem: Problem, keys: int, resident: int) -> int:

@@ -9,57 +9,42 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnkern.triton._compat import IS_INTERPRETED
 from attnkern.triton.device.dropout import Dropout
-from attnkern.triton.device.masking import Band, mask, position
+from attnkern.triton.device.masking import Band, is_on_edge, mask_edge, position
 from attnkern.triton.device.mods import Mods, Site, hide, modify, tile_pairs
 from attnkern.triton.device.schedule import Tile
 from attnkern.triton.device.scoring import Scoring, add_alibi, scale_and_cap
+from attnkern.triton.device.softmax import LOG2_E
 
 
-class Factors(NamedTuple):
-    """From the host, since a parameter takes no register. `step * span` is `unit * log2(e)`, and both are negative."""
+class Scales(NamedTuple):
+    """Their product is the scale."""
 
-    step: tl.tensor  # a power of two, which multiplies exactly
-    span: tl.tensor  # -256 or less, so that a weight of `2 ** span` is 0
-    # Their product is the scale. The first is applied before dS is rounded, unless it is None; the second to dQ and dK.
-    early_scale: tl.tensor | None
-    late_scale: tl.tensor
+    early: tl.tensor | None  # applied before dS is rounded. None is 1
+    late: tl.tensor  # applied to dQ and dK, once they are summed
 
 
 class RowTerms(NamedTuple):
-    """What the backward pass needs of each query. Either tensors that broadcast, or vectors in shared memory."""
+    """Per query: a score weighs `2 ** ((score - level) * unit * log2(e) + offset)`.
 
-    anchor: tl.tensor  # the row maximum, times minus the step
-    offset: tl.tensor  # -log2 of the row sum. -inf for a query that has no weights or does not exist
-
-
-@triton.jit
-def load_row_terms(stats: tl.tensor, index: tl.tensor, inside: tl.tensor, factors: Factors) -> RowTerms:
-    row_max, row_sum = tl.load(stats + 2 * index, inside, other=0.0), tl.load(stats + 2 * index + 1, inside, other=0.0)
-    return RowTerms(row_max * -factors.step, tl.where(row_sum == 0, float("-inf"), -tl.log2(row_sum)))
-
-
-@triton.jit
-def _exponent(scores: tl.tensor, terms: RowTerms, factors: Factors, across: tl.tensor) -> tl.tensor:
-    """Of each weight, in two instructions. The first subtracts the maximum, and rounds only the difference.
-
-    It also clamps, so that no rounding of a score can raise a weight above that of the maximum.
+    Each is a tensor that broadcasts, or a vector in shared memory, which is loaded just before its use.
     """
-    anchor = _in_registers(terms.anchor, across)
-    if IS_INTERPRETED:
-        below = scores * factors.step + anchor
-        below = tl.where(below > 0, tl.minimum(below, 1.0), 0.0)
-    else:
-        FMA: tl.constexpr = "fma.rn.sat.f32 $0, $1, $2, $3;"
-        below = tl.inline_asm_elementwise(FMA, "=f,f,f,f", (scores, factors.step, anchor), tl.float32, False, 1)
-    return tl.fma(below, factors.span, _in_registers(terms.offset, across))
+
+    level: tl.tensor
+    offset: tl.tensor  # -inf for a query that has no weights or does not exist
 
 
 @triton.jit
-def _in_registers(term: tl.tensor, across: tl.tensor) -> tl.tensor:
-    """Each is loaded just before its use: both at once would spill."""
-    return term if isinstance(term, tl.tensor) else term.load(across.type.layout)[None, :]
+def load_row_terms(
+    stats: tl.tensor, index: tl.tensor, inside: tl.tensor, unit: tl.tensor, LARGEST_FOLDED: tl.constexpr = 0.0
+) -> RowTerms:
+    """The level is the row maximum. If that is small enough, it is folded into the offset and the level is 0."""
+    row_max, row_sum = tl.load(stats + 2 * index, inside, other=0.0), tl.load(stats + 2 * index + 1, inside, other=0.0)
+    row_max = tl.where(row_sum == 0, 0.0, row_max)
+    exponent = row_max * (unit * LOG2_E)
+    is_folded = tl.abs(exponent) < LARGEST_FOLDED
+    offset = -tl.log2(row_sum) - tl.where(is_folded, exponent, 0.0)
+    return RowTerms(tl.where(is_folded, 0.0, row_max), tl.where(row_sum == 0, float("-inf"), offset))
 
 
 @triton.jit
@@ -67,7 +52,7 @@ def delta_of(
     out: tl.tensor,
     d_out: tl.tensor,
     terms: RowTerms,
-    factors: Factors,
+    scales: Scales,
     d_lse: "tl.tensor | None",
     index: tl.tensor,
     inside: tl.tensor,
@@ -81,14 +66,13 @@ def delta_of(
         # A broken sequence's sum is NaN, and it is left out. A loss that masks an lse of -inf still sends that NaN.
         for_sink -= tl.load(d_lse + index, inside & (terms.offset == terms.offset), other=0.0)
         delta = tl.where(has_weights, for_sink, 0.0)
-    return delta if factors.early_scale is None else delta * factors.early_scale, for_sink
+    return delta if scales.early is None else delta * scales.early, for_sink
 
 
 @triton.jit
 def weigh_again(
     products: tl.tensor,
     terms: RowTerms,
-    factors: Factors,
     scoring: Scoring,
     slope: tl.tensor,
     band: Band,
@@ -97,54 +81,67 @@ def weigh_again(
     down: tl.tensor,
     across: tl.tensor,
     mods: "Mods | None",
-    site: "Site | None",
-    MASKS_ROWS: tl.constexpr = False,
+    site: Site,
+    has_levels: tl.tensor,
+    on_edge: "tl.tensor | None" = None,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The weights of a tile, and their sensitivity: each weight times the derivatives of its soft cap and its mod.
 
-    Keys past the end, where they run down, have weights of at most 1 unless MASKS_ROWS is set.
+    `has_levels` may be a constant. It is False only if every level is 0. If it is not a constant,
+    `on_edge` must be given, and true wherever it is.
     """
+    tile = (row, column, down, across)
+    HAS_SLOPE: tl.constexpr = mods is not None and mods.has_slope
+    MASKS_FIRST: tl.constexpr = mods is None and (scoring.softcap is not None or scoring.slopes is not None)
+    if on_edge is None:
+        on_edge = is_on_edge(band, row, column, products.shape[0], products.shape[1])
     capped = scale_and_cap(products, scoring)
-    if mods is None:
-        capped = mask(capped, band, row, column, down, across, MASKS_ROWS)
+    if MASKS_FIRST and on_edge:
+        capped = mask_edge(capped, band, *tile)
     scores = add_alibi(capped, scoring, slope, position(band, row) - column, down, across)
-    if mods is not None:
-        scores, mod_slope = _modify_again(scores, mods, site, band, row, column, down, across, MASKS_ROWS)
-    weights = tl.exp2(_exponent(scores, terms, factors, across))
+    if HAS_SLOPE:
+        # The masks branch, and go first so that only one number for each pair has to outlast them.
+        scores = _mask_rows(hide(scores, mods, site, *tile), band, row, down)
+        if on_edge:
+            scores = mask_edge(scores, band, *tile)
+        is_hidden = scores == float("-inf")
+        scores, mod_slope = mods.sloped(scores, tile_pairs(mods, site.sequence, site.head, *tile), mods.captured)
+        scores, mod_slope = tl.where(is_hidden, float("-inf"), scores), tl.where(is_hidden, 0.0, mod_slope)
+    elif mods is not None:
+        scores = modify(scores, mods, site, *tile)
+        scores = _mask_rows(scores, band, row, down) if mods.has_score else scores
+    # Where it can, the subtraction shares the mask's branch: even one that is not taken costs a block 1 to 2%.
+    SHARES_BRANCH: tl.constexpr = isinstance(has_levels, tl.tensor) and not (MASKS_FIRST or HAS_SLOPE)
+    if not (MASKS_FIRST or HAS_SLOPE) and on_edge:
+        scores = mask_edge(scores, band, *tile)
+        if SHARES_BRANCH and has_levels:
+            scores -= _in_registers(terms.level, across)
+    if not SHARES_BRANCH and has_levels:
+        scores -= _in_registers(terms.level, across)
+    exponent = tl.fma(scores, scoring.unit * LOG2_E, _in_registers(terms.offset, across))
+    # No weight is above 1, whatever the rounding. The mask covers the columns past the end, and this the rows.
+    ceiling = tl.where(down < band.seq_q - row, 0.0, float("-inf"))
+    weights = tl.exp2(tl.minimum(exponent, ceiling[:, None], tl.PropagateNan.ALL))
     sensitivity = weights
     if scoring.softcap is not None:
         tanh = capped * (1 / scoring.softcap)
         sensitivity *= tl.maximum(1 - tanh * tanh, 0.0)
-    if mods is not None and mods.has_slope:
+    if HAS_SLOPE:
         sensitivity *= mod_slope
     return weights, sensitivity
 
 
 @triton.jit
-def _modify_again(
-    scores: tl.tensor,
-    mods: Mods,
-    site: Site,
-    band: Band,
-    row: tl.tensor,
-    column: tl.tensor,
-    down: tl.tensor,
-    across: tl.tensor,
-    MASKS_ROWS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The masked logits, and the slope of the score function."""
-    if mods.has_slope:
-        # The masks branch, and go first so that only one number for each pair has to outlast them.
-        # Rows past the end are masked too, since their slope may be NaN.
-        scores = mask(hide(scores, mods, site, row, column, down, across), band, row, column, down, across, True)
-        pairs = tile_pairs(mods, site.sequence, site.head, row, column, down, across)
-        logits, mod_slope = mods.sloped(scores, pairs, mods.captured)
-        is_hidden = scores == float("-inf")
-        logits, mod_slope = tl.where(is_hidden, float("-inf"), logits), tl.where(is_hidden, 0.0, mod_slope)
-    else:
-        logits = modify(scores, mods, site, row, column, down, across)
-        logits, mod_slope = mask(logits, band, row, column, down, across, MASKS_ROWS), 1.0
-    return logits, mod_slope
+def _in_registers(term: tl.tensor, across: tl.tensor) -> tl.tensor:
+    return term if isinstance(term, tl.tensor) else term.load(across.type.layout)[None, :]
+
+
+@triton.jit
+def _mask_rows(scores: tl.tensor, band: Band, row: tl.tensor, down: tl.tensor) -> tl.tensor:
+    """Those past the end, since the ceiling would let through the NaN that a score function may give them."""
+    if band.seq_q - row < scores.shape[0]:
+        scores = tl.where((down < band.seq_q - row)[:, None], scores, float("-inf"))
+    return scores
 
 
 @triton.jit
@@ -166,18 +163,18 @@ def score_gradient(
     sensitivity: tl.tensor,
     d_weights: tl.tensor,
     delta: tl.tensor,
-    factors: Factors,
+    scales: Scales,
     dropout: "Dropout | None",
     mods: "Mods | None" = None,
     weights: "tl.tensor | None" = None,
 ) -> tl.tensor:
     """Times the early scale, which `delta` has already."""
-    early_scale = 1.0 if factors.early_scale is None else factors.early_scale
+    early_scale = 1.0 if scales.early is None else scales.early
     if dropout is not None and mods is not None and mods.has_slope:
         d_weights = tl.where(weights == 0, 0.0, d_weights * (dropout.gain * early_scale))
     elif dropout is not None:
         d_weights = tl.where(sensitivity > 0, d_weights * (dropout.gain * early_scale), 0.0)
         sensitivity = tl.abs(sensitivity)
-    elif factors.early_scale is not None:
+    elif scales.early is not None:
         d_weights *= early_scale
     return sensitivity * (d_weights - delta)

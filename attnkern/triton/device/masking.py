@@ -56,35 +56,42 @@ def sees(band: Band, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def mask(
-    scores: tl.tensor,
-    band: Band,
-    row: tl.tensor,
-    key: tl.tensor,
-    down: tl.tensor,
-    across: tl.tensor,
-    MASKS_ROWS: tl.constexpr = False,
+    scores: tl.tensor, band: Band, row: tl.tensor, key: tl.tensor, down: tl.tensor, across: tl.tensor
 ) -> tl.tensor:
-    """Sets hidden scores to -inf. The tile starts at (`row`, `key`); `down` and `across` count from 0 along it.
+    """Sets hidden scores to -inf. The tile starts at (`row`, `key`); `down` and `across` count from 0 along it."""
+    if is_on_edge(band, row, key, scores.shape[0], scores.shape[1]):
+        scores = mask_edge(scores, band, row, key, down, across)
+    return scores
 
-    With MASKS_ROWS, that includes the rows past the end.
-    """
-    ROWS: tl.constexpr = scores.shape[0]
-    KEYS: tl.constexpr = scores.shape[1]
+
+@triton.jit
+def inner_keys(band: Band, row: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The least and the greatest first key of a block that needs no mask. The band has both sides."""
+    last_seen = tl.minimum(position(band, row) + band.right, band.seq_k - 1)
+    return position(band, row) + (ROWS - 1) - band.left, last_seen - (KEYS - 1)
+
+
+@triton.jit
+def is_on_edge(band: Band, row: tl.tensor, key: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
+    """Whether the band hides any pair of the tile."""
     diagonal = position(band, row) - key
     on_edge = tl.minimum(diagonal + band.right, band.seq_k - 1 - key) < KEYS - 1
     if band.left is not None:
         on_edge |= diagonal + ROWS - 1 > band.left
-    if MASKS_ROWS:
-        on_edge |= band.seq_q - row < ROWS
-    if on_edge:
-        last = tl.minimum(down + (diagonal + band.right), band.seq_k - 1 - key)
-        column, last = relative(across, tl.where(down < band.seq_q - row, last, -1) if MASKS_ROWS else last)
-        seen = column <= last
-        if band.left is not None:
-            column, first = relative(across, down + (diagonal - band.left))
-            seen &= column >= first
-        scores = tl.where(seen, scores, float("-inf"))
-    return scores
+    return on_edge
+
+
+@triton.jit
+def mask_edge(
+    scores: tl.tensor, band: Band, row: tl.tensor, key: tl.tensor, down: tl.tensor, across: tl.tensor
+) -> tl.tensor:
+    diagonal = position(band, row) - key
+    column, last = relative(across, tl.minimum(down + (diagonal + band.right), band.seq_k - 1 - key))
+    seen = column <= last
+    if band.left is not None:
+        column, first = relative(across, down + (diagonal - band.left))
+        seen &= column >= first
+    return tl.where(seen, scores, float("-inf"))
 
 
 @triton.jit

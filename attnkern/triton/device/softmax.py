@@ -77,8 +77,9 @@ def store_stats(
     row_sum = total * tl.exp2(-tl.fma(top, rate, top * -rate))
     if scoring.sinks is not None:
         row_sum += tl.exp(_load_sink(scoring, tile) - top * scoring.unit)
-    tl.store(stats, top, inside)
-    tl.store(stats + 1, tl.where(total == 0, 0.0, row_sum) * tile.sequence.poison, inside)
+    row_sum = tl.where(total == 0, 0.0, row_sum) * tile.sequence.poison
+    low, high = top.to(tl.uint32, bitcast=True).to(tl.uint64), row_sum.to(tl.uint32, bitcast=True).to(tl.uint64)
+    tl.store(stats.to(tl.pointer_type(tl.uint64)), low | (high << 32), inside)
 
 
 @triton.jit

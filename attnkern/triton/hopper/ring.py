@@ -77,13 +77,13 @@ def request(ring: Ring, ticket: gl.tensor, span: Span, head: gl.tensor, row: gl.
 
 
 @gluon.jit
-def fill_beside(ring: Ring, ticket: gl.tensor, descriptor: gl.tensor, start: gl.tensor, buffers: gl.tuple) -> None:
-    """Loads consecutive vectors that come and go with the tile that was just asked for."""
+def fill_beside(
+    ring: Ring, ticket: gl.tensor, descriptor: gl.tensor, corner: gl.tuple, buffer: gl.shared_memory_descriptor
+) -> None:
+    """Loads a small block that comes and goes with the tile that was just asked for."""
     slot = slot_of(ring.full, ticket)
-    mbarrier.expect(ring.full.index(slot), len(buffers) * descriptor.block_type.nbytes)
-    for index in gl.static_range(len(buffers)):
-        corner = [start + index * descriptor.block_shape[0]]
-        tma_load(descriptor, corner, ring.full.index(slot), buffers[index].index(slot))
+    mbarrier.expect(ring.full.index(slot), descriptor.block_type.nbytes)
+    tma_load(descriptor, corner, ring.full.index(slot), buffer.index(slot))
 
 
 @gluon.jit
@@ -122,14 +122,6 @@ def slot_of(slots: gl.shared_memory_descriptor, ticket: gl.tensor) -> gl.tensor:
 @gluon.jit
 def allocate_buffer(descriptor: gl.tensor, SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(descriptor.dtype, _stacked(SLOTS, descriptor.block_shape), descriptor.layout)
-
-
-@gluon.jit
-def allocate_buffers(descriptor: gl.tensor, SLOTS: gl.constexpr, COUNT: gl.constexpr) -> gl.tuple:
-    buffers: gl.tuple = ()
-    for _ in gl.static_range(COUNT):
-        buffers += (allocate_buffer(descriptor, SLOTS),)
-    return buffers
 
 
 @gluon.constexpr_function

@@ -19,7 +19,7 @@ from attnkern.triton.card import Card
 from attnkern.triton.dealing import SIZE_PARAMETERS, deal_tiles
 from attnkern.triton.device.dropout import Dropout, kept, stream_of
 from attnkern.triton.device.floats import score_product
-from attnkern.triton.device.gradient import Factors, RowTerms, delta_of, load_row_terms, weigh_again
+from attnkern.triton.device.gradient import RowTerms, Scales, delta_of, load_row_terms, weigh_again
 from attnkern.triton.device.lists import block_at, listed_blocks
 from attnkern.triton.device.masking import Band, position
 from attnkern.triton.device.mods import Mods, Site, tile_pairs
@@ -27,7 +27,7 @@ from attnkern.triton.device.schedule import Schedule, is_spare, tile_at
 from attnkern.triton.device.scoring import Scoring, adjust, load_slope
 from attnkern.triton.device.sequences import first_statistic
 from attnkern.triton.device.tiles import Pointers, load_tile
-from attnkern.triton.gradients import factors_of
+from attnkern.triton.gradients import scales_of
 from attnkern.triton.launch import Launch, Plan, dropout_of, scoring_of
 from attnkern.triton.mods.arguments import lower
 from attnkern.triton.mods.functions import share_function
@@ -49,7 +49,7 @@ def captured_gradients(
     sums: tl.tuple,  # for each share, the gradient that it adds to
     peaks: "tl.tuple | None",  # and the most that one block adds to that in all. None unless the sums are integers
     units: tl.tensor,  # how many of them a peak is
-    factors: Factors,
+    scales: Scales,
     scoring: Scoring,
     dropout: "Dropout | None",
     mods: Mods,
@@ -79,11 +79,9 @@ def captured_gradients(
     slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
     queries, d_outputs = load_tile(q, sequence.queries, head, row), load_tile(d_out, sequence.queries, head, row)
     index, inside = first_statistic(sequence.queries, head, heads, seq_q) + row + down, down < band.seq_q - row
-    own = load_row_terms(stats, index, inside, factors)
-    delta, _ = delta_of(
-        load_tile(out, sequence.queries, head, row), d_outputs, own, factors, d_lse, index, inside, tile
-    )
-    by_row = RowTerms(own.anchor[:, None], own.offset[:, None])
+    own = load_row_terms(stats, index, inside, scoring.unit)
+    delta, _ = delta_of(load_tile(out, sequence.queries, head, row), d_outputs, own, scales, d_lse, index, inside, tile)
+    by_row = RowTerms(own.level[:, None], own.offset[:, None])
     first, end = listed_blocks(mods, sequence, head, band, row, ROWS, KEYS)
     for entry in range(first, end):
         block, clauses = block_at(mods, tl.cast(entry, tl.int32))
@@ -91,18 +89,16 @@ def captured_gradients(
         products = score_product(queries, load_tile(k, sequence.keys, head // group, key))
         d_weights = tl.dot(d_outputs, load_tile(v, sequence.keys, head // group, key).T, input_precision="ieee")
         weights, _sensitivity = weigh_again(
-            products, by_row, factors, scoring, slope, band, row, key, down, across, mods, site
+            products, by_row, scoring, slope, band, row, key, down, across, mods, site, True
         )
         if dropout is not None:
             is_kept = kept(dropout, stream, (row + down)[:, None], (key + across)[None, :])
             d_weights = tl.where(is_kept, d_weights * dropout.gain, 0.0)
         d_logits = weights * (d_weights - delta[:, None])
         scores = adjust(products, scoring, 1.0, slope, position(band, row) - key, down, across)
-        multipliers, places = SHARES(scores, tile_pairs(mods, sequence, head, row, key, down, across), mods.captured)
+        factors, places = SHARES(scores, tile_pairs(mods, sequence, head, row, key, down, across), mods.captured)
         for share in tl.static_range(len(sums)):
-            terms = _sum_to_shape(
-                tl.where(weights == 0, 0.0, d_logits * multipliers[share].to(tl.float32)), places[share]
-            )
+            terms = _sum_to_shape(tl.where(weights == 0, 0.0, d_logits * factors[share].to(tl.float32)), places[share])
             if peaks is None:
                 _add(sums[share] + places[share], terms)
             elif FINDS_PEAKS:
@@ -170,7 +166,7 @@ def _plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[tuple[Tensor, 
         "sums": tuple(sums[share.slot] for share in shares),
         "peaks": tuple(peaks[share.slot] for share in shares) if is_whole else None,
         "units": units,
-        "factors": factors_of(problem)._replace(early_scale=None),
+        "scales": scales_of(problem)._replace(early=None),
         "scoring": scoring_of(problem),
         "dropout": dropout_of(problem),
         "mods": listed.mods,

@@ -19,8 +19,8 @@ from attnkern.triton.dealing import SIZE_PARAMETERS, Order, deal_key_tiles, deal
 from attnkern.triton.device.dropout import Dropout, gain_of, kept, stream_of
 from attnkern.triton.device.floats import score_product
 from attnkern.triton.device.gradient import (
-    Factors,
     RowTerms,
+    Scales,
     delta_of,
     drop,
     load_row_terms,
@@ -52,7 +52,7 @@ def portable_query_gradient(
     d_lse: "tl.tensor | None",
     sink_delta: "tl.tensor | None",
     terms: tl.tuple,
-    factors: Factors,
+    scales: Scales,
     scoring: Scoring,
     dropout: "Dropout | None",
     mods: "Mods | None",
@@ -83,14 +83,14 @@ def portable_query_gradient(
         slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
         queries, d_outputs = load_tile(q, sequence.queries, head, row), load_tile(d_out, sequence.queries, head, row)
         index, inside = first_statistic(sequence.queries, head, heads, seq_q) + row + down, down < band.seq_q - row
-        own = load_row_terms(stats, index, inside, factors)
+        own = load_row_terms(stats, index, inside, scoring.unit)
         outputs = load_tile(out, sequence.queries, head, row)
-        row_delta, for_sink = delta_of(outputs, d_outputs, own, factors, d_lse, index, inside, tile)
+        row_delta, for_sink = delta_of(outputs, d_outputs, own, scales, d_lse, index, inside, tile)
         for term in tl.static_range(3):
-            tl.store(terms[term] + index, (own.anchor, own.offset, row_delta)[term], inside)
+            tl.store(terms[term] + index, (own.level, own.offset, row_delta)[term], inside)
         if sink_delta is not None:
             tl.store(sink_delta + index, for_sink, inside)
-        by_row = RowTerms(own.anchor[:, None], own.offset[:, None])
+        by_row = RowTerms(own.level[:, None], own.offset[:, None])
         kv_head = head // group
         acc = tl.zeros(queries.shape, tl.float32)
         first, end, stride = in_steps(mods, listed_blocks(mods, sequence, head, band, row, ROWS, KEYS), KEYS)
@@ -101,14 +101,14 @@ def portable_query_gradient(
             products = score_product(queries, keys)
             d_weights = tl.dot(d_outputs, load_tile(v, sequence.keys, kv_head, key).T, input_precision="ieee")
             weights, sensitivity = weigh_again(
-                products, by_row, factors, scoring, slope, band, row, key, down, across, mods, site
+                products, by_row, scoring, slope, band, row, key, down, across, mods, site, True
             )
             if dropout is not None:
                 is_kept = kept(dropout, stream, (row + down)[:, None], (key + across)[None, :])
                 weights, sensitivity = drop(weights, sensitivity, is_kept, mods)
-            d_scores = score_gradient(sensitivity, d_weights, row_delta[:, None], factors, dropout, mods, weights)
+            d_scores = score_gradient(sensitivity, d_weights, row_delta[:, None], scales, dropout, mods, weights)
             acc = tl.dot(d_scores.to(keys.dtype), keys, acc, input_precision="ieee")
-        store_tile(dq, sequence.queries, head, row, (acc * (factors.late_scale * sequence.poison)).to(queries.dtype))
+        store_tile(dq, sequence.queries, head, row, (acc * (scales.late * sequence.poison)).to(queries.dtype))
 
 
 @triton.jit(do_not_specialize=(*SIZE_PARAMETERS, "splits"))
@@ -120,7 +120,7 @@ def portable_key_gradients(
     dk: "Source",
     dv: "Source",
     terms: tl.tuple,
-    factors: Factors,
+    scales: Scales,
     scoring: Scoring,
     dropout: "Dropout | None",
     mods: "Mods | None",
@@ -162,23 +162,23 @@ def portable_key_gradients(
                 queries = load_tile(q, sequence.queries, head, row)
                 d_outputs = load_tile(d_out, sequence.queries, head, row)
                 index, inside = first_index + row + across, across < sequence.queries.length - row
-                anchor, row_delta = (
+                level, row_delta = (
                     tl.load(terms[0] + index, inside, other=0.0),
                     tl.load(terms[2] + index, inside, other=0.0),
                 )
-                own = RowTerms(anchor[None, :], tl.load(terms[1] + index, inside, other=float("-inf"))[None, :])
+                own = RowTerms(level[None, :], tl.load(terms[1] + index, inside, other=float("-inf"))[None, :])
                 products = score_product(keys, queries)
                 d_weights = tl.dot(values, d_outputs.T, input_precision="ieee")
                 weights, sensitivity = weigh_again(
-                    products, own, factors, scoring, slope, band, key, row, down, across, mods, site
+                    products, own, scoring, slope, band, key, row, down, across, mods, site, True
                 )
                 if dropout is not None:
                     is_kept = kept(dropout, stream, (row + across)[None, :], (key + down)[:, None])
                     weights, sensitivity = drop(weights, sensitivity, is_kept, mods)
                 value_acc = tl.dot(weights.to(keys.dtype), d_outputs, value_acc, input_precision="ieee")
-                d_scores = score_gradient(sensitivity, d_weights, row_delta[None, :], factors, dropout, mods, weights)
+                d_scores = score_gradient(sensitivity, d_weights, row_delta[None, :], scales, dropout, mods, weights)
                 key_acc = tl.dot(d_scores.to(keys.dtype), queries, key_acc, input_precision="ieee")
-        store_tile(dk, sequence.keys, tile.head, key, (key_acc * (factors.late_scale * sequence.poison)).to(keys.dtype))
+        store_tile(dk, sequence.keys, tile.head, key, (key_acc * (scales.late * sequence.poison)).to(keys.dtype))
         store_tile(dv, sequence.keys, tile.head, key, (value_acc * (gain_of(dropout) * sequence.poison)).to(keys.dtype))
 
 
@@ -207,7 +207,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persi
             "v": source(v, settings.keys),
             "d_out": source(d_out, settings.rows),
             "terms": terms,
-            "factors": gradients.factors_of(problem),
+            "scales": gradients.scales_of(problem),
             "scoring": scoring_of(problem),
             "dropout": dropout_of(problem),
             **settings_arguments(settings, persistent=persistent),

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from attnkern.triton.device.dropout import gain_of, kept, stream_of
 from attnkern.triton.device.gradient import RowTerms, drop, score_gradient, weigh_again
 from attnkern.triton.device.lists import block_at
+from attnkern.triton.device.masking import inner_keys
 from attnkern.triton.device.mods import Site
 from attnkern.triton.device.schedule import tile_count
 from attnkern.triton.device.scoring import load_slope
@@ -19,9 +20,9 @@ from attnkern.triton.hopper.backward.adder import hand_over
 from attnkern.triton.hopper.backward.queue import receive
 from attnkern.triton.hopper.backward.shares import own_columns, own_key, own_keys, start_late_piece, store_share
 from attnkern.triton.hopper.backward.work import KeyTile, Work, entries_of, locate
-from attnkern.triton.hopper.backward.workspace import CONSUMERS
+from attnkern.triton.hopper.backward.workspace import CONSUMERS, HAS_EMPTY_ROWS, HAS_LEVELS, MARK, TERMS
 from attnkern.triton.hopper.barriers import give_turn, take_turn
-from attnkern.triton.hopper.hints import meet
+from attnkern.triton.hopper.hints import meet, reinterpret
 from attnkern.triton.hopper.products import (
     WARPGROUP_ROWS,
     finish_values,
@@ -35,6 +36,9 @@ from attnkern.triton.hopper.ring import in_every_thread, release, slot_of, tile_
 
 # At a time, which is what the registers beside dK and dV can hold.
 _ZEROED_ROWS = gl.constexpr(32)
+_MOST_SUMS_FOR_A_BRANCH = gl.constexpr(64 * 128)
+# As the last row of a block that needs no mask, it says that rows have levels. A flag would take another register.
+_ALL_ON_EDGE = gl.constexpr(-(2**31))
 
 
 @gluon.jit
@@ -47,6 +51,9 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
         tile, first_ticket = locate(work, number), ticket
         dk = [zeros(part.shape[1]) for part in own_columns(work, tile_of(work.k, step), INDEX)]
         dv = [zeros(part.shape[1]) for part in own_columns(work, tile_of(work.v, step), 1 - INDEX)]
+        least, most = inner_keys(tile.band, own_key(work, tile, INDEX), WARPGROUP_ROWS, work.rows)
+        most = gl.where(gl.load(work.workspace.status + HAS_LEVELS) == MARK, _ALL_ON_EDGE, most)
+        has_empty_rows = work.may_have_empty_rows and gl.load(work.workspace.status + HAS_EMPTY_ROWS) == MARK
         wait(work.v, step)
         wait(work.k, step)
         for head in range(tile.head * work.group, (tile.head + 1) * work.group):
@@ -56,7 +63,9 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
             for entry in range(end - 1, first - 1, -1):
                 block, clauses = block_at(work.mods, entry)
                 row, site = block * work.rows, Site(tile.sequence, head, clauses)
-                weights, d_scores = _differentiate(work, tile, row, site, slope, stream, ticket, INDEX)
+                if has_empty_rows:
+                    _zero_empty_rows(work, ticket)
+                weights, d_scores = _differentiate(work, tile, row, site, slope, stream, (least, most), ticket, INDEX)
                 dk, dv = _accumulate(work, dk, dv, weights, d_scores, step, ticket, ticket != first_ticket, INDEX)
                 ticket += 1
         release(work.v, step)
@@ -68,7 +77,7 @@ def consume(work: Work, INDEX: gl.constexpr) -> None:
                 give_turn(1 - INDEX)
             _hand_over_pieces(work, step, ticket, INDEX, INDEX)
         release(work.k, step)
-        store_share(work, tile, work.dk, dk, work.factors.late_scale, INDEX, FIRST_PANEL=INDEX)
+        store_share(work, tile, work.dk, dk, work.scales.late, INDEX, FIRST_PANEL=INDEX)
         store_share(work, tile, work.dv, dv, gain_of(work.dropout), INDEX, FIRST_PANEL=1 - INDEX)
         step += 1
         number = receive(work.queue, step, WARPS=4)
@@ -82,13 +91,12 @@ def _differentiate(
     site: Site,
     slope: gl.tensor,
     stream: gl.tensor,
+    inner: gl.tuple,
     ticket: gl.tensor,
     INDEX: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """The first turn: K Qᵀ and V dOᵀ. Returns the weights and the gradient of the scores, in 16 bits."""
     wait(work.q, ticket)
-    if len(work.terms) > 3:
-        _zero_empty_rows(work, ticket)
     take_turn(INDEX)
     products = start_scores(own_keys(work, tile_of(work.k, ticket), INDEX), tile_of(work.q, ticket))
     if not work.in_series:
@@ -100,25 +108,46 @@ def _differentiate(
     across = gl.arange(0, work.rows, by_query)
     # The shift adds 0. It keeps what follows from the key inside the loop, where it takes no registers for long.
     key = own_key(work, tile, INDEX) + (ticket >> 31)
-    anchor, offset, delta = [buffer.index(slot_of(buffer, ticket)) for buffer in work.terms[:3]]
     products = warpgroup_mma_wait(0 if work.in_series else len(work.v.buffers), deps=[products])
-    # A key past the end is zero, and adds nothing to dQ unless its gradient overflows.
-    MASKS_ROWS: gl.constexpr = work.k.descriptors[0].dtype.is_fp16()
-    weights, sensitivity = weigh_again(
-        products,
-        RowTerms(anchor, offset),
-        work.factors,
-        work.scoring,
-        slope,
-        tile.band,
-        key,
-        row,
-        down,
-        across,
-        work.mods,
-        site,
-        MASKS_ROWS,
+    # A branch takes registers, which wide heads lack, as does a second number for each weight that must outlast it.
+    HAS_SLOPE: gl.constexpr = work.scoring.softcap is not None or (work.mods is not None and work.mods.has_slope)
+    ALWAYS_LEVELS: gl.constexpr = HAS_SLOPE or work.sums > _MOST_SUMS_FOR_A_BRANCH
+    offset = _term(work, ticket, 1)
+    terms = RowTerms(
+        _term(work, ticket, 0), offset if ALWAYS_LEVELS and work.may_have_levels else offset.load(by_query)[None, :]
     )
+    if ALWAYS_LEVELS:
+        weights, sensitivity = weigh_again(
+            products,
+            terms,
+            work.scoring,
+            slope,
+            tile.band,
+            key,
+            row,
+            down,
+            across,
+            work.mods,
+            site,
+            work.may_have_levels,
+        )
+    else:
+        has_levels, on_edge = inner[1] == _ALL_ON_EDGE, (row < inner[0]) | (row > inner[1])
+        weights, sensitivity = weigh_again(
+            products,
+            terms,
+            work.scoring,
+            slope,
+            tile.band,
+            key,
+            row,
+            down,
+            across,
+            work.mods,
+            site,
+            has_levels,
+            on_edge,
+        )
     if work.dropout is not None:
         is_kept = kept(work.dropout, stream, (row + across)[None, :], (key + down)[:, None])
         weights, sensitivity = drop(weights, sensitivity, is_kept, work.mods)
@@ -135,10 +164,25 @@ def _differentiate(
 
     d_weights = warpgroup_mma_wait(0, deps=[d_weights])
     d_scores = score_gradient(
-        sensitivity, d_weights, delta.load(by_query)[None, :], work.factors, work.dropout, work.mods, weights
+        sensitivity,
+        d_weights,
+        _term(work, ticket, 2).load(by_query)[None, :],
+        work.scales,
+        work.dropout,
+        work.mods,
+        weights,
     )
     d_scores = narrow(d_scores, work.k.descriptors[0])
     return weights if work.in_series and IS_CROWDED else narrow(weights, work.k.descriptors[0]), d_scores
+
+
+@gluon.jit
+def _term(work: Work, ticket: gl.tensor, TERM: gl.constexpr) -> gl.shared_memory_descriptor:
+    """One of the block's vectors, in the order of `workspace.py`."""
+    terms = work.terms.index(slot_of(work.terms, ticket))
+    return reinterpret(terms, gl.float32, [TERMS * work.rows], gl.SwizzledSharedLayout(1, 1, 1, [0])).slice(
+        TERM * work.rows, work.rows
+    )
 
 
 @gluon.jit
@@ -147,13 +191,13 @@ def _zero_empty_rows(work: Work, ticket: gl.tensor) -> None:
 
     Both consumers write the same values, so neither waits for the other.
     """
-    slot = slot_of(work.terms[0], ticket)
-    if work.terms[3].index(slot).slice(0, 1).load(in_every_thread(4)).item() != 0:
+    wait(work.q, ticket)
+    if _term(work, ticket, 3).slice(0, 1).load(in_every_thread(4)).item() != 0:
         wait(work.d_out, ticket)
         parts = tile_of(work.q, ticket) + tile_of(work.d_out, ticket)
         layout: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0])
         for row in gl.static_range(0, work.rows, _ZEROED_ROWS):
-            offset = work.terms[1].index(slot).slice(row, _ZEROED_ROWS).load(gl.SliceLayout(1, layout))
+            offset = _term(work, ticket, 1).slice(row, _ZEROED_ROWS).load(gl.SliceLayout(1, layout))
             for part in gl.static_range(len(parts)):
                 rows = parts[part].slice(row, _ZEROED_ROWS)
                 rows.store(gl.where(offset[:, None] == float("-inf"), 0.0, rows.load(layout)))

@@ -7,7 +7,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from attnkern.triton.dealing import SIZE_PARAMETERS
 from attnkern.triton.device.dropout import Dropout
-from attnkern.triton.device.gradient import Factors
+from attnkern.triton.device.gradient import Scales
 from attnkern.triton.device.mods import Mods
 from attnkern.triton.device.schedule import Schedule
 from attnkern.triton.device.scoring import Scoring
@@ -17,6 +17,7 @@ from attnkern.triton.hopper.backward.producer import produce
 from attnkern.triton.hopper.backward.queue import allocate_queue
 from attnkern.triton.hopper.backward.work import Work, Workspace
 from attnkern.triton.hopper.backward.workspace import (
+    CLAIMED,
     CONSUMERS,
     PIECE,
     PIECE_COLUMNS,
@@ -26,7 +27,7 @@ from attnkern.triton.hopper.backward.workspace import (
 )
 from attnkern.triton.hopper.barriers import D_OUT_FREE, Q_FREE, TILE_K_FREE, TILE_V_FREE, WARP, WARPGROUP
 from attnkern.triton.hopper.descriptors import parts
-from attnkern.triton.hopper.ring import allocate_buffers, allocate_ring
+from attnkern.triton.hopper.ring import allocate_buffer, allocate_ring
 from attnkern.triton.hopper.stores import Target
 
 _STAGES = gl.constexpr(2)
@@ -47,10 +48,10 @@ def hopper_backward(
     terms: gl.tensor,
     dq_sum: gl.tensor,
     turns: "gl.tensor | None",
-    claimed: gl.tensor,
+    status: gl.tensor,
     first_head: gl.tensor,
     blocks_per_head: gl.tensor,
-    factors: Factors,
+    scales: Scales,
     scoring: Scoring,
     dropout: "Dropout | None",
     mods: "Mods | None",
@@ -72,7 +73,8 @@ def hopper_backward(
     ROWS: gl.constexpr,
     KEYS: gl.constexpr,
     SUMS: gl.constexpr,
-    TERMS: gl.constexpr,
+    MAY_HAVE_LEVELS: gl.constexpr,
+    MAY_HAVE_EMPTY_ROWS: gl.constexpr,
     D_OUT_STAGES: gl.constexpr,
     IN_SERIES: gl.constexpr,
 ) -> None:
@@ -81,18 +83,18 @@ def hopper_backward(
     _run_roles(
         Work(
             # Each consumer with its adder, and the producer.
-            queue=allocate_queue(claimed, THREADS=CONSUMERS * (WARPGROUP + WARP) + WARP),
+            queue=allocate_queue(status + CLAIMED, THREADS=CONSUMERS * (WARPGROUP + WARP) + WARP),
             q=allocate_ring(parts(q, q_tail), SLOTS=_STAGES, READERS=CONSUMERS, FIRST_FREE=Q_FREE, BESIDE=1),
             k=allocate_ring(parts(k, k_tail), SLOTS=1, READERS=CONSUMERS, FIRST_FREE=TILE_K_FREE),
             v=allocate_ring(parts(v, v_tail), SLOTS=1, READERS=CONSUMERS, FIRST_FREE=TILE_V_FREE),
             d_out=allocate_ring(parts(d_out, d_out_tail), SLOTS=D_OUT_STAGES, READERS=CONSUMERS, FIRST_FREE=D_OUT_FREE),
-            terms=allocate_buffers(terms, _STAGES, TERMS),
+            terms=allocate_buffer(terms, _STAGES),
             d_scores=gl.allocate_shared_memory(q.dtype, [2, CONSUMERS * SIDE, ROWS], gl.NVMMASharedLayout(128, 16)),
             dq=gl.allocate_shared_memory(gl.float32, [CONSUMERS, PIECE_ROWS, PIECE_COLUMNS], dq_sum.layout),
             dk=Target(dk, seq_k, heads, DIM),
             dv=Target(dv, seq_k, heads, DIM_V),
-            workspace=Workspace(terms, dq_sum, turns, first_head, blocks_per_head),
-            factors=factors,
+            workspace=Workspace(terms, dq_sum, turns, status, first_head, blocks_per_head),
+            scales=scales,
             scoring=scoring,
             dropout=dropout,
             mods=mods,
@@ -106,6 +108,8 @@ def hopper_backward(
             keys=KEYS,
             sums=SUMS,
             pieces=(SUMS + PIECE - 1) // PIECE,
+            may_have_levels=MAY_HAVE_LEVELS,
+            may_have_empty_rows=MAY_HAVE_EMPTY_ROWS,
             in_series=IN_SERIES,
         )
     )

@@ -12,7 +12,7 @@ from attnkern.triton.card import Card
 from attnkern.triton.dealing import SCHEDULE_PARAMETERS, Deal, deal_key_tiles, deal_tiles, is_uneven
 from attnkern.triton.hopper.backward import splitting, workspace
 from attnkern.triton.hopper.backward.kernel import hopper_backward
-from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS
+from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS, TERMS
 from attnkern.triton.hopper.descriptors import descriptors, unswizzled
 from attnkern.triton.launch import (
     Launch,
@@ -21,6 +21,7 @@ from attnkern.triton.launch import (
     column_parts,
     dropout_of,
     register_limit,
+    score_unit,
     scoring_of,
 )
 from attnkern.triton.mods.gradients import with_captured_gradients
@@ -51,16 +52,16 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     bytes_per_head = group * blocks_per_head * sums * torch.float32.itemsize
     rounds = workspace.rounds(key_deal, bytes_per_head, card.multiprocessors)
     blocks = rounds[0].heads * group * blocks_per_head
-    term_count = 4 if may_have_empty_rows(problem) else 3
     new = partial(problem.q.new_empty, dtype=torch.float32)
-    terms, dq_sum = new(blocks * term_count * rows), new((blocks * sums // PIECE_COLUMNS.value, PIECE_COLUMNS.value))
+    terms, dq_sum = new((blocks * TERMS.value, rows)), new((blocks * sums // PIECE_COLUMNS.value, PIECE_COLUMNS.value))
     turns = new(blocks * CONSUMERS.value, dtype=torch.int32) if problem.deterministic else None
-    claimed = new(1, dtype=torch.int32)
+    status = new(workspace.STATUS_WORDS.value, dtype=torch.int32)
     delta = None if problem.sinks is None else problem.new_lse()
     targets = gradients.Targets.of(problem, splits, use_tma=False)
-    d_out, factors = tma.readable(outcome.d_out), gradients.factors_of(problem)
+    d_out, scales = tma.readable(outcome.d_out), gradients.scales_of(problem)
 
     by_block = {
+        "status": status,
         "dq_sum": dq_sum,
         "blocks_per_head": blocks_per_head,
         **{name: query_deal.arguments[name] for name in (*SCHEDULE_PARAMETERS, "directory")},
@@ -72,13 +73,12 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "out": pointers_to(outcome.out, rows, block_width(problem.dim_v)),
         "d_out": pointers_to(d_out, rows, block_width(problem.dim_v)),
         "stats": outcome.stats,
-        "factors": factors,
+        "unit": score_unit(problem),
+        "scales": scales,
         "d_lse": outcome.d_lse,
         "delta": delta,
         "terms": terms,
         "turns": turns,
-        "claimed": claimed,
-        "TERMS": term_count,
     }
     widths, widths_v = column_parts(settings.columns), column_parts(settings.columns_v)
     main = {
@@ -88,13 +88,12 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         **descriptors("d_out", d_out, rows, widths_v, is_packed),
         "dk": targets.dk,
         "dv": targets.dv,
-        "terms": unswizzled(terms, [rows]),
+        "terms": unswizzled(terms, [TERMS.value, rows]),
         "dq_sum": unswizzled(dq_sum, [math.gcd(sums, PIECE.value) // PIECE_COLUMNS.value, PIECE_COLUMNS.value]),
         "turns": turns,
-        "claimed": claimed,
-        "TERMS": term_count,
+        "status": status,
         "blocks_per_head": blocks_per_head,
-        "factors": factors,
+        "scales": scales,
         "scoring": scoring_of(problem),
         "dropout": dropout_of(problem),
         "mods": listed.mods,
@@ -105,11 +104,13 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "KEYS": keys,
         "SUMS": sums,
         "D_OUT_STAGES": settings.d_out_stages,
+        "MAY_HAVE_LEVELS": workspace.may_have_levels(problem),
+        "MAY_HAVE_EMPTY_ROWS": may_have_empty_rows(problem),
         "IN_SERIES": settings.in_series,
         "num_warps": 4,
         "maxnreg": register_limit(4 * (CONSUMERS.value + 1)),  # the three single warps count as a whole warpgroup
     }
-    after = {"dq": pointers_to(targets.dq, rows, block_width(settings.columns)), "scale": factors.late_scale}
+    after = {"dq": pointers_to(targets.dq, rows, block_width(settings.columns)), "scale": scales.late}
     launches = [*query_deal.preparation, *key_deal.preparation, *listed.launches]
     for first, heads in rounds:
         query_tiles, of_queries = query_deal.part(first * group, heads * group)

@@ -26,8 +26,8 @@ def produce(work: Work) -> None:
             for entry in range(end - 1, first - 1, -1):
                 block, _ = block_at(work.mods, entry)
                 fill(work.q, ticket, queries, head, block * work.rows)
-                first_term = workspace_block(work, tile, head, block) * (len(work.terms) * work.rows)
-                fill_beside(work.q, ticket, work.workspace.terms, first_term, work.terms)
+                first_term = workspace_block(work, tile, head, block) * work.terms.shape[1]
+                fill_beside(work.q, ticket, work.workspace.terms, (first_term, 0), work.terms)
                 fill(work.d_out, ticket, queries, head, block * work.rows)
                 ticket += 1
         step += 1

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.device.dropout import Dropout
-from attnkern.triton.device.gradient import Factors
+from attnkern.triton.device.gradient import Scales
 from attnkern.triton.device.lists import listed_blocks
 from attnkern.triton.device.masking import Band, seen_blocks, transposed
 from attnkern.triton.device.mods import Mods
@@ -26,6 +26,7 @@ class Workspace(NamedTuple):
     terms: gl.tensor  # descriptor
     dq_sum: gl.tensor  # descriptor
     turns: gl.tensor | None  # pointer; None lets tiles add their dQ in any order
+    status: gl.tensor  # pointer
     first_head: gl.tensor  # of the round
     blocks_per_head: gl.tensor
 
@@ -36,13 +37,13 @@ class Work(NamedTuple):
     k: Ring  # a ticket for each tile, as has V
     v: Ring
     d_out: Ring
-    terms: gl.tuple  # a buffer for each, with a slot for each of Q's
+    terms: gl.shared_memory_descriptor  # a slot for each of Q's
     d_scores: gl.shared_memory_descriptor  # [2 slots, 64 keys of each consumer, rows]
     dq: gl.shared_memory_descriptor  # a piece for each consumer
     dk: Target
     dv: Target
     workspace: Workspace
-    factors: Factors
+    scales: Scales
     scoring: Scoring
     dropout: Dropout | None
     mods: Mods | None
@@ -56,6 +57,8 @@ class Work(NamedTuple):
     keys: gl.constexpr
     sums: gl.constexpr  # in a block of dQ
     pieces: gl.constexpr
+    may_have_levels: gl.constexpr
+    may_have_empty_rows: gl.constexpr
     in_series: gl.constexpr
 
 

@@ -1,9 +1,9 @@
 """The float32 memory in which dQ is summed, with the kernels that run before and after the main one.
 
 It is laid out in blocks of one head's ROWS queries, so that TMA moves a block without bounds. A block has its terms
-(each row's anchor, offset and delta, and where rows may be empty whether any is), a deterministic turn for each
-consumer, and its dQ in pieces of 64 x 64, of which the last may be half as wide. The numbers of a piece lie in the
-order in which a warpgroup holds them, which spares shared memory bank conflicts.
+(each row's level, offset and delta, and whether any is empty), a deterministic turn for each consumer, and its dQ in
+pieces of 64 x 64, of which the last may be half as wide. The numbers of a piece lie in the order in which a warpgroup
+holds them, which spares shared memory bank conflicts.
 
 The main kernel and the last start while the one before them is ending. `gdc_wait` returns once that has ended.
 
@@ -19,13 +19,20 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attnkern.problem import Problem
 from attnkern.triton.dealing import SCHEDULE_PARAMETERS, Deal
-from attnkern.triton.device.gradient import Factors, delta_of, load_row_terms
+from attnkern.triton.device.gradient import Scales, delta_of, load_row_terms
 from attnkern.triton.device.schedule import Schedule, is_spare, tile_in_sections
 from attnkern.triton.device.sequences import Sequence, first_statistic
 from attnkern.triton.device.tiles import Pointers, load_tile, store_tile
 
 CONSUMERS = tl.constexpr(2)
 SIDE = tl.constexpr(64)
+TERMS = tl.constexpr(4)
+# The words of `status`: the count of claimed tiles, and whether any row of the round has a level, or is empty.
+CLAIMED, HAS_LEVELS, HAS_EMPTY_ROWS, STATUS_WORDS = map(tl.constexpr, range(4))
+# Marks either. No kernel comes early enough to clear them, and a stale mark costs only time.
+MARK = tl.constexpr(0x6D61726B)
+# An offset of this size is good to 4e-5, far within the rounding of a weight to 16 bits.
+_LARGEST_FOLDED = tl.constexpr(512.0)
 PIECE = tl.constexpr(64 * 64)
 # A whole piece as TMA sees it, whose rows are at most 256 long.
 PIECE_ROWS, PIECE_COLUMNS = tl.constexpr(16), tl.constexpr(256)
@@ -49,6 +56,16 @@ def rounds(key_deal: Deal, bytes_per_head: int, multiprocessors: int) -> list[Ro
     most = int(key_deal.tiles / (LEAST_LAPS * multiprocessors)) if key_deal.arguments["directory"] is None else 1
     each = math.ceil(all_heads / max(1, min(wanted, most)))
     return [Round(first, min(each, all_heads - first)) for first in range(0, all_heads, each)]
+
+
+def may_have_levels(problem: Problem) -> bool:
+    """A soft cap of the usual size keeps every row maximum small enough to be folded, if nothing follows it."""
+    is_capped = problem.softcap is not None and problem.softcap < _LARGEST_FOLDED.value / 2
+    return (
+        not is_capped
+        or problem.alibi_slopes is not None
+        or (problem.mods is not None and problem.mods.score is not None)
+    )
 
 
 def blocks_per_head(problem: Problem, rows: int) -> int:
@@ -94,13 +111,14 @@ def prepare_workspace(
     out: Pointers,
     d_out: Pointers,
     stats: tl.tensor,
-    factors: Factors,
+    unit: tl.tensor,
+    scales: Scales,
     d_lse: "tl.tensor | None",
     delta: "tl.tensor | None",
     terms: tl.tensor,
     turns: "tl.tensor | None",
-    claimed: tl.tensor,
     dq_sum: tl.tensor,
+    status: tl.tensor,
     first_head: tl.tensor,
     blocks_per_head: tl.tensor,
     heads: tl.tensor,
@@ -113,7 +131,6 @@ def prepare_workspace(
     directory: "tl.tensor | None",
     ROWS: tl.constexpr,
     SUMS: tl.constexpr,  # of a block
-    TERMS: tl.constexpr,
 ) -> None:
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
     gdc_launch_dependents()
@@ -123,14 +140,15 @@ def prepare_workspace(
         queries, down = sequence.queries, tl.arange(0, ROWS)
         index, inside = first_statistic(queries, head, heads, seq_q) + row + down, down < queries.length - row
         outputs, d_outputs = load_tile(out, queries, head, row), load_tile(d_out, queries, head, row)
-        own = load_row_terms(stats, index, inside, factors)
-        row_delta, for_sink = delta_of(outputs, d_outputs, own, factors, d_lse, index, inside, tile)
+        own = load_row_terms(stats, index, inside, unit, _LARGEST_FOLDED)
+        row_delta, for_sink = delta_of(outputs, d_outputs, own, scales, d_lse, index, inside, tile)
         block = (first_block(schedule, sequence, head, 1, first_head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)
-        has_empty_rows = tl.max((inside & (own.offset == float("-inf"))).to(tl.int32)).to(tl.float32)
+        has_empty_rows = tl.max((inside & (own.offset == float("-inf"))).to(tl.float32))
+        tl.store(status + HAS_LEVELS, MARK, tl.max(tl.abs(own.level)) != 0)
+        tl.store(status + HAS_EMPTY_ROWS, MARK, has_empty_rows != 0)
+        values = (own.level, own.offset, row_delta, has_empty_rows)
         for term in tl.static_range(TERMS):
-            tl.store(
-                terms + (block * TERMS + term) * ROWS + down, (own.anchor, own.offset, row_delta, has_empty_rows)[term]
-            )
+            tl.store(terms + (block * TERMS + term) * ROWS + down, values[term])
         for first in tl.static_range(0, SUMS, PIECE):
             tl.store(dq_sum + block * SUMS + first + tl.arange(0, min(PIECE, SUMS - first)), 0.0)
         if turns is not None:
@@ -138,7 +156,7 @@ def prepare_workspace(
         if delta is not None:
             tl.store(delta + index, for_sink, inside)
     if tl.program_id(0) == 0:
-        tl.store(claimed, 0)
+        tl.store(status + CLAIMED, 0)
 
 
 @triton.jit(do_not_specialize=(*SCHEDULE_PARAMETERS, *PLACE_PARAMETERS))
@@ -146,6 +164,7 @@ def finish_query_gradient(
     dq: Pointers,
     scale: tl.tensor,
     dq_sum: tl.tensor,
+    status: tl.tensor,
     first_head: tl.tensor,
     blocks_per_head: tl.tensor,
     heads: tl.tensor,
@@ -161,6 +180,8 @@ def finish_query_gradient(
 ) -> None:
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
     gdc_wait()
+    if tl.program_id(0) == 0:
+        tl.store(status + HAS_LEVELS + tl.arange(0, 2), 0)
     if not is_spare(schedule):
         sequence, head, row = tile_in_sections(schedule, tl.program_id(0), ROWS, first_head)
         block = (first_block(schedule, sequence, head, 1, first_head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)

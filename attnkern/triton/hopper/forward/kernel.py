@@ -33,7 +33,7 @@ def hopper_forward(
     v_tail: "gl.tensor | None",
     table: "PageTable | None",
     out: gl.tensor,
-    lse: gl.tensor,
+    lse: "gl.tensor | None",
     stats: "gl.tensor | None",
     out_heads: gl.tensor,  # not `heads * group`: a product would take a register, and a parameter takes none
     scoring: Scoring,

@@ -39,6 +39,8 @@ def plan(problem: Problem, card: Card) -> Plan[Result]:
         **_source("v", problem, problem.v, settings.keys, widths_v, swizzle_v),
         "table": page_table_of(problem),
         **result._asdict(),
+        # Code for both would crowd three consumers out of the instruction cache.
+        "lse": result.lse if problem.return_lse or result.stats is None else None,
         "out_heads": problem.heads,
         "scoring": scoring_of(problem, fp8_weights=is_fp8),
         "dropout": dropout_of(problem),

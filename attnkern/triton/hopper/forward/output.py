@@ -25,7 +25,8 @@ def write_tile(work: Work, tile: Tile, acc: gl.tuple, top: gl.tensor, lane_total
         row = opaque(row)
     rows, inside = rows_from(queries, row, by_row)
     first_row = first_statistic(queries, tile.head, work.out.heads, work.out.seq)
-    gl.store(work.lse + first_row + rows, lse, inside)
+    if work.lse is not None:
+        gl.store(work.lse + first_row + rows, lse, inside)
     if work.stats is not None:
         store_stats(work.stats + 2 * (first_row + rows), inside, top, total, work.scoring, tile)
     for part in gl.static_range(len(acc)):

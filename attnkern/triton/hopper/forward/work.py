@@ -23,7 +23,7 @@ class Work(NamedTuple):
     v_feed: Feed
     table: PageTable | None
     out: Target
-    lse: gl.tensor  # pointer to contiguous [batch, heads, seq_q]
+    lse: gl.tensor | None  # pointer to contiguous [batch, heads, seq_q]
     stats: gl.tensor | None
     scoring: Scoring
     dropout: Dropout | None
