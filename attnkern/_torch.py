@@ -139,10 +139,6 @@ def pin_random_value(draw: Callable[[int], Tensor]) -> Tensor:
     return value
 
 
-def version_of(tensor: Tensor) -> int:
-    return tensor._version
-
-
 @contextlib.contextmanager
 def vmap_enabled() -> Iterator[None]:
     """vmap is off inside an op that a dispatch mode has called."""

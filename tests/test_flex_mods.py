@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 import attnkern
 from attnkern.api import problem_of
 from attnkern.dispatch import with_traced
-from attnkern.flex import compiling, inductor, list_cache, masks, sparsity
+from attnkern.flex import compiling, constants, inductor, masks, sparsity
 from attnkern.flex.blocks import BLOCK
 from attnkern.flex.documents import Documents
 from attnkern.flex.operands import Operands
@@ -111,7 +111,7 @@ def test_packed_lists_follow_the_mask_as_far_as_the_longest_length_reaches(max_s
 def builds(monkeypatch):
     """Starts from an empty cache, and grows by one whenever a mask is evaluated."""
     calls, kinds_of = [], sparsity.kinds_of
-    monkeypatch.setattr(list_cache, "_ENTRIES", type(list_cache._ENTRIES)())
+    monkeypatch.setattr(constants, "_entries", type(constants._entries)())
     monkeypatch.setattr(sparsity, "kinds_of", lambda *given, **named: calls.append(1) or kinds_of(*given, **named))
     return calls
 
@@ -122,8 +122,7 @@ def test_a_repeated_mask_is_evaluated_once_for_each_shape(builds):
     assert len(builds) == 2
 
 
-def test_lists_follow_every_write_to_a_captured_tensor(builds, monkeypatch):
-    monkeypatch.setattr(list_cache, "USES_OF_A_SNAPSHOT", 2)
+def test_lists_follow_every_write_to_a_captured_tensor():
     ids = document_ids(SEQ_K)
     mask_mod = masks.document_mask(ids, causal=False)
 
@@ -132,22 +131,19 @@ def test_lists_follow_every_write_to_a_captured_tensor(builds, monkeypatch):
         assert ((kinds == exact) | (kinds == 1)).all()
         return bool((kinds == exact).all())
 
-    assert is_exact() and is_exact() and len(builds) == 1
+    assert is_exact()
     ids.copy_(document_ids(256, SEQ_K - 256))
-    assert is_exact() and len(builds) == 2
-    # No version counter sees this one, so the mask decides everywhere until the entry expires.
+    assert is_exact()
+    # No version counter sees this one.
     ids.data.copy_(document_ids(128, SEQ_K - 128))
-    assert [is_exact() for _ in range(4)] == [False, False, True, True] and len(builds) == 3
+    assert is_exact()
 
 
-def test_the_cache_is_bounded_in_entries_and_in_bytes(builds, monkeypatch):
-    monkeypatch.setattr(list_cache, "MAX_ENTRIES", 3)
-    for seq_q in range(130, 135):
-        listed_kinds(operands_of(seq_q=seq_q, mask_mod=masks.causal()))
-    assert len(list_cache._ENTRIES) == 3
-    monkeypatch.setattr(list_cache, "MAX_BYTES", max(entry.nbytes for entry in list_cache._ENTRIES.values()))
-    listed_kinds(operands_of(seq_q=136, mask_mod=masks.causal()))
-    assert len(list_cache._ENTRIES) == 1
+def test_the_lists_of_a_mask_are_not_kept_if_they_are_large(builds, monkeypatch):
+    monkeypatch.setattr(constants, "MAX_CACHED_BLOCKS", 3)
+    for _ in range(2):
+        listed_kinds(operands_of(mask_mod=masks.causal()))
+    assert len(builds) == 2
 
 
 def test_more_mods_than_the_recompile_limit_are_all_compiled_and_kept(traced_only):  # noqa: F811

@@ -3,9 +3,9 @@
 A key holds every number that its value is built from and nothing writes to a value, so no entry can go stale.
 """
 
-import functools
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,22 +21,39 @@ MAX_CACHED_BLOCKS = 1 << 18
 T = TypeVar("T")
 
 
+_entries: OrderedDict[Hashable, Any] = OrderedDict()  # Every caller holds the lock of `isolated`
+
+
 def integer(value: int, device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
-    return _get(_scalar, (value, dtype), device)
+    return kept((value, dtype), device, lambda: torch.full((), value, dtype=dtype, device=device))
 
 
 def real(value: float, device: torch.device) -> Tensor:
-    return _get(_scalar, (value, torch.float32), device)
+    return kept((value, torch.float32), device, lambda: torch.full((), value, dtype=torch.float32, device=device))
 
 
 def block_lists(band: Band, device: torch.device) -> BlockLists:
     rows, columns = band.table_shape
-    return _get(blocks.block_lists, (band,), device, keep=rows * columns <= MAX_CACHED_BLOCKS)
+    return kept(band if rows * columns <= MAX_CACHED_BLOCKS else None, device, lambda: blocks.block_lists(band, device))
+
+
+def kept(key: Hashable | None, device: torch.device, build: Callable[[], T]) -> T:
+    """With a key of None, it is built anew."""
+    if key is None or (place := place_of(device)) is None:
+        return build()
+    if (value := _entries.pop((place, key), None)) is None:
+        # An ordinary tensor serves both inside and outside inference mode.
+        with torch.inference_mode(False), torch.no_grad():
+            value = build()
+    _entries[place, key] = value
+    if len(_entries) > MAX_ENTRIES:
+        _entries.popitem(last=False)
+    return value
 
 
 def place_of(device: torch.device) -> Hashable | None:
-    """What an entry belongs to, or None while a cache must be neither read nor filled."""
-    # A tracer's tensors have no data, and must neither enter a cache nor meet its real ones.
+    """What an entry belongs to, or None while none must be read or added."""
+    # A tracer's tensors have no data, and must neither be kept nor meet real ones.
     if is_under_fake_mode():
         return None
     if device.type != "cuda":
@@ -45,21 +62,3 @@ def place_of(device: torch.device) -> Hashable | None:
         return None
     # Each stream has its own entries: another could read one before it is written, or after it is freed.
     return device, torch.cuda.current_stream(device).cuda_stream
-
-
-def _scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.full((), value, dtype=dtype, device=device)
-
-
-def _get(build: Callable[..., T], arguments: tuple[Hashable, ...], device: torch.device, keep: bool = True) -> T:
-    place = place_of(device)
-    return (
-        cast(T, _cached(build, arguments, device, place)) if place is not None and keep else build(*arguments, device)
-    )
-
-
-@functools.lru_cache(MAX_ENTRIES)
-def _cached(build: Callable[..., Any], arguments: tuple[Hashable, ...], device: torch.device, place: Hashable) -> Any:
-    # An ordinary tensor serves both inside and outside inference mode.
-    with torch.inference_mode(False):
-        return build(*arguments, device)

@@ -1,6 +1,6 @@
 """Runs FlexAttention compiled, with one compilation for each kind of problem, whatever its lengths and values."""
 
-import functools
+import math
 from collections.abc import Hashable, Iterator
 
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from attnkern._torch import maybe_mark_dynamic
 from attnkern.backend import Unsupported
-from attnkern.flex import compiling, list_cache, sparsity, tuning
+from attnkern.flex import compiling, constants, sparsity, tuning
 from attnkern.flex.attend import attend
 from attnkern.flex.blocks import BLOCK, BlockLists
 from attnkern.flex.differentiate import RawGradients, differentiate, finished
@@ -61,8 +61,28 @@ def _following_the_mask(operands: Operands, both_ways: bool) -> tuple[Operands, 
         operands = operands._replace(mask=Mod.of(mods.mask, mods.tensors, None))
     else:
         classify = _classify_compiled if operands.q.is_cuda else sparsity.classify
-        lists = list_cache.block_lists(operands, functools.partial(sparsity.kinds_of, classify=classify), both_ways)
+        lists = constants.kept(
+            _lists_key(operands, both_ways),
+            operands.q.device,
+            lambda: sparsity.lists_of(sparsity.kinds_of(operands, classify), both_ways),
+        )
+    # Tensor objects of their own, since Dynamo marks them.
+    lists = [BlockLists(*(tensor.detach() for tensor in each)) for each in lists]
     return operands._replace(blocks=lists[0]), lists[-1]
+
+
+def _lists_key(operands: Operands, both_ways: bool) -> Hashable | None:
+    """None unless the lists follow from numbers alone, and so cannot go stale, and are small."""
+    assert operands.mask is not None and operands.sparsity is not None
+    program, band, (batch, heads) = operands.mask.program, operands.sparsity.band, operands.q.shape[:2]
+    if band is None or program.slots:
+        return None
+    tables = (batch if "b" in program.inputs else 1) * (heads if "h" in program.inputs else 1)
+    return (
+        (program, band, batch, heads, both_ways)
+        if tables * math.prod(band.table_shape) <= constants.MAX_CACHED_BLOCKS
+        else None
+    )
 
 
 def _classify_compiled(lowest: Tensor, highest: Tensor, mask: Mod, pairs: sparsity.Pairs) -> Tensor:

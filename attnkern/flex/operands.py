@@ -22,10 +22,7 @@ class Sparsity(NamedTuple):
 
     band: Band | None  # None if packed
     reach: int  # how many keys a block of queries may span. If packed, a guess
-    captured: tuple[Tensor, ...]  # what the mask loads from, a BlockMask's grid included
     settled: TracedMods | None  # the mods as they came, if their grid alone gives the kinds of our blocks
-    has_grid: bool  # a grid is a new tensor in every call
-    deterministic: bool
 
 
 class Levels(NamedTuple):
@@ -129,9 +126,8 @@ def _mods(problem: Problem, documents: Documents | None) -> tuple[Mod | None, Mo
     reach = BLOCK + (2 * problem.max_seqlen_k if band is None else band.highest - band.lowest)
     is_open = band is not None and problem.left is None and problem.right is None
     is_settled = is_open and mods.grid is not None and mods.grid.rows % BLOCK == mods.grid.keys % BLOCK == 0
-    captured = tuple(mods.tensors[slot] for slot in mods.mask.slots)
     settled = problem.mods if is_settled else None
-    return mask, score, Sparsity(band, reach, captured, settled, mods.grid is not None, problem.deterministic)
+    return mask, score, Sparsity(band, reach, settled)
 
 
 def _scoring(problem: Problem, documents: Documents | None) -> Scoring:

@@ -64,11 +64,6 @@ def kinds_of(operands: Operands, classify: Classify) -> Tensor:
     return torch.where(in_band, kinds, EMPTY)
 
 
-def cautious_kinds(operands: Operands) -> Tensor:
-    """`[rows, columns]`: right for any mask, because every block in the band is partial."""
-    return torch.where(_band(operands)[1], PARTIAL, EMPTY).to(torch.int8)
-
-
 def kinds_of_grid(grid: BlockGrid, seq_q: int, seq_k: int) -> Tensor:
     """Each block of the grid is a whole number of ours."""
     kinds = grid.kinds

@@ -99,7 +99,7 @@ def weigh_again(
     if MASKS_FIRST and on_edge:
         capped = mask_edge(capped, band, *tile)
     scores = add_alibi(capped, scoring, slope, position(band, row) - column, down, across)
-    if HAS_SLOPE:
+    if mods is not None and HAS_SLOPE:
         # The masks branch, and go first so that only one number for each pair has to outlast them.
         scores = _mask_rows(hide(scores, mods, site, *tile), band, row, down)
         if on_edge:
