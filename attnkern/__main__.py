@@ -8,7 +8,7 @@ import sys
 import torch
 
 import attnkern
-from attnkern.api import problem_of
+from attnkern.api.attention import problem_of
 from attnkern.dispatch.backends import select
 
 _PACKAGES = ("attnkern", "torch", "triton", "numpy", "transformers")

@@ -7,14 +7,13 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from attnkern.api import problem_of
+from attnkern.api.attention import problem_of
 from attnkern.backend import Capability, Unsupported
 from attnkern.dispatch import backends
 from attnkern.problem import Outcome, Problem
 from attnkern.triton._compat import INTERPRETED, active_driver
 from attnkern.triton.backend import TritonBackend
-from attnkern.triton.card import Card
-from attnkern.triton.launch import Plan
+from attnkern.triton.runtime.launch import Card, Plan
 
 
 def compile_attention(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern.mods.traced import TracedMods, UserMods
+from attnkern.mods.ir.traced import TracedMods, UserMods
 
 # Set to 1, it has the values of tensors checked, even if that means waiting for a GPU.
 CHECK_VARIABLE = "ATTNKERN_CHECK"
@@ -50,7 +50,7 @@ class Problem(NamedTuple):
     num_splits: int | None = None
     cache_leftpad: Tensor | None = None  # [sequences], like the offsets. The slots before it hold no key
     qv: Tensor | None = None  # [batch, seq_q, heads, dim_v], only with a cache. `qv · v` is added to `q · k`
-    return_stats: bool = False  # those of `stats.py`, for a backward pass or a merge
+    return_stats: bool = False  # those of `semantics/stats.py`, for a backward pass or a merge
     mods: TracedMods | None = None  # bias, mask_mod, score_mod and block_mask; None if there is none of them
 
     @property

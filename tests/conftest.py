@@ -52,7 +52,7 @@ def pytest_pyfunc_call(pyfuncitem):
     result = yield
     if ON_GPU and pyfuncitem.get_closest_marker("as_if_long") and _parameter(pyfuncitem, "variant") == "hopper":
         replay.forget()
-        with mock.patch("attnkern.triton.tuning.SHORT_KEYS", 0):
+        with mock.patch("attnkern.triton.config.tables.SHORT_KEYS", 0):
             pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters})
     return result
 
@@ -97,12 +97,12 @@ def _forget_replays():
 def replays_on_this_device(monkeypatch):
     monkeypatch.setattr(replay.signature, "DEVICE_TYPE", DEVICE)
     # The CPU would check the lengths of every call, and so never replay one.
-    monkeypatch.setattr("attnkern.validation.check_values", lambda problem: None)
+    monkeypatch.setattr("attnkern.api.validation.check_values", lambda problem: None)
 
 
 @pytest.fixture
 def no_block_lists(monkeypatch):
-    monkeypatch.setattr("attnkern.triton.mods.cache._entries", OrderedDict())
+    monkeypatch.setattr("attnkern.triton.block_sparse.reuse._entries", OrderedDict())
 
 
 @pytest.fixture

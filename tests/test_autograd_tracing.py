@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import attnkern
-from attnkern.api import problem_of
-from attnkern.reference import backward as reference_backward
+from attnkern.api.attention import problem_of
+from attnkern.reference import passes as reference_backward
 from tests.support.cases import each_variant
 from tests.support.grading import check
 from tests.support.machine import DEVICE
@@ -74,13 +74,13 @@ def test_inductor_trains_packed_sequences_with_dropout():
 
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_deterministic_switch_of_pytorch_reaches_the_backward_pass(is_compiled, monkeypatch):
-    seen, differentiate = [], reference_backward.differentiate
+    seen, differentiate = [], reference_backward.differentiate_dense
 
     def watched(problem, *rest):
         seen.append(problem.deterministic)
         return differentiate(problem, *rest)
 
-    monkeypatch.setattr(reference_backward, "differentiate", watched)
+    monkeypatch.setattr(reference_backward, "differentiate_dense", watched)
     function = torch.compile(attend, fullgraph=True, backend="aot_eager") if is_compiled else attend
     try:
         for is_on in (True, False):

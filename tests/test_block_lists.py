@@ -10,13 +10,13 @@ import triton.language as tl
 from torch.nn.attention.flex_attention import create_block_mask
 
 import attnkern
-from attnkern.api import problem_of
-from attnkern.triton.card import card_of
-from attnkern.triton.dealing import deal_key_tiles, deal_tiles
-from attnkern.triton.device.lists import FIRST_ROW, block_at, listed_blocks, turn_of
-from attnkern.triton.device.masking import Band, transposed
-from attnkern.triton.device.sequences import Sequence, Span
-from attnkern.triton.mods import cache, lists
+from attnkern.api.attention import problem_of
+from attnkern.triton.block_sparse import host, reuse
+from attnkern.triton.block_sparse.device import FIRST_ROW, block_at, listed_blocks, turn_of
+from attnkern.triton.common.mask import Band, transposed
+from attnkern.triton.common.sequences import Sequence, Span
+from attnkern.triton.runtime.launch import card_of
+from attnkern.triton.scheduler.host import deal_key_tiles, deal_tiles
 from benchmarks.harness.oracles import oracle
 from tests.support.machine import DEVICE, INTERPRETED, ON_GPU
 
@@ -51,7 +51,7 @@ def _dense(seq_q, seq_k, batch=1, **options):
 def _plan(problem, of_keys=False):
     card = card_of(problem.q.device)
     deal = deal_key_tiles(problem, KEYS, 1, 2, "sections") if of_keys else deal_tiles(problem, ROWS, 2, "pairs")
-    return deal, lists.listed_mods(problem, card, deal, ROWS, KEYS, of_keys=of_keys, turns=of_keys)
+    return deal, host.listed_mods(problem, card, deal, ROWS, KEYS, of_keys=of_keys, turns=of_keys)
 
 
 def _build(problem, of_keys=False):
@@ -164,7 +164,7 @@ def test_lists_have_no_axis_that_the_mask_ignores():
 
 
 def test_lists_that_would_be_too_large_are_done_without(monkeypatch):
-    monkeypatch.setattr(lists, "MAX_LIST_SIZE", 1)
+    monkeypatch.setattr(host, "MAX_LIST_SIZE", 1)
     q = torch.randn(1, 70, 1, 16, device=DEVICE)
     oracle.check(attnkern.attention(q, q, q, mask_mod=_stripes, variant="triton"), None, q, q, q, mask_mod=_stripes)
 
@@ -206,9 +206,9 @@ def test_a_call_that_stops_after_noticing_a_change_leaves_it_to_the_next():
 
 
 def test_large_tensors_get_no_snapshot(monkeypatch):
-    monkeypatch.setattr(lists, "MAX_WATCHED_BYTES", 255)
+    monkeypatch.setattr(host, "MAX_WATCHED_BYTES", 255)
     assert len(_build(_documents(32)[2]).launches) == 1
-    assert not cache._entries
+    assert not reuse._entries
 
 
 def test_each_thread_has_its_own_lists():
@@ -222,7 +222,7 @@ def test_each_thread_has_its_own_lists():
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_ENTRIES", 2), ("MAX_BYTES", 32)])
 def test_the_least_recently_used_lists_go_first(monkeypatch, limit, value):
-    monkeypatch.setattr(cache, limit, value)
+    monkeypatch.setattr(reuse, limit, value)
     problems = [_dense(length, length, mask_mod=_causal) for length in (8, 9, 10)]
     for number in (0, 1, 0, 2):
         _build(problems[number])

@@ -5,10 +5,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from attnkern.api import problem_of
-from attnkern.triton.card import Card
-from attnkern.triton.split import launcher
-from attnkern.validation import validate_cached, validate_packed
+from attnkern.api.attention import problem_of
+from attnkern.api.validation import validate_cached, validate_packed
+from attnkern.triton.runtime.launch import Card
+from attnkern.triton.split_kv import launch
 from tests.support.settings import preferred
 
 H100 = Card((9, 0), 132)
@@ -28,7 +28,7 @@ def _cached(requests, tokens, heads, dim, dim_v=None, **options):
 @pytest.mark.parametrize("options", [{}, {"num_splits": 4}, {"deterministic": True}], ids=str)
 @pytest.mark.parametrize(("tokens", "heads"), [(128, 128), (128 + 2048, 16)])
 def test_one_long_request_does_not_size_the_launch_for_all(tokens, heads, options):
-    attend, *_ = launcher.plan(_cached(128, tokens, heads, 576, 512, **options), H100).launches
+    attend, *_ = launch.plan(_cached(128, tokens, heads, 576, 512, **options), H100).launches
     assert attend.arguments["part_sums"].nbytes < 600 << 20
     assert attend.programs < 300_000
 
@@ -37,12 +37,12 @@ def test_one_long_request_does_not_size_the_launch_for_all(tokens, heads, option
 def test_a_short_cache_that_half_fills_the_card_needs_no_merge(keys, kernels):
     q, k = _empty(8, 1, 32, 128), _empty(8, keys, 8, 128)
     problem, _, _ = validate_cached(q, k, _empty(*k.shape), _empty(8, dtype=torch.int32))
-    assert len(launcher.plan(problem, H100).launches) == kernels
+    assert len(launch.plan(problem, H100).launches) == kernels
 
 
 def test_a_huge_packed_batch_fits_a_grid():
     problem = _cached(1 << 20, 1 << 21, 128, 64, deterministic=True)
-    assert all(launch.programs < 2**31 for launch in launcher.plan(problem, H100).launches)
+    assert all(launch.programs < 2**31 for launch in launch.plan(problem, H100).launches)
 
 
 def test_a_cache_that_hopper_would_copy_goes_to_triton():

@@ -7,10 +7,10 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkern.triton.device.cache import Cache
-from attnkern.triton.device.offsets import Offsets
-from attnkern.triton.split import tuning
-from attnkern.triton.split.parts import MOST_SHARING, Cutting, find_seat, seats_of
+from attnkern.triton.common.paged_kv import Cache
+from attnkern.triton.common.sequences import Offsets
+from attnkern.triton.split_kv import config
+from attnkern.triton.split_kv.scheduler import MOST_SHARING, Cutting, find_seat, seats_of
 from tests.support.cases import require
 from tests.support.machine import DEVICE, HALF
 from tests.support.serving import Cached, check_cached
@@ -68,8 +68,8 @@ UNEVEN = Cached(1, (700, 0, 3, 130), causal=True)
     ids=str,
 )
 def test_shared_seats_give_the_right_result(monkeypatch, case):
-    monkeypatch.setattr(tuning, "_SHORT_KEYS", 0)
-    monkeypatch.setattr(tuning, "_usual_parts", lambda *arguments: 3)
+    monkeypatch.setattr(config, "_SHORT_KEYS", 0)
+    monkeypatch.setattr(config, "_usual_parts", lambda *arguments: 3)
     check_cached("split_kv", case)
 
 

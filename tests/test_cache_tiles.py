@@ -6,8 +6,8 @@ import itertools
 import pytest
 
 from attnkern.offline import compile_attention
-from attnkern.triton import tuning
-from attnkern.triton.split import tuning as split_tuning
+from attnkern.triton.config import tables
+from attnkern.triton.split_kv import config as split_tuning
 from benchmarks.harness.resources import most_usage
 from tests.support.cases import EVERY_OPTION
 from tests.support.formats import BF16, E4M3, FP32
@@ -18,10 +18,10 @@ PREFILL = Cached(150, (150, 421), causal=True, dtype=BF16)
 # The tallest tile of rows, in two parts.
 SHORT = Cached(16, (16, 421), heads=4, kv_heads=1, causal=True, dtype=BF16, num_splits=2)
 TABLES = [
-    ("hopper", SM90, tuning.HOPPER_CACHED, PREFILL, {}),
-    ("hopper", SM90, tuning.HOPPER_FP8, PREFILL, {"dtype": E4M3}),
-    ("hopper", SM90, tuning.HOPPER_WIDENING, PREFILL, {"kv_dtype": E4M3}),
-    ("triton", SM90, tuning.FP8_SM90, PREFILL, {"dtype": E4M3}),
+    ("hopper", SM90, tables.HOPPER_CACHED, PREFILL, {}),
+    ("hopper", SM90, tables.HOPPER_FP8, PREFILL, {"dtype": E4M3}),
+    ("hopper", SM90, tables.HOPPER_WIDENING, PREFILL, {"kv_dtype": E4M3}),
+    ("triton", SM90, tables.FP8_SM90, PREFILL, {"dtype": E4M3}),
     ("split_kv", SM90, split_tuning.LARGE, SHORT, {}),
     ("split_kv", SM90, split_tuning.LARGE_LATENT, SHORT, {"pool": "latent"}),
     ("split_kv", SM90, split_tuning.LARGE_FP8, SHORT, {"kv_dtype": E4M3}),
@@ -36,8 +36,8 @@ FURTHER_TABLES = [
     for formats, (variant, capability, table, case) in itertools.product(
         FORMATS,
         [
-            *((variant, SM90, tuning.PORTABLE_SM90, PREFILL) for variant in ("triton", "triton_persistent_tma")),
-            *(("triton", capability, tuning.PORTABLE_OTHER, PREFILL) for capability in (SM89, SM100)),
+            *((variant, SM90, tables.PORTABLE_SM90, PREFILL) for variant in ("triton", "triton_persistent_tma")),
+            *(("triton", capability, tables.PORTABLE_OTHER, PREFILL) for capability in (SM89, SM100)),
             *(("split_kv", capability, split_tuning.SMALL, SHORT) for capability in (SM89, SM100)),
         ],
     )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnkern
-from attnkern import validation
+from attnkern.api import validation
 from benchmarks.harness.oracles import cache_oracle
 from tests.support.cases import each_variant
 from tests.support.formats import SERVING, SPLITTING, TUNED

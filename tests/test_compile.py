@@ -13,7 +13,7 @@ import torch
 
 import attnkern
 from attnkern.offline import compile_attention, compile_backward
-from attnkern.triton import tuning
+from attnkern.triton.config import tables
 from attnkern.triton.hopper.backward import workspace
 from benchmarks.harness.resources import most_usage
 from tests.support.cases import EVERY_OPTION, KERNELS, Case
@@ -70,8 +70,8 @@ def _fixed_barriers(kernel):
 def _builds(compile_pass, variant, capability, halves, switches):
     rows = ROWS[compile_pass](variant, capability)
     if variant == "hopper" and compile_pass is compile_attention:
-        rows = [row._replace(extra_keys=row.extra_keys or 2 * tuning.SHORT_KEYS) for row in rows]
-        rows += [Row(*dims) for dims in tuning.HOPPER_SHORT]
+        rows = [row._replace(extra_keys=row.extra_keys or 2 * tables.SHORT_KEYS) for row in rows]
+        rows += [Row(*dims) for dims in tables.HOPPER_SHORT]
     for row, options in itertools.product(rows, switches):
         for dtype in [torch.float32] if row.float32 else halves:
             case = row.lengthen(Case(dim=row.dim, dim_v=row.dim_v, dtype=dtype, **options))

@@ -12,7 +12,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import attnkern
-from attnkern.triton.launch import Launch
+from attnkern.triton.runtime.launch import Launch
 from benchmarks.harness.oracles import cache_oracle
 from tests.support import serving, training
 from tests.support.cases import Case

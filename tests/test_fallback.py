@@ -17,12 +17,13 @@ from triton.experimental.gluon.language._semantic import GluonSemantic
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 import attnkern
-from attnkern.api import problem_of
+from attnkern.api.attention import problem_of
 from attnkern.dispatch import backends
 from attnkern.dispatch.backends import BACKENDS
 from attnkern.offline import compile_attention
-from attnkern.triton import _compat, append, portable
+from attnkern.triton import _compat, portable
 from attnkern.triton.hopper import descriptors
+from attnkern.triton.kvcache import append
 from tests.support.cases import Case, require
 from tests.support.child import Child
 from tests.support.grading import check, train_and_check

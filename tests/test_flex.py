@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
 
 import attnkern
-from attnkern.flex import compiling
+from attnkern.flex.backend import inductor
 from benchmarks.harness.oracles import oracle
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -50,7 +50,7 @@ def traced_only(monkeypatch):
         graphs.append(graph)
         return graph.forward
 
-    monkeypatch.setattr(compiling, "_COMPILED", {})
+    monkeypatch.setattr(inductor, "_COMPILED", {})
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
     return graphs
 

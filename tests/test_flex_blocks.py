@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 
-from attnkern.api import problem_of
-from attnkern.flex import constants
-from attnkern.flex.blocks import BLOCK, Band, block_lists
+from attnkern.api.attention import problem_of
+from attnkern.flex.backend import blocks
+from attnkern.flex.backend.blocks import BLOCK, Band, block_lists
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
@@ -60,48 +60,48 @@ def test_a_long_causal_mask_takes_a_few_megabytes():
 
 
 def test_only_the_same_band_shares_an_entry():
-    first = constants.block_lists(band_of(1024, 1024, (None, 0)), DEVICE)
-    assert constants.block_lists(band_of(1024, 1024, (None, 0)), DEVICE) is first
+    first = blocks.kept_block_lists(band_of(1024, 1024, (None, 0)), DEVICE)
+    assert blocks.kept_block_lists(band_of(1024, 1024, (None, 0)), DEVICE) is first
     for band in (band_of(512, 512, (None, 0)), band_of(512, 1024, (None, 0)), band_of(1024, 1024, (200, 0))):
-        assert all(map(torch.equal, constants.block_lists(band, DEVICE), block_lists(band, DEVICE)))
+        assert all(map(torch.equal, blocks.kept_block_lists(band, DEVICE), block_lists(band, DEVICE)))
 
 
 def test_equal_numbers_of_different_types_do_not_share_an_entry():
-    assert (constants.integer(2, DEVICE).dtype, constants.real(2.0, DEVICE).dtype) == (torch.int32, torch.float32)
+    assert (blocks.integer(2, DEVICE).dtype, blocks.real(2.0, DEVICE).dtype) == (torch.int32, torch.float32)
 
 
 def test_old_entries_are_dropped():
     band = band_of(300, 300, (7, 0))
-    first = constants.block_lists(band, DEVICE)
-    for value in range(constants.MAX_ENTRIES):
-        constants.integer(value, DEVICE)
-    assert constants.block_lists(band, DEVICE) is not first
+    first = blocks.kept_block_lists(band, DEVICE)
+    for value in range(blocks.MAX_ENTRIES):
+        blocks.integer(value, DEVICE)
+    assert blocks.kept_block_lists(band, DEVICE) is not first
 
 
 def test_large_lists_are_not_kept():
     band = band_of(93600, 93600, (None, 0))
-    assert constants.block_lists(band, DEVICE) is not constants.block_lists(band, DEVICE)
+    assert blocks.kept_block_lists(band, DEVICE) is not blocks.kept_block_lists(band, DEVICE)
 
 
 def test_an_entry_made_in_inference_mode_is_an_ordinary_tensor():
     with torch.inference_mode():
-        assert not constants.real(0.8125, DEVICE).is_inference()
+        assert not blocks.real(0.8125, DEVICE).is_inference()
 
 
 @pytest.mark.gpu
 def test_streams_do_not_share_entries():
-    first = constants.integer(5, DEVICE)
+    first = blocks.integer(5, DEVICE)
     with torch.cuda.stream(torch.cuda.Stream()):
-        assert constants.integer(5, DEVICE) is not first
+        assert blocks.integer(5, DEVICE) is not first
 
 
 @pytest.mark.gpu
 def test_graph_capture_neither_reads_nor_fills_the_cache():
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
-        before = constants.integer(-11, DEVICE)
+        before = blocks.integer(-11, DEVICE)
     with torch.cuda.graph(graph, stream=stream):
-        captured = constants.integer(-11, DEVICE), constants.integer(-12, DEVICE)
+        captured = blocks.integer(-11, DEVICE), blocks.integer(-12, DEVICE)
     assert captured[0] is not before
     with torch.cuda.stream(stream):
-        assert constants.integer(-12, DEVICE).item() == -12
+        assert blocks.integer(-12, DEVICE).item() == -12

@@ -5,8 +5,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import attnkern
-from attnkern.api import problem_of
-from attnkern.flex import compiling, limits, passes
+from attnkern.api.attention import problem_of
+from attnkern.flex.backend import inductor, passes, support
 from benchmarks.harness.oracles import gradient_oracle
 from tests.test_flex import DEVICE, compilations, inputs, unallocated
 
@@ -37,9 +37,9 @@ def check(variant, q, k, v, return_lse=False, deterministic=False, **options):
 def unfused(monkeypatch):
     """Lets flex_inductor train on any device: everything before Inductor runs, and then the graph runs as it stands."""
     compile_ = torch.compile
-    monkeypatch.setattr(compiling, "_COMPILED", {})
+    monkeypatch.setattr(inductor, "_COMPILED", {})
     monkeypatch.setattr(torch, "compile", lambda f, options, **rest: compile_(f, backend="aot_eager", **rest))
-    monkeypatch.setattr(limits, "inductor_objections", limits.eager_objections)
+    monkeypatch.setattr(support, "inductor_objections", support.eager_objections)
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ SHARING = [check_lengths_and_windows_share_one_compilation, check_values_share_o
 @pytest.mark.parametrize("check_sharing", SHARING)
 def test_traced(unfused, check_sharing):
     check_sharing()
-    assert len(compiling._COMPILED) == 2
+    assert len(inductor._COMPILED) == 2
 
 
 @pytest.mark.gpu
@@ -190,7 +190,7 @@ def test_the_cpu_kernel_refuses_gradients():
 
 def test_eager_counts_the_memory_of_its_backward_pass():
     q, k, v = inputs()
-    assert limits.eager_bytes(problem_of(*leaves())) > 1.5 * limits.eager_bytes(problem_of(q, k, v))
+    assert support.eager_bytes(problem_of(*leaves())) > 1.5 * support.eager_bytes(problem_of(q, k, v))
 
 
 @pytest.mark.parametrize("variant", [EAGER, "flex_inductor"])

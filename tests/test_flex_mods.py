@@ -7,13 +7,13 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 import attnkern
-from attnkern.api import problem_of
+from attnkern.api.attention import problem_of
+from attnkern.api.validation import validate_packed
 from attnkern.dispatch import with_traced
-from attnkern.flex import compiling, constants, inductor, masks, sparsity
-from attnkern.flex.blocks import BLOCK
-from attnkern.flex.documents import Documents
-from attnkern.flex.operands import Operands
-from attnkern.validation import validate_packed
+from attnkern.flex import masks
+from attnkern.flex.backend import blocks, inductor, sparsity
+from attnkern.flex.backend.blocks import BLOCK, Documents
+from attnkern.flex.backend.operands import Operands
 from benchmarks.harness.oracles import gradient_oracle, oracle
 from tests.test_flex import DEVICE, check, compilations, inputs, traced_only  # noqa: F401
 from tests.test_flex_gradients import BOTH, EAGER, leaves, unfused  # noqa: F401
@@ -111,7 +111,7 @@ def test_packed_lists_follow_the_mask_as_far_as_the_longest_length_reaches(max_s
 def builds(monkeypatch):
     """Starts from an empty cache, and grows by one whenever a mask is evaluated."""
     calls, kinds_of = [], sparsity.kinds_of
-    monkeypatch.setattr(constants, "_entries", type(constants._entries)())
+    monkeypatch.setattr(blocks, "_entries", type(blocks._entries)())
     monkeypatch.setattr(sparsity, "kinds_of", lambda *given, **named: calls.append(1) or kinds_of(*given, **named))
     return calls
 
@@ -140,7 +140,7 @@ def test_lists_follow_every_write_to_a_captured_tensor():
 
 
 def test_the_lists_of_a_mask_are_not_kept_if_they_are_large(builds, monkeypatch):
-    monkeypatch.setattr(constants, "MAX_CACHED_BLOCKS", 3)
+    monkeypatch.setattr(blocks, "MAX_CACHED_BLOCKS", 3)
     for _ in range(2):
         listed_kinds(operands_of(mask_mod=masks.causal()))
     assert len(builds) == 2
@@ -205,7 +205,7 @@ def test_operations_that_our_kernels_lack_run_in_both_passes(variant):
 def test_they_are_traced_with_the_fused_backward_pass(unfused):  # noqa: F811
     captured, mods = with_calls_into_pytorch()
     train("flex_inductor", captured, *leaves(2, 20, 20), **mods)
-    assert any(key[0] is inductor._fused_backward for key in compiling._COMPILED)
+    assert any(key[0] is inductor._fused_backward for key in inductor._COMPILED)
 
 
 @pytest.mark.parametrize("variant", BOTH)
@@ -264,6 +264,6 @@ def test_lists_that_are_not_kept_compile_nothing_new(traced_only, monkeypatch): 
     mask_mod = masks.document_mask(document_ids(2, 4))
     check("flex_inductor", *inputs(1, 6, 6, 1, 1), mask_mod=mask_mod)
     before = len(traced_only)
-    monkeypatch.setattr("attnkern.flex.constants.place_of", lambda device: None)
+    monkeypatch.setattr("attnkern.flex.backend.blocks.place_of", lambda device: None)
     check("flex_inductor", *inputs(1, 6, 6, 1, 1), mask_mod=mask_mod)
     assert len(traced_only) == before

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 import attnkern
-from attnkern import validation
-from attnkern.flex.blocks import BLOCK, block_lists_of_ranges
-from attnkern.flex.documents import Documents
-from attnkern.validation import validate_packed
+from attnkern.api import validation
+from attnkern.api.validation import validate_packed
+from attnkern.flex.backend.blocks import BLOCK, Documents, block_lists_of_ranges
 from benchmarks.harness.oracles import gradient_oracle, oracle
 from tests.test_flex import DEVICE, compilations, inputs
 from tests.test_flex_blocks import listed

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from attnkern import replay
-from attnkern.api import problem_of
-from attnkern.triton.dealing import deal_key_tiles
-from attnkern.triton.hopper.backward import splitting, workspace
+from attnkern.api.attention import problem_of
+from attnkern.triton.hopper.backward import launch, workspace
+from attnkern.triton.scheduler.host import deal_key_tiles
 from tests.support.cases import assert_identical, each_variant
 from tests.support.grading import train_and_check
 from tests.support.machine import with_peak_bytes
@@ -44,7 +44,7 @@ def test_rounds_hold_each_head_once_and_fill_the_card(batch, heads, kv_heads, se
     [FEW_TILES, replace(FEW_TILES, batch=70), Packed((70, 0, 300), heads=6, kv_heads=2, **EVERY_SWITCH)], ["hopper"]
 )
 def test_rounds_change_no_bit(monkeypatch, variant, case, splits):
-    monkeypatch.setattr(splitting, "group_splits", lambda *arguments: splits)
+    monkeypatch.setattr(launch, "group_splits", lambda *arguments: splits)
     call = case.call()
     whole = train_and_check(variant, call)
     monkeypatch.setattr(workspace, "LEAST_LAPS", 1e-3)

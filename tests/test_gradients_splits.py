@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from attnkern.api import problem_of
-from attnkern.triton.hopper.backward.splitting import group_splits
-from attnkern.validation import validate_packed
+from attnkern.api.attention import problem_of
+from attnkern.api.validation import validate_packed
+from attnkern.triton.hopper.backward.launch import group_splits
 from tests.support.cases import each_variant
 from tests.support.grading import check_step
 from tests.support.training import Step
@@ -56,5 +56,5 @@ def test_splits_divide_the_group_for_any_shape():
 @pytest.mark.parametrize("splits", [1, 2, 6])
 @each_variant([Step(300, 200, batch=2, heads=12, kv_heads=2, causal=True)], ["hopper"])
 def test_any_split_gives_the_gradients(monkeypatch, variant, case, splits):
-    monkeypatch.setattr("attnkern.triton.hopper.backward.splitting.group_splits", lambda *arguments: splits)
+    monkeypatch.setattr("attnkern.triton.hopper.backward.launch.group_splits", lambda *arguments: splits)
     check_step(variant, case)

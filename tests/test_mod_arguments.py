@@ -11,11 +11,11 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from attnkern import Unsupported, attention, explain, kvcache_attention, varlen_attention
-from attnkern.api import problem_of
+from attnkern.api.attention import problem_of
 from attnkern.dispatch import backends
 from attnkern.dispatch.ops import arguments_of
 from attnkern.flex import masks
-from attnkern.reference import backward, forward, tile
+from attnkern.reference import passes, tiles
 
 BATCH, HEADS, SEQ_Q, SEQ_K = 2, 4, 7, 10
 
@@ -23,9 +23,8 @@ BATCH, HEADS, SEQ_Q, SEQ_K = 2, 4, 7, 10
 @pytest.fixture(autouse=True)
 def _small_tiles(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(tile, "TILE_KEYS", 6)
-    for module in (forward, backward):
-        monkeypatch.setattr(module, "TILE_ROWS", 4)
+    monkeypatch.setattr(tiles, "TILE_KEYS", 6)
+    monkeypatch.setattr(passes, "TILE_ROWS", 4)
 
 
 def _leaf(*shape):

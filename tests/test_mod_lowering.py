@@ -5,18 +5,15 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkern.api import problem_of
-from attnkern.mods.builder import Builder
-from attnkern.mods.evaluate import evaluate
-from attnkern.mods.program import COMPARISONS, ON_BITS, ON_FLOATS, ON_INTEGERS, ON_NUMBERS
-from attnkern.mods.traced import TracedMods
+from attnkern.api.attention import problem_of
+from attnkern.mods.ir.builder import Builder
+from attnkern.mods.ir.program import COMPARISONS, ON_BITS, ON_FLOATS, ON_INTEGERS, ON_NUMBERS, evaluate
+from attnkern.mods.ir.traced import TracedMods
 from attnkern.offline import compile_attention, compile_backward
-from attnkern.triton.device.mods import tile_pairs
-from attnkern.triton.device.sequences import dense_sequence
-from attnkern.triton.launch import scoring_of
-from attnkern.triton.mods.arguments import lower
-from attnkern.triton.mods.clauses import clauses_of
-from attnkern.triton.mods.functions import score_function
+from attnkern.triton.codegen.functions import clauses_of, lower, score_function
+from attnkern.triton.common.mods import tile_pairs
+from attnkern.triton.common.sequences import dense_sequence
+from attnkern.triton.runtime.arguments import scoring_of
 from benchmarks.harness.resources import most_usage
 from tests.support.machine import DEVICE, INTERPRETED, ON_GPU
 from tests.support.settings import SHARED_MEMORY, SM86, SM90, spill_limit

@@ -11,11 +11,10 @@ import torch.nn.functional as F
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
 
-from attnkern.mods.derivative import load_gradients, with_slope
-from attnkern.mods.evaluate import evaluate, inside
-from attnkern.mods.program import ON_FLOATS, ON_INTEGERS, OPS, Program
-from attnkern.mods.traced import UserMods
-from attnkern.mods.tracing import trace
+from attnkern.mods.ir.derivative import load_gradients, with_slope
+from attnkern.mods.ir.program import ON_FLOATS, ON_INTEGERS, OPS, Program, evaluate, inside
+from attnkern.mods.ir.traced import UserMods
+from attnkern.mods.trace import trace
 
 _random = torch.Generator().manual_seed(0)
 LENGTH = 12

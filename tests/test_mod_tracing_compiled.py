@@ -100,7 +100,7 @@ def test_augmented_assignments_are_lowered(monkeypatch):
     def attend(q):
         return attention(q, q, q, mask_mod=mask_mod)
 
-    monkeypatch.setattr("attnkern.mods.tracing._probe", lambda *arguments: pytest.fail("it was not lowered"))
+    monkeypatch.setattr("attnkern.mods.trace._probe", lambda *arguments: pytest.fail("it was not lowered"))
     _assert_same(_compiled(attend)[0], attend, *_leaves((1, 9, 2, 8)))
 
 

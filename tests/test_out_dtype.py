@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnkern
-from attnkern.api import problem_of
+from attnkern.api.attention import problem_of
 from attnkern.dispatch.ops import arguments_of
 from benchmarks.harness.oracles import gradient_oracle, oracle
 from tests.support.cases import EVERY_OPTION, attend, attend_and_check, each_variant, require

@@ -12,7 +12,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import attnkern
-from attnkern import validation
+from attnkern.api import validation
 from tests.support.cases import each_variant
 from tests.support.grading import check, cut, spans, train_and_check
 from tests.support.layouts import every_second, guarded_results

@@ -10,12 +10,12 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import attnkern
-from attnkern import dropout
-from attnkern.api import problem_of
+from attnkern.api.attention import problem_of
+from attnkern.api.validation import validate_packed
 from attnkern.dispatch.backends import BACKENDS
 from attnkern.problem import Outcome
-from attnkern.reference import backward, batching, forward, parts, tile
-from attnkern.validation import validate_packed
+from attnkern.reference import passes, tiles, varlen
+from attnkern.semantics import dropout
 from benchmarks.harness.oracles import gradient_oracle
 from tests.support.cases import Case, assert_identical
 from tests.support.machine import DEVICE
@@ -28,17 +28,16 @@ OFFSETS_Q, OFFSETS_K, TOKENS = [2, 2, 7, 16, 19, 59, 60], [1, 8, 8, 12, 30, 67, 
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Lets small inputs cross the edges of tiles and parts."""
-    monkeypatch.setattr(tile, "TILE_KEYS", 5)
-    for module in (forward, backward):
-        monkeypatch.setattr(module, "TILE_ROWS", 6)
+    monkeypatch.setattr(tiles, "TILE_KEYS", 5)
+    monkeypatch.setattr(passes, "TILE_ROWS", 6)
     for budget in ("_CPU_BUDGET", "_DEVICE_BUDGET"):
-        monkeypatch.setattr(parts, budget, 1)
+        monkeypatch.setattr(tiles, budget, 1)
 
 
 @pytest.fixture(params=["lengths read", "lengths unread"])
 def either_batching(request, monkeypatch):
-    monkeypatch.setattr(batching, "can_read", lambda tensor: request.param == "lengths read")
-    monkeypatch.setattr("attnkern.validation.check_values", lambda problem: None)
+    monkeypatch.setattr(varlen, "can_read", lambda tensor: request.param == "lengths read")
+    monkeypatch.setattr("attnkern.api.validation.check_values", lambda problem: None)
 
 
 def _inputs(seq_q, seq_k, **fields):
@@ -253,7 +252,7 @@ def _measure(problem):
 
 def test_no_temporary_grows_with_the_square_of_the_length():
     q = torch.empty(1, 5000, 1, 8, device="meta")
-    assert _measure(problem_of(q, q, q)).largest == parts.TILE_ROWS * parts.TILE_KEYS
+    assert _measure(problem_of(q, q, q)).largest == tiles.TILE_ROWS * tiles.TILE_KEYS
 
 
 def test_padding_is_no_larger_than_the_inputs():

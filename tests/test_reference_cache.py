@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import attnkern
+from attnkern.api.validation import validate_cached
 from attnkern.dispatch.backends import BACKENDS
-from attnkern.reference import append, batching, forward, parts, tile
-from attnkern.validation import validate_cached
+from attnkern.reference import paged_kv, passes, tiles, varlen
 from benchmarks.harness.oracles import oracle
 from tests.support.cases import assert_identical
 from tests.support.machine import DEVICE
@@ -27,17 +27,17 @@ EVERY_OPTION = {"window": (7, 2), "scale": -0.6, "softcap": 2.0}
 
 @pytest.fixture(params=["lengths read", "lengths unread"])
 def either_batching(request, monkeypatch):
-    monkeypatch.setattr(batching, "can_read", lambda tensor: request.param == "lengths read")
-    monkeypatch.setattr("attnkern.validation.check_values", lambda problem: None)
+    monkeypatch.setattr(varlen, "can_read", lambda tensor: request.param == "lengths read")
+    monkeypatch.setattr("attnkern.api.validation.check_values", lambda problem: None)
 
 
 @pytest.fixture(params=["whole tiles", "small tiles"])
 def either_tiling(request, monkeypatch):
     if request.param == "small tiles":
-        monkeypatch.setattr(tile, "TILE_KEYS", 5)
-        monkeypatch.setattr(forward, "TILE_ROWS", 6)
+        monkeypatch.setattr(tiles, "TILE_KEYS", 5)
+        monkeypatch.setattr(passes, "TILE_ROWS", 6)
         for budget in ("_CPU_BUDGET", "_DEVICE_BUDGET"):
-            monkeypatch.setattr(parts, budget, 1)
+            monkeypatch.setattr(tiles, budget, 1)
 
 
 def _ints(values):
@@ -196,7 +196,7 @@ class _Meter(TorchDispatchMode):
 def _measure(*tensors, **options):
     problem, _, new = validate_cached(*tensors, **options)
     with _Meter() as meter:
-        append.append(problem, new)
+        paged_kv.append(problem, new)
         BACKENDS["torch"].forward(problem)
     return meter
 
@@ -213,7 +213,7 @@ def test_a_large_cache_is_neither_read_on_the_host_nor_copied(paged, packed):
             options["page_table"] = torch.empty(32, 256, dtype=torch.int32)
         if packed:
             options |= {"cu_seqlens_q": torch.empty(33, dtype=torch.int32), "max_seqlen_q": 1}
-    assert _measure(q, cache, cache, lengths, **options).largest == parts._DEVICE_BUDGET == cache.numel() // 16
+    assert _measure(q, cache, cache, lengths, **options).largest == tiles._DEVICE_BUDGET == cache.numel() // 16
 
 
 def test_the_work_on_a_cpu_follows_the_keys_that_are_seen():

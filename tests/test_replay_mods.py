@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import attnkern
 from attnkern.flex import masks
-from attnkern.triton.mods import cache, lists
+from attnkern.triton.block_sparse import host, reuse
 from tests.support.cases import Case, assert_identical, attend, attend_and_check
 from tests.support.machine import DEVICE, ON_GPU
 from tests.support.mods import EVERY_MOD, Bias, Modded, check_with, checkers, curved, documents, train_with
@@ -78,7 +78,7 @@ def test_replays_and_planned_calls_keep_the_same_lists_up_to_date():
 
 def test_a_replay_builds_no_lists_that_are_up_to_date():
     call = InDocuments()
-    (entry,) = cache._entries.values()
+    (entry,) = reuse._entries.values()
     call.cut_at(5)
     with only_replays():
         for is_built in (True, False, False):
@@ -89,7 +89,7 @@ def test_a_replay_builds_no_lists_that_are_up_to_date():
 
 def test_a_replay_gives_way_while_its_lists_are_gone():
     call = InDocuments()
-    cache._entries.clear()
+    reuse._entries.clear()
     call.cut_at(5)
     call.check()
     call.cut_at(290)
@@ -101,11 +101,11 @@ def test_a_replay_on_another_thread_has_its_own_lists():
     thread = threading.Thread(target=InDocuments().attend)
     thread.start()
     thread.join()
-    assert len(cache._entries) == 2
+    assert len(reuse._entries) == 2
 
 
 def test_lists_that_are_never_kept_are_built_by_each_replay(monkeypatch):
-    monkeypatch.setattr(lists, "MAX_WATCHED_BYTES", 0)
+    monkeypatch.setattr(host, "MAX_WATCHED_BYTES", 0)
     call = InDocuments()
     call.cut_at(5)
     with only_replays():
@@ -137,7 +137,7 @@ def test_a_block_mask_is_read_again_by_each_replay():
 def test_a_call_with_only_a_bias_is_not_traced_again():
     first, other = (Modded(replace(STEP, seed=seed), Bias()).call_and_mods() for seed in (0, 1))
     until_recorded(lambda: train_with(TUNED, *first))
-    with only_replays(), mock.patch("attnkern.api.validate", side_effect=AssertionError):
+    with only_replays(), mock.patch("attnkern.api.attention.validate", side_effect=AssertionError):
         outcome = train_with(TUNED, *other)
     check_with(outcome, *other)
 
@@ -147,7 +147,7 @@ def test_a_graph_made_after_a_recording_builds_its_own_lists():
     call, graph = InDocuments(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = call.attend()
-    cache._entries.clear()
+    reuse._entries.clear()
     call.cut_at(140)
     graph.replay()
     assert_identical(result, call.check())

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 import attnkern
-from attnkern.distributed import agreement, passes, ring_attention
-from attnkern.distributed.ring import Ring
+from attnkern.distributed import passes, ring_attention, transfers
+from attnkern.distributed.transfers import Ring
 from tests.support.ranks import SECONDS
 from tests.support.ring import CAUSAL, PLAIN, attend, own_shard, train
 from tests.support.training import Result, backward
@@ -53,7 +53,7 @@ class _RingWithoutCpuBackend(Ring):
 
 def _disagreeing_later_without_a_cpu_backend(group):
     call, scale = own_shard(CAUSAL.call(), group), 0.25 + dist.get_rank(group)
-    agreement._checked_groups.clear()
+    transfers._checked_groups.clear()
     with mock.patch.object(passes, "Ring", _RingWithoutCpuBackend):
         with pytest.raises(ValueError, match=r"scale is 1\.25 on rank 1"):
             attend(group, call.with_options(scale=scale))

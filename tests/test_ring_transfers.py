@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from attnkern.distributed.passes import _Rank
-from attnkern.distributed.ring import KEYS_TAG
+from attnkern.distributed.transfers import KEYS_TAG
 from benchmarks.harness.oracles import oracle
 from tests.support.ranks import SECONDS
 from tests.support.ring import CAUSAL, EVERY_TERM, KERNEL, attend, own_shard

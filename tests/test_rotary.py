@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from attnkern import offline
-from attnkern.reference import rotary as plain
-from attnkern.triton import rotary as kernel
+from attnkern.compat.flash import rotary as plain
+from attnkern.triton.kvcache import rotary as kernel
 from tests.compat.flash_calls import tables, turned
 from tests.support.cases import Case, assert_identical, require
 from tests.support.layouts import every_second

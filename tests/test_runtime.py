@@ -9,7 +9,7 @@ import triton
 from triton.runtime import _allocation
 
 import attnkern
-from attnkern.api import problem_of
+from attnkern.api.attention import problem_of
 from attnkern.dispatch.ops import arguments_of
 from benchmarks.harness.oracles import oracle
 from tests.support.cases import (

@@ -8,9 +8,9 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkern.api import problem_of
-from attnkern.triton.dealing import deal_tiles
-from attnkern.triton.device.schedule import (
+from attnkern.api.attention import problem_of
+from attnkern.api.validation import validate_packed
+from attnkern.triton.scheduler.device import (
     Schedule,
     is_spare,
     step_count,
@@ -19,7 +19,7 @@ from attnkern.triton.device.schedule import (
     tile_in_sections,
     tile_with_last_section,
 )
-from attnkern.validation import validate_packed
+from attnkern.triton.scheduler.host import deal_tiles
 from tests.support.cases import require
 from tests.support.machine import DEVICE, HALF
 

@@ -8,10 +8,10 @@ import random
 import pytest
 import torch
 
-from attnkern.api import problem_of
-from attnkern.triton import tuning
-from attnkern.triton.card import card_of
-from attnkern.triton.hopper.forward.tiling import tiling_of
+from attnkern.api.attention import problem_of
+from attnkern.triton.config import tables
+from attnkern.triton.hopper.forward.launch import tiling_of
+from attnkern.triton.runtime.launch import card_of
 from tests.support.cases import EVERY_OPTION, Case, assert_identical, attend, attend_and_check, each_variant
 
 
@@ -96,7 +96,7 @@ def test_a_last_wave_is_the_same_spread_or_not(consumers, dim, seq_k, waves):
     programs = card_of(torch.device("cuda")).multiprocessors
     # One tile a head.
     q, k, v, _ = Case(64 * consumers - 5, seq_k, heads=(waves + 1) * programs, dim=dim).inputs()
-    assert tuning.hopper_settings(problem_of(q, k, v)).consumers == consumers
+    assert tables.hopper_settings(problem_of(q, k, v)).consumers == consumers
     out, lse = attend_and_check("hopper", q, k, v)
     most = programs // consumers
     for rest, spread in ((1, 1), (2, 2), (most, most), (most + 1, 0)):

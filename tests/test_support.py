@@ -15,7 +15,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 import attnkern
 from attnkern import dispatch
-from attnkern.api import problem_of
+from attnkern.api.attention import problem_of
 from tests.support.cases import EVERY_OPTION, QUICK_VARIANTS, Case, attend_and_check
 from tests.support.formats import E4M3, E5M2
 from tests.support.machine import DEVICE, INTERPRETED, ON_GPU

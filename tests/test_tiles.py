@@ -8,8 +8,8 @@ import itertools
 import pytest
 import torch
 
-from attnkern.api import problem_of
-from attnkern.triton import tuning
+from attnkern.api.attention import problem_of
+from attnkern.triton.config import tables
 from benchmarks.harness.oracles import oracle
 from tests.support.cases import EVERY_OPTION, KERNELS, Case, attend, check_case, each_variant
 from tests.support.grading import check_step
@@ -71,17 +71,17 @@ def test_no_row_is_hidden_by_an_earlier_one(variant, rows_of):
 @pytest.mark.parametrize(("variant", "case"), [(name, case) for name in KERNELS for case in _row_cases(name)], ids=str)
 def test_each_row_of_settings(variant, case, monkeypatch):
     # These rows also serve few keys, where they are packed or have a mod.
-    monkeypatch.setattr(tuning, "SHORT_KEYS", 0)
+    monkeypatch.setattr(tables, "SHORT_KEYS", 0)
     check_case(variant, case)
 
 
 @pytest.mark.gpu
 @each_variant(
-    [Case(**mask, **GPU_HEADS, dim=dim, dim_v=dim_v) for dim, dim_v in tuning.HOPPER_SHORT for mask in MASKS],
+    [Case(**mask, **GPU_HEADS, dim=dim, dim_v=dim_v) for dim, dim_v in tables.HOPPER_SHORT for mask in MASKS],
     ["hopper"],
 )
 def test_each_row_for_few_keys(variant, case, monkeypatch):
-    monkeypatch.setattr(tuning, "SHORT_KEYS", case.seq_k)
+    monkeypatch.setattr(tables, "SHORT_KEYS", case.seq_k)
     check_case(variant, case)
 
 
@@ -104,7 +104,7 @@ def test_each_row_for_few_keys(variant, case, monkeypatch):
 def test_the_lengths_and_not_the_batch_choose_hoppers_row(shape, consumers):
     for batch in (1, 3):
         q, k, v, options = Case(**shape, batch=batch, heads=1).inputs("cpu")
-        assert tuning.hopper_settings(problem_of(q, k, v, **options)).consumers == consumers
+        assert tables.hopper_settings(problem_of(q, k, v, **options)).consumers == consumers
 
 
 def _backward_row_cases(variant):

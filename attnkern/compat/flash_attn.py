@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkern.api import attention, varlen_attention
+from attnkern.api.attention import attention, varlen_attention
+from attnkern.api.kvcache import kvcache_attention
+from attnkern.api.validation.tensors import check_offset_pair, check_page_table
+from attnkern.api.validation.values import has_values
 from attnkern.compat.flash import cache
 from attnkern.compat.flash.forward_only import forward_only
 from attnkern.compat.flash.options import Returned, WindowSize, bound, flag, plain, scoring, unstacked
-from attnkern.compat.flash.rotation import Rotary
-from attnkern.kvcache import kvcache_attention
+from attnkern.compat.flash.rotary import Rotary
 from attnkern.problem import capacity
-from attnkern.validation.tensors import check_offset_pair, check_page_table
-from attnkern.validation.values import has_values
 
 __all__ = [
     "flash_attn_func",

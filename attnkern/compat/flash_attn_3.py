@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkern import fp8
+from attnkern.api.merge import merge_attention
+from attnkern.api.validation.tensors import INDEX_DTYPES, INPUT_DTYPES, check_axes, check_tensor
 from attnkern.compat.flash import cache, uncached
-from attnkern.compat.flash.chunks import chunk_size
-from attnkern.compat.flash.options import Returned, WindowSize, bound, flag, integer, scoring, unstacked
-from attnkern.compat.flash.rotation import Rotary
-from attnkern.compat.flash.slots import Slots
-from attnkern.merge import merge_attention
-from attnkern.validation.tensors import INDEX_DTYPES, INPUT_DTYPES, check_axes, check_tensor
+from attnkern.compat.flash.options import Returned, WindowSize, bound, chunk_size, flag, integer, scoring, unstacked
+from attnkern.compat.flash.rotary import Rotary
+from attnkern.compat.flash.uncached import Slots
+from attnkern.semantics import dtypes
 
 __all__ = [
     "flash_attn_combine",
@@ -178,8 +177,8 @@ def flash_attn_combine(
             raise ValueError(f"out has shape {tuple(out.shape)}; expected {expected}")
     merged, lse = merge_attention(out_partial.float() if out_partial.itemsize == 2 else out_partial, lse_partial.mT)
     if out is None:
-        return fp8.cast(merged, out_dtype or out_partial.dtype), lse.mT
-    return out.copy_(fp8.cast(merged, out.dtype)), lse.mT
+        return dtypes.cast(merged, out_dtype or out_partial.dtype), lse.mT
+    return out.copy_(dtypes.cast(merged, out.dtype)), lse.mT
 
 
 def get_scheduler_metadata(

@@ -8,14 +8,15 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from attnkern import _torch, dropout, replay
+from attnkern import _torch, replay
 from attnkern.backend import Backend, Unsupported
 from attnkern.dispatch import backends
 from attnkern.dispatch.backends import BACKENDS
 from attnkern.dispatch.ops import PROBLEM_TYPES, Ops, define
-from attnkern.mods.traced import UserMods
-from attnkern.mods.tracing import check_sizes, trace
+from attnkern.mods.ir.traced import UserMods
+from attnkern.mods.trace import check_sizes, trace
 from attnkern.problem import CHECK_VARIABLE, Call, Gradients, NewTokens, Outcome, Problem, Result
+from attnkern.semantics import dropout
 from attnkern.triton.backend import TritonBackend
 
 _Parameters = ParamSpec("_Parameters")

@@ -2,15 +2,15 @@
 
 import torch
 
-from attnkern import fp8
 from attnkern.backend import Backend, Cards, Unsupported
 from attnkern.flex.backend import FlexBackend
 from attnkern.problem import Problem, has_aligned_rows
 from attnkern.reference import ReferenceBackend
+from attnkern.semantics import dtypes
 from attnkern.triton.backend import TritonBackend
 
-_HALF = (torch.float16, torch.bfloat16, *fp8.DTYPES)
-_UP_TO_FLOAT32 = (torch.float16, torch.bfloat16, torch.float32, *fp8.DTYPES)
+_HALF = (torch.float16, torch.bfloat16, *dtypes.FP8_DTYPES)
+_UP_TO_FLOAT32 = (torch.float16, torch.bfloat16, torch.float32, *dtypes.FP8_DTYPES)
 
 
 def _portable(name: str, *, use_tma: bool, persistent: bool) -> Backend:
@@ -44,7 +44,7 @@ BACKENDS: dict[str, Backend] = {
         _portable("triton_persistent", use_tma=False, persistent=True),
         TritonBackend(
             "split_kv",
-            folder="split",
+            folder="split_kv",
             cards=Cards((8, 0)),
             dtypes=_UP_TO_FLOAT32,
             head_dims=(576, 512),

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from attnkern import dispatch
 from attnkern._torch import allowing_side_effects, current_node, wrap
-from attnkern.mods import modes, tracing
-from attnkern.mods.traced import BlockGrid, UserMods
+from attnkern.mods import trace
+from attnkern.mods.ir.traced import BlockGrid, UserMods
+from attnkern.mods.trace import modes
 from attnkern.problem import NewTokens, Problem
 
 
@@ -51,8 +52,8 @@ def _is_dynamo_asking() -> bool:
 @torch.compiler.allow_in_graph
 def _inputs(q: Tensor) -> tuple[Any, ...]:
     if not _is_dynamo_asking():
-        return tuple(tracing.new_recorder(q, []).new_inputs()[:5])
-    score = q.new_zeros((), dtype=tracing.score_dtype(q), requires_grad=torch.is_grad_enabled()).clone()
+        return tuple(trace.new_recorder(q, []).new_inputs()[:5])
+    score = q.new_zeros((), dtype=trace.score_dtype(q), requires_grad=torch.is_grad_enabled()).clone()
     return score, *(q.new_zeros((), dtype=torch.int32) for _ in range(4))
 
 
@@ -67,7 +68,7 @@ def _attend(fields: Any, variant: str | None, new: Any, bias: Tensor | None, gri
     if _is_dynamo_asking():
         return _described(problem, [bias, None if score is None else score[1]])
     mask_mod, score_mod = (
-        None if called is None else tracing.replay_of(name, called[0].tracer, called[1], keeps_symbols=True)
+        None if called is None else trace.replay_of(name, called[0].tracer, called[1], keeps_symbols=True)
         for name, called in (("mask_mod", mask), ("score_mod", score))
     )
     mods = UserMods(bias, mask_mod, score_mod, None if grid is None else BlockGrid(*grid))

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from attnkern import _torch
 from attnkern.backend import Unsupported, why_no_gradient
-from attnkern.mods.program import Program
-from attnkern.mods.traced import BlockGrid, TracedMods
+from attnkern.mods.ir.program import Program
+from attnkern.mods.ir.traced import BlockGrid, TracedMods
 from attnkern.problem import Gradients, Outcome, Problem, Result
 from attnkern.replay import as_one_step, replayed
 

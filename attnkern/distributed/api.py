@@ -7,13 +7,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from attnkern import dispatch
+from attnkern.api.validation import validate
+from attnkern.api.validation.options import OPTIONS, Window
 from attnkern.backend import Unsupported
 from attnkern.dispatch import backends
 from attnkern.distributed import passes
 from attnkern.distributed.layout import Layout, check_layout
 from attnkern.problem import Problem
-from attnkern.validation import validate
-from attnkern.validation.options import OPTIONS, Window
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern import _torch, dispatch, stats
+from attnkern import _torch, dispatch
 from attnkern.backend import Backend
 from attnkern.dispatch.backends import BACKENDS
 from attnkern.dispatch.ops import Ops
-from attnkern.distributed.agreement import check_agreement
-from attnkern.distributed.ring import GRADIENTS_TAG, Arrival, Ring
 from attnkern.distributed.schedule import Block, Sharding, steps_of
+from attnkern.distributed.transfers import GRADIENTS_TAG, Arrival, Ring, check_agreement
 from attnkern.problem import Gradients, Outcome, Problem, Result
+from attnkern.semantics import stats
 
 
 class _Rank(NamedTuple):

@@ -1,13 +1,16 @@
 """The `torch` variant: plain PyTorch on any device, a bounded tile of scores at a time."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
-from attnkern import autocast, fp8
 from attnkern.backend import Backend
 from attnkern.problem import Gradients, NewTokens, Outcome, Problem, Result
-from attnkern.reference import append, backward, cached, empty, forward, packed
+from attnkern.reference import paged_kv, passes, varlen
 from attnkern.reference.mods import new_sums
-from attnkern.reference.tile import working_dtype
+from attnkern.reference.tiles import working_dtype
+from attnkern.semantics import dtypes
 
 
 class ReferenceBackend(Backend):
@@ -16,26 +19,27 @@ class ReferenceBackend(Backend):
     reads_stats = False
 
     def forward(self, problem: Problem) -> Result:
-        if problem.result_dtype in fp8.DTYPES:
+        if problem.result_dtype in dtypes.FP8_DTYPES:
             wide = self.forward(problem._replace(out_dtype=working_dtype(problem)))
-            return wide._replace(out=fp8.cast(wide.out, problem.result_dtype))
-        uncached = empty if problem.is_empty else packed if problem.is_packed else forward
+            return wide._replace(out=dtypes.cast(wide.out, problem.result_dtype))
+        attend: Callable[[Problem], Any] = varlen.attend_packed if problem.is_packed else passes.attend_dense
+        attend = varlen.attend_cached if problem.is_cached else passes.attend_to_nothing if problem.is_empty else attend
         # Autocast would round the scores to 16 bits.
-        with autocast.off(problem.q.device.type):
-            return Result(*(cached if problem.is_cached else uncached).attend(problem))
+        with dtypes.autocast_off(problem.q.device.type):
+            return Result(*attend(problem))
 
     def backward(self, problem: Problem, outcome: Outcome) -> Gradients:
         for check in () if problem.mods is None or problem.mods.opaque is None else problem.mods.opaque.checks:
             check()
         sums = new_sums(problem.mods)
         if problem.is_empty:
-            return empty.token_gradients(problem, outcome.d_lse).summed(problem, sums)
-        differentiate = packed.differentiate if problem.is_packed else backward.differentiate
-        with autocast.off(problem.q.device.type):
+            return passes.gradients_without_keys(problem, outcome.d_lse).summed(problem, sums)
+        differentiate = varlen.differentiate_packed if problem.is_packed else passes.differentiate_dense
+        with dtypes.autocast_off(problem.q.device.type):
             return differentiate(problem, outcome.d_out, outcome.d_lse, sums).summed(problem, sums)
 
     def append(self, problem: Problem, new: NewTokens) -> None:
-        append.append(problem, new)
+        paged_kv.append(problem, new)
 
     def needs_op(self, problem: Problem) -> bool:
         """It goes round the op where it can: an op hides its work from tracers, and is compiled anew for each scale."""
@@ -52,7 +56,7 @@ class ReferenceBackend(Backend):
 def _cannot_be_traced(problem: Problem) -> bool:
     # Packing and caches branch on the lengths, and dropout needs int32 to wrap, which compiled C++ does not promise.
     # Inductor cannot compile fp8 for every device on which PyTorch can convert it.
-    has_fp8 = problem.k.dtype in fp8.DTYPES or problem.result_dtype in fp8.DTYPES
+    has_fp8 = problem.k.dtype in dtypes.FP8_DTYPES or problem.result_dtype in dtypes.FP8_DTYPES
     is_plain = not (problem.is_packed or problem.is_cached or problem.dropout_p > 0 or problem.mods is not None)
     return problem.needs_gradient or has_fp8 or not is_plain
 

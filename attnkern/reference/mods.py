@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnkern.mods import opaque
-from attnkern.mods.derivative import load_gradients, with_slope
-from attnkern.mods.evaluate import evaluate, inside
-from attnkern.mods.traced import FULL, PARTIAL, ScoreMod, TracedMods
-from attnkern.reference.batching import can_read
+from attnkern.mods.ir.derivative import load_gradients, with_slope
+from attnkern.mods.ir.program import evaluate, inside
+from attnkern.mods.ir.traced import FULL, PARTIAL, ScoreMod, TracedMods
+from attnkern.mods.trace import opaque
+from attnkern.semantics.offsets import can_read
 
 _INDICES = ("b", "h", "q_idx", "kv_idx")
 # A table up to this size may get millions of terms an element, which float32 would round away.

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from attnkern._torch import current_device, is_intercepted
-from attnkern.mods.program import Program
-from attnkern.mods.traced import BlockGrid, TracedMods
+from attnkern.mods.ir.program import Program
+from attnkern.mods.ir.traced import BlockGrid, TracedMods
 from attnkern.problem import ALIGNMENT, NewTokens, Outcome, Problem
 
 # Elsewhere the host does the work itself, and has no time to save.

@@ -16,10 +16,13 @@ from attnkern.problem import Gradients, NewTokens, Outcome, Problem, Result
 
 IS_INSTALLED = importlib.util.find_spec("triton") is not None
 if IS_INSTALLED:
-    from attnkern.triton import _compat, append, interpreter
+    from attnkern.triton import _compat
     from attnkern.triton._compat import INTERPRETED
-    from attnkern.triton.card import Card, card_of
-    from attnkern.triton.launch import Plan, block_width, score_unit
+    from attnkern.triton.kvcache import append
+    from attnkern.triton.runtime import interpreter
+    from attnkern.triton.runtime.arguments import score_unit
+    from attnkern.triton.runtime.launch import Card, Plan, card_of
+    from attnkern.triton.runtime.tensors import block_width
 
 # Positions and tile numbers are 32-bit, and a position plus a window side must fit.
 _MAX_LENGTH = 1 << 29

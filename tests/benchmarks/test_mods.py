@@ -116,14 +116,14 @@ def test_building_is_the_difference_that_a_changed_mask_makes(monkeypatch):
 @pytest.mark.skipif(ON_GPU, reason="its tensors are on the CPU")
 @pytest.mark.parametrize("name", ["causal", "document"])
 def test_only_the_changed_step_lists_its_blocks_again(name, no_block_lists):
-    from attnkern.triton.mods import cache
+    from attnkern.triton.block_sparse import reuse
 
     calls = mod_suites._calls(small(name), "triton", "cpu")
     calls["unchanged"]()
     for step, expected in (("changed", True), ("unchanged", False), ("changed", True)):
         calls[step]()
         # The lists begin with the number of the last call that found a tensor changed. Each pass has its own.
-        rebuilt = [int(entry.lists[0]) == entry.calls for entry in cache._entries.values()]
+        rebuilt = [int(entry.lists[0]) == entry.calls for entry in reuse._entries.values()]
         assert len(rebuilt) >= 2
         assert set(rebuilt) == {expected}
 

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import attnkern
+from attnkern.api.validation import values
 from attnkern.compat import flash_attn_3 as fa3
-from attnkern.validation import values
 from benchmarks.harness.oracles import oracle
 from tests.compat.flash_calls import FlashCached, chunk_mask, keywords, train_and_check
 from tests.support import grading

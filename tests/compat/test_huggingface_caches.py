@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from attnkern.mods.traced import UserMods
-from attnkern.mods.tracing import trace
+from attnkern.mods.ir.traced import UserMods
+from attnkern.mods.trace import trace
 from tests.compat.huggingface_models import (
     CACHE,
     DECODERS,

@@ -6,7 +6,7 @@ from unittest import mock
 from attnkern import replay
 from attnkern.dispatch import backends
 from attnkern.replay import signature
-from attnkern.triton.launch import Launch
+from attnkern.triton.runtime.launch import Launch
 from tests.support.machine import ON_GPU
 
 TUNED = "hopper" if ON_GPU else "triton_tma"

@@ -9,7 +9,7 @@ import triton
 
 from attnkern.backend import Backend
 from attnkern.dispatch import backends
-from attnkern.triton import tuning
+from attnkern.triton.config import tables
 from tests.support.machine import ON_GPU
 
 SM80, SM86, SM90, SM100 = (8, 0), (8, 6), (9, 0), (10, 0)
@@ -43,18 +43,18 @@ class Row(NamedTuple):
 
 def rows_for(variant, capability=THIS_CARD):
     if variant == "hopper":
-        long_rows = (Row(*dims, extra_keys=tuning.LONG_ROW_KEYS) for dims in tuning.HOPPER_LONG)
-        return [*long_rows, *(Row(*dims) for dims in tuning.HOPPER)]
-    on_sm90 = tuning.PERSISTENT_SM90 if "persistent" in variant else tuning.PORTABLE_SM90
-    table = on_sm90 if capability == SM90 else tuning.PORTABLE_OTHER
-    return [*(Row(*dims) for dims in table), *(Row(*dims, float32=True) for dims in tuning.PORTABLE_FLOAT32)]
+        long_rows = (Row(*dims, extra_keys=tables.LONG_ROW_KEYS) for dims in tables.HOPPER_LONG)
+        return [*long_rows, *(Row(*dims) for dims in tables.HOPPER)]
+    on_sm90 = tables.PERSISTENT_SM90 if "persistent" in variant else tables.PORTABLE_SM90
+    table = on_sm90 if capability == SM90 else tables.PORTABLE_OTHER
+    return [*(Row(*dims) for dims in table), *(Row(*dims, float32=True) for dims in tables.PORTABLE_FLOAT32)]
 
 
 def backward_rows_for(variant, capability=THIS_CARD):
     if variant == "hopper":
-        return [Row(*dims) for dims in tuning.HOPPER_BACKWARD]
-    table = tuning.BACKWARD_SM90 if capability == SM90 else tuning.BACKWARD_OTHER
-    return [*(Row(*dims) for dims in table), *(Row(*dims, float32=True) for dims in tuning.BACKWARD_FLOAT32)]
+        return [Row(*dims) for dims in tables.HOPPER_BACKWARD]
+    table = tables.BACKWARD_SM90 if capability == SM90 else tables.BACKWARD_OTHER
+    return [*(Row(*dims) for dims in table), *(Row(*dims, float32=True) for dims in tables.BACKWARD_FLOAT32)]
 
 
 def preferred(problem):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from attnkern.backend import Capability
-from attnkern.triton import overrides
+from attnkern.triton.config import overrides
 from benchmarks.harness.cases import grammar
 from benchmarks.harness.cases.cache import CacheCase
 from tracking import SetupError, options

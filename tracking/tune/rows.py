@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from attnkern.backend import Capability, HeadDims
 from attnkern.dispatch.backends import BACKENDS
-from attnkern.triton import overrides
-from attnkern.triton.split.tuning import LARGE_CARDS
+from attnkern.triton.config import overrides
+from attnkern.triton.split_kv.config import LARGE_CARDS
 from tracking.files import to_json, write_atomically
 from tracking.tune import shapes
 from tracking.tune.shapes import Shapes

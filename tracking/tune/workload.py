@@ -10,13 +10,13 @@ import torch
 import triton
 from torch import Tensor
 
-from attnkern.api import problem_of
+from attnkern.api.attention import problem_of
 from attnkern.dispatch.backends import BACKENDS
 from attnkern.problem import Outcome
-from attnkern.triton import _compat, overrides
+from attnkern.triton import _compat
 from attnkern.triton.backend import TritonBackend
-from attnkern.triton.card import card_of
-from attnkern.triton.launch import Plan
+from attnkern.triton.config import overrides
+from attnkern.triton.runtime.launch import Plan, card_of
 from benchmarks.harness import timer
 from benchmarks.harness.cases import Case, grammar
 from benchmarks.harness.cases.cache import CacheCase

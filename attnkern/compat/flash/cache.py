@@ -5,20 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern.compat.flash.chunks import in_chunks
+from attnkern.api.kvcache import kvcache_attention
+from attnkern.api.validation.tensors import check_axes, check_offsets, check_page_table, check_per_sequence
+from attnkern.api.validation.values import check_side, may_read
 from attnkern.compat.flash.forward_only import without_gradients
-from attnkern.compat.flash.options import integer
-from attnkern.compat.flash.rotation import Rotary, rotated
-from attnkern.kvcache import kvcache_attention
+from attnkern.compat.flash.options import in_chunks, integer
+from attnkern.compat.flash.rotary import Rotary, rotated
 from attnkern.problem import capacity
-from attnkern.spans import repaired
-from attnkern.validation.tensors import (
-    check_axes,
-    check_offsets,
-    check_page_table,
-    check_per_sequence,
-)
-from attnkern.validation.values import check_side, may_read
+from attnkern.semantics.offsets import repaired
 
 
 class Queries(NamedTuple):

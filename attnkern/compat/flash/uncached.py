@@ -1,20 +1,63 @@
 """FlashAttention-3's calls without a cache. Those with MLA's shapes run as if their keys were in one."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnkern import fp8
-from attnkern.api import attention, varlen_attention
-from attnkern.compat.flash.chunks import in_chunks
+from attnkern.api.attention import attention, varlen_attention
+from attnkern.api.kvcache import kvcache_attention
+from attnkern.api.validation.options import longest
+from attnkern.api.validation.tensors import check_offset_pair, check_per_sequence, checked_qkv
+from attnkern.api.validation.values import check_side, may_read
 from attnkern.compat.flash.forward_only import forward_only
-from attnkern.compat.flash.slots import Slots, cut_at_used
-from attnkern.kvcache import kvcache_attention
-from attnkern.validation.options import longest
-from attnkern.validation.tensors import check_offset_pair, checked_qkv
-from attnkern.validation.values import check_side, may_read
+from attnkern.compat.flash.options import in_chunks
+from attnkern.semantics import dtypes
+
+
+class Slots(NamedTuple):
+    offsets: Tensor
+    longest: int  # of the used parts
+    used: Tensor | None
+
+
+def cut_at_used(queries: Slots, keys: Slots, options: dict[str, Any]) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """Makes three sequences of each: its used tokens, its unused queries, and its unused keys.
+
+    The last two have one side empty, so they cost no products and get zeros for their output and their gradients.
+    """
+    (q_count, q_fits), (k_count, k_fits) = _used("seqused_q", queries), _used("seqused_k", keys)
+    fits, q_ends, k_ends = q_fits & k_fits, queries.offsets[1:], keys.offsets[1:]
+    # An offset of -1 gives NaN to the sequences on both sides of it, and these then hold the slot's queries alone.
+    q_used, k_used = torch.where(fits, queries.offsets[:-1] + q_count, -1), keys.offsets[:-1] + k_count * fits
+    cu_seqlens_q = torch.cat([queries.offsets[:1], torch.stack([q_used, q_ends, q_ends], 1).flatten()])
+    cu_seqlens_k = torch.cat([keys.offsets[:1], torch.stack([k_used, k_used, k_ends], 1).flatten()])
+    descales = {
+        name: _for_three(name, options[name], q_ends.shape[0]) for name in ("q_descale", "k_descale", "v_descale")
+    }
+    return cu_seqlens_q, cu_seqlens_k, {**options, **descales}
+
+
+def _used(name: str, slots: Slots) -> tuple[Tensor, Tensor]:
+    """How many tokens of each slot are used, and whether it has that many."""
+    sizes = slots.offsets.diff()
+    used = sizes if slots.used is None else slots.used
+    check_per_sequence(name, used, sizes, sizes.shape[0])
+    fits = (used >= 0) & (used <= sizes)
+    if may_read(used) and not fits.all():
+        at = int((~fits).nonzero()[0])
+        raise ValueError(f"{name} has {used[at]} at index {at}; expected 0 to {sizes[at]}, its slot")
+    return used, fits
+
+
+def _for_three(name: str, descale: Any, sequences: int) -> Any:
+    if not (isinstance(descale, Tensor) and descale.ndim == 2):
+        return descale
+    if descale.shape[0] != sequences:
+        raise ValueError(f"{name} has shape {tuple(descale.shape)}; expected a row for each of {sequences} sequences")
+    return descale.repeat_interleave(3, 0)
+
 
 # Wider values fit only the kernel for caches.
 _WIDEST_TRAINED = 256
@@ -76,4 +119,4 @@ def _is_latent(v: Tensor, qv: Tensor | None) -> bool:
 def _run(attend: Callable[[], Result], q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> Result:
     if _is_latent(v, qv):
         return forward_only(f"v wider than {_WIDEST_TRAINED}" if qv is None else "qv", (q, k, v, qv), attend)
-    return forward_only("fp8", (q, k, v), attend) if k.dtype in fp8.DTYPES else attend()
+    return forward_only("fp8", (q, k, v), attend) if k.dtype in dtypes.FP8_DTYPES else attend()

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from attnkern.api import attention
+from attnkern.api.attention import attention
+from attnkern.api.kvcache import kvcache_attention
+from attnkern.api.validation.options import Options, Window
 from attnkern.backend import Unsupported
 from attnkern.compat.huggingface.packing import also_kept, attend_packed
 from attnkern.compat.huggingface.record import Mask
-from attnkern.compat.sdpa_arguments import autocast_input
-from attnkern.kvcache import kvcache_attention
-from attnkern.validation.options import Options, Window
+from attnkern.semantics.dtypes import autocast_input
 
 # Models hand their layers every keyword that they were called with, so most unknown ones are not about attention.
 _REFUSED = {

@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from attnkern.api.validation.options import Window
 from attnkern.compat.huggingface.record import Mask
-from attnkern.mods.traced import MaskMod
-from attnkern.validation.options import Window
+from attnkern.mods.ir.traced import MaskMod
 
 
 def describe(

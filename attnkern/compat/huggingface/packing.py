@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from attnkern.api import varlen_attention
-from attnkern.mods.traced import MaskMod
-from attnkern.validation.options import Options
+from attnkern.api.attention import varlen_attention
+from attnkern.api.validation.options import Options
+from attnkern.mods.ir.traced import MaskMod
 
 
 def attend_packed(q: Tensor, k: Tensor, v: Tensor, options: Options, keywords: dict[str, Any]) -> Tensor:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from attnkern.mods.traced import MaskMod
-from attnkern.validation.options import Window
+from attnkern.api.validation.options import Window
+from attnkern.mods.ir.traced import MaskMod
 
 
 @dataclass(eq=False)

@@ -7,17 +7,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from attnkern.triton import tma
 from attnkern.triton._compat import DescriptorError
+from attnkern.triton.runtime import tensors
 
 
 def descriptors(
     name: str, tensor: Tensor, rows: int, widths: tuple[int, ...], is_packed: bool, swizzle: int = 128
 ) -> dict[str, TensorDescriptor | None]:
     """The kernel's two arguments for one tensor. Triton cannot launch with descriptors inside a tuple."""
-    tensor = tma.readable(tensor)
-    shape, strides = tma.shape_and_strides(tensor, is_packed)
-    main, *tail = (_descriptor(tensor, shape, strides, tma.box(shape, rows, width), swizzle) for width in widths)
+    tensor = tensors.readable(tensor)
+    shape, strides = tensors.shape_and_strides(tensor, is_packed)
+    main, *tail = (_descriptor(tensor, shape, strides, tensors.box(shape, rows, width), swizzle) for width in widths)
     return {name: main, f"{name}_tail": tail[0] if tail else None}
 
 

@@ -12,13 +12,17 @@ import triton.language as tl
 
 from attnkern.problem import Gradients, Outcome, Problem
 from attnkern.replay import as_one_step
-from attnkern.stats import may_have_empty_rows, zero_empty_rows
-from attnkern.triton import gradients, tma, tuning
-from attnkern.triton.card import Card
-from attnkern.triton.dealing import SIZE_PARAMETERS, Order, deal_key_tiles, deal_tiles
-from attnkern.triton.device.dropout import Dropout, gain_of, kept, stream_of
-from attnkern.triton.device.floats import score_product
-from attnkern.triton.device.gradient import (
+from attnkern.semantics.stats import may_have_empty_rows, zero_empty_rows
+from attnkern.triton.block_sparse.device import in_steps, key_at, listed_blocks
+from attnkern.triton.block_sparse.host import listed_mods
+from attnkern.triton.common.dropout import Dropout, gain_of, kept, stream_of
+from attnkern.triton.common.load_store import Source, load_tile, store_tile
+from attnkern.triton.common.mask import Band, transposed
+from attnkern.triton.common.mma import score_product
+from attnkern.triton.common.mods import Mods, Site
+from attnkern.triton.common.scoring import Scoring, load_slope
+from attnkern.triton.common.sequences import first_statistic
+from attnkern.triton.common.softmax_backward import (
     RowTerms,
     Scales,
     delta_of,
@@ -27,17 +31,14 @@ from attnkern.triton.device.gradient import (
     score_gradient,
     weigh_again,
 )
-from attnkern.triton.device.lists import in_steps, key_at, listed_blocks
-from attnkern.triton.device.masking import Band, transposed
-from attnkern.triton.device.mods import Mods, Site
-from attnkern.triton.device.schedule import Schedule, first_key, is_spare, step_count, tile_at
-from attnkern.triton.device.scoring import Scoring, load_slope
-from attnkern.triton.device.sequences import first_statistic
-from attnkern.triton.device.tiles import Source, load_tile, store_tile
-from attnkern.triton.launch import Launch, Plan, dropout_of, scoring_of, settings_arguments
-from attnkern.triton.mods.gradients import with_captured_gradients
-from attnkern.triton.mods.lists import listed_mods
-from attnkern.triton.sources import source_of
+from attnkern.triton.config import tables
+from attnkern.triton.portable.mod_gradients import with_captured_gradients
+from attnkern.triton.runtime import gradients, tensors
+from attnkern.triton.runtime.arguments import dropout_of, scoring_of, settings_arguments
+from attnkern.triton.runtime.launch import Card, Launch, Plan
+from attnkern.triton.runtime.tensors import source_of
+from attnkern.triton.scheduler.device import Schedule, first_key, is_spare, step_count, tile_at
+from attnkern.triton.scheduler.host import SIZE_PARAMETERS, Order, deal_key_tiles, deal_tiles
 
 
 @triton.jit(do_not_specialize=SIZE_PARAMETERS)
@@ -183,7 +184,7 @@ def portable_key_gradients(
 
 
 def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persistent: bool) -> Plan[Gradients]:
-    for_queries, for_keys = tuning.portable_backward_settings(problem, card)
+    for_queries, for_keys = tables.portable_backward_settings(problem, card)
     order: Order = "pairs" if persistent else "singles"
     query_deal = deal_tiles(problem, for_queries.rows, card.multiprocessors * for_queries.resident, order)
     splits = gradients.group_splits(problem, for_keys.keys, card.multiprocessors * for_keys.resident)
@@ -197,10 +198,10 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persi
         q, d_out = as_one_step(zero_empty_rows, q, d_out, outcome.stats)
     inputs = (q, problem.k, problem.v, d_out)
     # Whatever needs a copy is copied once, for both kernels.
-    q, k, v, d_out = map(tma.readable, inputs) if use_tma else inputs
+    q, k, v, d_out = map(tensors.readable, inputs) if use_tma else inputs
     source = partial(source_of, use_tma=use_tma, is_packed=problem.is_packed)
 
-    def shared(settings: tuning.PortableSettings) -> dict[str, Any]:
+    def shared(settings: tables.PortableSettings) -> dict[str, Any]:
         return {
             "q": source(q, settings.rows),
             "k": source(k, settings.keys),

@@ -6,25 +6,24 @@ import triton
 import triton.language as tl
 
 from attnkern.problem import Problem, Result
-from attnkern.triton import tuning
-from attnkern.triton.card import Card
-from attnkern.triton.dealing import SIZE_PARAMETERS, deal_tiles
-from attnkern.triton.device.cache import PageTable
-from attnkern.triton.device.dropout import Dropout, gain_of, kept, stream_of
-from attnkern.triton.device.floats import score_product, value_product
-from attnkern.triton.device.lists import in_steps, key_at, listed_blocks
-from attnkern.triton.device.masking import Band, mask, position
-from attnkern.triton.device.mods import Mods, Site, modify
-from attnkern.triton.device.schedule import Schedule, in_cache, is_spare, step_count, tile_at
-from attnkern.triton.device.scoring import Scoring, adjust, load_descale, load_slope, unit_of
-from attnkern.triton.device.sequences import first_statistic
-from attnkern.triton.device.softmax import finish, raise_top, store_stats, weigh
-from attnkern.triton.device.tiles import Source, load_tile, store_tile
-from attnkern.triton.launch import Launch, Plan, block_width, dropout_of, least_width, scoring_of, settings_arguments
-from attnkern.triton.mods.lists import listed_mods
-from attnkern.triton.requests import page_table_of
-from attnkern.triton.sources import new_target, source_of
-from attnkern.triton.split.launcher import short_launches
+from attnkern.triton.block_sparse.device import in_steps, key_at, listed_blocks
+from attnkern.triton.block_sparse.host import listed_mods
+from attnkern.triton.common.dropout import Dropout, gain_of, kept, stream_of
+from attnkern.triton.common.load_store import Source, load_tile, store_tile
+from attnkern.triton.common.mask import Band, mask, position
+from attnkern.triton.common.mma import score_product, value_product
+from attnkern.triton.common.mods import Mods, Site, modify
+from attnkern.triton.common.paged_kv import PageTable
+from attnkern.triton.common.scoring import Scoring, adjust, load_descale, load_slope, unit_of
+from attnkern.triton.common.sequences import first_statistic
+from attnkern.triton.common.softmax import finish, raise_top, store_stats, weigh
+from attnkern.triton.config import tables
+from attnkern.triton.runtime.arguments import dropout_of, page_table_of, scoring_of, settings_arguments
+from attnkern.triton.runtime.launch import Card, Launch, Plan
+from attnkern.triton.runtime.tensors import block_width, least_width, new_target, source_of
+from attnkern.triton.scheduler.device import Schedule, in_cache, is_spare, step_count, tile_at
+from attnkern.triton.scheduler.host import SIZE_PARAMETERS, deal_tiles
+from attnkern.triton.split_kv.launch import short_launches
 
 
 @triton.jit(do_not_specialize=SIZE_PARAMETERS)
@@ -98,7 +97,7 @@ def portable_forward(
 
 
 def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Plan[Result]:
-    settings = tuning.portable_settings(problem, card, persistent=persistent)
+    settings = tables.portable_settings(problem, card, persistent=persistent)
     resident = card.multiprocessors * settings.resident
     deal = deal_tiles(problem, settings.rows, resident, "pairs" if persistent else "singles")
     listed = listed_mods(problem, card, deal, settings.rows, settings.keys)

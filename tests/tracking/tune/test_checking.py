@@ -6,10 +6,9 @@ import pytest
 import torch
 import triton
 
-from attnkern.triton import overrides, tuning
-from attnkern.triton.card import Card
-from attnkern.triton.launch import Launch
-from attnkern.triton.split import tuning as split_tuning
+from attnkern.triton.config import overrides, tables
+from attnkern.triton.runtime.launch import Card, Launch
+from attnkern.triton.split_kv import config as split_tuning
 from benchmarks.harness import inputs
 from tests.support.machine import DEVICE, ON_GPU
 from tests.support.settings import SM80, SM90, THIS_CARD
@@ -32,7 +31,7 @@ def _patience(monkeypatch):
 
 
 def test_every_table_can_be_tuned():
-    modules = {"": tuning, "split.": split_tuning}
+    modules = {"": tables, "split.": split_tuning}
     names = {
         prefix + name
         for prefix, module in modules.items()
@@ -87,6 +86,6 @@ def test_a_kernel_that_does_not_fit_says_by_how_much(monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(Launch, "run", refuse)
     row = Row("PORTABLE_SM90" if THIS_CARD == SM90 else "PORTABLE_OTHER", (256, 256), THIS_CARD)
-    settings = tuning.PortableSettings(rows=64, keys=128, warps=8, stages=4, resident=1)
+    settings = tables.PortableSettings(rows=64, keys=128, warps=8, stages=4, resident=1)
     fault = workload.fault_of(row, settings, [Point("h1-s64-d256-fp16", "triton")], DEVICE)
     assert fault.startswith("does not fit") and "shared memory" in fault

@@ -6,10 +6,10 @@ import re
 import pytest
 import torch
 
-from attnkern.api import problem_of
-from attnkern.triton import overrides, tuning
-from attnkern.triton.card import Card
-from attnkern.triton.split import tuning as split_tuning
+from attnkern.api.attention import problem_of
+from attnkern.triton.config import overrides, tables
+from attnkern.triton.runtime.launch import Card
+from attnkern.triton.split_kv import config as split_tuning
 from tests.support.settings import SM80, SM86, SM90
 from tracking import files
 from tracking.tune.rows import Row, as_objects, store
@@ -22,7 +22,7 @@ def _problem(dim=128, **options):
 
 
 def _portable(problem, capability):
-    return tuning.portable_settings(problem, Card(capability, 100), persistent=False)
+    return tables.portable_settings(problem, Card(capability, 100), persistent=False)
 
 
 def test_the_checked_in_files_can_be_read():
@@ -49,7 +49,7 @@ def test_an_entry_changes_its_own_fields_row_and_card(tuned):
     (tuned / "sm_80.json").write_text('{"PORTABLE_OTHER:128x128": {"settings": {"keys": 256}}}')
     assert _portable(_problem(), SM80) == FORWARD.untuned._replace(keys=256)
     assert _portable(_problem(), SM86) == FORWARD.untuned
-    assert _portable(_problem(dim=64), SM80) == tuning.PORTABLE_OTHER[64, 64]
+    assert _portable(_problem(dim=64), SM80) == tables.PORTABLE_OTHER[64, 64]
 
 
 @pytest.mark.parametrize("options", [{"dropout_p": 0.5}, {"mask_mod": lambda b, h, q, kv: q >= kv}], ids=list)

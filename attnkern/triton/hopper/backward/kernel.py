@@ -5,17 +5,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from triton.language.extra.cuda import gdc_wait
 
-from attnkern.triton.dealing import SIZE_PARAMETERS
-from attnkern.triton.device.dropout import Dropout
-from attnkern.triton.device.gradient import Scales
-from attnkern.triton.device.mods import Mods
-from attnkern.triton.device.schedule import Schedule
-from attnkern.triton.device.scoring import Scoring
-from attnkern.triton.hopper.backward.adder import add_pieces
-from attnkern.triton.hopper.backward.consumer import consume
-from attnkern.triton.hopper.backward.producer import produce
-from attnkern.triton.hopper.backward.queue import allocate_queue
-from attnkern.triton.hopper.backward.work import Work, Workspace
+from attnkern.triton.common.dropout import Dropout
+from attnkern.triton.common.mods import Mods
+from attnkern.triton.common.scoring import Scoring
+from attnkern.triton.common.softmax_backward import Scales
+from attnkern.triton.hopper.backward.dq_reducer import add_pieces
+from attnkern.triton.hopper.backward.load import produce
+from attnkern.triton.hopper.backward.mainloop import consume
+from attnkern.triton.hopper.backward.scheduler import Work, Workspace, allocate_queue
 from attnkern.triton.hopper.backward.workspace import (
     CLAIMED,
     CONSUMERS,
@@ -25,10 +22,12 @@ from attnkern.triton.hopper.backward.workspace import (
     PLACE_PARAMETERS,
     SIDE,
 )
-from attnkern.triton.hopper.barriers import D_OUT_FREE, Q_FREE, TILE_K_FREE, TILE_V_FREE, WARP, WARPGROUP
 from attnkern.triton.hopper.descriptors import parts
-from attnkern.triton.hopper.ring import allocate_buffer, allocate_ring
-from attnkern.triton.hopper.stores import Target
+from attnkern.triton.hopper.intrinsics import D_OUT_FREE, Q_FREE, TILE_K_FREE, TILE_V_FREE, WARP, WARPGROUP
+from attnkern.triton.hopper.pipeline import allocate_buffer, allocate_ring
+from attnkern.triton.hopper.store import Target
+from attnkern.triton.scheduler.device import Schedule
+from attnkern.triton.scheduler.host import SIZE_PARAMETERS
 
 _STAGES = gl.constexpr(2)
 

@@ -18,11 +18,11 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attnkern.problem import Problem
-from attnkern.triton.dealing import SCHEDULE_PARAMETERS, Deal
-from attnkern.triton.device.gradient import Scales, delta_of, load_row_terms
-from attnkern.triton.device.schedule import Schedule, is_spare, tile_in_sections
-from attnkern.triton.device.sequences import Sequence, first_statistic
-from attnkern.triton.device.tiles import Pointers, load_tile, store_tile
+from attnkern.triton.common.load_store import Pointers, load_tile, store_tile
+from attnkern.triton.common.sequences import Sequence, first_statistic
+from attnkern.triton.common.softmax_backward import Scales, delta_of, load_row_terms
+from attnkern.triton.scheduler.device import Schedule, is_spare, tile_in_sections
+from attnkern.triton.scheduler.host import SCHEDULE_PARAMETERS, Deal
 
 CONSUMERS = tl.constexpr(2)
 SIDE = tl.constexpr(64)

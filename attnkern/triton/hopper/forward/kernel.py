@@ -4,23 +4,23 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from attnkern.triton.dealing import SIZE_PARAMETERS
-from attnkern.triton.device.cache import PageTable
-from attnkern.triton.device.dropout import Dropout
-from attnkern.triton.device.mods import Mods
-from attnkern.triton.device.schedule import Schedule
-from attnkern.triton.device.scoring import Scoring
-from attnkern.triton.device.tiles import Pointers
-from attnkern.triton.hopper.barriers import K_FREE, Q_FREE, V_FREE, WARP, WARPGROUP
+from attnkern.triton.common.dropout import Dropout
+from attnkern.triton.common.load_store import Pointers
+from attnkern.triton.common.mods import Mods
+from attnkern.triton.common.paged_kv import PageTable
+from attnkern.triton.common.scoring import Scoring
 from attnkern.triton.hopper.descriptors import parts
-from attnkern.triton.hopper.forward.consumer import consume
-from attnkern.triton.hopper.forward.feed import Feed, converted_ring, landing_ring
-from attnkern.triton.hopper.forward.fp8_consumer import consume_fp8
-from attnkern.triton.hopper.forward.notes import allocate_notes
-from attnkern.triton.hopper.forward.producer import produce
-from attnkern.triton.hopper.forward.work import Work
-from attnkern.triton.hopper.ring import allocate_ring
-from attnkern.triton.hopper.stores import Target
+from attnkern.triton.hopper.forward.load import produce
+from attnkern.triton.hopper.forward.load_kv import Feed, converted_ring, landing_ring
+from attnkern.triton.hopper.forward.mainloop import consume
+from attnkern.triton.hopper.forward.mainloop_fp8 import consume_fp8
+from attnkern.triton.hopper.forward.params import Work
+from attnkern.triton.hopper.forward.scheduler import allocate_notes
+from attnkern.triton.hopper.intrinsics import K_FREE, Q_FREE, V_FREE, WARP, WARPGROUP
+from attnkern.triton.hopper.pipeline import allocate_ring
+from attnkern.triton.hopper.store import Target
+from attnkern.triton.scheduler.device import Schedule
+from attnkern.triton.scheduler.host import SIZE_PARAMETERS
 
 
 @gluon.jit(do_not_specialize=(*SIZE_PARAMETERS, "out_heads", "spread"))

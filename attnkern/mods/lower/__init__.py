@@ -1,0 +1,94 @@
+"""Turns a tape into a Program. This is the slow half of tracing, and runs once for each different tape."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from attnkern.mods.ir.builder import Builder, Value
+from attnkern.mods.ir.program import INPUTS, Program
+from attnkern.mods.ir.tape import Argument, Entry, Signature, Untraceable, decode, name_of
+from attnkern.mods.lower.operations import DTYPES, OPERATIONS, Table
+from attnkern.mods.lower.promotion import Scalar, computed, result_type
+
+
+class Recording(NamedTuple):
+    """Everything that decides a Program."""
+
+    tape: tuple[Entry, ...]
+    result: Argument
+    signatures: tuple[Signature, ...]
+    score_dtype: torch.dtype
+    default_dtype: torch.dtype  # promotion reads it
+
+
+@functools.lru_cache(maxsize=1024)
+def lowered(recording: Recording, dtype: torch.dtype | None) -> Program | str:
+    """With its result cast to `dtype`, if that is given. In place of a Program, the name of what has none."""
+    lowering = Lowering(recording)
+    try:
+        result = lowering.element(lowering.decoded(recording.result))
+        value = computed(lowering.builder, result, result_type(result)).to(result_type(result))
+    except Untraceable as error:
+        return error.operation
+    except TypeError:
+        return "a result that is not a single element"
+    return lowering.builder.program(value if dtype is None else value.to(dtype))
+
+
+class Lowering:
+    def __init__(self, recording: Recording) -> None:
+        self.builder, self._signatures = Builder(), recording.signatures
+        # An entry that cannot be lowered holds its error, which matters only if the result depends on it.
+        self._values: list[Any] = [
+            self.builder.step(name, recording.score_dtype if name == "score" else torch.int32) for name in INPUTS
+        ]
+        for entry in recording.tape:
+            try:
+                self._values.append(self.run(*entry))
+            except Untraceable as error:
+                self._values.append(error)
+
+    def decoded(self, argument: Argument) -> Any:
+        return _unless_failed(decode(argument, self._values, self._captured))
+
+    def element(self, value: Any) -> Any:
+        """A tensor of shape `[1]` may stand for its element."""
+        if isinstance(value, Table) and self._signatures[value.slot].is_single:
+            zero = self.builder.const(0, torch.int32)
+            return value._replace(indices=(zero,) * len(value.indices)).settled()
+        return value
+
+    def run(self, target: Any, arguments: tuple[Argument, ...], keywords: tuple[tuple[str, Argument], ...]) -> Any:
+        name = name_of(target)
+        args = [self.decoded(argument) for argument in arguments]
+        kwargs = {keyword: self.element(self.decoded(argument)) for keyword, argument in keywords}
+        if name not in OPERATIONS:
+            raise Untraceable(name)
+        if name not in ("getitem", "index", "embedding"):
+            args = [self.element(arg) for arg in args]
+        if target == "where":  # the method takes its condition second
+            args[:2] = args[1::-1]
+        if not args and "input" in kwargs:
+            args = [kwargs.pop("input")]
+        try:
+            return OPERATIONS[name](*args, **kwargs)
+        except (TypeError, KeyError, OverflowError, ZeroDivisionError, ValueError):
+            has_axes = any(isinstance(arg, Table) for arg in args) and name != "getitem"
+            raise Untraceable(f"{name} {'of a tensor with axes' if has_axes else 'with these arguments'}") from None
+
+    def _captured(self, kind: type, slot: int) -> Table | Value | Scalar:
+        dtype, axes, _ = self._signatures[slot]
+        if dtype not in DTYPES:
+            raise Untraceable(f"a captured tensor of dtype {dtype}")
+        value = Table(self.builder, slot, dtype, (None,) * axes).settled()
+        return Scalar(value) if kind is torch.SymInt and isinstance(value, Value) else value
+
+
+def _unless_failed(value: Any) -> Any:
+    if isinstance(value, Untraceable):
+        raise value
+    if type(value) in (tuple, list):
+        for item in value:
+            _unless_failed(item)
+    return value

@@ -1,0 +1,228 @@
+"""From the callables and the bias of a call to its TracedMods."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnkern._torch import is_fake, is_traced
+from attnkern.mods.ir.program import Program
+from attnkern.mods.ir.tape import Argument, Recorder, Untraceable, replayed
+from attnkern.mods.ir.traced import FULL, PARTIAL, BlockGrid, DirectIndex, Opaque, TracedMods, UserMods
+from attnkern.mods.lower import Recording, lowered
+from attnkern.mods.trace import opaque
+from attnkern.mods.trace.modes import InsideMod
+
+Mod = Callable[..., Any]
+_PARAMETERS = {"mask_mod": "b, h, q_idx, kv_idx", "score_mod": "score, b, h, q_idx, kv_idx"}
+_CHANGE_NOTHING = ("const bool True; return %0", "score float32; return %0", "score float64; return %0")
+
+
+class _Traced(NamedTuple):
+    program: Program | None = None
+    # Of a mod without a Program:
+    reason: str | None = None
+    callable: Mod | None = None
+    read: tuple[Tensor, ...] = ()
+    indexed: tuple[DirectIndex, ...] = ()
+    checks: tuple[Callable[[], None], ...] = ()
+
+
+def trace(mods: UserMods, q: Tensor) -> TracedMods | None:
+    """None if the mods change nothing. Raises TypeError or ValueError for one that is malformed."""
+    bias, mask_mod, score_mod, grid = mods
+    keep, term = (bias, None) if bias is not None and bias.dtype == torch.bool else (None, bias)
+    if keep is not None and grid is not None:
+        # The bias decides in full blocks too, where mask_mod still must not.
+        mask_mod = None if mask_mod is None else _unless_full(mask_mod, grid)
+        grid = grid._replace(kinds=grid.kinds.clamp(max=PARTIAL))
+    tensors: list[Tensor] = []
+    mask = _trace("mask_mod", mask_mod, keep, q, tensors)
+    score = _trace("score_mod", score_mod, term, q, tensors)
+    reasons = [traced.reason for traced in (mask, score) if traced.reason is not None]
+    if reasons:
+        learned = tuple(tensor for tensor in score.read if tensor.requires_grad)
+        of_both = (mask.read + score.read, mask.indexed + score.indexed, mask.checks + score.checks)
+        rest = Opaque("; ".join(reasons), mask.callable, score.callable, learned, *of_both)
+    elif mask.program is None and score.program is None and grid is None:
+        return None
+    differentiable = () if score.program is None else score.program.slots
+    readable = (
+        placed(x if slot in differentiable or not x.requires_grad else x.detach(), q) for slot, x in enumerate(tensors)
+    )
+    return TracedMods(mask.program, score.program, tuple(readable), grid, opaque=rest if reasons else None)
+
+
+def check_sizes(mods: TracedMods, ends: Mapping[str, int]) -> None:
+    """`ends` has one more than the largest value of each input for which the shapes tell that."""
+    for tensor in mods.tensors:
+        if tensor.numel() == 0:
+            raise ValueError(
+                f"bias or a mod reads a tensor of shape {tuple(tensor.shape)}; expected at least one element"
+            )
+    indexed = [] if mods.opaque is None else list(mods.opaque.indexed)
+    for program in filter(None, mods[:2]):
+        indexed += ((mods.tensors[slot].shape, axis, name) for slot, axis, name in program.direct_indices)
+    for shape, axis, name in indexed:
+        if name in ends and _surely(shape[axis] < ends[name]) and shape[axis] != 1:
+            raise ValueError(
+                f"a mod indexes axis {axis} of a tensor of shape {tuple(shape)} by {name}; "
+                f"expected a size of at least {ends[name]} there, or of 1"
+            )
+
+
+def _surely(condition: bool) -> bool:
+    if isinstance(condition, bool):
+        return condition
+    # This import loads sympy, which an eager call must not wait for.
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def score_dtype(q: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
+
+
+def new_recorder(q: Tensor, tensors: list[Tensor]) -> Recorder:
+    return Recorder(q, tensors, _dtype_of)
+
+
+def _trace(name: str, mod: Mod | None, bias: Tensor | None, q: Tensor, tensors: list[Tensor]) -> _Traced:
+    if mod is None and bias is None:
+        return _Traced()
+    outcome = _lower(name, mod, bias, q, tensors)
+    if isinstance(outcome, str):
+        # It may need its constants to be real tensors, as `torch.tensor(2.0).log().item()` does.
+        outcome = _lower(name, mod, bias, q, tensors, anchor=torch.empty((), device="cpu"))
+    if isinstance(outcome, Program):
+        if name == "mask_mod":
+            _check_mask_dtype(outcome.steps[outcome.results[0]].dtype)
+        return _Traced(None if outcome.text in _CHANGE_NOTHING else outcome)
+    assert mod is not None
+    frozen = _frozen(name, mod, q)
+    reason = f"{name} uses {outcome}, which cannot be lowered into a kernel"
+    watch = _probe(name, frozen, q)
+    may_change = frozen is mod and torch.is_grad_enabled() and not is_traced() and not is_fake(q)
+    checks = (opaque.change_detector(name, mod, _one_pair(name, q)),) if may_change else ()
+    return _Traced(
+        _trace(name, None, bias, q, tensors).program,
+        reason,
+        frozen,
+        tuple(watch.read.values()),
+        tuple(watch.indexed),
+        checks,
+    )
+
+
+def _lower(
+    name: str, mod: Mod | None, bias: Tensor | None, q: Tensor, tensors: list[Tensor], anchor: Tensor | None = None
+) -> Program | str:
+    """Without a Program, it names the obstacle and leaves `tensors` as they were."""
+    known, recorder = len(tensors), new_recorder(q, tensors)
+    try:
+        result = recorder.encode(_record(name, mod, bias, recorder, anchor))
+        outcome = lowered(_recording(recorder, result), score_dtype(q) if name == "score_mod" else None)
+    except Exception as error:
+        # It may only have minded the proxies. If it fails on tensors too, the caller hears of that.
+        outcome = error.operation if isinstance(error, Untraceable) else f"what torch.fx cannot trace ({error})"
+    if isinstance(outcome, str):
+        del tensors[known:]
+    return outcome
+
+
+def _record(name: str, mod: Mod | None, bias: Tensor | None, recorder: Recorder, anchor: Tensor | None) -> Any:
+    score, b, h, q_idx, kv_idx, row = recorder.new_inputs()
+    element = None
+    if bias is not None:
+        place = zip((b, h, row, kv_idx)[4 - bias.ndim :], bias.shape, strict=True)
+        key = tuple(0 if size == 1 else index for index, size in place)
+        element = recorder.create_proxy("", "__getitem__", (bias, key), {})
+    if name == "score_mod" and element is not None:
+        score = score + element.to(score_dtype(recorder.like))
+    if mod is None:
+        return score if name == "score_mod" else element
+    with InsideMod(b if anchor is None else anchor):
+        result = mod(score, b, h, q_idx, kv_idx) if name == "score_mod" else mod(b, h, q_idx, kv_idx)
+    return result if name == "score_mod" or element is None else element & result
+
+
+def _recording(recorder: Recorder, result: Argument) -> Recording:
+    dtypes = score_dtype(recorder.like), torch.get_default_dtype()
+    return Recording(tuple(recorder.tape), result, recorder.signatures(), *dtypes)
+
+
+def _dtype_of(recorder: Recorder, position: int) -> torch.dtype:
+    outcome = lowered(_recording(recorder, position), None)
+    if isinstance(outcome, str):
+        raise Untraceable(outcome)
+    return outcome.steps[outcome.results[0]].dtype
+
+
+def _frozen(name: str, mod: Mod, q: Tensor) -> Mod:
+    """A backward pass must get the mod as it is now, and a closure may change before then."""
+    recorder = new_recorder(q, [])
+    try:
+        return replay_of(name, recorder, _record(name, mod, None, recorder, anchor=q))
+    except Exception:
+        return mod
+
+
+def replay_of(name: str, recorder: Recorder, result: Any, *, keeps_symbols: bool = False) -> Mod:
+    """Without `keeps_symbols` it holds each symbolic integer as a tensor."""
+    encoded = recorder.encode(result)
+    symbols = recorder.symbols if keeps_symbols else {}
+    captured = tuple(symbols.get(slot, tensor) for slot, tensor in enumerate(recorder.tensors))
+    return replayed(tuple(recorder.tape), encoded, captured, first=int(name == "mask_mod"))
+
+
+def _one_pair(name: str, q: Tensor) -> list[Tensor]:
+    """Inputs of a mod, each with an axis to map."""
+    inputs = [q.new_zeros(1, dtype=score_dtype(q)), *[q.new_zeros(1, dtype=torch.int32) for _ in range(4)]]
+    return inputs[name == "mask_mod" :]
+
+
+def _probe(name: str, mod: Mod, q: Tensor) -> opaque.Watch:
+    """Runs the mod on one pair, to check it and to learn what it reads."""
+    watch = opaque.Watch()
+    try:
+        # With an axis to map, no input can be read on the host.
+        result = torch.vmap(lambda *each: opaque.mapped(watch.around(mod), *each))(*_one_pair(name, q))
+    except Exception as error:
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(
+            f"{name} raised {error!r}; expected a function of ({_PARAMETERS[name]}) that computes with "
+            "tensors alone, with torch.where, & and | in place of if, and, or"
+        ) from error
+    if result.ndim != 1:
+        raise ValueError(f"{name} returns shape {tuple(result.shape[1:])} for one pair; expected a single element")
+    if name == "mask_mod":
+        _check_mask_dtype(result.dtype)
+    return watch
+
+
+def _check_mask_dtype(dtype: torch.dtype) -> None:
+    if dtype != torch.bool:
+        raise TypeError(f"mask_mod returns {dtype}; expected torch.bool")
+
+
+def placed(tensor: Tensor, q: Tensor) -> Tensor:
+    if tensor.device != q.device:
+        if not (tensor.is_cpu and tensor.ndim == 0):
+            raise ValueError(f"a mod reads a tensor on device {tensor.device}; expected {q.device}, the device of q")
+        # PyTorch lets such a tensor meet any other. A copy would wait for the device, where a fill does not.
+        return q.new_empty((), dtype=tensor.dtype).fill_(tensor)
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError(f"a mod reads a {'nested' if tensor.is_nested else tensor.layout} tensor; expected a dense one")
+    return tensor
+
+
+def _unless_full(mask_mod: Mod, grid: BlockGrid) -> Mod:
+    kinds, rows, keys = grid
+    has_batch, has_heads = bool(kinds.shape[0] != 1), bool(kinds.shape[1] != 1)
+
+    def allows(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        kind = kinds[b if has_batch else 0, h if has_heads else 0, q_idx // rows, kv_idx // keys]
+        return (kind == FULL) | mask_mod(b, h, q_idx, kv_idx)
+
+    return allows

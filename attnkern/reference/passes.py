@@ -1,0 +1,184 @@
+"""Both passes over a dense batch, by the online softmax.
+
+The backward pass reads neither the saved output nor any statistics, because both were rounded. Each tile of queries
+walks its keys twice: for the softmax and the mean gradient of its weights, and then for the gradients.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnkern.problem import Gradients, Problem, Result
+from attnkern.reference.mods import differentiated
+from attnkern.reference.paged_kv import Pool
+from attnkern.reference.tiles import TILE_ROWS, Padding, QueryTile, cut, grouped_matmul, parts_of, working_dtype
+
+
+class Softmax(NamedTuple):
+    """Each field is `[batch, heads, rows, 1]`. Their sum, the lse, would lose `total` beside a huge `top`."""
+
+    top: Tensor  # the largest logit; -inf in a row that has none
+    total: Tensor  # the sum of exp(logit - top); 1 in a row that has none
+
+    def weights(self, logits: Tensor) -> Tensor:
+        """In place."""
+        return logits.sub_(_finite(self.top)).exp_().div_(self.total)
+
+    def stats(self) -> Tensor:
+        return torch.cat((self.top, self.total.masked_fill(self.top == -math.inf, 0)), 3)
+
+
+def sink_logits(tile: QueryTile) -> Tensor:
+    """For each row; -inf where there is no sink. Never +inf, which could not be subtracted from itself."""
+    logits = tile.q.new_full((*tile.q.shape[:3], 1), -math.inf)
+    if tile.problem.sinks is not None:
+        logits.copy_(tile.problem.sinks[:, None, None]).clamp_(max=torch.finfo(tile.dtype).max)
+    return logits
+
+
+def weighted_mean(
+    tile: QueryTile, weighted_sum: Callable[[Tensor, slice], Tensor], width: int
+) -> tuple[Tensor, Softmax]:
+    """`weighted_sum(weights, keys)` gives `[batch, heads, rows, width]`, and may overwrite the weights."""
+    # The sink is the first logit that every row meets. With none, its weight vanishes at the first key.
+    top = sink_logits(tile)
+    total = torch.ones_like(top)
+    accumulated = top.new_zeros((*top.shape[:3], width))
+    for keys in tile.key_tiles():
+        logits = tile.to_logits(tile.scores(keys), keys)
+        old_top, top = top, torch.maximum(top, logits.amax(3, keepdim=True))
+        finite_top = _finite(top)
+        weights, decay = logits.sub_(finite_top).exp_(), (old_top - finite_top).exp_()
+        total.mul_(decay).add_(weights.sum(3, keepdim=True))
+        if (factors := tile.dropout_factors(keys)) is not None:
+            weights.mul_(factors)
+        accumulated.mul_(decay).add_(weighted_sum(weights, keys))
+    total.masked_fill_(total == 0, 1)
+    return accumulated.div_(total), Softmax(top, total)
+
+
+def _finite(top: Tensor) -> Tensor:
+    return top.masked_fill(top == -math.inf, 0)
+
+
+def attend_dense(problem: Problem, padding: Padding | None = None, pool: Pool | None = None) -> Result:
+    out, lse, stats = result = problem.new_result()
+    for part in parts_of(problem, padding, pool):
+        for rows in cut(0, problem.seq_q, TILE_ROWS):
+            out[part.batches, rows, part.heads], row_lse, softmax = _attend_tile(QueryTile(part, rows))
+            lse[part.batches, part.heads, rows] = row_lse
+            if stats is not None:
+                stats[part.batches, part.heads, rows] = softmax.stats()
+    return result
+
+
+def _attend_tile(tile: QueryTile) -> tuple[Tensor, Tensor, Softmax]:
+    dim_v, sinks = tile.problem.dim_v, tile.problem.sinks
+    out, softmax = weighted_mean(tile, lambda weights, keys: grouped_matmul(weights, tile.values(keys)), dim_v)
+    lse = (softmax.top + softmax.total.log()).squeeze(3)
+    if sinks is not None:
+        lse = torch.maximum(lse, sinks[:, None])  # the softmax clamped an infinite sink
+    return tile.descaled(out, tile.problem.v_descale).transpose(1, 2), lse, softmax
+
+
+class TokenGradients(NamedTuple):
+    """Gradients, with that of the sinks still apart for each query."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor  # [batch, seq_q, heads], in the working dtype
+
+    def summed(self, problem: Problem, captured_sums: Sequence[Tensor]) -> Gradients:
+        sinks = None
+        if problem.sinks is not None:
+            # A sink of -inf is no sink, even in a row that has nothing else.
+            sinks = self.sinks.sum((0, 1)).masked_fill(problem.sinks == -math.inf, 0).to(problem.sinks.dtype)
+        captured = (total.to(x.dtype) for total, x in zip(captured_sums, differentiated(problem.mods), strict=True))
+        return Gradients(self.q, self.k, self.v, sinks, tuple(captured))
+
+
+def differentiate_dense(
+    problem: Problem,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    captured_sums: Sequence[Tensor],
+    padding: Padding | None = None,
+) -> TokenGradients:
+    dtype = working_dtype(problem)
+    d_q, d_k, d_v = problem.new_gradients()[:3]
+    d_sinks = d_q.new_empty(d_q.shape[:3], dtype=dtype)
+    d_lse = d_sinks.new_zeros(()).expand_as(d_sinks) if d_lse is None else d_lse.mT
+    for part in parts_of(problem, padding):
+        key_sums = [x.new_zeros(x.transpose(1, 2).shape, dtype=dtype) for x in (part.problem.k, part.problem.v)]
+        for rows in cut(0, problem.seq_q, TILE_ROWS):
+            tile, place = QueryTile(part, rows), (part.batches, rows, part.heads)
+            its_d_out, its_d_lse = (tile.load(x[part.batches, :, part.heads], rows) for x in (d_out, d_lse[..., None]))
+            d_q[place], d_sinks[place] = _differentiate_tile(tile, its_d_out, its_d_lse, key_sums, captured_sums)
+        d_k[part.batches, :, part.kv_heads], d_v[part.batches, :, part.kv_heads] = (x.transpose(1, 2) for x in key_sums)
+    return TokenGradients(d_q, d_k, d_v, d_sinks)
+
+
+def _differentiate_tile(
+    tile: QueryTile, d_out: Tensor, d_lse: Tensor, key_sums: Sequence[Tensor], captured_sums: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Returns the gradients of these queries and their shares of the sinks'. Adds to the sums."""
+    problem, blind, (d_k, d_v) = tile.problem, tile.sees_no_key(), key_sums
+    if problem.mods is not None:
+        tile.hide_rows(blind)
+    # A weight of zero would not stop a NaN.
+    tile.q, d_out = tile.q.masked_fill(blind, 0), d_out.masked_fill(blind, 0).contiguous()
+
+    def d_weights(keys: slice) -> Tensor:
+        return grouped_matmul(d_out, tile.values(keys).mT)
+
+    # This equals d_out · out. Summed from the very terms that it is taken from, it cancels a lone key's exactly.
+    mean, softmax = weighted_mean(tile, lambda weights, keys: weights.mul_(d_weights(keys)).sum(3, keepdim=True), 1)
+    mean.masked_fill_(blind, 0)
+    d_sinks = softmax.weights(sink_logits(tile)) * (d_lse - mean)
+    d_lse = d_lse.masked_fill(blind, 0)
+
+    d_q = torch.zeros_like(tile.q)
+    for keys in tile.key_tiles():
+        scores = tile.scores(keys)
+        slope = problem.scale if problem.softcap is None else _cap_slope(scores, problem.softcap).mul_(problem.scale)
+        scores, mods = tile.capped_and_sloped(scores, keys), tile.mods(keys)
+        weights = softmax.weights(tile.modded_and_masked(scores if mods is None else scores.clone(), keys))
+        d_scores, kept_weights = d_weights(keys), weights
+        if (factors := tile.dropout_factors(keys)) is not None:
+            d_scores, kept_weights = d_scores.mul_(factors), weights * factors
+        d_scores.sub_(mean).add_(d_lse).mul_(weights)
+        if mods is not None:
+            d_scores = mods.pull_back(scores, d_scores, weights == 0, captured_sums)
+        d_scores.mul_(slope)
+        d_q += grouped_matmul(d_scores, tile.keys(keys))
+        d_k[:, :, keys] += _sum_over_queries(d_scores, tile.q, problem.kv_heads)
+        d_v[:, :, keys] += _sum_over_queries(kept_weights, d_out, problem.kv_heads)
+    return d_q.masked_fill_(blind, 0).transpose(1, 2), d_sinks.squeeze(3).mT
+
+
+def _cap_slope(scores: Tensor, softcap: float) -> Tensor:
+    """Unlike 1 - tanh², this stays accurate where the cap is reached."""
+    return (scores / softcap).cosh_().pow_(-2)
+
+
+def _sum_over_queries(per_key: Tensor, per_query: Tensor, kv_heads: int) -> Tensor:
+    """`per_key.mT @ per_query`, summed over the heads of each group."""
+    per_key, per_query = (x.view(x.shape[0], kv_heads, -1, x.shape[3]) for x in (per_key, per_query))
+    return per_key.mT @ per_query
+
+
+def attend_to_nothing(problem: Problem) -> tuple[Tensor, Tensor]:
+    lse = problem.new_lse().fill_(-math.inf)
+    if problem.sinks is not None:
+        lse.copy_(problem.sinks[:, None])
+    return problem.new_out().zero_(), lse
+
+
+def gradients_without_keys(problem: Problem, d_lse: Tensor | None) -> TokenGradients:
+    d_q, d_k, d_v = (gradient.zero_() for gradient in problem.new_gradients()[:3])
+    d_sinks = torch.zeros_like(d_q[..., 0], dtype=working_dtype(problem))
+    return TokenGradients(d_q, d_k, d_v, d_sinks if d_lse is None else d_sinks.copy_(d_lse.mT))

@@ -1,0 +1,98 @@
+"""Where each packed sequence, or each request of a cache, lies, whatever its offsets, length and pages hold.
+
+Nothing here waits for the device. The kernels must judge them alike, in `triton/common/sequences.py` and `paged_kv.py`.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnkern._torch import is_fake
+from attnkern.problem import Problem
+
+
+class Spans(NamedTuple):
+    """Each field is `[sequences]`. The int64 spans are in order, inside their tensor, and do not overlap."""
+
+    start_q: Tensor
+    length_q: Tensor
+    start_k: Tensor
+    length_k: Tensor
+    broken: Tensor  # whether any of the sequence's four offsets was repaired
+
+    def broken_queries(self, seq_q: int) -> Tensor:
+        """`[seq_q]`: whether each belongs to a broken sequence."""
+        return self._broken_tokens(seq_q, self.start_q, self.length_q)
+
+    def broken_keys(self, seq_k: int) -> Tensor:
+        return self._broken_tokens(seq_k, self.start_k, self.length_k)
+
+    def _broken_tokens(self, tokens: int, starts: Tensor, lengths: Tensor) -> Tensor:
+        sequence, inside = locate(torch.arange(tokens, device=starts.device), starts, starts + lengths)
+        return inside & self.broken[sequence]
+
+
+def spans_of(problem: Problem) -> Spans:
+    assert problem.cu_seqlens_q is not None and problem.cu_seqlens_k is not None
+    start_q, length_q, broken_q = repaired(problem.cu_seqlens_q, problem.seq_q)
+    start_k, length_k, broken_k = repaired(problem.cu_seqlens_k, problem.seq_k)
+    return Spans(start_q, length_q, start_k, length_k, broken_q | broken_k)
+
+
+def locate(tokens: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's sequence, or the nearest, and whether it lies inside it."""
+    sequence = torch.searchsorted(ends, tokens, right=True).clamp_(max=ends.shape[0] - 1)
+    return sequence, (tokens >= starts[0]) & (tokens < ends[-1])
+
+
+def repaired(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each sequence's start and length, and whether either of its offsets had to be moved."""
+    rising = torch.cummax(offsets.long().clamp(0, tokens), 0).values
+    moved = rising != offsets
+    return rising[:-1], rising.diff(), moved[:-1] | moved[1:]
+
+
+class Requests(NamedTuple):
+    """Each field is `[requests]`. Positions are int64, and count from the start of the request."""
+
+    start_q: Tensor  # its first row in packed queries, and otherwise 0
+    length_q: Tensor
+    new: Tensor  # how many of its last keys this call writes
+    first_key: Tensor  # the first that any of its queries sees
+    end_key: Tensor
+    fits: Tensor  # whether its offsets and padding are sound, and its length with the new keys lies within the cache
+
+    def bad_pages(self, problem: Problem) -> Tensor:
+        """`[requests, max_pages]`: the entries that a query needs and that name no page. The rest may be anything."""
+        assert problem.page_table is not None
+        pages, page_size = problem.k.shape[:2]
+        starts = torch.arange(problem.page_table.shape[1], device=self.fits.device) * page_size
+        seen = torch.maximum(starts, self.first_key[:, None]) < torch.minimum(starts + page_size, self.end_key[:, None])
+        return seen & ((problem.page_table < 0) | (problem.page_table >= pages))
+
+
+def requests_of(problem: Problem) -> Requests:
+    """A request that does not fit has no keys."""
+    assert problem.cache_seqlens is not None
+    cached = problem.cache_seqlens.long()
+    if problem.cu_seqlens_q is None:
+        start_q, length_q, new = (torch.full_like(cached, count) for count in (0, problem.seq_q, problem.seq_new))
+        moved = torch.zeros_like(cached, dtype=torch.bool)
+    else:
+        start_q, length_q, moved = repaired(problem.cu_seqlens_q, problem.seq_q)
+        new = length_q if problem.seq_new else torch.zeros_like(cached)
+    fits = ~moved & (cached >= 0) & (cached <= problem.seq_k - new)
+    if problem.cache_leftpad is not None:
+        fits &= problem.cache_leftpad >= 0
+    end = torch.where(fits, cached + new, 0)
+    first_seen = torch.zeros_like(end) if problem.left is None else end - length_q - problem.left
+    if problem.cache_leftpad is not None:
+        first_seen = torch.maximum(first_seen, torch.minimum(problem.cache_leftpad, end))
+    first_seen = torch.where(length_q > 0, first_seen, end)
+    return Requests(start_q, length_q, new, first_seen.clamp_(min=0), end, fits)
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether its values can be read without waiting for a device."""
+    return tensor.is_cpu and not is_fake(tensor)

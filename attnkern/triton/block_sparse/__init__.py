@@ -1,0 +1,1 @@
+"""The lists of the blocks that a mask leaves to each tile."""

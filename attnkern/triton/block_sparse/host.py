@@ -1,0 +1,143 @@
+"""Gives a kernel its `Mods`, with the block lists of the mask and the launches that bring those up to date."""
+
+import functools
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnkern.mods.ir.builder import Builder
+from attnkern.mods.ir.program import Program
+from attnkern.problem import Problem
+from attnkern.replay import looked_up
+from attnkern.triton.block_sparse import reuse
+from attnkern.triton.block_sparse.build import list_blocks
+from attnkern.triton.block_sparse.device import FIRST_ROW, Lists
+from attnkern.triton.block_sparse.reuse import watch
+from attnkern.triton.codegen.functions import Lowered, index_function, lower
+from attnkern.triton.common.mods import Mods
+from attnkern.triton.common.primitives import disguise
+from attnkern.triton.runtime.arguments import leaves_short_requests
+from attnkern.triton.runtime.launch import Card, Launch
+from attnkern.triton.runtime.tensors import block_width
+from attnkern.triton.scheduler.host import SIZE_PARAMETERS, Deal
+
+# Beyond this, comparing the tensors with a snapshot costs about as much as building the lists.
+MAX_WATCHED_BYTES = 8 << 20
+# Larger lists are not built, and every block is then masked. Their indices must fit 32 bits when disguised.
+MAX_LIST_SIZE = 1 << 28
+_RESIDENT = 8
+_PAIRS_OF_A_WARP = 1024
+
+
+class Listed(NamedTuple):
+    mods: Mods | None
+    launches: tuple[Launch, ...]  # They follow the deal's preparation
+
+
+class Shape(NamedTuple):
+    """Of the lists. The fields after the first are those of `Lists`."""
+
+    rows: int
+    capacity: int
+    width: int
+    sequence_stride: int
+    head_stride: int
+
+
+_WITHOUT_MODS = Listed(None, ())
+
+
+def listed_mods(
+    problem: Problem, card: Card, deal: Deal, rows: int, keys: int, *, of_keys: bool = False, turns: bool = False
+) -> Listed:
+    """For a kernel with blocks of `rows` queries and `keys` keys, whose tiles are those of `deal`.
+
+    With `turns`, lists of key tiles also serve `turn_of`.
+    """
+    if problem.mods is None:
+        return _WITHOUT_MODS
+    lowered = lower(problem, rows, keys, keys_down=of_keys)
+    if (mask := lowered.traced.mask) is None:
+        return Listed(lowered.mods, ())
+    down, across = (keys, rows) if of_keys else (rows, keys)
+    shape = _shape(problem, mask, down, across, of_keys, turns)
+    lengths = (problem.cu_seqlens_q, problem.cu_seqlens_k, problem.cache_seqlens, problem.cache_leftpad)
+    watched = [*(lowered.traced.tensors[slot] for slot in mask.slots), *(t for t in lengths if t is not None)]
+    key = _key(problem, watched, mask, shape, down, across, of_keys)
+    found = None if key is None else looked_up(reuse.find, key, problem.q.device)
+    size = FIRST_ROW.value + shape.rows * shape.width
+    lists = found.lists if found else problem.q.new_empty(size, dtype=torch.int32)
+    use = found or (None if key is None else reuse.begin(key, lists, watched))
+    mods = lowered.mods._replace(lists=Lists(lists, *map(disguise, shape[1:])))
+    if found and not watched:
+        return Listed(mods, ())
+
+    launches = [watch(watched, use.snapshots, lists, use.call)] if use and watched else []
+    arguments = {
+        "mods": mods,
+        "call": found.call if found else 0,
+        **{name: deal.arguments[name] for name in (*SIZE_PARAMETERS, "directory")},
+        "DOWN": down,
+        "ACROSS": across,
+        "PACKED": problem.is_packed,
+        **_grid_arguments(lowered, down, across, of_keys),
+        "HAS_TURNS": turns,
+        "num_warps": min(16, max(4, down * across // _PAIRS_OF_A_WARP)),
+        "num_stages": 1,
+    }
+    for counts_turns in (False, True) if turns else (False,):
+        programs = min(deal.tiles, _RESIDENT * card.multiprocessors)
+        launches.append(Launch(list_blocks, programs, {**arguments, "COUNTS_TURNS": counts_turns}))
+    if use:
+        launches[-1] = launches[-1]._replace(then=use.keep)
+    return Listed(mods, tuple(launches))
+
+
+def _shape(problem: Problem, mask: Program, down: int, across: int, of_keys: bool, turns: bool) -> Shape:
+    longest_k = problem.seq_k if problem.cu_seqlens_k is None else problem.max_seqlen_k
+    tokens, longest = (problem.seq_k, problem.longest_q) if of_keys else (problem.seq_q, longest_k)
+    if problem.is_packed:
+        sequence_stride, rows = 1, tokens // down + problem.sequences
+    else:
+        tiles = math.ceil(tokens / down)
+        differs = problem.is_cached or "b" in mask.inputs
+        sequence_stride, rows = (tiles, tiles * problem.sequences) if differs else (0, tiles)
+    head_stride, rows = (rows, rows * problem.heads) if "h" in mask.inputs else (0, rows)
+    capacity = math.ceil(longest / across)
+    width = 1 + capacity * (2 if turns else 1)
+    if rows * width > MAX_LIST_SIZE:
+        return Shape(0, 0, 0, 0, 0)
+    return Shape(rows, capacity, width, sequence_stride, head_stride)
+
+
+def _key(problem: Problem, watched: list[Tensor], *settings: Hashable) -> Hashable | None:
+    """All that the lists depend on but the values of the watched tensors. None if they are never kept."""
+    if sum(tensor.numel() * tensor.itemsize for tensor in watched) > MAX_WATCHED_BYTES:
+        return None
+    band = (problem.seq_q, problem.seq_k, problem.left, problem.right)
+    untiled = problem.short_queries if leaves_short_requests(problem) else 0
+    layout = (problem.is_packed, problem.is_cached, problem.seq_new, untiled)
+    return settings, band, layout, tuple((tensor.shape, tensor.dtype) for tensor in watched)
+
+
+def _grid_arguments(lowered: Lowered, down: int, across: int, of_keys: bool) -> dict[str, Any]:
+    if (grid := lowered.traced.grid) is None:
+        return {"KIND": None, "GRID_STEPS": None, "SAMPLES": None}
+    kind = index_function(_kind(len(lowered.traced.tensors) - 1, grid.rows, grid.keys), lowered.context)
+    steps = (grid.keys, grid.rows) if of_keys else (grid.rows, grid.keys)
+    samples = tuple(
+        block_width(math.ceil(side / step) + 1, 1) for side, step in zip((down, across), steps, strict=True)
+    )
+    return {"KIND": kind, "GRID_STEPS": steps, "SAMPLES": samples}
+
+
+@functools.lru_cache(64)
+def _kind(slot: int, rows: int, keys: int) -> Program:
+    """Reads the grid. An axis of one serves every sequence or head, since indices are clamped."""
+    builder = Builder()
+    b, h, q_idx, kv_idx = (builder.step(name, torch.int32) for name in ("b", "h", "q_idx", "kv_idx"))
+    indices = [b, h, q_idx.apply("floordiv", rows), kv_idx.apply("floordiv", keys)]
+    return builder.program(builder.step("load", torch.int8, indices, slot).to(torch.int32))

@@ -1,0 +1,1 @@
+"""Writes jit functions from the Programs of a call's mods."""

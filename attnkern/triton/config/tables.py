@@ -1,0 +1,287 @@
+"""Launch settings, as checked-in tables: tuning at run time would let noise pick the kernel.
+
+A problem takes the first row whose head dims are at least its own. A card's file in `tuned/` may replace that row.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
+
+from attnkern.backend import HeadDims
+from attnkern.problem import Problem
+from attnkern.triton.codegen.analysis import bytes_loaded_per_pair, has_slope, loads_by_key
+from attnkern.triton.config import overrides
+from attnkern.triton.runtime.launch import Card
+
+Settings = TypeVar("Settings")
+
+
+class HopperSettings(NamedTuple):
+    keys: int  # keys in a block
+    queries_in_registers: bool  # spares the scores' product half of its reads from shared memory
+    consumers: int = 2  # warpgroups, each with 64 queries of a tile
+    producer_registers: int = 24  # of each thread. The consumers share the rest
+    resident: int = 1  # programs on a multiprocessor
+
+
+HOPPER: Mapping[HeadDims, HopperSettings] = {
+    (128, 128): HopperSettings(keys=128, queries_in_registers=True),
+    (192, 128): HopperSettings(keys=128, queries_in_registers=False),
+    (192, 192): HopperSettings(keys=64, queries_in_registers=True),
+    (256, 256): HopperSettings(keys=64, queries_in_registers=False),
+}
+# Tried first when the first and last query average LONG_ROW_KEYS keys. At a small head dim the softmax is the limit,
+# and a third consumer hides more of it. But three copies of the code miss the instruction cache at each new tile.
+HOPPER_LONG: Mapping[HeadDims, HopperSettings] = {
+    (64, 64): HopperSettings(keys=128, queries_in_registers=False, consumers=3, producer_registers=32),
+}
+LONG_ROW_KEYS = 1280
+# A row is also long if every query sees this many keys, and three consumers pad the queries no more than two.
+EVEN_ROW_KEYS = 768
+# Tried first on up to SHORT_KEYS keys, where a call is mostly waiting for its first and last bytes. Small programs have
+# less to load before they start, and one computes while another waits.
+HOPPER_SHORT: Mapping[HeadDims, HopperSettings] = {
+    (64, 64): HopperSettings(keys=64, queries_in_registers=True, consumers=1, resident=3),
+    (128, 128): HopperSettings(keys=64, queries_in_registers=True, consumers=1, resident=2),
+}
+SHORT_KEYS = 256
+# A call on up to twice SHORT_KEYS is also short if its mean keys for a query, times the head dim, are at most this.
+_SHORT_ROW_NUMBERS = 192 * 128
+# A producer that gathers or converts needs more registers, and leaves none for a third consumer.
+HOPPER_CACHED: Mapping[HeadDims, HopperSettings] = {
+    (128, 128): HopperSettings(keys=128, queries_in_registers=True, producer_registers=56),
+    (192, 128): HopperSettings(keys=128, queries_in_registers=False, producer_registers=56),
+    (256, 256): HopperSettings(keys=64, queries_in_registers=False, producer_registers=56),
+}
+HOPPER_FP8: Mapping[HeadDims, HopperSettings] = {
+    (96, 96): HopperSettings(keys=128, queries_in_registers=True, producer_registers=56),
+    (256, 128): HopperSettings(keys=128, queries_in_registers=False, producer_registers=40),
+    (256, 256): HopperSettings(keys=64, queries_in_registers=False, producer_registers=40),
+}
+# The same without a cache, where the producer does not gather. Tried first.
+HOPPER_FP8_DENSE: Mapping[HeadDims, HopperSettings] = {
+    (96, 96): HOPPER_FP8[96, 96],
+    (128, 128): HopperSettings(keys=128, queries_in_registers=False),
+}
+# 16-bit queries on fp8 keys and values, which are in shared memory in both forms.
+HOPPER_WIDENING: Mapping[HeadDims, HopperSettings] = {
+    (128, 128): HopperSettings(keys=128, queries_in_registers=False, producer_registers=56),
+    (192, 192): HopperSettings(keys=64, queries_in_registers=False, producer_registers=56),
+    (256, 256): HopperSettings(keys=32, queries_in_registers=False, producer_registers=56),
+}
+
+
+def hopper_settings(problem: Problem) -> HopperSettings:
+    settings = _hopper_row(problem)
+    if (mods := problem.mods) is not None and (loads_by_key(mods.score) or loads_by_key(mods.mask)):
+        # Without those registers, such loads wait for memory a few at a time.
+        return settings._replace(queries_in_registers=False)
+    return settings
+
+
+def _hopper_row(problem: Problem) -> HopperSettings:
+    if problem.q.itemsize == 1:
+        return look_up(problem, HOPPER_FP8) if problem.is_cached else look_up(problem, HOPPER_FP8_DENSE, HOPPER_FP8)
+    if problem.k.itemsize == 1:
+        return look_up(problem, HOPPER_WIDENING)
+    if problem.is_cached:
+        return look_up(problem, HOPPER_CACHED)
+    # ALiBi makes three consumers slower than two, dropout makes them spill, and mods may do either.
+    if problem.alibi_slopes is not None or problem.dropout_p or problem.mods is not None:
+        return look_up(problem, HOPPER)
+    if _is_short(problem):
+        return look_up(problem, HOPPER_SHORT, HOPPER)
+    return look_up(problem, HOPPER_LONG, HOPPER) if _has_long_rows(problem) else look_up(problem, HOPPER)
+
+
+def _is_short(problem: Problem) -> bool:
+    """Smaller blocks round differently, so the size of the batch has no say. Nor do a packed sequence's neighbours."""
+    if problem.is_packed or problem.softcap is not None or problem.seq_k > 2 * SHORT_KEYS:
+        return False
+    return problem.seq_k <= SHORT_KEYS or sum(problem.keys_seen_at_ends) // 2 * problem.dim <= _SHORT_ROW_NUMBERS
+
+
+def _has_long_rows(problem: Problem) -> bool:
+    ends, fits_three = problem.keys_seen_at_ends, not problem.is_packed and -problem.seq_q % 192 <= -problem.seq_q % 128
+    return sum(ends) >= 2 * LONG_ROW_KEYS or (fits_three and min(ends) >= EVEN_ROW_KEYS)
+
+
+class HopperBackwardSettings(NamedTuple):
+    columns: int  # to which the head dim of Q and K is padded
+    columns_v: int
+    rows: int  # queries in a block
+    keys: int  # keys in a tile
+    d_out_stages: int = 2
+    in_series: bool = False  # one product's result in registers at a time, to leave room for dK and dV
+
+
+HOPPER_BACKWARD: Mapping[HeadDims, HopperBackwardSettings] = {
+    (64, 64): HopperBackwardSettings(64, 64, rows=128, keys=128),
+    (96, 96): HopperBackwardSettings(96, 96, rows=64, keys=128),
+    (128, 128): HopperBackwardSettings(128, 128, rows=64, keys=128),
+    (192, 128): HopperBackwardSettings(192, 128, rows=64, keys=128, in_series=True),
+    (192, 192): HopperBackwardSettings(192, 192, rows=64, keys=64),
+    (256, 256): HopperBackwardSettings(256, 256, rows=64, keys=64, d_out_stages=1),
+}
+
+
+def hopper_backward_settings(problem: Problem) -> HopperBackwardSettings:
+    settings = look_up(problem, HOPPER_BACKWARD)
+    if _loaded_bytes(problem):
+        # Beside the tile that a score function loads, two results would make ptxas serialise every product.
+        return settings._replace(rows=64, in_series=settings.in_series or settings.columns in (96, 128))
+    # These keep a second number for each weight, and 128 queries would spill.
+    is_curved = problem.softcap is not None or (problem.mods is not None and has_slope(problem.mods.score))
+    return settings._replace(rows=64) if is_curved or problem.dropout_p else settings
+
+
+class PortableSettings(NamedTuple):
+    rows: int  # queries in a tile
+    keys: int  # keys in a block
+    warps: int
+    stages: int  # blocks of K and V in shared memory
+    resident: int  # programs that fit on a multiprocessor
+
+
+# 16-bit inputs on sm_90.
+PORTABLE_SM90: Mapping[HeadDims, PortableSettings] = {
+    (64, 64): PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=3),
+    (128, 128): PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
+    (256, 256): PortableSettings(rows=128, keys=64, warps=8, stages=2, resident=1),
+}
+# The same for a persistent launch, whose output needs shared memory of its own while the next tile loads.
+PERSISTENT_SM90: Mapping[HeadDims, PortableSettings] = {
+    (64, 64): PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=3),
+    (128, 128): PortableSettings(rows=128, keys=64, warps=8, stages=3, resident=1),
+    (256, 256): PortableSettings(rows=128, keys=32, warps=8, stages=3, resident=1),
+}
+# fp8 queries on sm_90, persistent or not. Each block's product takes a second accumulator.
+FP8_SM90: Mapping[HeadDims, PortableSettings] = {
+    (128, 128): PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
+    (256, 256): PortableSettings(rows=64, keys=64, warps=8, stages=2, resident=1),
+}
+# 16-bit inputs on any other card. Not tuned: sized for the 99 KiB of shared memory that sm_86 gives a program.
+PORTABLE_OTHER: Mapping[HeadDims, PortableSettings] = {
+    (64, 64): PortableSettings(rows=128, keys=64, warps=4, stages=3, resident=2),
+    (128, 128): PortableSettings(rows=128, keys=32, warps=8, stages=3, resident=1),
+    (256, 256): PortableSettings(rows=64, keys=32, warps=4, stages=2, resident=1),
+}
+# float32 inputs on any card. Their products bypass the tensor cores and are unrolled, so tiles are small.
+PORTABLE_FLOAT32: Mapping[HeadDims, PortableSettings] = {
+    (64, 64): PortableSettings(rows=64, keys=32, warps=8, stages=2, resident=2),
+    (256, 256): PortableSettings(rows=32, keys=16, warps=8, stages=2, resident=1),
+}
+
+
+def portable_settings(problem: Problem, card: Card, *, persistent: bool) -> PortableSettings:
+    settings = _portable_row(problem, card, persistent)
+    if problem.mods is None:
+        return settings
+    if settings == PERSISTENT_SM90[256, 256]:
+        # It fills shared memory, and what a mod loads may need some to change its layout.
+        settings = settings._replace(stages=2)
+    return _with_room_for_loads(settings, problem)
+
+
+def _portable_row(problem: Problem, card: Card, persistent: bool) -> PortableSettings:
+    if problem.q.element_size() == 4:
+        return look_up(problem, PORTABLE_FLOAT32, capability=card.capability)
+    if card.capability != (9, 0):
+        return look_up(problem, PORTABLE_OTHER, capability=card.capability)
+    if problem.q.element_size() == 1:
+        return look_up(problem, FP8_SM90)
+    return look_up(problem, PERSISTENT_SM90 if persistent else PORTABLE_SM90)
+
+
+class BackwardSettings(NamedTuple):
+    for_queries: PortableSettings  # a program owns `rows` queries, and steps through the keys
+    for_keys: PortableSettings  # it owns `keys` keys, and steps through the queries
+
+
+BACKWARD_SM90: Mapping[HeadDims, BackwardSettings] = {
+    (64, 64): BackwardSettings(
+        for_queries=PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=3),
+        for_keys=PortableSettings(rows=32, keys=128, warps=4, stages=3, resident=2),
+    ),
+    (128, 128): BackwardSettings(
+        for_queries=PortableSettings(rows=128, keys=64, warps=8, stages=3, resident=1),
+        for_keys=PortableSettings(rows=64, keys=64, warps=4, stages=2, resident=2),
+    ),
+    (256, 256): BackwardSettings(
+        for_queries=PortableSettings(rows=64, keys=32, warps=4, stages=2, resident=1),
+        for_keys=PortableSettings(rows=32, keys=64, warps=8, stages=2, resident=1),
+    ),
+}
+BACKWARD_OTHER: Mapping[HeadDims, BackwardSettings] = {
+    (128, 128): BackwardSettings(
+        for_queries=PortableSettings(rows=64, keys=32, warps=4, stages=2, resident=1),
+        for_keys=PortableSettings(rows=32, keys=64, warps=4, stages=2, resident=1),
+    ),
+    (256, 256): BackwardSettings(
+        for_queries=PortableSettings(rows=32, keys=16, warps=4, stages=2, resident=1),
+        for_keys=PortableSettings(rows=16, keys=32, warps=4, stages=2, resident=1),
+    ),
+}
+BACKWARD_FLOAT32: Mapping[HeadDims, BackwardSettings] = {
+    (64, 64): BackwardSettings(
+        for_queries=PortableSettings(rows=32, keys=32, warps=8, stages=2, resident=1),
+        for_keys=PortableSettings(rows=32, keys=32, warps=8, stages=2, resident=1),
+    ),
+    (256, 256): BackwardSettings(
+        for_queries=PortableSettings(rows=16, keys=16, warps=8, stages=1, resident=1),
+        for_keys=PortableSettings(rows=16, keys=16, warps=8, stages=1, resident=1),
+    ),
+}
+
+
+def portable_backward_settings(problem: Problem, card: Card) -> BackwardSettings:
+    if problem.q.element_size() == 4:
+        table = BACKWARD_FLOAT32
+    else:
+        table = BACKWARD_SM90 if card.capability == (9, 0) else BACKWARD_OTHER
+    row = look_up(problem, table, capability=card.capability)
+    return row if problem.mods is None else BackwardSettings(*(_with_room_for_loads(own, problem) for own in row))
+
+
+def _with_room_for_loads(settings: PortableSettings, problem: Problem) -> PortableSettings:
+    """Triton fetches a score function's tiles ahead too. One of float32 fits in the place of a stage of K and V."""
+    loaded = _loaded_bytes(problem)
+    return settings._replace(stages=max(1, settings.stages - 1) if loaded <= 4 else 1) if loaded else settings
+
+
+def captured_gradient_settings(problem: Problem, card: Card) -> PortableSettings:
+    return portable_backward_settings(problem, card).for_queries._replace(stages=1)
+
+
+def _loaded_bytes(problem: Problem) -> int:
+    """That the score function, or a bias, loads for each pair."""
+    return 0 if problem.mods is None or problem.mods.score is None else bytes_loaded_per_pair(problem.mods.score)
+
+
+def look_up(problem: Problem, *tables: Mapping[HeadDims, Settings], capability: tuple[int, int] = (9, 0)) -> Settings:
+    """A table that serves other cards than sm_90 needs the `capability`."""
+    dim, dim_v = problem.score_dim, problem.dim_v
+    table, dims = next((table, dims) for table in tables for dims in table if dim <= dims[0] and dim_v <= dims[1])
+    # The sweep tries neither, and the room that they need was fitted to the tables' own rows.
+    if problem.mods is not None or problem.dropout_p:
+        return table[dims]
+    return overrides.settings_of(table, dims, capability)
+
+
+overrides.register(
+    HOPPER=HOPPER,
+    HOPPER_LONG=HOPPER_LONG,
+    HOPPER_SHORT=HOPPER_SHORT,
+    HOPPER_CACHED=HOPPER_CACHED,
+    HOPPER_FP8=HOPPER_FP8,
+    HOPPER_FP8_DENSE=HOPPER_FP8_DENSE,
+    HOPPER_WIDENING=HOPPER_WIDENING,
+    HOPPER_BACKWARD=HOPPER_BACKWARD,
+    PORTABLE_SM90=PORTABLE_SM90,
+    PERSISTENT_SM90=PERSISTENT_SM90,
+    FP8_SM90=FP8_SM90,
+    PORTABLE_OTHER=PORTABLE_OTHER,
+    PORTABLE_FLOAT32=PORTABLE_FLOAT32,
+    BACKWARD_SM90=BACKWARD_SM90,
+    BACKWARD_OTHER=BACKWARD_OTHER,
+    BACKWARD_FLOAT32=BACKWARD_FLOAT32,
+)

@@ -1,0 +1,151 @@
+"""The launches of the Hopper backward pass. Each round prepares the workspace, runs the main kernel and finishes dQ."""
+
+import math
+from functools import partial
+
+import torch
+
+from attnkern.problem import Gradients, Outcome, Problem
+from attnkern.semantics.stats import may_have_empty_rows
+from attnkern.triton.block_sparse.host import listed_mods
+from attnkern.triton.config import tables
+from attnkern.triton.hopper.backward import workspace
+from attnkern.triton.hopper.backward.kernel import hopper_backward
+from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS, TERMS
+from attnkern.triton.hopper.descriptors import descriptors, unswizzled
+from attnkern.triton.portable.mod_gradients import with_captured_gradients
+from attnkern.triton.runtime import gradients, tensors
+from attnkern.triton.runtime.arguments import dropout_of, score_unit, scoring_of
+from attnkern.triton.runtime.launch import Card, Launch, Plan, register_limit
+from attnkern.triton.runtime.tensors import block_width, column_parts, pointers_to
+from attnkern.triton.scheduler.host import SCHEDULE_PARAMETERS, Deal, deal_key_tiles, deal_tiles, is_uneven
+
+# Programs of the two small kernels that fit on a multiprocessor.
+_SMALL_RESIDENT = 8
+# Tiles in a section, for each multiprocessor. Few heads at a time keep their Q, dO and dQ in the L2 cache. More heads
+# start the tiles of one head further apart, so that each finds its deterministic turn already there.
+_SECTION, _DETERMINISTIC_SECTION = 0.5, 3.0
+# A longer last section lets uneven tiles end together, as long as its Q, dO and dQ stay in the L2 cache.
+_LAST_SECTION, _LAST_SECTION_BYTES = 2, 32 << 20
+_EARLY_START = {"launch_pdl": True}
+
+
+def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
+    settings = tables.hopper_backward_settings(problem)
+    rows, keys, is_packed = settings.rows, settings.keys, problem.is_packed
+    splits = group_splits(problem, keys, card.multiprocessors)
+    query_deal = deal_tiles(problem, rows, _SMALL_RESIDENT * card.multiprocessors, "sections")
+    laps = _DETERMINISTIC_SECTION if problem.deterministic else _SECTION
+    key_deal = deal_key_tiles(problem, keys, splits, card.multiprocessors, "sections", laps)
+    listed = listed_mods(problem, card, key_deal, rows, keys, of_keys=True, turns=problem.deterministic)
+
+    blocks_per_head, sums = workspace.blocks_per_head(problem, rows), rows * settings.columns
+    group = problem.group // splits
+    bytes_per_head = group * blocks_per_head * sums * torch.float32.itemsize
+    rounds = workspace.rounds(key_deal, bytes_per_head, card.multiprocessors)
+    blocks = rounds[0].heads * group * blocks_per_head
+    new = partial(problem.q.new_empty, dtype=torch.float32)
+    terms, dq_sum = new((blocks * TERMS.value, rows)), new((blocks * sums // PIECE_COLUMNS.value, PIECE_COLUMNS.value))
+    turns = new(blocks * CONSUMERS.value, dtype=torch.int32) if problem.deterministic else None
+    status = new(workspace.STATUS_WORDS.value, dtype=torch.int32)
+    delta = None if problem.sinks is None else problem.new_lse()
+    targets = gradients.Targets.of(problem, splits, use_tma=False)
+    d_out, scales = tensors.readable(outcome.d_out), gradients.scales_of(problem)
+
+    by_block = {
+        "status": status,
+        "dq_sum": dq_sum,
+        "blocks_per_head": blocks_per_head,
+        **{name: query_deal.arguments[name] for name in (*SCHEDULE_PARAMETERS, "directory")},
+        "ROWS": rows,
+        "SUMS": sums,
+        "num_warps": 8,
+    }
+    before = {
+        "out": pointers_to(outcome.out, rows, block_width(problem.dim_v)),
+        "d_out": pointers_to(d_out, rows, block_width(problem.dim_v)),
+        "stats": outcome.stats,
+        "unit": score_unit(problem),
+        "scales": scales,
+        "d_lse": outcome.d_lse,
+        "delta": delta,
+        "terms": terms,
+        "turns": turns,
+    }
+    widths, widths_v = column_parts(settings.columns), column_parts(settings.columns_v)
+    main = {
+        **descriptors("q", problem.q, rows, widths, is_packed),
+        **descriptors("k", problem.k, keys, widths, is_packed),
+        **descriptors("v", problem.v, keys, widths_v, is_packed),
+        **descriptors("d_out", d_out, rows, widths_v, is_packed),
+        "dk": targets.dk,
+        "dv": targets.dv,
+        "terms": unswizzled(terms, [TERMS.value, rows]),
+        "dq_sum": unswizzled(dq_sum, [math.gcd(sums, PIECE.value) // PIECE_COLUMNS.value, PIECE_COLUMNS.value]),
+        "turns": turns,
+        "status": status,
+        "blocks_per_head": blocks_per_head,
+        "scales": scales,
+        "scoring": scoring_of(problem),
+        "dropout": dropout_of(problem),
+        "mods": listed.mods,
+        **key_deal.arguments,
+        "DIM": problem.dim,
+        "DIM_V": problem.dim_v,
+        "ROWS": rows,
+        "KEYS": keys,
+        "SUMS": sums,
+        "D_OUT_STAGES": settings.d_out_stages,
+        "MAY_HAVE_LEVELS": workspace.may_have_levels(problem),
+        "MAY_HAVE_EMPTY_ROWS": may_have_empty_rows(problem),
+        "IN_SERIES": settings.in_series,
+        "num_warps": 4,
+        "maxnreg": register_limit(4 * (CONSUMERS.value + 1)),  # the three single warps count as a whole warpgroup
+    }
+    after = {"dq": pointers_to(targets.dq, rows, block_width(settings.columns)), "scale": scales.late}
+    launches = [*query_deal.preparation, *key_deal.preparation, *listed.launches]
+    for first, heads in rounds:
+        query_tiles, of_queries = query_deal.part(first * group, heads * group)
+        key_tiles, of_keys = key_deal.part(first, heads)
+        of_keys["last_heads"] = _last_heads(problem, key_deal, heads, card)
+        launches += (
+            Launch(workspace.prepare_workspace, query_tiles, before | by_block | of_queries),
+            Launch(hopper_backward, min(key_tiles, card.multiprocessors), main | of_keys | _EARLY_START),
+            Launch(workspace.finish_query_gradient, query_tiles, after | by_block | of_queries | _EARLY_START),
+        )
+    collect = partial(targets.collect, problem, outcome.stats, delta)
+    return with_captured_gradients(Plan(tuple(launches), collect), problem, outcome, card)
+
+
+def _last_heads(problem: Problem, key_deal: Deal, heads: int, card: Card) -> int | None:
+    if problem.is_packed or problem.deterministic or problem.mods is not None:
+        return None
+    tiles_per_head, group, usual = (key_deal.arguments[name] for name in ("tiles_per_head", "group", "sorted_heads"))
+    wanted = math.ceil(_LAST_SECTION * card.multiprocessors / tiles_per_head) if is_uneven(problem) else 0
+    row_bytes = (problem.dim + problem.dim_v) * problem.q.itemsize + problem.dim * torch.float32.itemsize
+    return min(heads, max(usual, min(wanted, _LAST_SECTION_BYTES // (group * problem.seq_q * row_bytes))))
+
+
+# Tiles for each multiprocessor. From here on the idle end costs less than the memory for more parts is worth.
+_ENOUGH_LAPS = 8
+# Measured: the idle end of uneven tiles in mean tiles, and the cost of a tile's parts in queries of one head.
+_UNEVEN_END, _PARTS_COST = 0.75, 256
+# The longest tile of a causal head, in mean tiles.
+_LONGEST = 2
+
+
+def group_splits(problem: Problem, keys: int, multiprocessors: int) -> int:
+    if problem.has_mask or problem.is_packed:
+        # Only the device knows how long such tiles take.
+        return gradients.group_splits(problem, keys, multiprocessors)
+    unsplit_laps = problem.batch * problem.kv_heads * math.ceil(problem.seq_k / keys) / multiprocessors
+    queries_of_a_key = sum(problem.keys_seen_at_ends) / 2 * problem.seq_q / problem.seq_k
+
+    def time(splits: int) -> float:
+        laps = splits * unsplit_laps
+        tiles_in_turn = max(_LONGEST, laps + _UNEVEN_END) if is_uneven(problem) else math.ceil(laps)
+        return tiles_in_turn * (problem.group / splits * queries_of_a_key + _PARTS_COST * (splits > 1))
+
+    divisors = [splits for splits in range(1, problem.group + 1) if problem.group % splits == 0]
+    most = next((splits for splits in divisors if splits * unsplit_laps >= _ENOUGH_LAPS), problem.group)
+    return min((splits for splits in divisors if splits <= most), key=time)

@@ -1,0 +1,133 @@
+"""What the roles share. All walk a tile's query heads, and for each head its blocks of queries from last to first.
+
+Programs that start together therefore ask for the same queries at the same time, and find them in the L2 cache.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from attnkern.triton.block_sparse.device import listed_blocks
+from attnkern.triton.common.dropout import Dropout
+from attnkern.triton.common.mask import Band, seen_blocks, transposed
+from attnkern.triton.common.mods import Mods
+from attnkern.triton.common.scoring import Scoring
+from attnkern.triton.common.sequences import Sequence
+from attnkern.triton.common.softmax_backward import Scales
+from attnkern.triton.hopper.backward.workspace import first_block
+from attnkern.triton.hopper.intrinsics import NUMBER_FREE, arrive, sync
+from attnkern.triton.hopper.pipeline import Ring, in_every_thread
+from attnkern.triton.hopper.store import Target
+from attnkern.triton.scheduler.device import Schedule, first_key, tile_in_sections, tile_with_last_section
+
+
+class Queue(NamedTuple):
+    claimed: gl.tensor  # pointer to the count of claims, which starts at 0
+    number: gl.shared_memory_descriptor  # of this program's next tile
+    full: gl.shared_memory_descriptor
+    threads: gl.tensor  # of all the roles. The producer is one warp
+
+
+@gluon.jit
+def allocate_queue(claimed: gl.tensor, THREADS: gl.constexpr) -> Queue:
+    full = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(full, count=1)
+    number = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Queue(claimed, number, full, THREADS)
+
+
+@gluon.jit
+def claim(queue: Queue, step: gl.tensor) -> gl.tensor:
+    number = gl.atomic_add(queue.claimed, 1, sem="relaxed")
+    if step > 0:
+        sync(NUMBER_FREE, queue.threads)
+    queue.number.store(gl.full([1], number, gl.int32, in_every_thread(1)))
+    mbarrier.arrive(queue.full)
+    return number
+
+
+@gluon.jit
+def receive(queue: Queue, step: gl.tensor, WARPS: gl.constexpr) -> gl.tensor:
+    mbarrier.wait(queue.full, step & 1)
+    number = queue.number.load(in_every_thread(WARPS)).item()
+    arrive(NUMBER_FREE, queue.threads)
+    return number
+
+
+class Workspace(NamedTuple):
+    terms: gl.tensor  # descriptor
+    dq_sum: gl.tensor  # descriptor
+    turns: gl.tensor | None  # pointer; None lets tiles add their dQ in any order
+    status: gl.tensor  # pointer
+    first_head: gl.tensor  # of the round
+    blocks_per_head: gl.tensor
+
+
+class Work(NamedTuple):
+    queue: Queue
+    q: Ring
+    k: Ring  # a ticket for each tile, as has V
+    v: Ring
+    d_out: Ring
+    terms: gl.shared_memory_descriptor  # a slot for each of Q's
+    d_scores: gl.shared_memory_descriptor  # [2 slots, 64 keys of each consumer, rows]
+    dq: gl.shared_memory_descriptor  # a piece for each consumer
+    dk: Target
+    dv: Target
+    workspace: Workspace
+    scales: Scales
+    scoring: Scoring
+    dropout: Dropout | None
+    mods: Mods | None
+    schedule: Schedule
+    last_heads: gl.tensor | None  # None if the last section is like the others
+    group: gl.tensor
+    splits: gl.tensor
+    left: gl.tensor | None
+    right: gl.tensor
+    rows: gl.constexpr
+    keys: gl.constexpr
+    sums: gl.constexpr  # in a block of dQ
+    pieces: gl.constexpr
+    may_have_levels: gl.constexpr
+    may_have_empty_rows: gl.constexpr
+    in_series: gl.constexpr
+
+
+class KeyTile(NamedTuple):
+    sequence: Sequence
+    head: gl.tensor  # of dK and dV, which have one for each split of a KV head
+    key: gl.tensor
+    band: Band  # transposed
+    first: gl.tensor  # the half-open range of its blocks of queries in the band
+    end: gl.tensor
+
+
+@gluon.jit
+def locate(work: Work, number: gl.tensor) -> KeyTile:
+    if work.last_heads is None:
+        tile = tile_in_sections(work.schedule, number, work.keys, work.workspace.first_head)
+    else:
+        tile = tile_with_last_section(work.schedule, number, work.keys, work.workspace.first_head, work.last_heads)
+    sequence, key = tile.sequence, first_key(tile, work.keys)
+    band = transposed(Band(sequence.queries.length, sequence.keys.length, work.left, work.right))
+    first, end = seen_blocks(band, key, work.keys, work.rows)
+    return KeyTile(sequence, tile.head, key, band, first, end)
+
+
+@gluon.jit
+def entries_of(work: Work, tile: KeyTile, head: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The half-open range of one query head's blocks, as entries for `block_at`."""
+    first, end = tile.first, tile.end
+    if work.mods is not None:
+        first, end = listed_blocks(work.mods, tile.sequence, head, tile.band, tile.key, work.keys, work.rows)
+    return first, end
+
+
+@gluon.jit
+def workspace_block(work: Work, tile: KeyTile, head: gl.tensor, block: gl.tensor) -> gl.tensor:
+    """The number in the workspace of one of the sequence's blocks."""
+    first_head, blocks_per_head = work.workspace.first_head, work.workspace.blocks_per_head
+    return first_block(work.schedule, tile.sequence, head, work.group, first_head, blocks_per_head, work.rows) + block

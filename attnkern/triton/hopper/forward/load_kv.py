@@ -1,0 +1,193 @@
+"""How blocks of K, or of V, reach their pipeline.
+
+They come by TMA, or from a cache row by row, since TMA cannot follow pages of any size. fp8 lands in a staging
+pipeline, and the producer converts it to the form that the tensor cores need, a piece at a time for want of registers.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+from attnkern.triton.common.load_store import Pointers, row_offsets
+from attnkern.triton.common.mma import widen
+from attnkern.triton.common.paged_kv import PageTable, find_pages
+from attnkern.triton.common.sequences import Span
+from attnkern.triton.hopper.descriptors import parts, shared_layout
+from attnkern.triton.hopper.intrinsics import WARPGROUP, copy_to_shared, reinterpret
+from attnkern.triton.hopper.pipeline import (
+    Ring,
+    allocate_barriers,
+    allocate_ring,
+    claim,
+    request,
+    ring_of,
+    slot_of,
+    tile_of,
+    wait,
+)
+
+# Blocks in each ring. A third is no faster where it fits, and needs two more named barriers.
+STAGES = gl.constexpr(2)
+
+
+class Feed(NamedTuple):
+    landing: Ring  # The consumers' own ring, unless the blocks are converted
+    pool: Pointers | None  # None is TMA
+    is_converted: gl.constexpr
+
+
+@gluon.jit
+def landing_ring(
+    source: "gl.tensor | Pointers",
+    tail: "gl.tensor | None",
+    WIDTHS: gl.constexpr,
+    SWIZZLE: gl.constexpr,
+    READERS: gl.constexpr,
+    FIRST_FREE: gl.constexpr,
+    PRODUCERS: gl.constexpr,
+) -> Ring:
+    """WIDTHS are those of the parts of a pool, and None for descriptors, which have their own."""
+    if WIDTHS is None:
+        ring = allocate_ring(parts(source, tail), STAGES, READERS, FIRST_FREE, PRODUCERS=PRODUCERS)
+    else:
+        buffers: gl.tuple = ()
+        for part in gl.static_range(len(WIDTHS)):
+            buffers += (_buffer(source.base.dtype.element_ty, source.block_rows, WIDTHS[part], SWIZZLE, False),)
+        ring = ring_of((), buffers, WARPGROUP, READERS, FIRST_FREE, PRODUCERS)
+    return ring
+
+
+@gluon.jit
+def converted_ring(landing: Ring, DTYPE: gl.constexpr) -> Ring:
+    """It takes over the landing's named barriers. The producer alone reads a landing, and needs none."""
+    buffers = [_buffer(DTYPE, part.shape[-2], part.shape[-1], 128, DTYPE.is_fp8()) for part in landing.buffers]
+    return Ring((), buffers, allocate_barriers(STAGES, 1), landing.first_free, landing.threads)
+
+
+@gluon.jit
+def fetch(feed: Feed, table: "PageTable | None", ticket: gl.tensor, corner: gl.tuple) -> None:
+    if feed.pool is not None:
+        # Before the wait for a slot, which hides the look-up of the pages.
+        offsets = locate_block(feed.pool, table, *corner)
+    if not feed.is_converted:
+        claim(feed.landing, ticket)
+    if feed.pool is None:
+        request(feed.landing, ticket, *corner)
+    else:
+        gather(feed.landing, ticket, feed.pool, offsets)
+
+
+@gluon.jit
+def _buffer(
+    DTYPE: gl.constexpr, KEYS: gl.constexpr, WIDTH: gl.constexpr, SWIZZLE: gl.constexpr, TRANSPOSED: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    layout: gl.constexpr = shared_layout(
+        KEYS if TRANSPOSED else WIDTH, DTYPE.primitive_bitwidth, 2, SWIZZLE, TRANSPOSED
+    )
+    return gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, WIDTH], layout)
+
+
+COPY_BYTES = gl.constexpr(16)
+
+
+@gluon.jit
+def locate_block(pool: Pointers, table: "PageTable | None", span: Span, head: gl.tensor, row: gl.tensor) -> gl.tensor:
+    """The offset of each row, or a negative one if it does not exist. Each thread looks up just one."""
+    down = gl.arange(0, pool.block_rows, gl.BlockedLayout([1], [32], [4], [0]))
+    batch, slot, inside = span.batch, span.start + row + down, down < span.length - row
+    if table is not None:
+        batch, slot, inside = find_pages(table, batch, slot, inside)
+    return gl.where(inside, row_offsets(pool, batch, slot, head), -COPY_BYTES)
+
+
+@gluon.jit
+def gather(ring: Ring, ticket: gl.tensor, pool: Pointers, offsets: gl.tensor) -> None:
+    """What does not exist is filled with zeros. The slot is full when every thread's copies have arrived."""
+    slot = slot_of(ring.full, ticket)
+    for part in gl.static_range(len(ring.buffers)):
+        _gather_part(ring.buffers[part].index(slot), pool, offsets, part * ring.buffers[0].shape[-1])
+    async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
+
+
+@gluon.jit
+def _gather_part(
+    buffer: gl.shared_memory_descriptor, pool: Pointers, offsets: gl.tensor, FIRST_COLUMN: gl.constexpr
+) -> None:
+    VECTOR: gl.constexpr = 8 * COPY_BYTES // buffer.dtype.primitive_bitwidth
+    layout: gl.constexpr = _copy_layout(buffer.shape[1], VECTOR)
+    offsets = gl.multiple_of(gl.convert_layout(offsets, gl.SliceLayout(1, layout)), VECTOR)[:, None]
+    columns = (FIRST_COLUMN + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, layout)))[None, :]
+    inside = (offsets >= 0) & (columns < pool.dim)
+    copy_to_shared(buffer, pool.base + offsets + columns, inside)
+
+
+@gluon.constexpr_function
+def _copy_layout(width: int, vector: int) -> gl.BlockedLayout:
+    across = min(8, width // vector)  # threads: eight fill a line of the cache
+    return gl.BlockedLayout([1, vector], [32 // across, across], [4, 1], [1, 0])
+
+
+# Columns of V that are transposed at a time. A slice of shared memory must hold whole rows of its swizzle.
+PIECE = gl.constexpr(64)
+
+
+@gluon.jit
+def convert(landing: Ring, ring: Ring, ticket: gl.tensor) -> None:
+    """The slot is still to be published."""
+    wait(landing, ticket)
+    claim(ring, ticket)
+    sources, targets = tile_of(landing, ticket), tile_of(ring, ticket)
+    for part in gl.static_range(len(sources)):
+        if targets[part].dtype.is_fp8():
+            _transpose(sources[part], targets[part])
+        else:
+            _widen(sources[part], targets[part])
+
+
+@gluon.jit
+def _widen(source: gl.shared_memory_descriptor, target: gl.shared_memory_descriptor) -> None:
+    KEYS: gl.constexpr = source.shape[0]
+    ROWS: gl.constexpr = min(KEYS, 4096 // source.shape[1])
+    ACROSS: gl.constexpr = min(16, source.shape[1] // 8)
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    for row in gl.static_range(0, KEYS, ROWS):
+        target.slice(row, ROWS).store(widen(source.slice(row, ROWS).load(layout), target.dtype))
+
+
+@gluon.jit
+def _transpose(source: gl.shared_memory_descriptor, target: gl.shared_memory_descriptor) -> None:
+    """An fp8 product needs V with its keys side by side, and the hardware transposes only 16-bit pairs.
+
+    Within each 16, keys and columns stay in the order in which that leaves them. `fp8.py` makes up for both.
+    """
+    KEYS: gl.constexpr = source.shape[0]
+    WIDTH: gl.constexpr = source.shape[1]
+    COLUMNS: gl.constexpr = min(PIECE, WIDTH)
+    pairs = reinterpret(source, gl.int16, [KEYS, WIDTH // 2], gl.NVMMASharedLayout(COLUMNS, 16))
+    for column in gl.static_range(0, WIDTH, COLUMNS):
+        piece = pairs.slice(column // 2, COLUMNS // 2, dim=1).load(_transposed_pairs(KEYS, COLUMNS // 2))
+        even, odd = gl.inline_asm_elementwise(
+            "prmt.b32 $0, $2, $3, 0x6420; prmt.b32 $1, $2, $3, 0x7531;",
+            "=&r,=&r,r,r",
+            [piece],
+            (gl.int8, gl.int8),
+            is_pure=True,
+            pack=4,
+        )
+        values = gl.join(even, odd).reshape([KEYS // 16, 2, 4, 2, COLUMNS // 16, 8, 2]).permute((0, 2, 1, 3, 4, 6, 5))
+        target.slice(column, COLUMNS, dim=1).store(values.reshape([KEYS, COLUMNS]).to(target.dtype, bitcast=True))
+
+
+@gluon.constexpr_function
+def _transposed_pairs(keys: int, pairs: int) -> gl.DistributedLinearLayout:
+    """What a transposing ldmatrix gives. A thread's first four registers are four keys of one pair."""
+    more_keys = ([1 << bit, 0] for bit in range(6, keys.bit_length() - 1))
+    return gl.DistributedLinearLayout(
+        reg_bases=[[1, 0], [8, 0], *([0, 1 << bit] for bit in range(3, pairs.bit_length() - 1)), *more_keys],
+        lane_bases=[[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=[keys, pairs],
+    )

@@ -1,1 +1,0 @@
-"""Mods in the kernels: their jit functions, their block lists, and gradients for their tensors."""

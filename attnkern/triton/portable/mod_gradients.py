@@ -1,0 +1,186 @@
+"""The gradients of captured tensors and of a bias, from a kernel of their own that follows any backward pass.
+
+Many programs add to one element. With `deterministic=True` they add integers, whose sum does not depend on their
+order; a first launch finds the scale at which those cannot overflow.
+"""
+
+import math
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attnkern.mods.ir.derivative import load_gradients
+from attnkern.problem import Gradients, Outcome, Problem
+from attnkern.triton.block_sparse.device import block_at, listed_blocks
+from attnkern.triton.block_sparse.host import listed_mods
+from attnkern.triton.codegen.functions import lower, share_function
+from attnkern.triton.common.dropout import Dropout, kept, stream_of
+from attnkern.triton.common.load_store import Pointers, load_tile
+from attnkern.triton.common.mask import Band, position
+from attnkern.triton.common.mma import score_product
+from attnkern.triton.common.mods import Mods, Site, tile_pairs
+from attnkern.triton.common.scoring import Scoring, adjust, load_slope
+from attnkern.triton.common.sequences import first_statistic
+from attnkern.triton.common.softmax_backward import RowTerms, Scales, delta_of, load_row_terms, weigh_again
+from attnkern.triton.config import tables
+from attnkern.triton.runtime.arguments import dropout_of, scoring_of
+from attnkern.triton.runtime.gradients import scales_of
+from attnkern.triton.runtime.launch import Card, Launch, Plan
+from attnkern.triton.runtime.tensors import source_of
+from attnkern.triton.scheduler.device import Schedule, is_spare, tile_at
+from attnkern.triton.scheduler.host import SIZE_PARAMETERS, deal_tiles
+
+_INTEGER_BITS = 62
+
+
+@triton.jit(do_not_specialize=SIZE_PARAMETERS)
+def captured_gradients(
+    q: Pointers,
+    k: Pointers,
+    v: Pointers,
+    out: Pointers,
+    d_out: Pointers,
+    stats: tl.tensor,
+    d_lse: "tl.tensor | None",
+    sums: tl.tuple,  # for each share, the gradient that it adds to
+    peaks: "tl.tuple | None",  # and the most that one block adds to that in all. None unless the sums are integers
+    units: tl.tensor,  # how many of them a peak is
+    scales: Scales,
+    scoring: Scoring,
+    dropout: "Dropout | None",
+    mods: Mods,
+    heads: tl.tensor,
+    all_heads: tl.tensor,
+    tiles_per_head: tl.tensor,
+    pairs: tl.tensor,
+    sorted_heads: tl.tensor,
+    seq_q: tl.tensor,
+    seq_k: tl.tensor,
+    directory: "tl.tensor | None",
+    group: tl.tensor,
+    left: "tl.tensor | None",
+    right: tl.tensor,
+    SHARES: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    FINDS_PEAKS: tl.constexpr,
+) -> None:
+    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    if is_spare(schedule):
+        return
+    down, across = tl.arange(0, ROWS), tl.arange(0, KEYS)
+    tile = tile_at(schedule, 0, ROWS, PERSISTENT=False)
+    sequence, head, row = tile
+    band = Band(sequence.queries.length, sequence.keys.length, left, right)
+    slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
+    queries, d_outputs = load_tile(q, sequence.queries, head, row), load_tile(d_out, sequence.queries, head, row)
+    index, inside = first_statistic(sequence.queries, head, heads, seq_q) + row + down, down < band.seq_q - row
+    own = load_row_terms(stats, index, inside, scoring.unit)
+    delta, _ = delta_of(load_tile(out, sequence.queries, head, row), d_outputs, own, scales, d_lse, index, inside, tile)
+    by_row = RowTerms(own.level[:, None], own.offset[:, None])
+    first, end = listed_blocks(mods, sequence, head, band, row, ROWS, KEYS)
+    for entry in range(first, end):
+        block, clauses = block_at(mods, tl.cast(entry, tl.int32))
+        key, site = block * KEYS, Site(sequence, head, clauses)
+        products = score_product(queries, load_tile(k, sequence.keys, head // group, key))
+        d_weights = tl.dot(d_outputs, load_tile(v, sequence.keys, head // group, key).T, input_precision="ieee")
+        weights, _sensitivity = weigh_again(
+            products, by_row, scoring, slope, band, row, key, down, across, mods, site, True
+        )
+        if dropout is not None:
+            is_kept = kept(dropout, stream, (row + down)[:, None], (key + across)[None, :])
+            d_weights = tl.where(is_kept, d_weights * dropout.gain, 0.0)
+        d_logits = weights * (d_weights - delta[:, None])
+        scores = adjust(products, scoring, 1.0, slope, position(band, row) - key, down, across)
+        factors, places = SHARES(scores, tile_pairs(mods, sequence, head, row, key, down, across), mods.captured)
+        for share in tl.static_range(len(sums)):
+            terms = _sum_to_shape(tl.where(weights == 0, 0.0, d_logits * factors[share].to(tl.float32)), places[share])
+            if peaks is None:
+                _add(sums[share] + places[share], terms)
+            elif FINDS_PEAKS:
+                # As integers, magnitudes keep their order and NaN is the largest.
+                total = tl.abs(tl.sum(tl.abs(terms))).to(tl.int32, bitcast=True)
+                tl.atomic_max(peaks[share], total, sem="relaxed")
+            else:
+                peak = tl.load(peaks[share]).to(tl.float32, bitcast=True).to(tl.float64)
+                whole = tl.floor(terms.to(tl.float64) * (units / peak) + 0.5)
+                _add(sums[share] + places[share], tl.where(whole == whole, whole, 0.0).to(tl.int64))
+
+
+@triton.jit
+def _sum_to_shape(terms: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """Over the axes along which the place stays the same."""
+    for axis in tl.static_range(2):
+        if _is_constant_along(places.shape, axis):
+            terms = tl.sum(terms, axis, keep_dims=True)
+    return terms
+
+
+@triton.constexpr_function
+def _is_constant_along(shape: tuple[int, ...], axis: int) -> bool:
+    return len(shape) == 0 or shape[axis] == 1
+
+
+@triton.jit
+def _add(addresses: tl.tensor, terms: tl.tensor) -> None:
+    addresses, terms = tl.broadcast(addresses, terms)
+    tl.atomic_add(addresses, terms, terms != 0, sem="relaxed")
+
+
+def with_captured_gradients(plan: Plan[Gradients], problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
+    """A backward pass, followed by what it takes to fill `Gradients.captured`."""
+    if problem.mods is None or not problem.mods.wanted:
+        return plan
+    own = _plan(problem, outcome, card)
+    return Plan((*plan.launches, *own.launches), lambda: plan.collect()._replace(captured=own.collect()))
+
+
+def _plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[tuple[Tensor, ...]]:
+    assert problem.mods is not None
+    score, wanted = problem.mods.score, problem.mods.wanted
+    tensors = {slot: problem.mods.tensors[slot] for slot in wanted}
+    if score is None or not (shares := load_gradients(score, wanted)[1]):
+        return Plan((), lambda: tuple(tensor.new_zeros(tensor.shape) for tensor in tensors.values()))
+    settings = tables.captured_gradient_settings(problem, card)
+    rows, keys = settings.rows, settings.keys
+    deal = deal_tiles(problem, rows, card.multiprocessors * settings.resident, "singles")
+    listed = listed_mods(problem, card, deal, rows, keys)
+    is_whole = problem.deterministic
+    zeros = problem.q.new_zeros
+    sums = {slot: zeros(t.shape, dtype=torch.int64 if is_whole else torch.float32) for slot, t in tensors.items()}
+    peaks = {slot: zeros((), dtype=torch.int32) for slot in wanted if is_whole}
+    units = 2.0 ** (_INTEGER_BITS - (deal.tiles * math.ceil(problem.seq_k / keys) * len(shares)).bit_length())
+    source = partial(source_of, use_tma=False, is_packed=problem.is_packed)
+    arguments = {
+        "q": source(problem.q, rows),
+        "k": source(problem.k, keys),
+        "v": source(problem.v, keys),
+        "out": source(outcome.out, rows),
+        "d_out": source(outcome.d_out, rows),
+        "stats": outcome.stats,
+        "d_lse": outcome.d_lse,
+        "sums": tuple(sums[share.slot] for share in shares),
+        "peaks": tuple(peaks[share.slot] for share in shares) if is_whole else None,
+        "units": units,
+        "scales": scales_of(problem)._replace(early=None),
+        "scoring": scoring_of(problem),
+        "dropout": dropout_of(problem),
+        "mods": listed.mods,
+        **deal.arguments,
+        "SHARES": share_function(score, wanted, lower(problem, rows, keys).context),
+        "ROWS": rows,
+        "KEYS": keys,
+        "num_warps": settings.warps,
+        "num_stages": settings.stages,
+    }
+    passes = (True, False) if is_whole else (False,)
+    launches = (Launch(captured_gradients, deal.programs, {**arguments, "FINDS_PEAKS": finds}) for finds in passes)
+
+    def collect(slot: int) -> Tensor:
+        total = sums[slot].float().div_(units).mul_(peaks[slot].view(torch.float32)) if is_whole else sums[slot]
+        return total.to(tensors[slot].dtype)
+
+    return Plan((*deal.preparation, *listed.launches, *launches), lambda: tuple(map(collect, wanted)))

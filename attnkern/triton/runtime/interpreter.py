@@ -1,0 +1,47 @@
+"""Triton's interpreter has no bfloat16 arithmetic and rounds fp8 wrongly, so it is handed float32 for both."""
+
+from collections.abc import Callable
+
+import torch
+
+from attnkern.problem import Gradients, NewTokens, Outcome, Problem, Result
+from attnkern.semantics import dtypes
+from attnkern.triton._compat import INTERPRETED
+
+_LACKING = (torch.bfloat16, *dtypes.FP8_DTYPES)
+
+
+def lacks_a_dtype(problem: Problem) -> bool:
+    return INTERPRETED and any(dtype in _LACKING for dtype in (problem.q.dtype, problem.k.dtype, problem.result_dtype))
+
+
+def cannot_quantise(problem: Problem, new: NewTokens) -> bool:
+    return INTERPRETED and problem.k.dtype in dtypes.FP8_DTYPES and not new.k.dtype == new.v.dtype == problem.k.dtype
+
+
+def append(run: Callable[[Problem, NewTokens], None], problem: Problem, new: NewTokens) -> None:
+    wide = _widened(problem)._replace(
+        k_descale=None if new.k.itemsize == 1 else problem.k_descale,
+        v_descale=None if new.v.itemsize == 1 else problem.v_descale,
+    )
+    run(wide, NewTokens(new.k.float(), new.v.float()))
+    for cache, after in ((problem.k, wide.k), (problem.v, wide.v)):
+        # The other slots keep their bits, which a cast of infinity or NaN would not.
+        written = after.view(torch.int32) != cache.float().view(torch.int32)
+        cache.view(torch.uint8)[written] = dtypes.cast(after[written], cache.dtype).view(torch.uint8)
+
+
+def forward(run: Callable[[Problem], Result], problem: Problem) -> Result:
+    out, lse, stats = run(_widened(problem))
+    return Result(dtypes.cast(out, problem.result_dtype), lse, stats)
+
+
+def backward(run: Callable[[Problem, Outcome], Gradients], problem: Problem, outcome: Outcome) -> Gradients:
+    wide = outcome._replace(out=outcome.out.float(), d_out=outcome.d_out.float())
+    dq, dk, dv, d_sinks, captured = run(_widened(problem), wide)
+    return Gradients(dq.bfloat16(), dk.bfloat16(), dv.bfloat16(), d_sinks, captured)
+
+
+def _widened(problem: Problem) -> Problem:
+    qv = None if problem.qv is None else problem.qv.float()
+    return problem._replace(q=problem.q.float(), k=problem.k.float(), v=problem.v.float(), qv=qv, out_dtype=None)

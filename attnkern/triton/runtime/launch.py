@@ -1,0 +1,109 @@
+"""The card, a kernel with its arguments, and the launches that make up a pass."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+import triton
+from torch import Tensor
+
+from attnkern import replay
+from attnkern.triton._compat import COMPILE_OPTIONS, INTERPRETED
+
+
+class Card(NamedTuple):
+    capability: tuple[int, int]
+    multiprocessors: int
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        # The interpreter plays a tiny Hopper, so that small inputs give a persistent program several tiles.
+        return Card((9, 0), 2)
+    properties = torch.cuda.get_device_properties(device)
+    return Card((properties.major, properties.minor), properties.multi_processor_count)
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+this_thread = _Thread()
+
+
+def bind_context() -> None:
+    """Triton encodes TMA descriptors through the driver, which needs a context. A new thread has none.
+
+    PyTorch's cached allocations bind none either, but any call of the runtime that needs one does.
+    """
+    torch.cuda.cudart().cudaMemGetInfo(torch.cuda.current_device())
+    this_thread.has_context = True
+
+
+def launcher(kernel: triton.compiler.CompiledKernel, programs: int) -> Callable[..., None]:
+    """For the current device. It takes every argument of the kernel, constants too, by position."""
+    with_hooks = kernel[programs, 1, 1]  # This also loads the kernel.
+    run, function, metadata, device = kernel.run, kernel.function, kernel.packed_metadata, torch.cuda.current_device()
+    current_stream, knobs = triton.runtime.driver.active.get_current_stream, triton.knobs.runtime
+
+    def launch(*arguments: Any) -> None:
+        if not this_thread.has_context:
+            bind_context()
+        # Profilers add to a chain of hooks, or put a function in its place.
+        before, after = knobs.launch_enter_hook, knobs.launch_exit_hook
+        if getattr(before, "calls", before) or getattr(after, "calls", after):
+            with_hooks(*arguments)
+        else:
+            run(programs, 1, 1, current_stream(device), function, metadata, None, None, None, *arguments)
+
+    return launch
+
+
+_REGISTERS = 1 << 16  # of a multiprocessor, handed to each thread in eights
+
+Results = TypeVar("Results")
+
+
+class Launch(NamedTuple):
+    """Ready to run, or to be compiled for a card that is not there."""
+
+    kernel: triton.JITFunction
+    programs: int
+    arguments: dict[str, Any]
+    then: Callable[[], None] | None = None  # called once it is launched
+
+    def run(self) -> None:
+        if not (INTERPRETED or this_thread.has_context):
+            bind_context()
+        if replay.is_recording():
+            replay.as_one_step(self._launcher(), *(self.arguments[name] for name in self.kernel.arg_names))
+        else:
+            self.kernel[(self.programs,)](**COMPILE_OPTIONS, **self.arguments)
+        if self.then is not None:
+            replay.as_one_step(self.then)
+
+    def compile(self) -> triton.compiler.CompiledKernel:
+        return self.kernel.run(grid=(self.programs,), warmup=True, **COMPILE_OPTIONS, **self.arguments)
+
+    def _launcher(self) -> Callable[..., None]:
+        return self.kernel[(self.programs,)] if INTERPRETED else launcher(self.compile(), self.programs)
+
+
+class Plan(NamedTuple, Generic[Results]):
+    launches: tuple[Launch, ...]
+    collect: Callable[[], Results]  # called after them
+
+    def run(self, on_device_of: Tensor) -> Results:
+        # Triton launches on the current device, whichever one the tensors are on.
+        with torch.cuda.device_of(on_device_of):
+            for launch in self.launches:
+                launch.run()
+        return self.collect()
+
+
+def register_limit(warps: int) -> int:
+    """The most registers a thread may have if a multiprocessor is to hold this many warps."""
+    return min(255, _REGISTERS // (32 * warps) // 8 * 8)

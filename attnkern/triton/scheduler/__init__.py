@@ -1,0 +1,1 @@
+"""Which program works on which tile."""
