@@ -54,8 +54,8 @@ def _checked(problem: Problem, variant: str, capability: Capability) -> tuple[Pr
         raise Unsupported(f"variant {variant!r} cannot compile this problem: {'; '.join(reasons)}")
     if problem.dropout_p:
         problem = problem._replace(dropout_seed=problem.q.new_empty(2, dtype=torch.int32))
-    # The number of multiprocessors sizes the grid, and never changes the code.
-    return problem, backend, Card(capability, multiprocessors=1)
+    # The number of SMs sizes the grid, and never changes the code.
+    return problem, backend, Card(capability, sms=1)
 
 
 def _compiled(plan: Plan[Any], card: Card) -> tuple[CompiledKernel, ...]:

@@ -19,7 +19,7 @@ class Problem(NamedTuple):
     """One attention call. Code that is handed a Problem never validates it again.
 
     Query `i` of a sequence sits at position `p = i + seq_k - seq_q` and sees the keys from `p - left` to `p + right`.
-    Packed sequences are a batch of one, whose rows are cut at the `cu_seqlens`. With `cache_seqlens`, `k` and `v` are
+    Packed sequences are a batch of one, whose rows divide at the `cu_seqlens`. With `cache_seqlens`, `k` and `v` are
     a cache with a row or a list of pages for each sequence, and only the queries can be packed.
     """
 
@@ -46,7 +46,7 @@ class Problem(NamedTuple):
     out_dtype: torch.dtype | None = None  # None is `default_out_dtype`
     cache_seqlens: Tensor | None = None  # [sequences], like the offsets. It does not count the new tokens
     page_table: Tensor | None = None  # [sequences, max_pages], like the offsets. k and v are then [pages, page_size]
-    seq_new: int = 0  # rows of the NewTokens, which are in the cache by now. Packed, they are cut like the queries
+    seq_new: int = 0  # rows of the NewTokens, which are in the cache by now. Packed, they are divided like the queries
     num_splits: int | None = None
     cache_leftpad: Tensor | None = None  # [sequences], like the offsets. The slots before it hold no key
     qv: Tensor | None = None  # [batch, seq_q, heads, dim_v], only with a cache. `qv · v` is added to `q · k`

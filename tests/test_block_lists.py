@@ -12,11 +12,11 @@ from torch.nn.attention.flex_attention import create_block_mask
 import attnkern
 from attnkern.api.attention import problem_of
 from attnkern.triton.block_sparse import host, reuse
-from attnkern.triton.block_sparse.device import FIRST_ROW, block_at, listed_blocks, turn_of
+from attnkern.triton.block_sparse.device import FIRST_ROW, block_at, listed_blocks, write_order
 from attnkern.triton.common.mask import Band, transposed
 from attnkern.triton.common.sequences import Sequence, Span
 from attnkern.triton.runtime.launch import card_of
-from attnkern.triton.scheduler.host import deal_key_tiles, deal_tiles
+from attnkern.triton.scheduler.host import schedule_key_tiles, schedule_tiles
 from benchmarks.harness.oracles import oracle
 from tests.support.machine import DEVICE, INTERPRETED, ON_GPU
 
@@ -24,7 +24,7 @@ pytestmark = [
     pytest.mark.skipif(not (ON_GPU or INTERPRETED), reason="needs a GPU or the interpreter"),
     pytest.mark.usefixtures("no_block_lists"),
 ]
-ROWS, KEYS, HEADS = 16, 32, 2
+BLOCK_M, BLOCK_N, HEADS = 16, 32, 2
 UNCOUNTED = tl.constexpr(-7)
 
 
@@ -40,7 +40,7 @@ def _read(mods, found, number, q_start, k_start, seq_q, seq_k, left, right, DOWN
         block, clauses = block_at(mods, tl.cast(entry, tl.int32))
         tl.store(own + 2 * block, clauses)
         if mods.keys_down:
-            tl.store(own + 2 * block + 1, turn_of(mods, first, block, UNCOUNTED))
+            tl.store(own + 2 * block + 1, write_order(mods, first, block, UNCOUNTED))
 
 
 def _dense(seq_q, seq_k, batch=1, **options):
@@ -50,13 +50,17 @@ def _dense(seq_q, seq_k, batch=1, **options):
 
 def _plan(problem, of_keys=False):
     card = card_of(problem.q.device)
-    deal = deal_key_tiles(problem, KEYS, 1, 2, "sections") if of_keys else deal_tiles(problem, ROWS, 2, "pairs")
-    return deal, host.listed_mods(problem, card, deal, ROWS, KEYS, of_keys=of_keys, turns=of_keys)
+    schedule = (
+        schedule_key_tiles(problem, BLOCK_N, 1, 2, "sections")
+        if of_keys
+        else schedule_tiles(problem, BLOCK_M, 2, "pairs")
+    )
+    return schedule, host.listed_mods(problem, card, schedule, BLOCK_M, BLOCK_N, of_keys=of_keys, ordered=of_keys)
 
 
 def _build(problem, of_keys=False):
-    deal, listed = _plan(problem, of_keys)
-    for launch in (*deal.preparation, *listed.launches):
+    schedule, listed = _plan(problem, of_keys)
+    for launch in (*schedule.preparation, *listed.launches):
         launch.run()
     return listed
 
@@ -64,7 +68,7 @@ def _build(problem, of_keys=False):
 def _table(problem, mods, number=0, spans=None):
     """For each head, tile and block: its clauses, or -1 if it is not listed; and its turn."""
     q_start, k_start, seq_q, seq_k = spans or (0, 0, problem.seq_q, problem.seq_k)
-    sides = [(seq_q, ROWS), (seq_k, KEYS)][:: -1 if mods.keys_down else 1]
+    sides = [(seq_q, BLOCK_M), (seq_k, BLOCK_N)][:: -1 if mods.keys_down else 1]
     found = torch.full((HEADS, *itertools.starmap(triton.cdiv, sides), 2), -1, dtype=torch.int32, device=DEVICE)
     right = problem.seq_q if problem.right is None else problem.right
     lengths = (number, q_start, k_start, seq_q, seq_k, problem.left, right)
@@ -73,8 +77,8 @@ def _table(problem, mods, number=0, spans=None):
 
 
 def _in_any_pair(pairs):
-    padded = torch.nn.functional.pad(pairs, (0, -pairs.shape[2] % KEYS, 0, -pairs.shape[1] % ROWS))
-    return padded.unflatten(2, (-1, KEYS)).unflatten(1, (-1, ROWS)).any(4).any(2).cpu()
+    padded = torch.nn.functional.pad(pairs, (0, -pairs.shape[2] % BLOCK_N, 0, -pairs.shape[1] % BLOCK_M))
+    return padded.unflatten(2, (-1, BLOCK_N)).unflatten(1, (-1, BLOCK_M)).any(4).any(2).cpu()
 
 
 def _check(problem, mods, clauses, number=0, spans=None):
@@ -88,10 +92,10 @@ def _check(problem, mods, clauses, number=0, spans=None):
     is_listed = _in_any_pair(in_band & holding.all(0))
     bits = sum(_in_any_pair(in_band & ~holds).int() << bit for bit, holds in enumerate(holding))
     expected = torch.where(is_listed, bits, -1).int()
-    found, turns = _table(problem, mods, number, spans)
+    found, orders = _table(problem, mods, number, spans)
     if mods.keys_down:
         expected, is_listed = expected.mT, is_listed.mT
-        assert torch.equal(turns[is_listed], (is_listed.cumsum(1) - 1)[is_listed].int())
+        assert torch.equal(orders[is_listed], (is_listed.cumsum(1) - 1)[is_listed].int())
     else:
         # A tile that sees nothing gets its first block, under every clause.
         expected[..., 0] = torch.where(is_listed.any(2), expected[..., 0], 15)
@@ -116,8 +120,8 @@ def test_lists_hold_the_seen_blocks_and_the_clauses_that_matter(options, of_keys
     _check(problem, _build(problem, of_keys).mods, STRIPES, number=1)
 
 
-def test_turns_are_counted_across_many_tiles():
-    problem = _dense(16, 20 * KEYS, mask_mod=lambda b, h, q, k: k // 64 % 3 != 1)
+def test_write_orders_are_counted_across_many_tiles():
+    problem = _dense(16, 20 * BLOCK_N, mask_mod=lambda b, h, q, k: k // 64 % 3 != 1)
     _check(problem, _build(problem, of_keys=True).mods, [lambda b, h, q, k: k // 64 % 3 != 1])
 
 
@@ -137,13 +141,13 @@ def test_packed_sequences_have_lists_of_their_own(of_keys):
         _check(problem, mods, STRIPES, number, spans[number])
 
 
-def test_a_sequence_beyond_max_seqlen_masks_every_block_and_spoils_no_other():
+def test_a_sequence_beyond_max_seqlen_masks_every_block_and_invalidates_no_other():
     problem, spans = _packed([70, 30], 70, mask_mod=_causal)
     problem = problem._replace(max_seqlen_q=30, max_seqlen_k=30)
     mods = _build(problem, of_keys=True).mods
-    clauses, turns = _table(problem, mods, 0, spans[0])
+    clauses, orders = _table(problem, mods, 0, spans[0])
     assert (clauses == 15).all()
-    assert (turns == UNCOUNTED.value).all()
+    assert (orders == UNCOUNTED.value).all()
     _check(problem, mods, [_causal], 1, spans[1])
 
 

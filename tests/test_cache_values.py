@@ -43,7 +43,7 @@ OFFSETS = {
 FAULTS = LENGTHS_AND_PAGES | WIDE | OFFSETS
 
 
-def _spoilt(call, fault):
+def _corrupted(call, fault):
     name, index, value, _ = FAULTS[fault]
     if fault in WIDE:
         call |= {name: call[name].long() for name in ("cache_seqlens", "page_table")}
@@ -56,7 +56,9 @@ def _spoilt(call, fault):
 def test_bad_value_raises_on_a_cpu_or_when_asked_and_nothing_is_written(device, fault, monkeypatch):
     monkeypatch.setenv("ATTNKERN_CHECK", "1" if device == "cuda" else "0")
     call = PACKED.call(device)
-    call, name = (_spoilt(call, fault), FAULTS[fault][0]) if fault in FAULTS else (call | {"max_seqlen_q": 35}, "max")
+    call, name = (
+        (_corrupted(call, fault), FAULTS[fault][0]) if fault in FAULTS else (call | {"max_seqlen_q": 35}, "max")
+    )
     *tensors, options = for_explain(call)
     with only_appending(call, writes=False), pytest.raises(ValueError, match=rf"^{name}.*; expected "):
         attnkern.kvcache_attention(**call)
@@ -64,7 +66,7 @@ def test_bad_value_raises_on_a_cpu_or_when_asked_and_nothing_is_written(device, 
         attnkern.explain(*tensors, **options)
 
 
-def _broken_requests(variant, call):
+def _invalid_requests(variant, call):
     """Serves as on a GPU, with guards around the results too. A request without queries has nothing to show."""
     with mock.patch.object(validation, "check_values"), guarded_results(UNWRITTEN):
         out, _ = serve_and_check(variant, call)
@@ -75,7 +77,7 @@ def _broken_requests(variant, call):
 
 
 def _check_fault(variant, case, fault):
-    assert _broken_requests(variant, _spoilt(case.call(filler=FILLER), fault)) == FAULTS[fault][3]
+    assert _invalid_requests(variant, _corrupted(case.call(filler=FILLER), fault)) == FAULTS[fault][3]
 
 
 @pytest.mark.parametrize("fault", LENGTHS_AND_PAGES)
@@ -99,7 +101,7 @@ def test_unchecked_bad_value_among_packed_requests(in_child, variant, case, faul
 def _check_bad_middle_page(variant, case):
     call = case.call(filler=FILLER)
     call["page_table"][0, 13] = -1
-    assert _broken_requests(variant, call) == [0]
+    assert _invalid_requests(variant, call) == [0]
 
 
 # The page lies in one split of several, and after the keys that the first tiles of queries see.
@@ -107,7 +109,7 @@ def _check_bad_middle_page(variant, case):
     ([Cached(1, (300, 20), num_splits=4)], SERVING),
     ([Cached(300, (300, 300), causal=True, interpreter=False), Cached((130, 1), (230, 20), causal=True)], SERVING),
 )
-def test_unchecked_bad_page_spoils_every_row_of_its_request(in_child, variant, case):
+def test_unchecked_bad_page_invalidates_every_row_of_its_request(in_child, variant, case):
     in_child(_check_bad_middle_page, variant, case)
 
 
@@ -115,7 +117,7 @@ def _check_overrun(variant, case):
     call = case.call(filler=FILLER)
     # The first would run into the next request, and the last into the guard.
     call["cache_seqlens"][::2] = 256
-    assert _broken_requests(variant, call) == [0, 2]
+    assert _invalid_requests(variant, call) == [0, 2]
 
 
 FULL = Cached(1, (256, 9, 256), append=True, capacity=256, page_size=None)
@@ -129,7 +131,7 @@ def test_unchecked_append_to_a_full_cache_writes_nothing(in_child, variant, case
 def _check_no_room(variant, case):
     call = case.call(filler=FILLER)
     call["cache_seqlens"][1] = 1
-    assert _broken_requests(variant, call) == [1]
+    assert _invalid_requests(variant, call) == [1]
 
 
 @each_variant([Cached(1, (0, 0), capacity=0, page_size=None)], TUNED)

@@ -54,7 +54,7 @@ def test_generation_follows_full_recomputation(capsys):
 def test_a_fault_in_the_longest_request_parts_the_logits(monkeypatch, fault):
     prefill = generate.prefill
 
-    def spoilt(model, cache, prompts):
+    def corrupted(model, cache, prompts):
         logits = prefill(model, cache, prompts)
         first, second = cache.page_table[-1, :2].tolist()
         if fault == "a lost key":
@@ -63,6 +63,6 @@ def test_a_fault_in_the_longest_request_parts_the_logits(monkeypatch, fault):
             cache.pool[:, 1, [first, second]] = cache.pool[:, 1, [second, first]]
         return logits
 
-    monkeypatch.setattr(generate, "prefill", spoilt)
+    monkeypatch.setattr(generate, "prefill", corrupted)
     # The widest gap that the example allows on any device.
     assert "part" in generate.complaint(*generate.both_logits(generate.CPU), generate.GPU.largest_gap)

@@ -142,9 +142,9 @@ def test_the_compiled_forward_pass_keeps_garbage_out_and_compiles_once():
 
 
 def assert_same_outside(results, expected, rows, keys):
-    for found, clean, spoilt in zip(results, expected, (rows, rows, rows, keys, keys), strict=True):
-        assert torch.equal(found[: spoilt.start], clean[: spoilt.start])
-        assert torch.equal(found[spoilt.stop :], clean[spoilt.stop :])
+    for found, clean, corrupted in zip(results, expected, (rows, rows, rows, keys, keys), strict=True):
+        assert torch.equal(found[: corrupted.start], clean[: corrupted.start])
+        assert torch.equal(found[corrupted.stop :], clean[corrupted.stop :])
 
 
 @pytest.mark.parametrize("garbage", [math.nan, math.inf])

@@ -176,9 +176,9 @@ def test_largest_values_do_not_overflow(variant, case, sign):
 def test_nan_in_one_head_stays_there(variant, case):
     q, k, v, options = case.inputs()
     clean, _ = attend(variant, q, k, v, **options)
-    spoilt = k.float()
-    spoilt[0, 5, 1, 3] = math.nan
-    out, _ = attend(variant, q, filled(k, spoilt), v, **options)
+    corrupted = k.float()
+    corrupted[0, 5, 1, 3] = math.nan
+    out, _ = attend(variant, q, filled(k, corrupted), v, **options)
     assert out[:, :, 2:].isnan().all()
     assert_same_bits([out[:, :, :2]], [clean[:, :, :2]])
 

@@ -138,7 +138,7 @@ WIDE_OR_LONG = [
 
 @pytest.mark.gpu
 @each_of((MANY_TILES, KERNELS), (WIDE_OR_LONG, MAIN_KERNELS))
-def test_gradients_with_more_work_than_multiprocessors(variant, case):
+def test_gradients_with_more_work_than_sms(variant, case):
     check_step(variant, case)
 
 

@@ -8,7 +8,7 @@ import torch
 from attnkern import replay
 from attnkern.api.attention import problem_of
 from attnkern.triton.hopper.backward import launch, workspace
-from attnkern.triton.scheduler.host import deal_key_tiles
+from attnkern.triton.scheduler.host import schedule_key_tiles
 from tests.support.cases import assert_identical, each_variant
 from tests.support.grading import train_and_check
 from tests.support.machine import with_peak_bytes
@@ -25,7 +25,7 @@ FEW_TILES = Step(300, 200, batch=3, heads=6, kv_heads=2, **EVERY_SWITCH)
         (1, 16, 16, 131072, 131072, [8, 8]),
         (1, 17, 17, 131072, 131072, [6, 6, 5]),
         (8, 32, 8, 16384, 16384, [16] * 4),
-        # Rounds of 512 MiB would have fewer tiles than the card has multiprocessors.
+        # Rounds of 512 MiB would have fewer tiles than the card has SMs.
         (32, 16, 16, 32768, 128, [512]),
         (1, 40, 40, 75600, 512, [40]),
         (8, 64, 1, 8192, 8192, [8]),
@@ -33,8 +33,8 @@ FEW_TILES = Step(300, 200, batch=3, heads=6, kv_heads=2, **EVERY_SWITCH)
 )
 def test_rounds_hold_each_head_once_and_fill_the_card(batch, heads, kv_heads, seq_q, seq_k, expected):
     q, k = (torch.empty(128).expand(batch, *shape, 128) for shape in ((seq_q, heads), (seq_k, kv_heads)))
-    deal = deal_key_tiles(problem_of(q, k, k), 128, 1, 132, "sections")
-    rounds = workspace.rounds(deal, heads // kv_heads * seq_q * 128 * 4, 132)
+    schedule = schedule_key_tiles(problem_of(q, k, k), 128, 1, 132, "sections")
+    rounds = workspace.rounds(schedule, heads // kv_heads * seq_q * 128 * 4, 132)
     assert rounds == [(sum(expected[:index]), size) for index, size in enumerate(expected)]
 
 
@@ -47,7 +47,7 @@ def test_rounds_change_no_bit(monkeypatch, variant, case, splits):
     monkeypatch.setattr(launch, "group_splits", lambda *arguments: splits)
     call = case.call()
     whole = train_and_check(variant, call)
-    monkeypatch.setattr(workspace, "LEAST_LAPS", 1e-3)
+    monkeypatch.setattr(workspace, "LEAST_WAVES", 1e-3)
     # Less than one head, rounds that end inside a sequence or a group, and a short last round.
     for kibibytes in (1, 400, 900):
         monkeypatch.setattr(workspace, "MOST_BYTES", kibibytes << 10)

@@ -106,7 +106,7 @@ def test_a_sink_that_ties_with_huge_logits_takes_one_share(variant, case):
 @pytest.mark.parametrize("variant", UNCOMPILED)
 @settings(max_examples=8, derandomize=True, deadline=None)
 @given(powers=st.lists(st.integers(31, 127), min_size=1, max_size=4), seed=st.integers(0, 1000))
-def test_each_row_may_have_a_level_of_its_own(variant, powers, seed):
+def test_each_row_may_have_a_maximum_of_its_own(variant, powers, seed):
     call = Step(len(powers), 9, heads=1, dim=16, dtype=FP32, seed=seed).call()
     levels = torch.tensor([(-1) ** power * 1.3 * 2.0**power for power in powers], device=DEVICE)[:, None]
     call = call.with_options(bias=levels)

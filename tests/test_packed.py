@@ -96,7 +96,7 @@ MANY_TILES = [
 
 @pytest.mark.gpu
 @each_of((MANY_TILES, MAIN_KERNELS), (MANY_TILES[:1], [name for name in KERNELS if name not in MAIN_KERNELS]))
-def test_more_tiles_than_multiprocessors(variant, case):
+def test_more_tiles_than_sms(variant, case):
     check_step(variant, case)
 
 

@@ -54,7 +54,7 @@ WRONG_OFFSETS = {
 }
 
 
-def _spoilt(call, fault):
+def _corrupted(call, fault):
     name, values, _ = WRONG_OFFSETS[fault]
     dtype = torch.int32 if max(values) < 2**31 else torch.int64
     offsets = torch.tensor(values, dtype=dtype, device=call.q.device)
@@ -67,7 +67,7 @@ def _spoilt(call, fault):
 def test_wrong_values_raise_on_a_cpu_or_when_asked(function, device, fault, monkeypatch):
     monkeypatch.setenv("ATTNKERN_CHECK", "1" if device == "cuda" else "0")
     call = SMALL.call(device)
-    call, name = (call.with_options(**{fault: 32}), fault) if fault in PACKING else (_spoilt(call, fault), None)
+    call, name = (call.with_options(**{fault: 32}), fault) if fault in PACKING else (_corrupted(call, fault), None)
     with pytest.raises(ValueError, match=rf"^{name or WRONG_OFFSETS[fault][0]} .*; expected "):
         function(*call[:3], **call.options)
 
@@ -84,7 +84,7 @@ def _train_unchecked(variant, call):
 
 
 def _check_wrong_offsets(variant, case, fault):
-    call, (*_, broken) = _spoilt(case.call(), fault), WRONG_OFFSETS[fault]
+    call, (*_, broken) = _corrupted(case.call(), fault), WRONG_OFFSETS[fault]
     result = _train_unchecked(variant, call)
     repaired = _with_offsets(call, lambda offsets: offsets.clamp(0, 80).cummax(0).values)
     check(result, repaired, ignored=broken)

@@ -19,11 +19,11 @@ from attnkern.triton.scheduler.device import (
     tile_in_sections,
     tile_with_last_section,
 )
-from attnkern.triton.scheduler.host import deal_tiles
+from attnkern.triton.scheduler.host import schedule_tiles
 from tests.support.cases import require
 from tests.support.machine import DEVICE, HALF
 
-ROWS = 128
+BLOCK_M = 128
 ORDERS = ["pairs", "singles", "sections"]
 
 
@@ -37,11 +37,11 @@ def _list_tiles(
     sorted_heads,
     seq_q,
     seq_k,
-    directory,
+    metadata,
     first_head,
     ORDER: tl.constexpr,
 ):
-    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata)
     if is_spare(schedule):
         return
     for step in range(step_count(schedule) if ORDER == "pairs" else 1):
@@ -60,21 +60,23 @@ def _list_tiles(
 def _visits(problem, resident, order, part=None):
     """The sequence, head, index and program of each tile that is visited."""
     require("triton_persistent", problem.q, problem.k, problem.v)
-    deal = deal_tiles(problem, ROWS, resident, order)
-    for launch in deal.preparation:
+    schedule = schedule_tiles(problem, BLOCK_M, resident, order)
+    for launch in schedule.preparation:
         launch.run()
     table = torch.zeros(1024, 4, dtype=torch.int32, device=DEVICE)
-    programs, of_part = deal.part(*part) if part else (deal.programs, {"first_head": 0})
+    programs, of_part = schedule.of_heads(*part) if part else (schedule.programs, {"first_head": 0})
     # The interpreter of Triton 3.7 cannot add a constexpr to a tensor.
     of_part["first_head"] = operator.index(of_part["first_head"])
-    _list_tiles[(programs,)](table, **{name: deal.arguments[name] for name in Schedule._fields} | of_part, ORDER=order)
+    _list_tiles[(programs,)](
+        table, **{name: schedule.arguments[name] for name in Schedule._fields} | of_part, ORDER=order
+    )
     visits, counted, *_ = table[0].tolist()
     assert visits == counted
     return [tuple(row) for row in table[1 : 1 + visits].tolist()]
 
 
 def _dense(batch, heads, tiles_per_head, causal=True):
-    q = torch.empty(batch, tiles_per_head * ROWS, heads, 16, dtype=HALF, device=DEVICE)
+    q = torch.empty(batch, tiles_per_head * BLOCK_M, heads, 16, dtype=HALF, device=DEVICE)
     return problem_of(q, q, q, causal=causal)
 
 
@@ -129,7 +131,7 @@ def test_the_last_section_may_be_longer(sections):
 @pytest.mark.parametrize("order", ORDERS)
 def test_every_packed_tile_is_visited_once(order):
     lengths, heads = (300, 0, 1, 640, 128, 129, 300, 0, 50), 3
-    tiles = [range(triton.cdiv(length, ROWS)) for length in lengths]
+    tiles = [range(triton.cdiv(length, BLOCK_M)) for length in lengths]
     expected = [(b, h, index) for b in range(len(lengths)) for h in range(heads) for index in tiles[b]]
     assert sorted(visit[:3] for visit in _visits(_packed(heads, lengths), 4, order)) == expected
 
@@ -150,5 +152,5 @@ def test_no_program_is_half_a_long_tile_above_the_mean(heads, tiles_per_head):
 
 
 def test_very_uneven_sequences_leave_no_program_a_long_tile_above_the_mean():
-    lengths = (100, 700, 30, 250, 20 * ROWS, 400, 5, 1200, 130)
+    lengths = (100, 700, 30, 250, 20 * BLOCK_M, 400, 5, 1200, 130)
     assert _most_work_above_the_mean(_visits(_packed(3, lengths), 12, "pairs")) < 20

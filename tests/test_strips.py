@@ -23,7 +23,7 @@ def _tiling(batch, heads, kv_heads, seq, consumers, **options):
 @pytest.mark.parametrize(
     ("shape", "options", "tiles", "spread", "programs"),
     [
-        # 94 strips a head. Apart, the heads would make 1344 tiles, and an eleventh wave.
+        # 94 warpgroups' rows in a head. Apart, the heads would make 1344 tiles, and an eleventh wave.
         ((3, 14, 2, 6000, 3), {}, 1320, 0, 132),
         ((3, 14, 14, 6000, 3), {}, 1344, 24, 132),
         ((3, 14, 14, 6000, 3), {"causal": True}, 1344, 0, 132),
@@ -37,7 +37,7 @@ def _tiling(batch, heads, kv_heads, seq, consumers, **options):
 )
 def test_tiles_and_programs(shape, options, tiles, spread, programs):
     tiling = _tiling(*shape, **options)
-    assert (tiling.deal.tiles, tiling.arguments["spread"], tiling.programs) == (tiles, spread, programs)
+    assert (tiling.schedule.tiles, tiling.arguments["spread"], tiling.programs) == (tiles, spread, programs)
 
 
 def _drawn_cases():
@@ -79,7 +79,7 @@ def test_a_group_gives_what_its_heads_give_apart(variant, case):
     ],
     ids=["fp8", "dropout", "score_mod"],
 )
-def test_each_strip_knows_its_own_head_and_row(dtype, options):
+def test_each_warpgroup_knows_its_own_head_and_row(dtype, options):
     case = SEVERAL_WAVES[0]
     q, k, v, _ = case.inputs()
     results = []
@@ -93,7 +93,7 @@ def test_each_strip_knows_its_own_head_and_row(dtype, options):
 @pytest.mark.parametrize(("consumers", "dim", "seq_k"), [(2, 64, 600), (2, 128, 600), (2, 256, 1), (3, 64, 1700)])
 @pytest.mark.parametrize("waves", [0, 1, 2])
 def test_a_last_wave_is_the_same_spread_or_not(consumers, dim, seq_k, waves):
-    programs = card_of(torch.device("cuda")).multiprocessors
+    programs = card_of(torch.device("cuda")).sms
     # One tile a head.
     q, k, v, _ = Case(64 * consumers - 5, seq_k, heads=(waves + 1) * programs, dim=dim).inputs()
     assert tables.hopper_settings(problem_of(q, k, v)).consumers == consumers

@@ -31,10 +31,10 @@ MASKS = [
     {"seq_q": 900, "seq_k": 1200, "window": (300, 170)},
     {"seq_q": 1100, "seq_k": 600, "window": (100, None)},
 ]
-# 99 heads of 4 tiles or more: an odd count, and at least three tiles for each of an H100's 132 multiprocessors.
+# 99 heads of 4 tiles or more: an odd count, and at least three tiles for each of an H100's 132 SMs.
 GPU_HEADS = {"batch": 3, "heads": 33, "kv_heads": 11}
 
-# The interpreter's card has two multiprocessors.
+# The interpreter's card has two SMs.
 SMALL = [
     Case(190, 190, heads=3, causal=True),
     Case(250, 250, heads=3, kv_heads=1, causal=True),

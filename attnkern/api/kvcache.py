@@ -98,7 +98,7 @@ def kvcache_attention(
         v_cache: The same, with `dim_v`. It may be a view of `k_cache`.
         cache_seqlens: `[batch]`, int32 or int64: the tokens cached before `k_new`. It is not modified.
         page_table: `[batch, max_pages]`, int32 or int64. Token `j` is in page `page_table[b, j // page_size]`.
-        k_new: `[batch, seq_new, kv_heads, dim]`; with `cu_seqlens_q`, `[tokens, kv_heads, dim]`, cut like `q`. It is
+        k_new: `[batch, seq_new, kv_heads, dim]`; with `cu_seqlens_q`, `[tokens, kv_heads, dim]`, packed like `q`. It is
             written after the cached tokens. For an fp8 cache it may be wider, and is then divided by `k_descale`.
         v_new: The same for `v_cache`. Give both or neither.
         cu_seqlens_q: `[batch + 1]` offsets that give each request its own number of queries.

@@ -48,13 +48,13 @@ def merge_attention(outs: Tensor | Sequence[Tensor], lses: Tensor | Sequence[Ten
 def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Over the first axis, with its lse. Unlike PyTorch's, neither they nor their gradients make NaN of infinities."""
     is_empty = logits == -math.inf
-    top = logits.detach().amax(0)
-    weights = (logits - top).masked_fill(logits == math.inf, 0).masked_fill(is_empty, -math.inf).exp()
-    total = weights.sum(0)
-    total = total.masked_fill(total == 0, 1)
+    row_max = logits.detach().amax(0)
+    weights = (logits - row_max).masked_fill(logits == math.inf, 0).masked_fill(is_empty, -math.inf).exp()
+    row_sum = weights.sum(0)
+    row_sum = row_sum.masked_fill(row_sum == 0, 1)
     # An infinite sink is the whole lse, and takes its gradient.
     infinite = logits.masked_fill(logits != math.inf, 0).sum(0)
-    return weights / total, top + total.log() + infinite
+    return weights / row_sum, row_max + row_sum.log() + infinite
 
 
 def _parts(name: str, value: Tensor | Sequence[Tensor]) -> Tensor | list[Tensor]:

@@ -52,7 +52,7 @@ def _is_dynamo_asking() -> bool:
 @torch.compiler.allow_in_graph
 def _inputs(q: Tensor) -> tuple[Any, ...]:
     if not _is_dynamo_asking():
-        return tuple(trace.new_recorder(q, []).new_inputs()[:5])
+        return tuple(trace.new_tracer(q, []).new_inputs()[:5])
     score = q.new_zeros((), dtype=trace.score_dtype(q), requires_grad=torch.is_grad_enabled()).clone()
     return score, *(q.new_zeros((), dtype=torch.int32) for _ in range(4))
 

@@ -125,7 +125,7 @@ def _refuse(options: dict[str, Any]) -> None:
 def _check_shards(local: Problem, layout: Layout) -> None:
     for name, tensor in (("q", local.q), ("k", local.k)):
         if tensor.dtype not in _DTYPES:
-            # Blocks are weighted by their float32 statistics, which would spoil float64.
+            # Blocks are weighted by their float32 statistics, which would cost float64 its precision.
             raise Unsupported(f"{name} has dtype {tensor.dtype}; ring_attention takes float16, bfloat16 and float32")
     if local.left is None and local.right is None:
         return

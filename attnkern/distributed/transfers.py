@@ -60,14 +60,14 @@ class Ring:
             for tag, tensor in enumerate(buffers, first_tag)
         ]
         with torch.cuda.device_of(outgoing[0]):
-            requests = dist.batch_isend_irecv(operations)
+            handles = dist.batch_isend_irecv(operations)
 
         def arrival() -> Sequence[Tensor]:
             # Under NCCL it is the current stream that waits, and not the host.
-            for request in requests:
-                request.wait()
+            for handle in handles:
+                handle.wait()
             # What was sent had to live until now, and must not outlive its step.
-            requests.clear()
+            handles.clear()
             operations.clear()
             return [tensor.to(self.device) for tensor in incoming]
 

@@ -14,21 +14,21 @@ from torch import Tensor
 from attnkern.problem import Gradients, Problem, Result
 from attnkern.reference.mods import differentiated
 from attnkern.reference.paged_kv import Pool
-from attnkern.reference.tiles import TILE_ROWS, Padding, QueryTile, cut, grouped_matmul, parts_of, working_dtype
+from attnkern.reference.tiles import TILE_ROWS, Padding, QueryTile, grouped_matmul, parts_of, slices, working_dtype
 
 
 class Softmax(NamedTuple):
-    """Each field is `[batch, heads, rows, 1]`. Their sum, the lse, would lose `total` beside a huge `top`."""
+    """Each field is `[batch, heads, rows, 1]`. Their sum, the lse, would lose `row_sum` beside a huge `row_max`."""
 
-    top: Tensor  # the largest logit; -inf in a row that has none
-    total: Tensor  # the sum of exp(logit - top); 1 in a row that has none
+    row_max: Tensor  # the largest logit; -inf in a row that has none
+    row_sum: Tensor  # the sum of exp(logit - row_max); 1 in a row that has none
 
     def weights(self, logits: Tensor) -> Tensor:
         """In place."""
-        return logits.sub_(_finite(self.top)).exp_().div_(self.total)
+        return logits.sub_(_finite(self.row_max)).exp_().div_(self.row_sum)
 
     def stats(self) -> Tensor:
-        return torch.cat((self.top, self.total.masked_fill(self.top == -math.inf, 0)), 3)
+        return torch.cat((self.row_max, self.row_sum.masked_fill(self.row_max == -math.inf, 0)), 3)
 
 
 def sink_logits(tile: QueryTile) -> Tensor:
@@ -44,30 +44,30 @@ def weighted_mean(
 ) -> tuple[Tensor, Softmax]:
     """`weighted_sum(weights, keys)` gives `[batch, heads, rows, width]`, and may overwrite the weights."""
     # The sink is the first logit that every row meets. With none, its weight vanishes at the first key.
-    top = sink_logits(tile)
-    total = torch.ones_like(top)
-    accumulated = top.new_zeros((*top.shape[:3], width))
+    row_max = sink_logits(tile)
+    row_sum = torch.ones_like(row_max)
+    accumulated = row_max.new_zeros((*row_max.shape[:3], width))
     for keys in tile.key_tiles():
         logits = tile.to_logits(tile.scores(keys), keys)
-        old_top, top = top, torch.maximum(top, logits.amax(3, keepdim=True))
-        finite_top = _finite(top)
-        weights, decay = logits.sub_(finite_top).exp_(), (old_top - finite_top).exp_()
-        total.mul_(decay).add_(weights.sum(3, keepdim=True))
+        old_max, row_max = row_max, torch.maximum(row_max, logits.amax(3, keepdim=True))
+        finite_max = _finite(row_max)
+        weights, rescale = logits.sub_(finite_max).exp_(), (old_max - finite_max).exp_()
+        row_sum.mul_(rescale).add_(weights.sum(3, keepdim=True))
         if (factors := tile.dropout_factors(keys)) is not None:
             weights.mul_(factors)
-        accumulated.mul_(decay).add_(weighted_sum(weights, keys))
-    total.masked_fill_(total == 0, 1)
-    return accumulated.div_(total), Softmax(top, total)
+        accumulated.mul_(rescale).add_(weighted_sum(weights, keys))
+    row_sum.masked_fill_(row_sum == 0, 1)
+    return accumulated.div_(row_sum), Softmax(row_max, row_sum)
 
 
-def _finite(top: Tensor) -> Tensor:
-    return top.masked_fill(top == -math.inf, 0)
+def _finite(row_max: Tensor) -> Tensor:
+    return row_max.masked_fill(row_max == -math.inf, 0)
 
 
 def attend_dense(problem: Problem, padding: Padding | None = None, pool: Pool | None = None) -> Result:
     out, lse, stats = result = problem.new_result()
     for part in parts_of(problem, padding, pool):
-        for rows in cut(0, problem.seq_q, TILE_ROWS):
+        for rows in slices(0, problem.seq_q, TILE_ROWS):
             out[part.batches, rows, part.heads], row_lse, softmax = _attend_tile(QueryTile(part, rows))
             lse[part.batches, part.heads, rows] = row_lse
             if stats is not None:
@@ -78,7 +78,7 @@ def attend_dense(problem: Problem, padding: Padding | None = None, pool: Pool | 
 def _attend_tile(tile: QueryTile) -> tuple[Tensor, Tensor, Softmax]:
     dim_v, sinks = tile.problem.dim_v, tile.problem.sinks
     out, softmax = weighted_mean(tile, lambda weights, keys: grouped_matmul(weights, tile.values(keys)), dim_v)
-    lse = (softmax.top + softmax.total.log()).squeeze(3)
+    lse = (softmax.row_max + softmax.row_sum.log()).squeeze(3)
     if sinks is not None:
         lse = torch.maximum(lse, sinks[:, None])  # the softmax clamped an infinite sink
     return tile.descaled(out, tile.problem.v_descale).transpose(1, 2), lse, softmax
@@ -97,7 +97,7 @@ class TokenGradients(NamedTuple):
         if problem.sinks is not None:
             # A sink of -inf is no sink, even in a row that has nothing else.
             sinks = self.sinks.sum((0, 1)).masked_fill(problem.sinks == -math.inf, 0).to(problem.sinks.dtype)
-        captured = (total.to(x.dtype) for total, x in zip(captured_sums, differentiated(problem.mods), strict=True))
+        captured = (summed.to(x.dtype) for summed, x in zip(captured_sums, differentiated(problem.mods), strict=True))
         return Gradients(self.q, self.k, self.v, sinks, tuple(captured))
 
 
@@ -114,7 +114,7 @@ def differentiate_dense(
     d_lse = d_sinks.new_zeros(()).expand_as(d_sinks) if d_lse is None else d_lse.mT
     for part in parts_of(problem, padding):
         key_sums = [x.new_zeros(x.transpose(1, 2).shape, dtype=dtype) for x in (part.problem.k, part.problem.v)]
-        for rows in cut(0, problem.seq_q, TILE_ROWS):
+        for rows in slices(0, problem.seq_q, TILE_ROWS):
             tile, place = QueryTile(part, rows), (part.batches, rows, part.heads)
             its_d_out, its_d_lse = (tile.load(x[part.batches, :, part.heads], rows) for x in (d_out, d_lse[..., None]))
             d_q[place], d_sinks[place] = _differentiate_tile(tile, its_d_out, its_d_lse, key_sums, captured_sums)
@@ -126,20 +126,20 @@ def _differentiate_tile(
     tile: QueryTile, d_out: Tensor, d_lse: Tensor, key_sums: Sequence[Tensor], captured_sums: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
     """Returns the gradients of these queries and their shares of the sinks'. Adds to the sums."""
-    problem, blind, (d_k, d_v) = tile.problem, tile.sees_no_key(), key_sums
+    problem, is_empty, (d_k, d_v) = tile.problem, tile.sees_no_key(), key_sums
     if problem.mods is not None:
-        tile.hide_rows(blind)
+        tile.hide_rows(is_empty)
     # A weight of zero would not stop a NaN.
-    tile.q, d_out = tile.q.masked_fill(blind, 0), d_out.masked_fill(blind, 0).contiguous()
+    tile.q, d_out = tile.q.masked_fill(is_empty, 0), d_out.masked_fill(is_empty, 0).contiguous()
 
     def d_weights(keys: slice) -> Tensor:
         return grouped_matmul(d_out, tile.values(keys).mT)
 
     # This equals d_out · out. Summed from the very terms that it is taken from, it cancels a lone key's exactly.
     mean, softmax = weighted_mean(tile, lambda weights, keys: weights.mul_(d_weights(keys)).sum(3, keepdim=True), 1)
-    mean.masked_fill_(blind, 0)
+    mean.masked_fill_(is_empty, 0)
     d_sinks = softmax.weights(sink_logits(tile)) * (d_lse - mean)
-    d_lse = d_lse.masked_fill(blind, 0)
+    d_lse = d_lse.masked_fill(is_empty, 0)
 
     d_q = torch.zeros_like(tile.q)
     for keys in tile.key_tiles():
@@ -157,7 +157,7 @@ def _differentiate_tile(
         d_q += grouped_matmul(d_scores, tile.keys(keys))
         d_k[:, :, keys] += _sum_over_queries(d_scores, tile.q, problem.kv_heads)
         d_v[:, :, keys] += _sum_over_queries(kept_weights, d_out, problem.kv_heads)
-    return d_q.masked_fill_(blind, 0).transpose(1, 2), d_sinks.squeeze(3).mT
+    return d_q.masked_fill_(is_empty, 0).transpose(1, 2), d_sinks.squeeze(3).mT
 
 
 def _cap_slope(scores: Tensor, softcap: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Cuts a batch and its heads into parts that fit a budget, and scores a tile: `[batch, heads, rows, keys]`."""
+"""Divides a batch and its heads into parts that fit a budget, and scores a tile: `[batch, heads, rows, keys]`."""
 
 import functools
 import itertools
@@ -42,7 +42,7 @@ class Part(NamedTuple):
     kv_heads: slice
 
 
-def cut(start: int, stop: int, step: int) -> list[slice]:
+def slices(start: int, stop: int, step: int) -> list[slice]:
     return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
 
 
@@ -64,8 +64,8 @@ def parts_of(problem: Problem, padding: Padding | None, pool: Pool | None = None
     budget = _CPU_BUDGET if problem.q.is_cpu else _DEVICE_BUDGET
     rows, keys = problem.group * min(problem.seq_q, TILE_ROWS), min(problem.seq_k, TILE_KEYS)
     fitting = max(1, budget // max(rows * keys, max(rows, keys) * max(problem.dim, problem.dim_v)))
-    batch_slices = cut(0, problem.batch, max(1, fitting // problem.kv_heads))
-    for batches, kv_heads in itertools.product(batch_slices, cut(0, problem.kv_heads, fitting)):
+    batch_slices = slices(0, problem.batch, max(1, fitting // problem.kv_heads))
+    for batches, kv_heads in itertools.product(batch_slices, slices(0, problem.kv_heads, fitting)):
         heads = slice(kv_heads.start * problem.group, kv_heads.stop * problem.group)
         piece = indexed(problem, batches, heads, kv_heads)._replace(
             q=problem.q[batches, :, heads],
@@ -119,22 +119,22 @@ class QueryTile:
         left, right, seq_k = self.problem.left, self.problem.right, self.problem.seq_k
         first = 0 if left is None else max(0, self.positions.start - left)
         end = seq_k if right is None else min(seq_k, self.positions.stop + right)
-        return cut(first, end, TILE_KEYS)
+        return slices(first, end, TILE_KEYS)
 
     def sees_no_key(self) -> Tensor:
         """Without mods only the right side of a window can hide every key, since no query sits past the last one."""
         if self.problem.mods is not None:
-            blind = self.q.new_ones((), dtype=torch.bool)
+            is_empty = self.q.new_ones((), dtype=torch.bool)
             for keys in self.key_tiles():
-                blind = blind & (self.to_logits(self.scores(keys), keys) == -math.inf).all(3, keepdim=True)
-            return blind
+                is_empty = is_empty & (self.to_logits(self.scores(keys), keys) == -math.inf).all(3, keepdim=True)
+            return is_empty
         if self.problem.right is None:
             return self.q.new_zeros((), dtype=torch.bool)
         first_key = 0 if self.part.padding is None else self.part.padding.keys[:, None, None, None]
         return self._indices(self.positions)[:, None] + self.problem.right < first_key
 
     def hide_rows(self, rows: Tensor) -> None:
-        """They stay blind when their queries are zeroed, though a score_mod might then let them see."""
+        """They stay empty when their queries are zeroed, though a score_mod might then let them see."""
         self._hidden_rows = rows
 
     def scores(self, keys: slice) -> Tensor:

@@ -15,7 +15,7 @@ from attnkern.problem import Problem
 from attnkern.reference import passes
 from attnkern.reference.paged_kv import Pool, movable, table_of
 from attnkern.reference.passes import TokenGradients
-from attnkern.reference.tiles import Padding, cut, indexed
+from attnkern.reference.tiles import Padding, indexed, slices
 from attnkern.semantics.offsets import Spans, can_read, requests_of, spans_of
 
 # Where lengths can be read, a sequence is padded by fewer tokens than this.
@@ -29,19 +29,19 @@ class Batch(NamedTuple):
 
 
 def plan_batches(problem: Problem, spans: Spans) -> tuple[Spans, list[Batch]]:
-    """The spans with any more that are found broken, and batches that cover every sequence with work to do."""
-    if can_read(spans.broken):
+    """The spans with any more that are found invalid, and batches that cover every sequence with work to do."""
+    if can_read(spans.invalid):
         alike = list(_of_similar_lengths(spans, 1 if _runs_alone(problem) else _LENGTH_STEP))
     else:
         too_long = (spans.length_q > problem.max_seqlen_q) | (spans.length_k > problem.max_seqlen_k)
-        spans = spans._replace(broken=spans.broken | too_long)
+        spans = spans._replace(invalid=spans.invalid | too_long)
         everything = torch.arange(problem.sequences, device=problem.q.device)
         alike = [Batch(everything, problem.max_seqlen_q, problem.max_seqlen_k)]
     return spans, [piece for batch in alike if batch.seq_q and batch.seq_k for piece in _bounded(batch, problem)]
 
 
 def has_work(spans: Spans) -> Tensor:
-    return (spans.length_q > 0) & (spans.length_k > 0) & ~spans.broken
+    return (spans.length_q > 0) & (spans.length_k > 0) & ~spans.invalid
 
 
 def _runs_alone(problem: Problem) -> bool:
@@ -65,7 +65,7 @@ def _bounded(batch: Batch, problem: Problem) -> Iterator[Batch]:
     if not problem.is_cached:  # a cache is not copied
         fitting = min(fitting, problem.seq_k // batch.seq_k)
     fitting = 1 if _runs_alone(problem) else max(1, fitting)
-    return (batch._replace(sequences=batch.sequences[some]) for some in cut(0, len(batch.sequences), fitting))
+    return (batch._replace(sequences=batch.sequences[some]) for some in slices(0, len(batch.sequences), fitting))
 
 
 class _Slots(NamedTuple):
@@ -93,14 +93,14 @@ def attend_packed(problem: Problem) -> tuple[Tensor, Tensor]:
 
 
 def assemble(problem: Problem, spans: Spans, results: Iterable[BatchResult]) -> tuple[Tensor, Tensor]:
-    """A query that is in none of the results sees no key, or is broken."""
+    """A query that is in none of the results sees no key, or is invalid."""
     out, lse = passes.attend_to_nothing(problem)
     out, lse = _with_spare_row(out), _with_spare_row(lse.mT)
     for queries, dense_out, dense_lse in results:
         queries.scatter(dense_out, out)
         queries.scatter(dense_lse.mT, lse)
-    broken = spans.broken_queries(problem.seq_q)[None]
-    out, lse = (_fill(tensor[:, :-1], broken, math.nan) for tensor in (out, lse))
+    invalid = spans.invalid_queries(problem.seq_q)[None]
+    out, lse = (_fill(tensor[:, :-1], invalid, math.nan) for tensor in (out, lse))
     return problem.new_out().copy_(out), problem.new_lse().copy_(lse.mT)
 
 
@@ -116,13 +116,13 @@ def differentiate_packed(
         for slots, padded, packed in zip((queries, keys, keys, queries), dense_gradients, gradients, strict=True):
             slots.scatter(padded, packed)
     d_q, d_k, d_v, d_sinks = (gradient[:, :-1] for gradient in gradients)
-    broken_q, broken_k = spans.broken_queries(problem.seq_q)[None], spans.broken_keys(problem.seq_k)[None]
+    invalid_q, invalid_k = spans.invalid_queries(problem.seq_q)[None], spans.invalid_keys(problem.seq_k)[None]
     d_q, d_k, d_v = (
-        _fill(gradient.new_empty(gradient.shape).copy_(gradient), broken, math.nan)
-        for gradient, broken in ((d_q, broken_q), (d_k, broken_k), (d_v, broken_k))
+        _fill(gradient.new_empty(gradient.shape).copy_(gradient), invalid, math.nan)
+        for gradient, invalid in ((d_q, invalid_q), (d_k, invalid_k), (d_v, invalid_k))
     )
-    # Every sequence shares the sinks, so a broken one adds nothing to them.
-    return TokenGradients(d_q, d_k, d_v, _fill(d_sinks, broken_q, 0))
+    # Every sequence shares the sinks, so an invalid one adds nothing to them.
+    return TokenGradients(d_q, d_k, d_v, _fill(d_sinks, invalid_q, 0))
 
 
 def padded_queries(problem: Problem, spans: Spans, batch: Batch) -> tuple[Problem, Padding, _Slots]:
@@ -162,7 +162,7 @@ def _fill(tensor: Tensor, tokens: Tensor, value: float) -> Tensor:
 
 
 def attend_cached(problem: Problem) -> tuple[Tensor, Tensor]:
-    """The Problem may be empty: a cache without room still has requests that can be broken."""
+    """The Problem may be empty: a cache without room still has requests that can be invalid."""
     if problem.q.numel() == 0 or problem.sequences == 0:
         return passes.attend_to_nothing(problem)
     if problem.qv is not None:
@@ -192,11 +192,11 @@ def _with_packed_queries(problem: Problem) -> Problem:
 def _spans(problem: Problem) -> Spans:
     """Unlike those of packed keys, the spans of these count from the start of each request."""
     requests = requests_of(problem)
-    broken = ~requests.fits
+    invalid = ~requests.fits
     if problem.page_table is not None:
-        broken |= requests.bad_pages(problem).any(1)
+        invalid |= requests.bad_pages(problem).any(1)
     start_q = requests.start_q if problem.is_packed else _dense_offsets(problem)[:-1]
-    return Spans(start_q, requests.length_q, requests.first_key, requests.end_key - requests.first_key, broken)
+    return Spans(start_q, requests.length_q, requests.first_key, requests.end_key - requests.first_key, invalid)
 
 
 def _dense_offsets(problem: Problem) -> Tensor:

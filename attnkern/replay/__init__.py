@@ -66,7 +66,7 @@ def _count_or_record(
     key: Hashable, function: Callable[..., _Result], arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> _Result:
     calls = _calls_so_far.get(key, 0)
-    # What spoilt a recording may have passed, so it is tried again after twice as many calls.
+    # What made a recording invalid may have passed, so it is tried again after twice as many calls.
     waits, rest = divmod(calls, CALLS_BEFORE_RECORDING)
     if waits.bit_count() == 1 and not rest:
         result, replay = record(function, arguments, keywords)

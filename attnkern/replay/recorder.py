@@ -22,7 +22,7 @@ from attnkern._torch import allocator_for, without_function_mode
 
 class Script:
     def __init__(self, given: Sequence[Any]) -> None:
-        self.is_spoilt = False
+        self.is_invalid = False
         self._constants: dict[str, Any] = {"with_fields": _with_fields}
         # By id. Each value is kept too, so that its id is not used again.
         self._variables: dict[int, tuple[str, Any]] = {}
@@ -51,7 +51,7 @@ class Script:
 
     def finish(self, result: Any) -> Callable[..., Any] | None:
         source = "\n".join((*self._lines, f"    return {self._text(result)}"))
-        if self.is_spoilt:
+        if self.is_invalid:
             return None
         exec(compile(source, "<attnkern replay>", "exec"), self._constants)
         return self._constants.pop("replay")
@@ -76,7 +76,7 @@ class Script:
         if dataclasses.is_dataclass(value):
             fields = ", ".join(f"{name!r}: {self._text(field)}" for name, field in vars(value).items())
             return f"with_fields({self._constant(type(value))}, {{{fields}}})"
-        self.is_spoilt = True
+        self.is_invalid = True
         return "None"
 
     def _constant(self, value: Any) -> str:
@@ -125,7 +125,7 @@ class _Recorder(TorchFunctionMode):
         # If this is an op, what happens inside it is no step of the recording.
         with _recording_with(None):
             result = function(*arguments, **keywords)
-        if self.script.is_spoilt:
+        if self.script.is_invalid:
             # A script keeps its tensors alive, and the `torch` variant makes one for each tile of scores.
             return result
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
@@ -135,7 +135,7 @@ class _Recorder(TorchFunctionMode):
         elif name in _STEPS:
             self.script.add(function, arguments, keywords, result)
         elif name not in _QUESTIONS:
-            self.script.is_spoilt = True
+            self.script.is_invalid = True
         return result
 
 
@@ -178,7 +178,7 @@ def looked_up(find: Callable[..., _Found | None], *constants: Any) -> _Found | N
     if (recorder := _current.recorder) is None:
         return find(*constants)
     if (found := find(*constants)) is None:
-        recorder.script.is_spoilt = True
+        recorder.script.is_invalid = True
     else:
         recorder.script.add_lookup(find, constants, found)
     return found

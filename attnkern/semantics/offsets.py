@@ -19,25 +19,25 @@ class Spans(NamedTuple):
     length_q: Tensor
     start_k: Tensor
     length_k: Tensor
-    broken: Tensor  # whether any of the sequence's four offsets was repaired
+    invalid: Tensor  # whether any of the sequence's four offsets was repaired
 
-    def broken_queries(self, seq_q: int) -> Tensor:
-        """`[seq_q]`: whether each belongs to a broken sequence."""
-        return self._broken_tokens(seq_q, self.start_q, self.length_q)
+    def invalid_queries(self, seq_q: int) -> Tensor:
+        """`[seq_q]`: whether each belongs to an invalid sequence."""
+        return self._invalid_tokens(seq_q, self.start_q, self.length_q)
 
-    def broken_keys(self, seq_k: int) -> Tensor:
-        return self._broken_tokens(seq_k, self.start_k, self.length_k)
+    def invalid_keys(self, seq_k: int) -> Tensor:
+        return self._invalid_tokens(seq_k, self.start_k, self.length_k)
 
-    def _broken_tokens(self, tokens: int, starts: Tensor, lengths: Tensor) -> Tensor:
+    def _invalid_tokens(self, tokens: int, starts: Tensor, lengths: Tensor) -> Tensor:
         sequence, inside = locate(torch.arange(tokens, device=starts.device), starts, starts + lengths)
-        return inside & self.broken[sequence]
+        return inside & self.invalid[sequence]
 
 
 def spans_of(problem: Problem) -> Spans:
     assert problem.cu_seqlens_q is not None and problem.cu_seqlens_k is not None
-    start_q, length_q, broken_q = repaired(problem.cu_seqlens_q, problem.seq_q)
-    start_k, length_k, broken_k = repaired(problem.cu_seqlens_k, problem.seq_k)
-    return Spans(start_q, length_q, start_k, length_k, broken_q | broken_k)
+    start_q, length_q, invalid_q = repaired(problem.cu_seqlens_q, problem.seq_q)
+    start_k, length_k, invalid_k = repaired(problem.cu_seqlens_k, problem.seq_k)
+    return Spans(start_q, length_q, start_k, length_k, invalid_q | invalid_k)
 
 
 def locate(tokens: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,7 +61,7 @@ class Requests(NamedTuple):
     new: Tensor  # how many of its last keys this call writes
     first_key: Tensor  # the first that any of its queries sees
     end_key: Tensor
-    fits: Tensor  # whether its offsets and padding are sound, and its length with the new keys lies within the cache
+    fits: Tensor  # whether its offsets and padding are valid, and its length with the new keys lies within the cache
 
     def bad_pages(self, problem: Problem) -> Tensor:
         """`[requests, max_pages]`: the entries that a query needs and that name no page. The rest may be anything."""

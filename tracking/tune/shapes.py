@@ -85,7 +85,7 @@ LATENT = Shapes(
     ),
     ("b3-h16-kv1-s4-k2500-causal-page16-fp16",),
 )
-# Each has about half or three quarters as many KV heads in its batch as a card has multiprocessors.
+# Each has about half or three quarters as many KV heads in its batch as a card has SMs.
 UNCUT = Shapes(
     (
         "b8-h32-kv8-k1088-decode",

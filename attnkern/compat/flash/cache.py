@@ -121,7 +121,7 @@ def _attend(
 def _append(
     cache: Cache, k: Tensor, v: Tensor, offsets: Tensor | None, dtype: torch.dtype, options: dict[str, Any]
 ) -> Tensor:
-    """Writes tokens that are not cut like the queries, by a call without query heads.
+    """Writes tokens that are not divided like the queries, by a call without query heads.
 
     Returns the new lengths. That of a request which could not be written is still bad, so that it gives NaN.
     """
@@ -132,8 +132,8 @@ def _append(
     kvcache_attention(no_queries, cache.k, cache.v, cache.lengths, window=(0, 0), **writing)
     if offsets is None:
         return torch.where(cache.lengths < 0, -1, cache.lengths + k.shape[1])
-    _, counts, is_broken = repaired(offsets, k.shape[0])
-    return torch.where(is_broken | (cache.lengths < 0), -1, cache.lengths + counts)
+    _, counts, is_invalid = repaired(offsets, k.shape[0])
+    return torch.where(is_invalid | (cache.lengths < 0), -1, cache.lengths + counts)
 
 
 def _requests(name: str, offsets_name: str, tokens: Tensor, offsets: Tensor | None, q: Tensor) -> int:

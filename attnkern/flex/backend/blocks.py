@@ -129,7 +129,7 @@ class Documents(NamedTuple):
     ranges: Ranges
     sequence: Tensor  # [seq_q]: that of each query, or the nearest if it is outside them all
     shift: Tensor  # [seq_q]: query `i` sits at `i + shift[i]` among the packed keys
-    broken: Tensor  # [seq_q]: whether the query is in a broken sequence
+    invalid: Tensor  # [seq_q]: whether the query is in an invalid sequence
 
     @classmethod
     def of(cls, problem: Problem) -> "Documents":
@@ -144,7 +144,7 @@ class Documents(NamedTuple):
         # A query outside every sequence gets an empty range, at the end that keeps the ranges in order.
         nowhere = torch.where(queries < spans.start_q[0], first_key, end_key)
         start, stop = (torch.where(inside, end, nowhere).int() for end in (start, stop))
-        return cls(spans, Ranges(start, stop, problem.seq_k), sequence, shift.int(), inside & spans.broken[sequence])
+        return cls(spans, Ranges(start, stop, problem.seq_k), sequence, shift.int(), inside & spans.invalid[sequence])
 
     def diagonals(self) -> tuple[Tensor, Tensor]:
         """The lowest and the highest that each query sees."""

@@ -13,9 +13,9 @@ from attnkern import _torch
 from attnkern.mods.ir.builder import Builder, Value
 from attnkern.mods.ir.derivative import load_gradients, with_slope
 from attnkern.mods.ir.program import FOREIGN, Program
-from attnkern.mods.ir.tape import Argument, Recorder, Untraceable, name_of
+from attnkern.mods.ir.tape import Argument, Tracer, Untraceable, name_of
 from attnkern.mods.ir.traced import TracedMods
-from attnkern.mods.lower import Lowering, Recording
+from attnkern.mods.lower import Lowering, Trace
 from attnkern.mods.lower.promotion import Scalar, builder_of, computed, result_type
 from attnkern.mods.trace import placed
 from attnkern.mods.trace.modes import InsideMod
@@ -45,15 +45,15 @@ def unfusable(mods: TracedMods, needs_gradient: bool) -> Iterator[str]:
 
 
 def _traced(mod: Callable[..., Tensor], q: Tensor, tensors: list[Tensor], first_input: int) -> Program:
-    def program_of(recorder: Recorder, result: Argument) -> Program:
-        tape = tuple(recorder.tape)
-        return _lowered(Recording(tape, result, recorder.signatures(), torch.float32, torch.get_default_dtype()))
+    def program_of(tracer: Tracer, result: Argument) -> Program:
+        tape = tuple(tracer.tape)
+        return _lowered(Trace(tape, result, tracer.tensor_types(), torch.float32, torch.get_default_dtype()))
 
-    recorder = Recorder(q, tensors, lambda recorder, position: program_of(recorder, position).steps[-1].dtype)
-    inputs = recorder.new_inputs()
+    tracer = Tracer(q, tensors, lambda tracer, position: program_of(tracer, position).steps[-1].dtype)
+    inputs = tracer.new_inputs()
     try:
         with InsideMod(inputs[1]):
-            return program_of(recorder, recorder.encode(mod(*inputs[first_input:5])))
+            return program_of(tracer, tracer.encode(mod(*inputs[first_input:5])))
     except Untraceable:
         raise
     except Exception as error:
@@ -61,9 +61,9 @@ def _traced(mod: Callable[..., Tensor], q: Tensor, tensors: list[Tensor], first_
 
 
 @functools.lru_cache(maxsize=256)
-def _lowered(recording: Recording) -> Program:
-    lowering = _WithCalls(recording)
-    result = lowering.element(lowering.decoded(recording.result))
+def _lowered(recorded: Trace) -> Program:
+    lowering = _WithCalls(recorded)
+    result = lowering.element(lowering.decoded(recorded.result))
     return lowering.builder.program(computed(lowering.builder, result, result_type(result)).to(result_type(result)))
 
 

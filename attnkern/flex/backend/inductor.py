@@ -173,9 +173,9 @@ def _mark_lengths_dynamic(operands: Operands) -> None:
     _mark_lists_dynamic(operands.blocks)
     for tensor in (*_vectors(operands.mask), *_vectors(operands.score)):
         maybe_mark_dynamic(tensor, 0)
-    if operands.levels is not None:
-        maybe_mark_dynamic(operands.levels.values, (0, 2))
-        maybe_mark_dynamic(operands.levels.is_visited, 0)
+    if operands.shifts is not None:
+        maybe_mark_dynamic(operands.shifts.values, (0, 2))
+        maybe_mark_dynamic(operands.shifts.is_visited, 0)
     slopes = operands.scoring.slopes
     if slopes is not None and slopes.ndim > 1:
         maybe_mark_dynamic(slopes, 0 if slopes.ndim == 2 else 2)
@@ -226,7 +226,7 @@ def _kind(operands: Operands, options: KernelOptions) -> Hashable:
         (batch == 1, seq_q == 1, k.shape[2] == 1, q.is_cuda and seq_q < BLOCK),
         (k.stride(1) < k.stride(2), v.stride(1) < v.stride(2)),
         (scoring.scale is None, scoring.softcap is None, operands.sinks is None, operands.return_lse),
-        (operands.levels is None,),
+        (operands.shifts is None,),
         (operands.lowest.ndim, None if scoring.slopes is None else scoring.slopes.ndim),
         (_kind_of_mod(operands.mask), _kind_of_mod(operands.score), operands.blocks.partial_counts.shape[0] == 1),
         tuple(options.items()),

@@ -146,9 +146,9 @@ def mask_mod(lowest: Tensor, highest: Tensor, mask: Mod | None) -> MaskMod:
     return both
 
 
-def score_mod(built_in: ScoreMod, mod: Mod | None, levels: Tensor | None) -> ScoreMod:
-    """`levels` are subtracted last, one from each row."""
-    if mod is None and levels is None:
+def score_mod(built_in: ScoreMod, mod: Mod | None, shifts: Tensor | None) -> ScoreMod:
+    """`shifts` are subtracted last, one from each row."""
+    if mod is None and shifts is None:
         return built_in
 
     def all_steps(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
@@ -160,7 +160,7 @@ def score_mod(built_in: ScoreMod, mod: Mod | None, levels: Tensor | None) -> Sco
             logit = torch.where(score > math.inf, score, logit)
         # This also keeps a product from being fused with the subtraction, which must see the rounded logit.
         logit = torch.maximum(logit, logit * 0.25 - _COMPRESSION)
-        return logit if levels is None else logit - levels[b, h, q_idx]
+        return logit if shifts is None else logit - shifts[b, h, q_idx]
 
     return all_steps
 

@@ -22,7 +22,7 @@ class Sparsity(NamedTuple):
     settled: TracedMods | None  # the mods as they came, if their grid alone gives the kinds of our blocks
 
 
-class Levels(NamedTuple):
+class RowShifts(NamedTuple):
     values: Tensor  # [batch, heads, seq_q], subtracted from each row's logits
     is_visited: Tensor  # for each block of queries. The results of the others mean nothing
 
@@ -42,7 +42,7 @@ class Operands(NamedTuple):
     mask: Mod | None  # right for every pair by itself. `blocks` do not follow it yet
     score: Mod | None
     sparsity: Sparsity | None
-    levels: Levels | None = None
+    shifts: RowShifts | None = None
 
     @classmethod
     def of(cls, problem: Problem, documents: Documents | None = None) -> "Operands":
@@ -105,7 +105,7 @@ class BackwardOperands(NamedTuple):
         )
 
 
-# The output, the lse if it was asked for, and with Levels the lse of the keys' levelled logits.
+# The output, the lse if it was asked for, and with RowShifts the lse of the keys' shifted logits.
 FlexResult = tuple[Tensor, Tensor | None, Tensor | None]
 # What a variant supplies: the two passes, eager or compiled.
 Attend = Callable[[Operands], FlexResult]

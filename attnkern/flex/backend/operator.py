@@ -51,21 +51,21 @@ def attend(operands: Operands, kernel_options: dict[str, Any]) -> FlexResult:
     check(q.shape[0] == k.shape[0])
     needs_lse = operands.return_lse or sinks is not None
     mask_mod = mods.mask_mod(operands.lowest, operands.highest, operands.mask)
-    blocks, levels = operands.blocks, None
-    if operands.levels is not None:
-        levels, is_visited = operands.levels
+    blocks, shifts = operands.blocks, None
+    if operands.shifts is not None:
+        shifts, is_visited = operands.shifts
         blocks = BlockLists(blocks[0] * is_visited, blocks[1], blocks[2] * is_visited, blocks[3])
     out, lse_base_2, _ = flex_attention(
         q,
         k,
         v,
-        mods.score_mod(built_in_mod(operands.scoring), operands.score, levels),
+        mods.score_mod(built_in_mod(operands.scoring), operands.score, shifts),
         block_mask(q, k, mask_mod, blocks).as_tuple(),
         kernel_scale(operands.scoring, operands.dim),
         {**REQUIRED_OPTIONS, "OUTPUT_LOGSUMEXP": needs_lse, **kernel_options},
     )
     lse = of_keys = lse_base_2 * LN2 if needs_lse else None
-    if lse is not None and (operands.score is not None or levels is not None):
+    if lse is not None and (operands.score is not None or shifts is not None):
         lse = mods.uncompressed(lse)
     if sinks is not None:
         assert lse is not None
@@ -73,7 +73,7 @@ def attend(operands: Operands, kernel_options: dict[str, Any]) -> FlexResult:
     if operands.dim_v != v.shape[3]:
         out = out[..., : operands.dim_v]
     lse = lse.contiguous() if operands.return_lse and lse is not None else None
-    return out.transpose(1, 2).contiguous(), lse, None if levels is None else of_keys
+    return out.transpose(1, 2).contiguous(), lse, None if shifts is None else of_keys
 
 
 def block_mask(
@@ -157,7 +157,7 @@ def _call_operator(
     masking: Sequence[Any],
     scoring: Sequence[Tensor | None],
     score_lists: Sequence[Any] | None,
-    levels: Tensor,
+    shifts: Tensor,
     scale: float,
     kernel_options: dict[str, Any],
 ) -> tuple[Tensor, ...]:
@@ -165,7 +165,7 @@ def _call_operator(
     score = _as_mod(score_lists)
     learned = mods.learned_views(score)
     mask_tensors, bind_mask = _lifted([*masking[:2], _as_mod(masking[2])])
-    score_tensors, bind_score = _lifted([Scoring(*scoring), score, levels])
+    score_tensors, bind_score = _lifted([Scoring(*scoring), score, shifts])
     positions = [next(at for at, tensor in enumerate(score_tensors) if tensor is view) for view in learned]
     # A mod can use a size that varies only if it is handed that too.
     score_arguments = (*score_tensors, *(view.shape[0] for view in learned if isinstance(view.shape[0], torch.SymInt)))
@@ -174,8 +174,8 @@ def _call_operator(
         return mods.mask_mod(*bind_mask(arguments[4:]))(*arguments[:4])
 
     def modify(*arguments: Tensor) -> Tensor:
-        built_in, mod, its_levels = bind_score(arguments[5:])
-        return mods.score_mod(built_in_mod(built_in), mod, its_levels)(*arguments[:5])
+        built_in, mod, its_shifts = bind_score(arguments[5:])
+        return mods.score_mod(built_in_mod(built_in), mod, its_shifts)(*arguments[:5])
 
     def gradients(*arguments: Tensor) -> list[Tensor | None]:
         """One for each argument of `modify`."""

@@ -15,8 +15,8 @@ from attnkern.flex.backend.operands import (
     BackwardOperands,
     Differentiate,
     FlexResult,
-    Levels,
     Operands,
+    RowShifts,
     per_row,
 )
 from attnkern.flex.backend.operator import isolated
@@ -50,8 +50,8 @@ def _with_stats(attend: Attend, operands: Operands) -> FlexResult:
     batch, heads, seq_q, _ = operands.q.shape
     blocks = table_size(seq_q)
 
-    def run(levels: Tensor, is_visited: Tensor) -> Any:
-        return attend(operands._replace(levels=Levels(per_row(levels), is_visited)))
+    def run(shifts: Tensor, is_visited: Tensor) -> Any:
+        return attend(operands._replace(shifts=RowShifts(per_row(shifts), is_visited)))
 
     zeros = operands.q.new_zeros((batch, heads, seq_q), dtype=torch.float32)
     out, lse, row_max = run(zeros, zeros.new_ones(blocks, dtype=torch.bool))
@@ -111,11 +111,11 @@ def forward_packed(attend: Attend, problem: Problem) -> FlexResult:
     """A masked score is replaced rather than multiplied, so q and k can stay as they are."""
     documents = Documents.of(problem)
     out, lse, stats = attend(Operands.of(problem._replace(v=_finite(problem.v)), documents))
-    spoilt = _sees(documents.ranges, _not_finite(problem.v)).repeat_interleave(problem.group, 0) | documents.broken
-    _spoil(out, spoilt)
+    is_nan = _sees(documents.ranges, _not_finite(problem.v)).repeat_interleave(problem.group, 0) | documents.invalid
+    _fill_nan(out, is_nan)
     if stats is not None:
-        stats[..., 1].masked_fill_(documents.broken, math.nan)
-    return out, None if lse is None else lse.masked_fill_(documents.broken, math.nan), stats
+        stats[..., 1].masked_fill_(documents.invalid, math.nan)
+    return out, None if lse is None else lse.masked_fill_(documents.invalid, math.nan), stats
 
 
 def backward_packed(differentiate: Differentiate, problem: Problem, outcome: Outcome) -> Gradients:
@@ -129,7 +129,7 @@ def backward_packed(differentiate: Differentiate, problem: Problem, outcome: Out
     if problem.mods is not None and problem.mods.wanted:
         # That of a captured tensor is not replaced. A sequence's own NaN still reaches it, through the output.
         problem = problem._replace(v=_finite(problem.v))
-        outcome = outcome._replace(out=outcome.out.masked_fill(documents.broken[:, None, None], 0.0))
+        outcome = outcome._replace(out=outcome.out.masked_fill(documents.invalid[:, None, None], 0.0))
     gradients = differentiate(
         Operands.of(problem._replace(q=_finite(problem.q), k=_finite(problem.k)), documents),
         BackwardOperands.of(
@@ -143,13 +143,13 @@ def backward_packed(differentiate: Differentiate, problem: Problem, outcome: Out
     queries = (_not_finite(problem.q) | _not_finite(outcome.d_out)) & (ranges.start < ranges.stop)
     queries |= ~has_lse[0] | _sees(ranges, _not_finite(problem.k)).repeat_interleave(problem.group, 0)
     keys = _sees(seen_by, queries.unflatten(0, (problem.kv_heads, -1)).any(1))
-    keys |= documents.spans.broken_keys(problem.seq_k)
-    _spoil(gradients.q, queries)
-    _spoil(gradients.k, keys)
-    _spoil(gradients.v, keys)
+    keys |= documents.spans.invalid_keys(problem.seq_k)
+    _fill_nan(gradients.q, queries)
+    _fill_nan(gradients.k, keys)
+    _fill_nan(gradients.v, keys)
     if gradients.sinks is not None:
-        # Every sequence shares the sinks, so a broken one adds nothing to them.
-        gradients.sinks.masked_fill_((queries & ~documents.broken).any(1), math.nan)
+        # Every sequence shares the sinks, so an invalid one adds nothing to them.
+        gradients.sinks.masked_fill_((queries & ~documents.invalid).any(1), math.nan)
     return gradients
 
 
@@ -168,5 +168,5 @@ def _sees(ranges: Ranges, flags: Tensor) -> Tensor:
     return before[:, ranges.stop] > before[:, ranges.start]
 
 
-def _spoil(tensor: Tensor, flags: Tensor) -> None:
+def _fill_nan(tensor: Tensor, flags: Tensor) -> None:
     tensor.masked_fill_(flags.T[..., None], math.nan)

@@ -34,7 +34,7 @@ class Untraceable(Exception):
         self.operation = operation
 
 
-class Signature(NamedTuple):
+class TensorType(NamedTuple):
     """All that a Program knows of a captured tensor."""
 
     dtype: torch.dtype
@@ -46,7 +46,7 @@ class Symbol(Proxy):
     """Stands for a tensor without axes. Its `node` is its position on the tape."""
 
     node: Any
-    tracer: "Recorder"
+    tracer: "Tracer"
     # A NumPy number on the left of an operator then leaves it to this, and does not take it for an array.
     __array_ufunc__ = None
 
@@ -55,8 +55,8 @@ class Symbol(Proxy):
         kwargs = kwargs or {}
         # A method of a real tensor arrives as a function. Its name tells whether it works in place.
         is_method = getattr(Tensor, getattr(function, "__name__", ""), None) is function
-        recorder = _recorder_of((*args, *kwargs.values()))
-        return recorder.create_proxy("", function.__name__ if is_method else function, args, kwargs)
+        tracer = _tracer_of((*args, *kwargs.values()))
+        return tracer.create_proxy("", function.__name__ if is_method else function, args, kwargs)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -93,10 +93,10 @@ for _name in _AUGMENTED:
     setattr(Symbol, _name, _augmented(_name))
 
 
-class Recorder(TracerBase):
+class Tracer(TracerBase):
     """`like` gives the device. `tensors` is the call's list of captured tensors, to which this adds."""
 
-    def __init__(self, like: Tensor, tensors: list[Tensor], dtype_of: Callable[["Recorder", int], torch.dtype]) -> None:
+    def __init__(self, like: Tensor, tensors: list[Tensor], dtype_of: Callable[["Tracer", int], torch.dtype]) -> None:
         self.like, self.tensors, self._dtype_of = like, tensors, dtype_of
         self.tape: list[Entry] = []
         self.symbols: dict[int, torch.SymInt] = {}  # by the slots of the tensors that hold them
@@ -153,9 +153,9 @@ class Recorder(TracerBase):
     def dtype_of(self, symbol: Symbol) -> torch.dtype:
         return self._dtype_of(self, symbol.node)
 
-    def signatures(self) -> tuple[Signature, ...]:
+    def tensor_types(self) -> tuple[TensorType, ...]:
         # A symbolic size is never 1, and asking would add a guard.
-        return tuple(Signature(x.dtype, x.ndim, type(size := x.numel()) is int and size == 1) for x in self.tensors)
+        return tuple(TensorType(x.dtype, x.ndim, type(size := x.numel()) is int and size == 1) for x in self.tensors)
 
     def to_bool(self, obj: Proxy) -> NoReturn:
         raise Untraceable("Python control flow")
@@ -168,12 +168,12 @@ class Recorder(TracerBase):
         return len(self.tensors) - 1
 
 
-def _recorder_of(values: Sequence[Any]) -> Any:
+def _tracer_of(values: Sequence[Any]) -> Any:
     for value in values:
         if isinstance(value, Proxy):
             return value.tracer
-        if isinstance(value, tuple | list) and (recorder := _recorder_of(value)) is not None:
-            return recorder
+        if isinstance(value, tuple | list) and (tracer := _tracer_of(value)) is not None:
+            return tracer
     return None
 
 

@@ -7,27 +7,27 @@ import torch
 
 from attnkern.mods.ir.builder import Builder, Value
 from attnkern.mods.ir.program import INPUTS, Program
-from attnkern.mods.ir.tape import Argument, Entry, Signature, Untraceable, decode, name_of
+from attnkern.mods.ir.tape import Argument, Entry, TensorType, Untraceable, decode, name_of
 from attnkern.mods.lower.operations import DTYPES, OPERATIONS, Table
 from attnkern.mods.lower.promotion import Scalar, computed, result_type
 
 
-class Recording(NamedTuple):
+class Trace(NamedTuple):
     """Everything that decides a Program."""
 
     tape: tuple[Entry, ...]
     result: Argument
-    signatures: tuple[Signature, ...]
+    tensor_types: tuple[TensorType, ...]
     score_dtype: torch.dtype
     default_dtype: torch.dtype  # promotion reads it
 
 
 @functools.lru_cache(maxsize=1024)
-def lowered(recording: Recording, dtype: torch.dtype | None) -> Program | str:
+def lowered(recorded: Trace, dtype: torch.dtype | None) -> Program | str:
     """With its result cast to `dtype`, if that is given. In place of a Program, the name of what has none."""
-    lowering = Lowering(recording)
+    lowering = Lowering(recorded)
     try:
-        result = lowering.element(lowering.decoded(recording.result))
+        result = lowering.element(lowering.decoded(recorded.result))
         value = computed(lowering.builder, result, result_type(result)).to(result_type(result))
     except Untraceable as error:
         return error.operation
@@ -37,13 +37,13 @@ def lowered(recording: Recording, dtype: torch.dtype | None) -> Program | str:
 
 
 class Lowering:
-    def __init__(self, recording: Recording) -> None:
-        self.builder, self._signatures = Builder(), recording.signatures
+    def __init__(self, recorded: Trace) -> None:
+        self.builder, self._signatures = Builder(), recorded.tensor_types
         # An entry that cannot be lowered holds its error, which matters only if the result depends on it.
         self._values: list[Any] = [
-            self.builder.step(name, recording.score_dtype if name == "score" else torch.int32) for name in INPUTS
+            self.builder.step(name, recorded.score_dtype if name == "score" else torch.int32) for name in INPUTS
         ]
-        for entry in recording.tape:
+        for entry in recorded.tape:
             try:
                 self._values.append(self.run(*entry))
             except Untraceable as error:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from attnkern._torch import is_fake, is_traced
 from attnkern.mods.ir.program import Program
-from attnkern.mods.ir.tape import Argument, Recorder, Untraceable, replayed
+from attnkern.mods.ir.tape import Argument, Tracer, Untraceable, replayed
 from attnkern.mods.ir.traced import FULL, PARTIAL, BlockGrid, DirectIndex, Opaque, TracedMods, UserMods
-from attnkern.mods.lower import Recording, lowered
+from attnkern.mods.lower import Trace, lowered
 from attnkern.mods.trace import opaque
 from attnkern.mods.trace.modes import InsideMod
 
@@ -85,8 +85,8 @@ def score_dtype(q: Tensor) -> torch.dtype:
     return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
-def new_recorder(q: Tensor, tensors: list[Tensor]) -> Recorder:
-    return Recorder(q, tensors, _dtype_of)
+def new_tracer(q: Tensor, tensors: list[Tensor]) -> Tracer:
+    return Tracer(q, tensors, _dtype_of)
 
 
 def _trace(name: str, mod: Mod | None, bias: Tensor | None, q: Tensor, tensors: list[Tensor]) -> _Traced:
@@ -120,10 +120,10 @@ def _lower(
     name: str, mod: Mod | None, bias: Tensor | None, q: Tensor, tensors: list[Tensor], anchor: Tensor | None = None
 ) -> Program | str:
     """Without a Program, it names the obstacle and leaves `tensors` as they were."""
-    known, recorder = len(tensors), new_recorder(q, tensors)
+    known, tracer = len(tensors), new_tracer(q, tensors)
     try:
-        result = recorder.encode(_record(name, mod, bias, recorder, anchor))
-        outcome = lowered(_recording(recorder, result), score_dtype(q) if name == "score_mod" else None)
+        result = tracer.encode(_record(name, mod, bias, tracer, anchor))
+        outcome = lowered(_trace_of(tracer, result), score_dtype(q) if name == "score_mod" else None)
     except Exception as error:
         # It may only have minded the proxies. If it fails on tensors too, the caller hears of that.
         outcome = error.operation if isinstance(error, Untraceable) else f"what torch.fx cannot trace ({error})"
@@ -132,15 +132,15 @@ def _lower(
     return outcome
 
 
-def _record(name: str, mod: Mod | None, bias: Tensor | None, recorder: Recorder, anchor: Tensor | None) -> Any:
-    score, b, h, q_idx, kv_idx, row = recorder.new_inputs()
+def _record(name: str, mod: Mod | None, bias: Tensor | None, tracer: Tracer, anchor: Tensor | None) -> Any:
+    score, b, h, q_idx, kv_idx, row = tracer.new_inputs()
     element = None
     if bias is not None:
         place = zip((b, h, row, kv_idx)[4 - bias.ndim :], bias.shape, strict=True)
         key = tuple(0 if size == 1 else index for index, size in place)
-        element = recorder.create_proxy("", "__getitem__", (bias, key), {})
+        element = tracer.create_proxy("", "__getitem__", (bias, key), {})
     if name == "score_mod" and element is not None:
-        score = score + element.to(score_dtype(recorder.like))
+        score = score + element.to(score_dtype(tracer.like))
     if mod is None:
         return score if name == "score_mod" else element
     with InsideMod(b if anchor is None else anchor):
@@ -148,13 +148,13 @@ def _record(name: str, mod: Mod | None, bias: Tensor | None, recorder: Recorder,
     return result if name == "score_mod" or element is None else element & result
 
 
-def _recording(recorder: Recorder, result: Argument) -> Recording:
-    dtypes = score_dtype(recorder.like), torch.get_default_dtype()
-    return Recording(tuple(recorder.tape), result, recorder.signatures(), *dtypes)
+def _trace_of(tracer: Tracer, result: Argument) -> Trace:
+    dtypes = score_dtype(tracer.like), torch.get_default_dtype()
+    return Trace(tuple(tracer.tape), result, tracer.tensor_types(), *dtypes)
 
 
-def _dtype_of(recorder: Recorder, position: int) -> torch.dtype:
-    outcome = lowered(_recording(recorder, position), None)
+def _dtype_of(tracer: Tracer, position: int) -> torch.dtype:
+    outcome = lowered(_trace_of(tracer, position), None)
     if isinstance(outcome, str):
         raise Untraceable(outcome)
     return outcome.steps[outcome.results[0]].dtype
@@ -162,19 +162,19 @@ def _dtype_of(recorder: Recorder, position: int) -> torch.dtype:
 
 def _frozen(name: str, mod: Mod, q: Tensor) -> Mod:
     """A backward pass must get the mod as it is now, and a closure may change before then."""
-    recorder = new_recorder(q, [])
+    tracer = new_tracer(q, [])
     try:
-        return replay_of(name, recorder, _record(name, mod, None, recorder, anchor=q))
+        return replay_of(name, tracer, _record(name, mod, None, tracer, anchor=q))
     except Exception:
         return mod
 
 
-def replay_of(name: str, recorder: Recorder, result: Any, *, keeps_symbols: bool = False) -> Mod:
+def replay_of(name: str, tracer: Tracer, result: Any, *, keeps_symbols: bool = False) -> Mod:
     """Without `keeps_symbols` it holds each symbolic integer as a tensor."""
-    encoded = recorder.encode(result)
-    symbols = recorder.symbols if keeps_symbols else {}
-    captured = tuple(symbols.get(slot, tensor) for slot, tensor in enumerate(recorder.tensors))
-    return replayed(tuple(recorder.tape), encoded, captured, first=int(name == "mask_mod"))
+    encoded = tracer.encode(result)
+    symbols = tracer.symbols if keeps_symbols else {}
+    captured = tuple(symbols.get(slot, tensor) for slot, tensor in enumerate(tracer.tensors))
+    return replayed(tuple(tracer.tape), encoded, captured, first=int(name == "mask_mod"))
 
 
 def _one_pair(name: str, q: Tensor) -> list[Tensor]:

@@ -6,8 +6,8 @@ import triton.language as tl
 from attnkern.mods.ir import traced
 from attnkern.triton.block_sparse.device import CLAIMED, entry_of, has_lists, row_start
 from attnkern.triton.common.mask import Band, seen_blocks, sees, transposed
-from attnkern.triton.common.mods import ALL_CLAUSES, Mods, tile_pairs
-from attnkern.triton.common.primitives import reveal
+from attnkern.triton.common.mods import ALL_CLAUSES, KernelMods, tile_pairs
+from attnkern.triton.common.primitives import decode_int
 from attnkern.triton.common.sequences import Sequence
 from attnkern.triton.scheduler.device import Schedule, first_key, in_cache, tile_count, tile_in_pairs
 from attnkern.triton.scheduler.host import SIZE_PARAMETERS
@@ -18,7 +18,7 @@ _SCAN_TILES, _SCAN_BLOCKS = tl.constexpr(16), tl.constexpr(128)
 
 @triton.jit(do_not_specialize=(*SIZE_PARAMETERS, "call"))
 def list_blocks(
-    mods: Mods,
+    mods: KernelMods,
     call: tl.tensor,  # Unless it is 0, the lists are kept if this call has found nothing changed
     heads: tl.tensor,
     all_heads: tl.tensor,
@@ -27,7 +27,7 @@ def list_blocks(
     sorted_heads: tl.tensor,
     seq_q: tl.tensor,
     seq_k: tl.tensor,
-    directory: "tl.tensor | None",
+    metadata: "tl.tensor | None",
     group: tl.tensor,
     left: "tl.tensor | None",
     right: tl.tensor,
@@ -37,13 +37,13 @@ def list_blocks(
     KIND: tl.constexpr,  # reads a BlockMask's grid; None if there is none
     GRID_STEPS: tl.constexpr,  # its block size, down and across
     SAMPLES: tl.constexpr,  # enough such steps to cross a block of the lists
-    HAS_TURNS: tl.constexpr,
-    COUNTS_TURNS: tl.constexpr,  # The second launch, which sums what the first has marked
+    HAS_ORDER: tl.constexpr,
+    COUNTS_ORDER: tl.constexpr,  # The second launch, which sums what the first has marked
 ) -> None:
     if (call != 0) & (tl.load(mods.lists.base) != call):
         return
     tl.store(mods.lists.base + CLAIMED, 0)
-    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata)
     for number in range(tl.program_id(0), tile_count(schedule), tl.num_programs(0)):
         tile = tile_in_pairs(schedule, tl.cast(number, tl.int32), DOWN)
         if mods.is_cached:
@@ -53,23 +53,23 @@ def list_blocks(
         if mods.keys_down:
             first_head, end_head, row = first_head * group, end_head * group, first_key(tile, DOWN)
         # The first sequence, or the first head, stands for all that share its lists.
-        is_own = (sequence.number == 0) | (reveal(mods.lists.sequence_stride) > 0)
-        end_head = tl.where(reveal(mods.lists.head_stride) > 0, end_head, 1)
+        is_own = (sequence.number == 0) | (decode_int(mods.lists.sequence_stride) > 0)
+        end_head = tl.where(decode_int(mods.lists.head_stride) > 0, end_head, 1)
         for head in range(first_head, tl.where(is_own, end_head, 0)):
             if mods.keys_down:
                 band = transposed(Band(sequence.queries.length, sequence.keys.length, left, right))
             else:
                 band = Band(sequence.queries.length, sequence.keys.length, left, right)
             if has_lists(mods, band, ACROSS):
-                if not COUNTS_TURNS:
-                    _list_tile(mods, sequence, head, band, row, DOWN, ACROSS, KIND, GRID_STEPS, SAMPLES, HAS_TURNS)
+                if not COUNTS_ORDER:
+                    _list_tile(mods, sequence, head, band, row, DOWN, ACROSS, KIND, GRID_STEPS, SAMPLES, HAS_ORDER)
                 elif row == 0:
-                    _count_turns(mods, sequence, head, band, DOWN, ACROSS)
+                    _count_order(mods, sequence, head, band, DOWN, ACROSS)
 
 
 @triton.jit
 def _list_tile(
-    mods: Mods,
+    mods: KernelMods,
     sequence: Sequence,
     head: tl.tensor,
     band: Band,
@@ -79,7 +79,7 @@ def _list_tile(
     KIND: tl.constexpr,
     GRID_STEPS: tl.constexpr,
     SAMPLES: tl.constexpr,
-    HAS_TURNS: tl.constexpr,
+    HAS_ORDER: tl.constexpr,
 ) -> None:
     own = mods.lists.base + row_start(mods, sequence, head, row, DOWN)
     first, end = seen_blocks(band, row, DOWN, ACROSS)
@@ -97,8 +97,8 @@ def _list_tile(
             is_seen, clauses = _classify(mods, sequence, head, band, row, column, DOWN, ACROSS)
         tl.store(own + 1 + count, entry_of(block, clauses), is_seen != 0)
         count += is_seen
-        if HAS_TURNS:
-            tl.store(own + 1 + reveal(mods.lists.capacity) + block, is_seen)
+        if HAS_ORDER:
+            tl.store(own + 1 + decode_int(mods.lists.capacity) + block, is_seen)
     if not mods.keys_down:
         # A forward kernel takes at least one block. All of this one is hidden, by the mask or by the band.
         tl.store(own + 1, entry_of(0, ALL_CLAUSES), count == 0)
@@ -108,7 +108,7 @@ def _list_tile(
 
 @triton.jit
 def _classify(
-    mods: Mods,
+    mods: KernelMods,
     sequence: Sequence,
     head: tl.tensor,
     band: Band,
@@ -137,11 +137,11 @@ def _any(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _count_turns(
-    mods: Mods, sequence: Sequence, head: tl.tensor, band: Band, DOWN: tl.constexpr, ACROSS: tl.constexpr
+def _count_order(
+    mods: KernelMods, sequence: Sequence, head: tl.tensor, band: Band, DOWN: tl.constexpr, ACROSS: tl.constexpr
 ) -> None:
     """Replaces each tile's mark for a block by the sum of the marks of the tiles before it."""
-    marks = mods.lists.base + 1 + reveal(mods.lists.capacity)
+    marks = mods.lists.base + 1 + decode_int(mods.lists.capacity)
     for first_block in range(0, tl.cdiv(band.seq_k, ACROSS), _SCAN_BLOCKS):
         blocks = first_block + tl.arange(0, _SCAN_BLOCKS)[None, :]
         before = tl.zeros([1, _SCAN_BLOCKS], tl.int32)

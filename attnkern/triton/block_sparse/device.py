@@ -1,6 +1,6 @@
 """Reads the lists of the blocks that a mask leaves to each tile.
 
-A tile has one row of an int32 array: a count, that many entries in rising order, and perhaps the turn of each block.
+A tile has one row of an int32 array: a count, that many entries in rising order, and perhaps each block's write order.
 An entry is the number of a block, above a bit for each clause of the mask that hides a part of it. A sequence that is
 longer than its rows allow for has no lists, and applies every clause to every block of its band.
 """
@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from attnkern.triton.common.mask import Band, seen_blocks
-from attnkern.triton.common.mods import ALL_CLAUSES, MOST_CLAUSES, Mods
-from attnkern.triton.common.primitives import reveal
+from attnkern.triton.common.mods import ALL_CLAUSES, MOST_CLAUSES, KernelMods
+from attnkern.triton.common.primitives import decode_int
 from attnkern.triton.common.sequences import Sequence
 
 # The array starts with the number of the last call that found the mask's tensors changed. Next is the count of a queue
@@ -23,7 +23,7 @@ _UNLISTED = tl.constexpr(1 << 30)
 
 
 class Lists(NamedTuple):
-    """The numbers are disguised."""
+    """The numbers are encoded."""
 
     base: tl.tensor
     capacity: tl.tensor  # entries in a row
@@ -35,19 +35,19 @@ class Lists(NamedTuple):
 
 @triton.jit
 def listed_blocks(
-    mods: "Mods | None",
+    mods: "KernelMods | None",
     sequence: Sequence,
     head: tl.tensor,
     band: Band,
     row: tl.tensor,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     AT_LEAST: tl.constexpr = 0,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Like `seen_blocks`, but the range is one of indices for `block_at`. `row` is a multiple of ROWS."""
-    first, end = seen_blocks(band, row, ROWS, KEYS, AT_LEAST)
+    """Like `seen_blocks`, but the range is one of indices for `block_at`. `row` is a multiple of BLOCK_M."""
+    first, end = seen_blocks(band, row, BLOCK_M, BLOCK_N, AT_LEAST)
     if mods is not None and mods.has_mask:
-        is_listed, start = has_lists(mods, band, KEYS), row_start(mods, sequence, head, row, ROWS)
+        is_listed, start = has_lists(mods, band, BLOCK_N), row_start(mods, sequence, head, row, BLOCK_M)
         count = tl.load(mods.lists.base + start, is_listed, other=end - first)
         first = tl.where(is_listed, start + 1, first - _UNLISTED)
         end = first + count
@@ -55,7 +55,7 @@ def listed_blocks(
 
 
 @triton.jit
-def block_at(mods: "Mods | None", index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def block_at(mods: "KernelMods | None", index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The number of a block, and the clauses of the mask that it needs."""
     block, clauses = index, 0
     if mods is not None and mods.has_mask:
@@ -65,28 +65,30 @@ def block_at(mods: "Mods | None", index: tl.tensor) -> tuple[tl.tensor, tl.tenso
 
 
 @triton.jit
-def in_steps(mods: "Mods | None", blocks: tl.tuple, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def in_steps(
+    mods: "KernelMods | None", blocks: tl.tuple, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A range of `listed_blocks` for `key_at`. Without a mask it counts in keys, which spares the loop registers."""
-    step = 1 if mods is not None and mods.has_mask else KEYS
+    step = 1 if mods is not None and mods.has_mask else BLOCK_N
     return blocks[0] * step, blocks[1] * step, step
 
 
 @triton.jit
-def key_at(mods: "Mods | None", place: tl.tensor, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def key_at(mods: "KernelMods | None", place: tl.tensor, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Like `block_at`, but gives the first key of the block."""
     key, clauses = block_at(mods, tl.cast(place, tl.int32))
     if mods is not None and mods.has_mask:
-        key *= KEYS
+        key *= BLOCK_N
     return key, clauses
 
 
 @triton.jit
-def turn_of(mods: "Mods | None", first: tl.tensor, block: tl.tensor, in_band: tl.tensor) -> tl.tensor:
+def write_order(mods: "KernelMods | None", first: tl.tensor, block: tl.tensor, in_band: tl.tensor) -> tl.tensor:
     """How many earlier tiles list this block. `first` starts the range of this one; `in_band` is for no mask."""
-    turn = in_band
+    order = in_band
     if mods is not None and mods.has_mask:
-        turn = tl.load(mods.lists.base + (first + reveal(mods.lists.capacity) + block), first >= 0, other=in_band)
-    return turn
+        order = tl.load(mods.lists.base + (first + decode_int(mods.lists.capacity) + block), first >= 0, other=in_band)
+    return order
 
 
 @triton.jit
@@ -95,13 +97,15 @@ def entry_of(block: tl.tensor, clauses: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def has_lists(mods: Mods, band: Band, KEYS: tl.constexpr) -> tl.tensor:
-    return (band.seq_k > 0) & (band.seq_k <= reveal(mods.lists.capacity) * KEYS)
+def has_lists(mods: KernelMods, band: Band, BLOCK_N: tl.constexpr) -> tl.tensor:
+    return (band.seq_k > 0) & (band.seq_k <= decode_int(mods.lists.capacity) * BLOCK_N)
 
 
 @triton.jit
-def row_start(mods: Mods, sequence: Sequence, head: tl.tensor, row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+def row_start(
+    mods: KernelMods, sequence: Sequence, head: tl.tensor, row: tl.tensor, BLOCK_M: tl.constexpr
+) -> tl.tensor:
     """Packed sequences have a stride of 1, which makes room for the short tile that each may end with."""
     start = sequence.keys.start if mods.keys_down else sequence.queries.start
-    tile = sequence.number * reveal(mods.lists.sequence_stride) + start // ROWS + row // ROWS
-    return FIRST_ROW + (head * reveal(mods.lists.head_stride) + tile) * reveal(mods.lists.width)
+    tile = sequence.number * decode_int(mods.lists.sequence_stride) + start // BLOCK_M + row // BLOCK_M
+    return FIRST_ROW + (head * decode_int(mods.lists.head_stride) + tile) * decode_int(mods.lists.width)

@@ -1,4 +1,4 @@
-"""Gives a kernel its `Mods`, with the block lists of the mask and the launches that bring those up to date."""
+"""Gives a kernel its `KernelMods`, with the block lists of the mask and the launches that bring those up to date."""
 
 import functools
 import math
@@ -17,24 +17,24 @@ from attnkern.triton.block_sparse.build import list_blocks
 from attnkern.triton.block_sparse.device import FIRST_ROW, Lists
 from attnkern.triton.block_sparse.reuse import watch
 from attnkern.triton.codegen.functions import Lowered, index_function, lower
-from attnkern.triton.common.mods import Mods
-from attnkern.triton.common.primitives import disguise
+from attnkern.triton.common.mods import KernelMods
+from attnkern.triton.common.primitives import encode_int
 from attnkern.triton.runtime.arguments import leaves_short_requests
 from attnkern.triton.runtime.launch import Card, Launch
 from attnkern.triton.runtime.tensors import block_width
-from attnkern.triton.scheduler.host import SIZE_PARAMETERS, Deal
+from attnkern.triton.scheduler.host import SIZE_PARAMETERS, TileSchedule
 
 # Beyond this, comparing the tensors with a snapshot costs about as much as building the lists.
 MAX_WATCHED_BYTES = 8 << 20
-# Larger lists are not built, and every block is then masked. Their indices must fit 32 bits when disguised.
+# Larger lists are not built, and every block is then masked. Their indices must fit 32 bits when encoded.
 MAX_LIST_SIZE = 1 << 28
 _RESIDENT = 8
 _PAIRS_OF_A_WARP = 1024
 
 
 class Listed(NamedTuple):
-    mods: Mods | None
-    launches: tuple[Launch, ...]  # They follow the deal's preparation
+    mods: KernelMods | None
+    launches: tuple[Launch, ...]  # They follow the schedule's preparation
 
 
 class Shape(NamedTuple):
@@ -51,11 +51,18 @@ _WITHOUT_MODS = Listed(None, ())
 
 
 def listed_mods(
-    problem: Problem, card: Card, deal: Deal, rows: int, keys: int, *, of_keys: bool = False, turns: bool = False
+    problem: Problem,
+    card: Card,
+    schedule: TileSchedule,
+    rows: int,
+    keys: int,
+    *,
+    of_keys: bool = False,
+    ordered: bool = False,
 ) -> Listed:
-    """For a kernel with blocks of `rows` queries and `keys` keys, whose tiles are those of `deal`.
+    """For a kernel with blocks of `rows` queries and `keys` keys, whose tiles are those of `schedule`.
 
-    With `turns`, lists of key tiles also serve `turn_of`.
+    With `ordered`, lists of key tiles also serve `write_order`.
     """
     if problem.mods is None:
         return _WITHOUT_MODS
@@ -63,7 +70,7 @@ def listed_mods(
     if (mask := lowered.traced.mask) is None:
         return Listed(lowered.mods, ())
     down, across = (keys, rows) if of_keys else (rows, keys)
-    shape = _shape(problem, mask, down, across, of_keys, turns)
+    shape = _shape(problem, mask, down, across, of_keys, ordered)
     lengths = (problem.cu_seqlens_q, problem.cu_seqlens_k, problem.cache_seqlens, problem.cache_leftpad)
     watched = [*(lowered.traced.tensors[slot] for slot in mask.slots), *(t for t in lengths if t is not None)]
     key = _key(problem, watched, mask, shape, down, across, of_keys)
@@ -71,7 +78,7 @@ def listed_mods(
     size = FIRST_ROW.value + shape.rows * shape.width
     lists = found.lists if found else problem.q.new_empty(size, dtype=torch.int32)
     use = found or (None if key is None else reuse.begin(key, lists, watched))
-    mods = lowered.mods._replace(lists=Lists(lists, *map(disguise, shape[1:])))
+    mods = lowered.mods._replace(lists=Lists(lists, *map(encode_int, shape[1:])))
     if found and not watched:
         return Listed(mods, ())
 
@@ -79,24 +86,24 @@ def listed_mods(
     arguments = {
         "mods": mods,
         "call": found.call if found else 0,
-        **{name: deal.arguments[name] for name in (*SIZE_PARAMETERS, "directory")},
+        **{name: schedule.arguments[name] for name in (*SIZE_PARAMETERS, "metadata")},
         "DOWN": down,
         "ACROSS": across,
         "PACKED": problem.is_packed,
         **_grid_arguments(lowered, down, across, of_keys),
-        "HAS_TURNS": turns,
+        "HAS_ORDER": ordered,
         "num_warps": min(16, max(4, down * across // _PAIRS_OF_A_WARP)),
         "num_stages": 1,
     }
-    for counts_turns in (False, True) if turns else (False,):
-        programs = min(deal.tiles, _RESIDENT * card.multiprocessors)
-        launches.append(Launch(list_blocks, programs, {**arguments, "COUNTS_TURNS": counts_turns}))
+    for counts_order in (False, True) if ordered else (False,):
+        programs = min(schedule.tiles, _RESIDENT * card.sms)
+        launches.append(Launch(list_blocks, programs, {**arguments, "COUNTS_ORDER": counts_order}))
     if use:
         launches[-1] = launches[-1]._replace(then=use.keep)
     return Listed(mods, tuple(launches))
 
 
-def _shape(problem: Problem, mask: Program, down: int, across: int, of_keys: bool, turns: bool) -> Shape:
+def _shape(problem: Problem, mask: Program, down: int, across: int, of_keys: bool, ordered: bool) -> Shape:
     longest_k = problem.seq_k if problem.cu_seqlens_k is None else problem.max_seqlen_k
     tokens, longest = (problem.seq_k, problem.longest_q) if of_keys else (problem.seq_q, longest_k)
     if problem.is_packed:
@@ -107,7 +114,7 @@ def _shape(problem: Problem, mask: Program, down: int, across: int, of_keys: boo
         sequence_stride, rows = (tiles, tiles * problem.sequences) if differs else (0, tiles)
     head_stride, rows = (rows, rows * problem.heads) if "h" in mask.inputs else (0, rows)
     capacity = math.ceil(longest / across)
-    width = 1 + capacity * (2 if turns else 1)
+    width = 1 + capacity * (2 if ordered else 1)
     if rows * width > MAX_LIST_SIZE:
         return Shape(0, 0, 0, 0, 0)
     return Shape(rows, capacity, width, sequence_stride, head_stride)

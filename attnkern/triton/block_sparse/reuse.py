@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attnkern._torch import current_device, current_raw_stream, is_making_a_graph
-from attnkern.triton.common.primitives import disguise, reveal
+from attnkern.triton.common.primitives import decode_int, encode_int
 from attnkern.triton.runtime.launch import Launch
 
 _BLOCK = tl.constexpr(1024)
@@ -30,7 +30,7 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def watch_tensors(tensors: tl.tuple, snapshots: tl.tuple, sizes: tl.tuple, changed: tl.tensor, call: tl.tensor) -> None:
     """Brings the snapshots up to date, and writes `call` if any was not."""
     for slot in tl.static_range(len(tensors)):
-        size = reveal(sizes[slot])
+        size = decode_int(sizes[slot])
         for first in range(tl.program_id(0) * _BLOCK, size, tl.num_programs(0) * _BLOCK):
             index = first + tl.arange(0, _BLOCK)
             now = tl.load(tensors[slot] + index, index < size, other=0)
@@ -48,7 +48,7 @@ def watch(tensors: Sequence[Tensor], snapshots: tuple[Tensor, ...], changed: Ten
     arguments = {
         "tensors": tuple(tensor.detach().contiguous().view(_BITS[tensor.itemsize]) for tensor in tensors),
         "snapshots": snapshots,
-        "sizes": tuple(map(disguise, sizes)),
+        "sizes": tuple(map(encode_int, sizes)),
         "changed": changed,
         "call": call,
     }

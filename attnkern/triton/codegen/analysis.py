@@ -88,10 +88,10 @@ def never_negative(program: Program, is_cached: bool) -> frozenset[int]:
         if step.dtype.is_floating_point or step.dtype == torch.bool:
             bounds.append((0, 1) if step.dtype == torch.bool else (-1 << 64, 1 << 64))
             continue
-        limits = torch.iinfo(step.dtype)
+        info = torch.iinfo(step.dtype)
         found = _bounds(step, [bounds[operand] for operand in step.operands], is_cached)
-        fits = found is not None and limits.min <= found[0] and found[1] <= limits.max
-        bounds.append(found if found and fits else (limits.min, limits.max))
+        fits = found is not None and info.min <= found[0] and found[1] <= info.max
+        bounds.append(found if found and fits else (info.min, info.max))
     return frozenset(index for index, (least, _) in enumerate(bounds) if least >= 0)
 
 

@@ -20,7 +20,7 @@ from attnkern.problem import Problem
 from attnkern.triton.codegen.analysis import divisor_in_scale, has_slope
 from attnkern.triton.codegen.writer import Context, Writer, arguments_of, form_of
 from attnkern.triton.common import primitives
-from attnkern.triton.common.mods import MOST_CLAUSES, Mods
+from attnkern.triton.common.mods import MOST_CLAUSES, KernelMods
 from attnkern.triton.common.scoring import tanh
 
 
@@ -103,12 +103,12 @@ ABSENT = tl.constexpr(False)
 
 
 class Lowered(NamedTuple):
-    mods: Mods  # without lists
+    mods: KernelMods  # without lists
     traced: TracedMods  # whose mask is right for every pair, with or without a BlockMask
     context: Context
 
 
-def mods_of(problem: Problem) -> Mods | None:
+def mods_of(problem: Problem) -> KernelMods | None:
     """For a forward kernel that reads no block lists, and whose tiles may hold any queries."""
     return None if problem.mods is None else lower(problem).mods
 
@@ -123,7 +123,7 @@ def lower(problem: Problem, rows: int = 0, keys: int = 0, *, keys_down: bool = F
     tile = (0, 0) if problem.is_cached else (rows, keys)
     context = Context(forms, problem.is_cached, problem.q.dtype != torch.float32, divisor_in_scale(problem), *tile)
     constants = _constants(traced.score, traced.mask, context, keys_down)
-    return Lowered(Mods(arguments_of(traced.tensors) or ABSENT, ABSENT, *constants), traced, context)
+    return Lowered(KernelMods(arguments_of(traced.tensors) or ABSENT, ABSENT, *constants), traced, context)
 
 
 @functools.lru_cache(512)

@@ -15,7 +15,7 @@ from torch import Tensor
 from attnkern.mods.ir.program import INPUTS, Number, Program
 from attnkern.triton._compat import INTERPRETED
 from attnkern.triton.codegen.analysis import divisor_of_score, feeding_a_jump, never_negative, rank_of
-from attnkern.triton.common.primitives import disguise
+from attnkern.triton.common.primitives import encode_int
 
 _VECTOR_BYTES = 16
 
@@ -43,7 +43,7 @@ def arguments_of(tensors: Sequence[Tensor]) -> tuple[Tensor | int, ...]:
     for tensor in tensors:
         arguments.append(tensor)
         for size, stride in zip(tensor.shape, _strides(tensor), strict=True):
-            arguments += disguise(size), disguise(stride)
+            arguments += encode_int(size), encode_int(stride)
     return tuple(arguments)
 
 
@@ -203,7 +203,7 @@ class Writer:
 
     def _argument(self, slot: int, place: int, multiple: int) -> str:
         dtype = torch.int64 if self._context.forms[slot].is_huge else torch.int32
-        number = f"reveal(captured[{pointer_at(self._context.forms, slot) + place}], {_dtype(dtype)})"
+        number = f"decode_int(captured[{pointer_at(self._context.forms, slot) + place}], {_dtype(dtype)})"
         return number if multiple == 1 else f"({number} // {multiple} * {multiple})"
 
     def _number(self, index: int) -> Number | None:

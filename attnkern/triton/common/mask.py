@@ -28,12 +28,12 @@ def transposed(band: Band) -> Band:
 
 @triton.jit
 def seen_blocks(
-    band: Band, row: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr, AT_LEAST: tl.constexpr = 0
+    band: Band, row: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, AT_LEAST: tl.constexpr = 0
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The half-open range of key blocks that ROWS queries from `row` on can see. AT_LEAST 1 may add a masked block."""
-    end_key = tl.minimum(position(band, row) + ROWS + band.right, band.seq_k)
-    end = tl.cdiv(tl.maximum(end_key, AT_LEAST), KEYS)
-    first = 0 if band.left is None else tl.maximum(position(band, row) - band.left, 0) // KEYS
+    """The half-open range of key blocks that BLOCK_M queries from `row` on see. AT_LEAST 1 may add a masked block."""
+    end_key = tl.minimum(position(band, row) + BLOCK_M + band.right, band.seq_k)
+    end = tl.cdiv(tl.maximum(end_key, AT_LEAST), BLOCK_N)
+    first = 0 if band.left is None else tl.maximum(position(band, row) - band.left, 0) // BLOCK_N
     return first, end
 
 
@@ -65,19 +65,19 @@ def mask(
 
 
 @triton.jit
-def inner_keys(band: Band, row: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def inner_keys(band: Band, row: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The least and the greatest first key of a block that needs no mask. The band has both sides."""
     last_seen = tl.minimum(position(band, row) + band.right, band.seq_k - 1)
-    return position(band, row) + (ROWS - 1) - band.left, last_seen - (KEYS - 1)
+    return position(band, row) + (BLOCK_M - 1) - band.left, last_seen - (BLOCK_N - 1)
 
 
 @triton.jit
-def is_on_edge(band: Band, row: tl.tensor, key: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
+def is_on_edge(band: Band, row: tl.tensor, key: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
     """Whether the band hides any pair of the tile."""
     diagonal = position(band, row) - key
-    on_edge = tl.minimum(diagonal + band.right, band.seq_k - 1 - key) < KEYS - 1
+    on_edge = tl.minimum(diagonal + band.right, band.seq_k - 1 - key) < BLOCK_N - 1
     if band.left is not None:
-        on_edge |= diagonal + ROWS - 1 > band.left
+        on_edge |= diagonal + BLOCK_M - 1 > band.left
     return on_edge
 
 

@@ -24,7 +24,7 @@ def float16_magnitude(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def score_product(queries: tl.tensor, keys: tl.tensor, acc: "tl.tensor | None" = None) -> tl.tensor:
+def qk_mma(queries: tl.tensor, keys: tl.tensor, acc: "tl.tensor | None" = None) -> tl.tensor:
     """A score has the same bits in every kernel, and with the two operands swapped. The backward pass relies on it."""
     if IS_INTERPRETED:
         # NumPy's order of summation depends on the shapes and strides.
@@ -36,20 +36,20 @@ def score_product(queries: tl.tensor, keys: tl.tensor, acc: "tl.tensor | None" =
 
 
 @triton.jit
-def value_product(
-    weights: tl.tensor, values: tl.tensor, acc: tl.tensor, decay: tl.tensor, QUERIES: tl.constexpr
+def pv_mma(
+    weights: tl.tensor, values: tl.tensor, acc: tl.tensor, rescale: tl.tensor, QUERIES: tl.constexpr
 ) -> tl.tensor:
-    """`acc * decay + weights @ values`, with operands as wide as the dtype of the QUERIES."""
+    """`acc * rescale + weights @ values`, with operands as wide as the dtype of the QUERIES."""
     if QUERIES.is_fp8():
         # An fp8 product keeps about 13 bits of its running sum, so each block is summed alone and then added.
-        acc = tl.dot(weights.to(tl.float8e4nv), values, acc * decay[:, None], max_num_imprecise_acc=values.shape[0])
+        acc = tl.dot(weights.to(tl.float8e4nv), values, acc * rescale[:, None], max_num_imprecise_acc=values.shape[0])
     else:
         if values.dtype.is_fp8():
             if QUERIES.is_fp32() or weights.shape[0] >= 64:
                 values = widen(values, tl.float32 if QUERIES.is_fp32() else tl.float16)
             else:
                 values = _widen_where_loaded(values)
-        acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
+        acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
     return acc
 
 

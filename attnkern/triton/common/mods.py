@@ -13,10 +13,10 @@ MOST_CLAUSES = tl.constexpr(4)
 ALL_CLAUSES = tl.constexpr((1 << MOST_CLAUSES.value) - 1)
 
 
-class Mods(NamedTuple):
+class KernelMods(NamedTuple):
     """Made for one kernel. What is absent is False, since a tuple that holds None cannot be compared with None."""
 
-    captured: tl.tuple  # for each tensor its pointer, and then the disguised size and stride of each axis
+    captured: tl.tuple  # for each tensor its pointer, and then the encoded size and stride of each axis
     lists: tl.tuple  # the `Lists` of the mask
     score: tl.constexpr  # (score, pairs, captured) -> the new score
     sloped: tl.constexpr  # likewise -> the new score, and its derivative by the old one
@@ -38,7 +38,7 @@ class Pairs(NamedTuple):
     kv_idx: tl.tensor
     row: tl.tensor
     gap: tl.tensor  # q_idx - kv_idx, as float32
-    first_q_idx: tl.tensor  # scalars, which are read only if the Mods were made for aligned tiles
+    first_q_idx: tl.tensor  # scalars, which are read only if the KernelMods were made for aligned tiles
     first_kv_idx: tl.tensor
 
 
@@ -53,7 +53,7 @@ class Site(NamedTuple):
 @triton.jit
 def modify(
     scores: tl.tensor,
-    mods: "Mods | None",
+    mods: "KernelMods | None",
     site: Site,
     row: tl.tensor,
     column: tl.tensor,
@@ -70,7 +70,7 @@ def modify(
 
 
 @triton.jit
-def modify_pairs(scores: tl.tensor, mods: Mods, pairs: Pairs) -> tl.tensor:
+def modify_pairs(scores: tl.tensor, mods: KernelMods, pairs: Pairs) -> tl.tensor:
     """For a kernel that reads no lists."""
     scores = _rescore(scores, mods, pairs)
     for clause in tl.static_range(mods.clause_count):
@@ -80,7 +80,13 @@ def modify_pairs(scores: tl.tensor, mods: Mods, pairs: Pairs) -> tl.tensor:
 
 @triton.jit
 def hide(
-    scores: tl.tensor, mods: Mods, site: Site, row: tl.tensor, column: tl.tensor, down: tl.tensor, across: tl.tensor
+    scores: tl.tensor,
+    mods: KernelMods,
+    site: Site,
+    row: tl.tensor,
+    column: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
 ) -> tl.tensor:
     for clause in tl.static_range(mods.clause_count):
         if site.clauses & (1 << clause) != 0:
@@ -92,7 +98,7 @@ def hide(
 
 
 @triton.jit
-def _rescore(scores: tl.tensor, mods: Mods, pairs: Pairs) -> tl.tensor:
+def _rescore(scores: tl.tensor, mods: KernelMods, pairs: Pairs) -> tl.tensor:
     if mods.has_score:
         scores, _ = tl.broadcast(mods.score(scores, pairs, mods.captured), scores)
     return scores
@@ -100,7 +106,7 @@ def _rescore(scores: tl.tensor, mods: Mods, pairs: Pairs) -> tl.tensor:
 
 @triton.jit
 def tile_pairs(
-    mods: Mods,
+    mods: KernelMods,
     sequence: Sequence,
     head: tl.tensor,
     row: tl.tensor,
@@ -123,7 +129,7 @@ def tile_pairs(
 
 
 @triton.jit
-def any_pairs(mods: Mods, sequence: Sequence, head: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> Pairs:
+def any_pairs(mods: KernelMods, sequence: Sequence, head: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> Pairs:
     """For a tile of any queries, heads and keys. All three broadcast, and count from the start of their span."""
     q_shift, kv_shift = _shifts(mods, sequence)
     q_idx, kv_idx = queries + q_shift, keys + kv_shift
@@ -139,7 +145,7 @@ def _floats_apart(across: tl.tensor, per_row: tl.tensor) -> tuple[tl.tensor, tl.
 
 
 @triton.jit
-def _shifts(mods: Mods, sequence: Sequence) -> tuple[tl.tensor, tl.tensor]:
+def _shifts(mods: KernelMods, sequence: Sequence) -> tuple[tl.tensor, tl.tensor]:
     """The q_idx and kv_idx at which the spans start. In a cache both are positions."""
     q_shift, kv_shift = 0, 0
     if mods.is_cached:

@@ -42,9 +42,9 @@ def cached_length(cache: Cache, offsets: Offsets, number: tl.tensor) -> tl.tenso
 def new_slots(cache: Cache, offsets: Offsets, number: tl.tensor, capacity: tl.tensor) -> Sequence:
     """A request whose `keys` are its new tokens alone. It has none if its offsets, length or padding are bad."""
     cached = cached_length(cache, offsets, number)
-    queries, is_sound = repaired_span(offsets, number)
+    queries, is_valid = repaired_span(offsets, number)
     new = cache.new + cache.new_per_query * queries.length
-    fits = is_real(offsets, number) & is_sound & (cached >= 0) & (cached <= capacity - new)
+    fits = is_real(offsets, number) & is_valid & (cached >= 0) & (cached <= capacity - new)
     if cache.has_leftpads:
         fits &= _leftpad(cache, offsets, number) >= 0
     slots = Span(number, tl.where(fits, cached, 0).to(tl.int32), tl.where(fits, new, 0))

@@ -6,14 +6,14 @@ import triton.language as tl
 from attnkern.triton._compat import IS_INTERPRETED, VECTORISES_TILES
 
 
-def disguise(number: int) -> int:
+def encode_int(number: int) -> int:
     """Never 1 or a multiple of 16, for which Triton compiles again whenever an integer is inside a tuple."""
     return 4 * number + 2
 
 
 @triton.jit
-def reveal(disguised: tl.tensor, DTYPE: tl.constexpr = tl.int32) -> tl.tensor:
-    return (disguised >> 2).to(DTYPE)
+def decode_int(encoded: tl.tensor, DTYPE: tl.constexpr = tl.int32) -> tl.tensor:
+    return (encoded >> 2).to(DTYPE)
 
 
 @triton.jit

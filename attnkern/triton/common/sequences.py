@@ -1,7 +1,7 @@
 """Where a sequence lies in its tensors. A kernel that works from this needs no second form for packed inputs.
 
 The host never reads packed offsets, so they may be anything. Each is clamped to its tensor and raised to the largest
-before it, and a sequence that this changes is broken, as in `semantics/offsets.py`.
+before it, and a sequence that this changes is invalid, as in `semantics/offsets.py`.
 """
 
 from typing import NamedTuple
@@ -73,15 +73,15 @@ def repaired_span(offsets: Offsets, number: tl.tensor) -> tuple[Span, tl.tensor]
     """Also whether it needed no repair."""
     zero = tl.cast(0, tl.int32)
     if offsets.base is None:
-        span, is_sound = Span(number, zero, tl.where(is_real(offsets, number), offsets.tokens, 0)), zero == 0
+        span, is_valid = Span(number, zero, tl.where(is_real(offsets, number), offsets.tokens, 0)), zero == 0
     else:
         start = 0
         for first in range(0, number + 1, BLOCK):
             start = tl.maximum(start, tl.max(clamped(offsets, tl.minimum(first + tl.arange(0, BLOCK), number))))
         end = tl.maximum(start, clamped(offsets, number + 1))
-        is_sound = (start == _given(offsets, number)) & (end == _given(offsets, number + 1))
+        is_valid = (start == _given(offsets, number)) & (end == _given(offsets, number + 1))
         span = Span(zero, start, end - start)
-    return span, is_sound
+    return span, is_valid
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The online softmax. Per row it keeps `top`, the largest score so far, and `total`, the sum of the weights."""
+"""The online softmax. Per row it keeps `row_max`, the largest score so far, and `row_sum`, the sum of the weights."""
 
 from typing import NamedTuple
 
@@ -19,18 +19,18 @@ class Exponent(NamedTuple):
 
 
 @triton.jit
-def raise_top(
-    scores: tl.tensor, top: tl.tensor, unit: tl.tensor, BOOST: tl.constexpr
+def update_row_max(
+    scores: tl.tensor, row_max: tl.tensor, unit: tl.tensor, BOOST: tl.constexpr
 ) -> tuple[tl.tensor, Exponent, tl.tensor]:
-    """The `top` after one more block, how to weigh that block, and the factor by which earlier weights decay."""
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    anchor = tl.where(new_top == float("-inf"), 0.0, new_top)
+    """The `row_max` after one more block, how to weigh that block, and the factor that rescales earlier weights."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    anchor = tl.where(new_max == float("-inf"), 0.0, new_max)
     rate, has_fraction = _rate(anchor, unit)
     offset = anchor * -rate
     if BOOST:
         # Beside a huge logit it could round up, and overflow fp8. Leaving it out is within the rounding of that lse.
         offset += tl.where(has_fraction, BOOST, 0.0)
-    return new_top, Exponent(rate, offset), tl.exp2((top - anchor) * rate)
+    return new_max, Exponent(rate, offset), tl.exp2((row_max - anchor) * rate)
 
 
 @triton.jit
@@ -40,8 +40,8 @@ def weigh(scores: tl.tensor, exponent: Exponent) -> tl.tensor:
 
 @triton.jit
 def finish(
-    top: tl.tensor,
-    total: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
     scoring: Scoring,
     tile: Tile,
     kv_head: tl.tensor,
@@ -49,36 +49,36 @@ def finish(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The factor that turns the weighted sum of values into the output, and the natural log-sum-exp."""
     descale = load_descale(scoring, tile.sequence, kv_head)
-    top *= unit_of(scoring, descale)
-    total *= 2.0**-scoring.boost
+    row_max *= unit_of(scoring, descale)
+    row_sum *= 2.0**-scoring.boost
     kept = 1.0
     if scoring.sinks is not None:
         sink = _load_sink(scoring, tile)
-        lead = tl.where(total == 0, float("inf"), sink - top)
+        lead = tl.where(row_sum == 0, float("inf"), sink - row_max)
         kept = tl.exp(-tl.maximum(lead, 0.0, tl.PropagateNan.ALL))
-        total = total * kept + tl.exp(tl.minimum(lead, 0.0))
-        top = tl.maximum(top, sink)
-    # A row that saw no key has summed no value, and its top is still -inf.
-    total = tl.where(total == 0, 1.0, total) * tile.sequence.poison
-    total *= tl.where(descale >= 0, 1.0, float("nan"))  # `unit_of` cannot carry a sign
+        row_sum = row_sum * kept + tl.exp(tl.minimum(lead, 0.0))
+        row_max = tl.maximum(row_max, sink)
+    # A row that saw no key has summed no value, and its maximum is still -inf.
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum) * tile.sequence.poison
+    row_sum *= tl.where(descale >= 0, 1.0, float("nan"))  # `unit_of` cannot carry a sign
     if v_descale is None:
         v_descale = load_value_descale(scoring, tile.sequence, kv_head)
     gain = v_descale * 2.0**-scoring.boost
-    return kept / total * gain, top + tl.log(total)
+    return kept / row_sum * gain, row_max + tl.log(row_sum)
 
 
 @triton.jit
 def store_stats(
-    stats: tl.tensor, inside: tl.tensor, top: tl.tensor, total: tl.tensor, scoring: Scoring, tile: Tile
+    stats: tl.tensor, inside: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, scoring: Scoring, tile: Tile
 ) -> None:
     """`stats` points to each row's pair, as `semantics/stats.py` defines it. Not for fp8."""
-    rate, _ = _rate(top, scoring.unit)
-    # Every weight in the total carries the rounding error of its offset, which the backward pass does not repeat.
-    row_sum = total * tl.exp2(-tl.fma(top, rate, top * -rate))
+    rate, _ = _rate(row_max, scoring.unit)
+    # Every weight in the row sum carries the rounding error of its offset, which the backward pass does not repeat.
+    saved_sum = row_sum * tl.exp2(-tl.fma(row_max, rate, row_max * -rate))
     if scoring.sinks is not None:
-        row_sum += tl.exp(_load_sink(scoring, tile) - top * scoring.unit)
-    row_sum = tl.where(total == 0, 0.0, row_sum) * tile.sequence.poison
-    low, high = top.to(tl.uint32, bitcast=True).to(tl.uint64), row_sum.to(tl.uint32, bitcast=True).to(tl.uint64)
+        saved_sum += tl.exp(_load_sink(scoring, tile) - row_max * scoring.unit)
+    saved_sum = tl.where(row_sum == 0, 0.0, saved_sum) * tile.sequence.poison
+    low, high = row_max.to(tl.uint32, bitcast=True).to(tl.uint64), saved_sum.to(tl.uint32, bitcast=True).to(tl.uint64)
     tl.store(stats.to(tl.pointer_type(tl.uint64)), low | (high << 32), inside)
 
 
@@ -88,12 +88,12 @@ def _load_sink(scoring: Scoring, tile: Tile) -> tl.tensor:
 
 
 @triton.jit
-def _rate(top: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _rate(row_max: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """From scores to powers of two, and whether the largest of those has a fraction."""
-    # One fma per score leaves the rounding error of `top * rate` in the exponent, and huge logits would overflow.
+    # One fma per score leaves the rounding error of `row_max * rate` in the exponent, and huge logits would overflow.
     # A power of two multiplies exactly. From 2**23 up a logit has no fraction left, so the swap loses nothing.
     rate = unit * LOG2_E
-    has_fraction = tl.abs(top * rate) < 2.0**23
+    has_fraction = tl.abs(row_max * rate) < 2.0**23
     return tl.where(has_fraction, rate, _nearest_power_of_two(rate)), has_fraction
 
 

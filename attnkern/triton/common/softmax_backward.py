@@ -11,7 +11,7 @@ import triton.language as tl
 
 from attnkern.triton.common.dropout import Dropout
 from attnkern.triton.common.mask import Band, is_on_edge, mask_edge, position
-from attnkern.triton.common.mods import Mods, Site, hide, modify, tile_pairs
+from attnkern.triton.common.mods import KernelMods, Site, hide, modify, tile_pairs
 from attnkern.triton.common.scoring import Scoring, add_alibi, scale_and_cap
 from attnkern.triton.common.sequences import Tile
 from attnkern.triton.common.softmax import LOG2_E
@@ -25,12 +25,12 @@ class Scales(NamedTuple):
 
 
 class RowTerms(NamedTuple):
-    """Per query: a score weighs `2 ** ((score - level) * unit * log2(e) + offset)`.
+    """Per query: a score weighs `2 ** ((score - row_max) * unit * log2(e) + offset)`.
 
     Each is a tensor that broadcasts, or a vector in shared memory, which is loaded just before its use.
     """
 
-    level: tl.tensor
+    row_max: tl.tensor
     offset: tl.tensor  # -inf for a query that has no weights or does not exist
 
 
@@ -38,7 +38,7 @@ class RowTerms(NamedTuple):
 def load_row_terms(
     stats: tl.tensor, index: tl.tensor, inside: tl.tensor, unit: tl.tensor, LARGEST_FOLDED: tl.constexpr = 0.0
 ) -> RowTerms:
-    """The level is the row maximum. If that is small enough, it is folded into the offset and the level is 0."""
+    """A row maximum that is small enough is folded into the offset, and `row_max` is then 0."""
     row_max, row_sum = tl.load(stats + 2 * index, inside, other=0.0), tl.load(stats + 2 * index + 1, inside, other=0.0)
     row_max = tl.where(row_sum == 0, 0.0, row_max)
     exponent = row_max * (unit * LOG2_E)
@@ -63,7 +63,7 @@ def delta_of(
     delta = tl.where(has_weights, tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1), 0.0)
     for_sink = delta
     if d_lse is not None:
-        # A broken sequence's sum is NaN, and it is left out. A loss that masks an lse of -inf still sends that NaN.
+        # An invalid sequence's sum is NaN, and it is left out. A loss that masks an lse of -inf still sends that NaN.
         for_sink -= tl.load(d_lse + index, inside & (terms.offset == terms.offset), other=0.0)
         delta = tl.where(has_weights, for_sink, 0.0)
     return delta if scales.early is None else delta * scales.early, for_sink
@@ -71,7 +71,7 @@ def delta_of(
 
 @triton.jit
 def weigh_again(
-    products: tl.tensor,
+    qk: tl.tensor,
     terms: RowTerms,
     scoring: Scoring,
     slope: tl.tensor,
@@ -80,22 +80,22 @@ def weigh_again(
     column: tl.tensor,
     down: tl.tensor,
     across: tl.tensor,
-    mods: "Mods | None",
+    mods: "KernelMods | None",
     site: Site,
-    has_levels: tl.tensor,
+    subtracts_max: tl.tensor,
     on_edge: "tl.tensor | None" = None,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The weights of a tile, and their sensitivity: each weight times the derivatives of its soft cap and its mod.
 
-    `has_levels` may be a constant. It is False only if every level is 0. If it is not a constant,
+    `subtracts_max` may be a constant. It is False only if every `row_max` is 0. If it is not a constant,
     `on_edge` must be given, and true wherever it is.
     """
     tile = (row, column, down, across)
     HAS_SLOPE: tl.constexpr = mods is not None and mods.has_slope
     MASKS_FIRST: tl.constexpr = mods is None and (scoring.softcap is not None or scoring.slopes is not None)
     if on_edge is None:
-        on_edge = is_on_edge(band, row, column, products.shape[0], products.shape[1])
-    capped = scale_and_cap(products, scoring)
+        on_edge = is_on_edge(band, row, column, qk.shape[0], qk.shape[1])
+    capped = scale_and_cap(qk, scoring)
     if MASKS_FIRST and on_edge:
         capped = mask_edge(capped, band, *tile)
     scores = add_alibi(capped, scoring, slope, position(band, row) - column, down, across)
@@ -111,13 +111,13 @@ def weigh_again(
         scores = modify(scores, mods, site, *tile)
         scores = _mask_rows(scores, band, row, down) if mods.has_score else scores
     # Where it can, the subtraction shares the mask's branch: even one that is not taken costs a block 1 to 2%.
-    SHARES_BRANCH: tl.constexpr = isinstance(has_levels, tl.tensor) and not (MASKS_FIRST or HAS_SLOPE)
+    SHARES_BRANCH: tl.constexpr = isinstance(subtracts_max, tl.tensor) and not (MASKS_FIRST or HAS_SLOPE)
     if not (MASKS_FIRST or HAS_SLOPE) and on_edge:
         scores = mask_edge(scores, band, *tile)
-        if SHARES_BRANCH and has_levels:
-            scores -= _in_registers(terms.level, across)
-    if not SHARES_BRANCH and has_levels:
-        scores -= _in_registers(terms.level, across)
+        if SHARES_BRANCH and subtracts_max:
+            scores -= _in_registers(terms.row_max, across)
+    if not SHARES_BRANCH and subtracts_max:
+        scores -= _in_registers(terms.row_max, across)
     exponent = tl.fma(scores, scoring.unit * LOG2_E, _in_registers(terms.offset, across))
     # No weight is above 1, whatever the rounding. The mask covers the columns past the end, and this the rows.
     ceiling = tl.where(down < band.seq_q - row, 0.0, float("-inf"))
@@ -146,7 +146,7 @@ def _mask_rows(scores: tl.tensor, band: Band, row: tl.tensor, down: tl.tensor) -
 
 @triton.jit
 def drop(
-    weights: tl.tensor, sensitivity: tl.tensor, is_kept: tl.tensor, mods: "Mods | None" = None
+    weights: tl.tensor, sensitivity: tl.tensor, is_kept: tl.tensor, mods: "KernelMods | None" = None
 ) -> tuple[tl.tensor, tl.tensor]:
     """The sign of the sensitivity remembers the mask for `score_gradient`, at no cost in registers.
 
@@ -165,7 +165,7 @@ def score_gradient(
     delta: tl.tensor,
     scales: Scales,
     dropout: "Dropout | None",
-    mods: "Mods | None" = None,
+    mods: "KernelMods | None" = None,
     weights: "tl.tensor | None" = None,
 ) -> tl.tensor:
     """Times the early scale, which `delta` has already."""

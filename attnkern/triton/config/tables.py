@@ -17,10 +17,10 @@ Settings = TypeVar("Settings")
 
 class HopperSettings(NamedTuple):
     keys: int  # keys in a block
-    queries_in_registers: bool  # spares the scores' product half of its reads from shared memory
+    queries_in_registers: bool  # spares the scores' MMA half of its reads from shared memory
     consumers: int = 2  # warpgroups, each with 64 queries of a tile
     producer_registers: int = 24  # of each thread. The consumers share the rest
-    resident: int = 1  # programs on a multiprocessor
+    resident: int = 1  # programs on an SM
 
 
 HOPPER: Mapping[HeadDims, HopperSettings] = {
@@ -111,7 +111,7 @@ class HopperBackwardSettings(NamedTuple):
     rows: int  # queries in a block
     keys: int  # keys in a tile
     d_out_stages: int = 2
-    in_series: bool = False  # one product's result in registers at a time, to leave room for dK and dV
+    in_series: bool = False  # one MMA's result in registers at a time, to leave room for dK and dV
 
 
 HOPPER_BACKWARD: Mapping[HeadDims, HopperBackwardSettings] = {
@@ -127,7 +127,7 @@ HOPPER_BACKWARD: Mapping[HeadDims, HopperBackwardSettings] = {
 def hopper_backward_settings(problem: Problem) -> HopperBackwardSettings:
     settings = look_up(problem, HOPPER_BACKWARD)
     if _loaded_bytes(problem):
-        # Beside the tile that a score function loads, two results would make ptxas serialise every product.
+        # Beside the tile that a score function loads, two results would make ptxas serialise every MMA.
         return settings._replace(rows=64, in_series=settings.in_series or settings.columns in (96, 128))
     # These keep a second number for each weight, and 128 queries would spill.
     is_curved = problem.softcap is not None or (problem.mods is not None and has_slope(problem.mods.score))
@@ -139,7 +139,7 @@ class PortableSettings(NamedTuple):
     keys: int  # keys in a block
     warps: int
     stages: int  # blocks of K and V in shared memory
-    resident: int  # programs that fit on a multiprocessor
+    resident: int  # programs that fit on an SM
 
 
 # 16-bit inputs on sm_90.
@@ -154,7 +154,7 @@ PERSISTENT_SM90: Mapping[HeadDims, PortableSettings] = {
     (128, 128): PortableSettings(rows=128, keys=64, warps=8, stages=3, resident=1),
     (256, 256): PortableSettings(rows=128, keys=32, warps=8, stages=3, resident=1),
 }
-# fp8 queries on sm_90, persistent or not. Each block's product takes a second accumulator.
+# fp8 queries on sm_90, persistent or not. Each block's MMA takes a second accumulator.
 FP8_SM90: Mapping[HeadDims, PortableSettings] = {
     (128, 128): PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
     (256, 256): PortableSettings(rows=64, keys=64, warps=8, stages=2, resident=1),
@@ -165,7 +165,7 @@ PORTABLE_OTHER: Mapping[HeadDims, PortableSettings] = {
     (128, 128): PortableSettings(rows=128, keys=32, warps=8, stages=3, resident=1),
     (256, 256): PortableSettings(rows=64, keys=32, warps=4, stages=2, resident=1),
 }
-# float32 inputs on any card. Their products bypass the tensor cores and are unrolled, so tiles are small.
+# float32 inputs on any card. Their MMAs bypass the tensor cores and are unrolled, so tiles are small.
 PORTABLE_FLOAT32: Mapping[HeadDims, PortableSettings] = {
     (64, 64): PortableSettings(rows=64, keys=32, warps=8, stages=2, resident=2),
     (256, 256): PortableSettings(rows=32, keys=16, warps=8, stages=2, resident=1),

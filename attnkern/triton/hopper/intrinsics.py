@@ -10,7 +10,7 @@ from attnkern.triton._compat import HOISTS_AND_SPILLS, gluon_names
 
 _names = gluon_names()
 tma_load, tma_add, copy_to_shared = _names.tma_load, _names.tma_add, _names.copy_to_shared
-meet, reinterpret = _names.sync_role, _names.reinterpret
+sync_role, reinterpret = _names.sync_role, _names.reinterpret
 
 
 @gluon.jit
@@ -29,7 +29,7 @@ WARP = gl.constexpr(32)
 WARPGROUP = gl.constexpr(128)
 
 # The first barrier of each use. Triton numbers its own from 0: one for each consumer, and one for all roles.
-TURNS = gl.constexpr(5)
+PING_PONG = gl.constexpr(5)
 Q_FREE = gl.constexpr(8)
 # Forward only.
 K_FREE = gl.constexpr(12)
@@ -55,11 +55,11 @@ def arrive(barrier: gl.tensor, threads: gl.tensor) -> None:
 
 
 @gluon.jit
-def take_turn(CONSUMER: gl.constexpr) -> None:
-    """Ping-pong: consumers take turns to issue their products, so one's softmax runs under another's products."""
-    sync(TURNS + CONSUMER, 2 * WARPGROUP)
+def ping_pong_wait(CONSUMER: gl.constexpr) -> None:
+    """Ping-pong: consumers take turns to issue their MMAs, so one's softmax runs under another's MMAs."""
+    sync(PING_PONG + CONSUMER, 2 * WARPGROUP)
 
 
 @gluon.jit
-def give_turn(CONSUMER: gl.constexpr) -> None:
-    arrive(TURNS + CONSUMER, 2 * WARPGROUP)
+def ping_pong_signal(CONSUMER: gl.constexpr) -> None:
+    arrive(PING_PONG + CONSUMER, 2 * WARPGROUP)

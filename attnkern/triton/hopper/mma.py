@@ -1,7 +1,7 @@
-"""The matrix products of one warpgroup, issued to the tensor cores without waiting, and their operands.
+"""The MMAs of one warpgroup, issued to the tensor cores without waiting, and their operands.
 
 They are named for the forward pass. The backward pass has the same two forms: A Bᵀ from shared memory, and a sum
-of products whose left side is in registers.
+of MMAs whose left side is in registers.
 """
 
 from triton.experimental import gluon
@@ -12,18 +12,18 @@ WARPGROUP_ROWS = gl.constexpr(64)
 
 
 @gluon.constexpr_function
-def product_layout(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
+def mma_layout(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 256 // bits])
 
 
 @gluon.constexpr_function
-def operand_layout(product_columns: int, bits: int = 16) -> gl.DotOperandLayout:
-    return gl.DotOperandLayout(operand_index=0, parent=product_layout(product_columns, bits), k_width=32 // bits)
+def operand_layout(mma_columns: int, bits: int = 16) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(operand_index=0, parent=mma_layout(mma_columns, bits), k_width=32 // bits)
 
 
 @gluon.jit
 def zeros(COLUMNS: gl.constexpr, BITS: gl.constexpr = 16) -> gl.tensor:
-    return gl.zeros([WARPGROUP_ROWS, COLUMNS], gl.float32, product_layout(COLUMNS, BITS))
+    return gl.zeros([WARPGROUP_ROWS, COLUMNS], gl.float32, mma_layout(COLUMNS, BITS))
 
 
 @gluon.jit
@@ -32,8 +32,8 @@ def zero_accumulator(value_buffers: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def to_registers(queries: gl.tuple, KEYS: gl.constexpr) -> gl.tuple:
-    return [part.load(operand_layout(KEYS, part.dtype.primitive_bitwidth)) for part in queries]
+def to_registers(queries: gl.tuple, BLOCK_N: gl.constexpr) -> gl.tuple:
+    return [part.load(operand_layout(BLOCK_N, part.dtype.primitive_bitwidth)) for part in queries]
 
 
 @gluon.jit
@@ -86,7 +86,7 @@ def scale_rows(matrix: gl.tensor, factor: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def decay_rows(matrix: gl.tensor, factor: gl.tensor) -> gl.tensor:
+def rescale_rows(matrix: gl.tensor, factor: gl.tensor) -> gl.tensor:
     """`scale_rows` for factors that are mostly 1. Long runs are limited by power, and an idle lane draws less."""
     UNLESS_ONE: gl.constexpr = "{ .reg .pred needed; setp.neu.f32 needed, $2, 1.0; @needed mul.f32 $0, $0, $2; }"
     factors = _by_row(factor, matrix)

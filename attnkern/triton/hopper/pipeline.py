@@ -1,7 +1,7 @@
-"""A ring of tiles in shared memory, which the producer fills. It owns the barriers and their phases.
+"""A pipeline of tiles in shared memory, which the producer fills. It owns the barriers and their phases.
 
 Gluon's shapes are powers of two, so a head dim such as 96 is held as two parts, 64 and 32 wide. A tile is
-therefore a tuple of parts, and a tensor is a tuple of descriptors. The `n`th tile through a ring has ticket `n`.
+therefore a tuple of parts, and a tensor is a tuple of descriptors. Iteration `n` uses stage `n % stages`.
 """
 
 from typing import NamedTuple
@@ -11,116 +11,120 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from attnkern.triton.common.sequences import Span, tma_corner
-from attnkern.triton.hopper.intrinsics import WARP, WARPGROUP, arrive, meet, sync, tma_load
+from attnkern.triton.hopper.intrinsics import WARP, WARPGROUP, arrive, sync, sync_role, tma_load
 
 
-class Ring(NamedTuple):
+class Pipeline(NamedTuple):
     descriptors: gl.tuple  # empty unless TMA fills it
-    buffers: gl.tuple  # per part: [slots, ..., rows, columns]
-    full: gl.shared_memory_descriptor  # an mbarrier per slot
-    # Slots are handed back through named barriers: before an mbarrier arrival, Triton makes all four warps meet.
+    buffers: gl.tuple  # per part: [stages, ..., rows, columns]
+    full: gl.shared_memory_descriptor  # an mbarrier per stage
+    # Stages are handed back through named barriers: before an mbarrier arrival, Triton makes all four warps sync.
     first_free: gl.tensor
-    threads: gl.tensor  # the readers of a slot, and the producer
+    threads: gl.tensor  # the readers of a stage, and the producer
 
 
 @gluon.jit
-def allocate_ring(
+def allocate_pipeline(
     descriptors: gl.tuple,
-    SLOTS: gl.constexpr,
+    STAGES: gl.constexpr,
     READERS: gl.constexpr,
     FIRST_FREE: gl.constexpr,
     BESIDE: gl.constexpr = 0,
     PRODUCERS: gl.constexpr = WARP,
-) -> Ring:
-    """A slot is full after one `fill` and BESIDE calls of `fill_beside`."""
-    buffers = [allocate_buffer(descriptor, SLOTS) for descriptor in descriptors]
-    return ring_of(descriptors, buffers, len(descriptors) + BESIDE, READERS, FIRST_FREE, PRODUCERS)
+) -> Pipeline:
+    """A stage is full after one `load_stage` and BESIDE calls of `load_beside`."""
+    buffers = [allocate_buffer(descriptor, STAGES) for descriptor in descriptors]
+    return pipeline_of(descriptors, buffers, len(descriptors) + BESIDE, READERS, FIRST_FREE, PRODUCERS)
 
 
 @gluon.jit
-def ring_of(
+def pipeline_of(
     descriptors: gl.tuple,
     buffers: gl.tuple,
     ARRIVALS: gl.constexpr,
     READERS: gl.constexpr,
     FIRST_FREE: gl.constexpr,
     PRODUCERS: gl.constexpr,
-) -> Ring:
+) -> Pipeline:
     """READERS counts warpgroups, and PRODUCERS threads."""
     full = allocate_barriers(buffers[0].shape[0], ARRIVALS)
-    return Ring(descriptors, buffers, full, FIRST_FREE, READERS * WARPGROUP + PRODUCERS)
+    return Pipeline(descriptors, buffers, full, FIRST_FREE, READERS * WARPGROUP + PRODUCERS)
 
 
 @gluon.jit
-def fill(ring: Ring, ticket: gl.tensor, span: Span, head: gl.tensor, row: gl.tensor) -> None:
-    claim(ring, ticket)
-    request(ring, ticket, span, head, row)
+def load_stage(pipeline: Pipeline, iteration: gl.tensor, span: Span, head: gl.tensor, row: gl.tensor) -> None:
+    acquire(pipeline, iteration)
+    issue_load(pipeline, iteration, span, head, row)
 
 
 @gluon.jit
-def claim(ring: Ring, ticket: gl.tensor) -> None:
-    """Waits until the slot is free."""
-    slot = slot_of(ring.full, ticket)
-    if ticket != slot:  # the first lap finds every slot free
-        sync(ring.first_free + slot, ring.threads)
+def acquire(pipeline: Pipeline, iteration: gl.tensor) -> None:
+    """Waits until the stage is free."""
+    stage = stage_of(pipeline.full, iteration)
+    if iteration != stage:  # every stage starts free
+        sync(pipeline.first_free + stage, pipeline.threads)
 
 
 @gluon.jit
-def request(ring: Ring, ticket: gl.tensor, span: Span, head: gl.tensor, row: gl.tensor) -> None:
-    BLOCK: gl.constexpr = ring.descriptors[0].block_shape
-    slot = slot_of(ring.full, ticket)
-    for part in gl.static_range(len(ring.descriptors)):
-        mbarrier.expect(ring.full.index(slot), ring.descriptors[part].block_type.nbytes)
+def issue_load(pipeline: Pipeline, iteration: gl.tensor, span: Span, head: gl.tensor, row: gl.tensor) -> None:
+    BLOCK: gl.constexpr = pipeline.descriptors[0].block_shape
+    stage = stage_of(pipeline.full, iteration)
+    for part in gl.static_range(len(pipeline.descriptors)):
+        mbarrier.expect(pipeline.full.index(stage), pipeline.descriptors[part].block_type.nbytes)
         corner = tma_corner(span, head, row, part * BLOCK[-1], len(BLOCK))
-        tma_load(ring.descriptors[part], corner, ring.full.index(slot), ring.buffers[part].index(slot))
+        tma_load(pipeline.descriptors[part], corner, pipeline.full.index(stage), pipeline.buffers[part].index(stage))
 
 
 @gluon.jit
-def fill_beside(
-    ring: Ring, ticket: gl.tensor, descriptor: gl.tensor, corner: gl.tuple, buffer: gl.shared_memory_descriptor
+def load_beside(
+    pipeline: Pipeline,
+    iteration: gl.tensor,
+    descriptor: gl.tensor,
+    corner: gl.tuple,
+    buffer: gl.shared_memory_descriptor,
 ) -> None:
     """Loads a small block that comes and goes with the tile that was just asked for."""
-    slot = slot_of(ring.full, ticket)
-    mbarrier.expect(ring.full.index(slot), descriptor.block_type.nbytes)
-    tma_load(descriptor, corner, ring.full.index(slot), buffer.index(slot))
+    stage = stage_of(pipeline.full, iteration)
+    mbarrier.expect(pipeline.full.index(stage), descriptor.block_type.nbytes)
+    tma_load(descriptor, corner, pipeline.full.index(stage), buffer.index(stage))
 
 
 @gluon.jit
-def publish(ring: Ring, ticket: gl.tensor) -> None:
-    """For a slot that the producer's threads wrote themselves."""
+def commit(pipeline: Pipeline, iteration: gl.tensor) -> None:
+    """For a stage that the producer's threads wrote themselves."""
     fence_async_shared()
-    meet()
-    mbarrier.arrive(ring.full.index(slot_of(ring.full, ticket)))
+    sync_role()
+    mbarrier.arrive(pipeline.full.index(stage_of(pipeline.full, iteration)))
 
 
 @gluon.jit
-def wait(ring: Ring, ticket: gl.tensor) -> None:
-    lap = gl.to_tensor(ticket).to(gl.uint32) // ring.full.shape[0]
-    mbarrier.wait(ring.full.index(slot_of(ring.full, ticket)), (lap & 1).to(gl.int32))
+def wait(pipeline: Pipeline, iteration: gl.tensor) -> None:
+    phase = gl.to_tensor(iteration).to(gl.uint32) // pipeline.full.shape[0]
+    mbarrier.wait(pipeline.full.index(stage_of(pipeline.full, iteration)), (phase & 1).to(gl.int32))
 
 
 @gluon.jit
-def tile_of(ring: Ring, ticket: gl.tensor) -> gl.tuple:
-    slot = slot_of(ring.full, ticket)
-    return [buffer.index(slot).reshape([buffer.shape[-2], buffer.shape[-1]]) for buffer in ring.buffers]
+def tile_of(pipeline: Pipeline, iteration: gl.tensor) -> gl.tuple:
+    stage = stage_of(pipeline.full, iteration)
+    return [buffer.index(stage).reshape([buffer.shape[-2], buffer.shape[-1]]) for buffer in pipeline.buffers]
 
 
 @gluon.jit
-def release(ring: Ring, ticket: gl.tensor) -> None:
-    slot = slot_of(ring.full, ticket)
-    arrive(ring.first_free + slot, ring.threads)
+def release(pipeline: Pipeline, iteration: gl.tensor) -> None:
+    stage = stage_of(pipeline.full, iteration)
+    arrive(pipeline.first_free + stage, pipeline.threads)
 
 
 @gluon.jit
-def slot_of(slots: gl.shared_memory_descriptor, ticket: gl.tensor) -> gl.tensor:
-    ticket = gl.to_tensor(ticket).to(gl.uint32)  # unsigned division by a constant is cheaper
-    # Were a single slot plainly 0, the compiler would work out every operand's address before the loop, and spill them.
-    return (ticket >> 31 if slots.shape[0] == 1 else ticket % slots.shape[0]).to(gl.int32)
+def stage_of(stages: gl.shared_memory_descriptor, iteration: gl.tensor) -> gl.tensor:
+    iteration = gl.to_tensor(iteration).to(gl.uint32)  # unsigned division by a constant is cheaper
+    # Were a single stage plainly 0, the compiler would compute every operand's address before the loop, and spill them.
+    return (iteration >> 31 if stages.shape[0] == 1 else iteration % stages.shape[0]).to(gl.int32)
 
 
 @gluon.jit
-def allocate_buffer(descriptor: gl.tensor, SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(descriptor.dtype, _stacked(SLOTS, descriptor.block_shape), descriptor.layout)
+def allocate_buffer(descriptor: gl.tensor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(descriptor.dtype, _stacked(STAGES, descriptor.block_shape), descriptor.layout)
 
 
 @gluon.constexpr_function
@@ -129,10 +133,10 @@ def _stacked(count: int, shape: list[int]) -> list[int]:
 
 
 @gluon.jit
-def allocate_barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(barriers.index(slot), count=ARRIVALS)
+def allocate_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(barriers.index(stage), count=ARRIVALS)
     return barriers
 
 

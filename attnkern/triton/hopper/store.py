@@ -48,7 +48,7 @@ def rows_from(span: Span, row: gl.tensor, LAYOUT: gl.constexpr) -> tuple[gl.tens
 
 @gluon.constexpr_function
 def _store_layout(columns: int, in_fours: bool) -> gl.DistributedLinearLayout:
-    """A product's layout after one swap between neighbouring lanes, so that a store fills whole 32-byte sectors."""
+    """An MMA's layout after one swap between neighbouring lanes, so that a store fills whole 32-byte sectors."""
     return gl.DistributedLinearLayout(
         reg_bases=[[0, 1], [0, 2], [8, 0], *([0, 1 << bit] for bit in range(4, columns.bit_length() - 1))],
         lane_bases=[*([[0, 4], [0, 8]] if in_fours else [[0, 8], [0, 4]]), [1, 0], [2, 0], [4, 0]],

@@ -17,10 +17,10 @@ from attnkern.triton.runtime.tensors import block_width, pointers_to
 
 _ROWS = 16
 # Programs for one head of one request. A batch of decodes beside one long prefill launches them all for each.
-_MOST_LANES = 16
+_MOST_PROGRAMS = 16
 
 
-@triton.jit(do_not_specialize=(*REQUEST_PARAMETERS, "kv_heads", "lanes"))
+@triton.jit(do_not_specialize=(*REQUEST_PARAMETERS, "kv_heads", "programs"))
 def append_tokens(
     k_new: Pointers,
     v_new: Pointers,
@@ -36,12 +36,12 @@ def append_tokens(
     seq_k: tl.tensor,
     sequences: tl.tensor,
     kv_heads: tl.tensor,
-    lanes: tl.tensor,
+    programs: tl.tensor,
 ) -> None:
     head, rest = tl.program_id(0) % kv_heads, tl.program_id(0) // kv_heads
-    request = new_slots(cache, Offsets(cu_seqlens_q, stride_q, seq_q, sequences), rest // lanes, seq_k)
+    request = new_slots(cache, Offsets(cu_seqlens_q, stride_q, seq_q, sequences), rest // programs, seq_k)
     tokens = Span(request.queries.batch, request.queries.start, request.keys.length)
-    for row in range(rest % lanes * k_new.block_rows, tokens.length, lanes * k_new.block_rows):
+    for row in range(rest % programs * k_new.block_rows, tokens.length, programs * k_new.block_rows):
         keys, values = load_tile(k_new, tokens, head, row), load_tile(v_new, tokens, head, row)
         store_tile(k, request.keys, head, row, _quantised(keys, k_descale, request.number, head), table)
         store_tile(v, request.keys, head, row, _quantised(values, v_descale, request.number, head), table)
@@ -61,7 +61,7 @@ def plan(problem: Problem, new: NewTokens) -> Plan[None]:
         return None if tokens.itemsize == 1 else per_head(tensor)
 
     longest = problem.max_seqlen_q if problem.is_packed else problem.seq_new
-    lanes = max(1, min(_MOST_LANES, math.ceil(longest / _ROWS)))
+    programs = max(1, min(_MOST_PROGRAMS, math.ceil(longest / _ROWS)))
     width, width_v = block_width(problem.dim), block_width(problem.dim_v)
     arguments = {
         "k_new": pointers_to(new.k, _ROWS, width),
@@ -73,8 +73,8 @@ def plan(problem: Problem, new: NewTokens) -> Plan[None]:
         **request_arguments(problem),
         "table": page_table_of(problem),
         "kv_heads": problem.kv_heads,
-        "lanes": lanes,
+        "programs": programs,
         "num_warps": 4 if width <= 256 else 8,
         "num_stages": 1,
     }
-    return Plan((Launch(append_tokens, problem.sequences * lanes * problem.kv_heads, arguments),), lambda: None)
+    return Plan((Launch(append_tokens, problem.sequences * programs * problem.kv_heads, arguments),), lambda: None)

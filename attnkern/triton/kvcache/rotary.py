@@ -42,17 +42,17 @@ def rotate_heads(
     is_second = column % 2 == 1 if INTERLEAVED else column >= PAIRS
     pair = column // 2 if INTERLEAVED else column % PAIRS
     to_partner = tl.where(is_second, -1, 1) * (1 if INTERLEAVED else PAIRS)
-    turns = column < 2 * PAIRS
+    is_rotated = column < 2 * PAIRS
     in_table = (position >= 0) & (position < positions)
-    cosine = tl.load(cos + position * cos_strides[0] + pair * cos_strides[1], turns & in_table, other=float("nan"))
-    sine = tl.load(sin + position * sin_strides[0] + pair * sin_strides[1], turns & in_table, other=0.0)
+    cosine = tl.load(cos + position * cos_strides[0] + pair * cos_strides[1], is_rotated & in_table, other=float("nan"))
+    sine = tl.load(sin + position * sin_strides[0] + pair * sin_strides[1], is_rotated & in_table, other=0.0)
 
     addresses, inside = locate_rows(x, batch, row, head, head < heads)
     own = tl.load(addresses, inside).to(tl.float32)
-    partner = tl.load(addresses + to_partner.to(tl.int64) * x.dim_stride, inside & turns).to(tl.float32)
-    turned = own * cosine.to(tl.float32) + tl.where(is_second, partner, -partner) * sine.to(tl.float32)
+    partner = tl.load(addresses + to_partner.to(tl.int64) * x.dim_stride, inside & is_rotated).to(tl.float32)
+    rotated = own * cosine.to(tl.float32) + tl.where(is_second, partner, -partner) * sine.to(tl.float32)
     addresses, inside = locate_rows(out, batch, row, head, head < heads)
-    tl.store(addresses, tl.where(turns, turned, own).to(addresses.dtype.element_ty), inside)
+    tl.store(addresses, tl.where(is_rotated, rotated, own).to(addresses.dtype.element_ty), inside)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, step: int, interleaved: bool) -> Tensor:

@@ -1,7 +1,7 @@
 """The portable backward pass, with the switches of the forward kernel.
 
 One kernel owns tiles of queries and sums their dQ; another owns tiles of keys and sums their dK and dV. Both compute
-the weights, so there are seven products in place of five, but no two programs add to one place: it is deterministic.
+the weights, so there are seven MMAs in place of five, but no two programs add to one place: it is deterministic.
 """
 
 from functools import partial
@@ -18,8 +18,8 @@ from attnkern.triton.block_sparse.host import listed_mods
 from attnkern.triton.common.dropout import Dropout, gain_of, kept, stream_of
 from attnkern.triton.common.load_store import Source, load_tile, store_tile
 from attnkern.triton.common.mask import Band, transposed
-from attnkern.triton.common.mma import score_product
-from attnkern.triton.common.mods import Mods, Site
+from attnkern.triton.common.mma import qk_mma
+from attnkern.triton.common.mods import KernelMods, Site
 from attnkern.triton.common.scoring import Scoring, load_slope
 from attnkern.triton.common.sequences import first_statistic
 from attnkern.triton.common.softmax_backward import (
@@ -38,7 +38,7 @@ from attnkern.triton.runtime.arguments import dropout_of, scoring_of, settings_a
 from attnkern.triton.runtime.launch import Card, Launch, Plan
 from attnkern.triton.runtime.tensors import source_of
 from attnkern.triton.scheduler.device import Schedule, first_key, is_spare, step_count, tile_at
-from attnkern.triton.scheduler.host import SIZE_PARAMETERS, Order, deal_key_tiles, deal_tiles
+from attnkern.triton.scheduler.host import SIZE_PARAMETERS, Order, schedule_key_tiles, schedule_tiles
 
 
 @triton.jit(do_not_specialize=SIZE_PARAMETERS)
@@ -56,7 +56,7 @@ def portable_query_gradient(
     scales: Scales,
     scoring: Scoring,
     dropout: "Dropout | None",
-    mods: "Mods | None",
+    mods: "KernelMods | None",
     heads: tl.tensor,
     all_heads: tl.tensor,
     tiles_per_head: tl.tensor,
@@ -64,21 +64,21 @@ def portable_query_gradient(
     sorted_heads: tl.tensor,
     seq_q: tl.tensor,
     seq_k: tl.tensor,
-    directory: "tl.tensor | None",
+    metadata: "tl.tensor | None",
     group: tl.tensor,
     left: "tl.tensor | None",
     right: tl.tensor,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PERSISTENT: tl.constexpr,
 ) -> None:
     """Also writes each row's terms and its delta, for the other kernel."""
-    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata)
     if is_spare(schedule):
         return
-    down, across = tl.arange(0, ROWS), tl.arange(0, KEYS)
+    down, across = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
     for step in range(step_count(schedule) if PERSISTENT else 1):
-        tile = tile_at(schedule, step, ROWS, PERSISTENT)
+        tile = tile_at(schedule, step, BLOCK_M, PERSISTENT)
         sequence, head, row = tile
         band = Band(sequence.queries.length, sequence.keys.length, left, right)
         slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
@@ -88,21 +88,21 @@ def portable_query_gradient(
         outputs = load_tile(out, sequence.queries, head, row)
         row_delta, for_sink = delta_of(outputs, d_outputs, own, scales, d_lse, index, inside, tile)
         for term in tl.static_range(3):
-            tl.store(terms[term] + index, (own.level, own.offset, row_delta)[term], inside)
+            tl.store(terms[term] + index, (own.row_max, own.offset, row_delta)[term], inside)
         if sink_delta is not None:
             tl.store(sink_delta + index, for_sink, inside)
-        by_row = RowTerms(own.level[:, None], own.offset[:, None])
+        by_row = RowTerms(own.row_max[:, None], own.offset[:, None])
         kv_head = head // group
         acc = tl.zeros(queries.shape, tl.float32)
-        first, end, stride = in_steps(mods, listed_blocks(mods, sequence, head, band, row, ROWS, KEYS), KEYS)
+        first, end, stride = in_steps(mods, listed_blocks(mods, sequence, head, band, row, BLOCK_M, BLOCK_N), BLOCK_N)
         for place in range(first, end, stride):
-            key, clauses = key_at(mods, place, KEYS)
+            key, clauses = key_at(mods, place, BLOCK_N)
             site = Site(sequence, head, clauses)
             keys = load_tile(k, sequence.keys, kv_head, key)
-            products = score_product(queries, keys)
+            qk = qk_mma(queries, keys)
             d_weights = tl.dot(d_outputs, load_tile(v, sequence.keys, kv_head, key).T, input_precision="ieee")
             weights, sensitivity = weigh_again(
-                products, by_row, scoring, slope, band, row, key, down, across, mods, site, True
+                qk, by_row, scoring, slope, band, row, key, down, across, mods, site, True
             )
             if dropout is not None:
                 is_kept = kept(dropout, stream, (row + down)[:, None], (key + across)[None, :])
@@ -124,7 +124,7 @@ def portable_key_gradients(
     scales: Scales,
     scoring: Scoring,
     dropout: "Dropout | None",
-    mods: "Mods | None",
+    mods: "KernelMods | None",
     heads: tl.tensor,
     all_heads: tl.tensor,
     tiles_per_head: tl.tensor,
@@ -132,23 +132,23 @@ def portable_key_gradients(
     sorted_heads: tl.tensor,
     seq_q: tl.tensor,
     seq_k: tl.tensor,
-    directory: "tl.tensor | None",
+    metadata: "tl.tensor | None",
     group: tl.tensor,
     splits: tl.tensor,
     left: "tl.tensor | None",
     right: tl.tensor,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PERSISTENT: tl.constexpr,
 ) -> None:
-    """Keys run down and queries across, so the weights and their gradient feed the next products as they are."""
-    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    """Keys run down and queries across, so the weights and their gradient feed the next MMAs as they are."""
+    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata)
     if is_spare(schedule):
         return
-    down, across = tl.arange(0, KEYS), tl.arange(0, ROWS)
+    down, across = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M)
     for step in range(step_count(schedule) if PERSISTENT else 1):
-        tile = tile_at(schedule, step, KEYS, PERSISTENT)
-        sequence, key = tile.sequence, first_key(tile, KEYS)
+        tile = tile_at(schedule, step, BLOCK_N, PERSISTENT)
+        sequence, key = tile.sequence, first_key(tile, BLOCK_N)
         band = transposed(Band(sequence.queries.length, sequence.keys.length, left, right))
         keys = load_tile(k, sequence.keys, tile.head // splits, key)
         values = load_tile(v, sequence.keys, tile.head // splits, key)
@@ -156,22 +156,24 @@ def portable_key_gradients(
         for head in range(tile.head * group, (tile.head + 1) * group):
             slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
             first_index = first_statistic(sequence.queries, head, heads * group, seq_q)
-            first, end, stride = in_steps(mods, listed_blocks(mods, sequence, head, band, key, KEYS, ROWS), ROWS)
+            first, end, stride = in_steps(
+                mods, listed_blocks(mods, sequence, head, band, key, BLOCK_N, BLOCK_M), BLOCK_M
+            )
             for place in range(first, end, stride):
-                row, clauses = key_at(mods, place, ROWS)
+                row, clauses = key_at(mods, place, BLOCK_M)
                 site = Site(sequence, head, clauses)
                 queries = load_tile(q, sequence.queries, head, row)
                 d_outputs = load_tile(d_out, sequence.queries, head, row)
                 index, inside = first_index + row + across, across < sequence.queries.length - row
-                level, row_delta = (
+                row_max, row_delta = (
                     tl.load(terms[0] + index, inside, other=0.0),
                     tl.load(terms[2] + index, inside, other=0.0),
                 )
-                own = RowTerms(level[None, :], tl.load(terms[1] + index, inside, other=float("-inf"))[None, :])
-                products = score_product(keys, queries)
+                own = RowTerms(row_max[None, :], tl.load(terms[1] + index, inside, other=float("-inf"))[None, :])
+                qk = qk_mma(keys, queries)
                 d_weights = tl.dot(values, d_outputs.T, input_precision="ieee")
                 weights, sensitivity = weigh_again(
-                    products, own, scoring, slope, band, key, row, down, across, mods, site, True
+                    qk, own, scoring, slope, band, key, row, down, across, mods, site, True
                 )
                 if dropout is not None:
                     is_kept = kept(dropout, stream, (row + across)[None, :], (key + down)[:, None])
@@ -186,11 +188,11 @@ def portable_key_gradients(
 def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persistent: bool) -> Plan[Gradients]:
     for_queries, for_keys = tables.portable_backward_settings(problem, card)
     order: Order = "pairs" if persistent else "singles"
-    query_deal = deal_tiles(problem, for_queries.rows, card.multiprocessors * for_queries.resident, order)
-    splits = gradients.group_splits(problem, for_keys.keys, card.multiprocessors * for_keys.resident)
-    key_deal = deal_key_tiles(problem, for_keys.keys, splits, card.multiprocessors * for_keys.resident, order)
-    query_lists = listed_mods(problem, card, query_deal, for_queries.rows, for_queries.keys)
-    key_lists = listed_mods(problem, card, key_deal, for_keys.rows, for_keys.keys, of_keys=True)
+    query_schedule = schedule_tiles(problem, for_queries.rows, card.sms * for_queries.resident, order)
+    splits = gradients.group_splits(problem, for_keys.keys, card.sms * for_keys.resident)
+    key_schedule = schedule_key_tiles(problem, for_keys.keys, splits, card.sms * for_keys.resident, order)
+    query_lists = listed_mods(problem, card, query_schedule, for_queries.rows, for_queries.keys)
+    key_lists = listed_mods(problem, card, key_schedule, for_keys.rows, for_keys.keys, of_keys=True)
     targets = gradients.Targets.of(problem, splits, use_tma=use_tma)
     terms, delta = tuple(problem.new_lse() for _ in range(3)), None if problem.sinks is None else problem.new_lse()
     q, d_out = problem.q, outcome.d_out
@@ -216,7 +218,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persi
 
     query_arguments = {
         **shared(for_queries),
-        **query_deal.arguments,
+        **query_schedule.arguments,
         "mods": query_lists.mods,
         "out": source(outcome.out, for_queries.rows),
         "dq": source(targets.dq, for_queries.rows),
@@ -226,18 +228,18 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persi
     }
     key_arguments = {
         **shared(for_keys),
-        **key_deal.arguments,
+        **key_schedule.arguments,
         "mods": key_lists.mods,
         "dk": source(targets.dk, for_keys.keys),
         "dv": source(targets.dv, for_keys.keys),
     }
     launches = (
-        *query_deal.preparation,
-        *key_deal.preparation,
+        *query_schedule.preparation,
+        *key_schedule.preparation,
         *query_lists.launches,
         *key_lists.launches,
-        Launch(portable_query_gradient, query_deal.programs, query_arguments),
-        Launch(portable_key_gradients, key_deal.programs, key_arguments),
+        Launch(portable_query_gradient, query_schedule.programs, query_arguments),
+        Launch(portable_key_gradients, key_schedule.programs, key_arguments),
     )
     collect = partial(targets.collect, problem, outcome.stats, delta)
     return with_captured_gradients(Plan(launches, collect), problem, outcome, card)

@@ -11,18 +11,18 @@ from attnkern.triton.block_sparse.host import listed_mods
 from attnkern.triton.common.dropout import Dropout, gain_of, kept, stream_of
 from attnkern.triton.common.load_store import Source, load_tile, store_tile
 from attnkern.triton.common.mask import Band, mask, position
-from attnkern.triton.common.mma import score_product, value_product
-from attnkern.triton.common.mods import Mods, Site, modify
+from attnkern.triton.common.mma import pv_mma, qk_mma
+from attnkern.triton.common.mods import KernelMods, Site, modify
 from attnkern.triton.common.paged_kv import PageTable
 from attnkern.triton.common.scoring import Scoring, adjust, load_descale, load_slope, unit_of
 from attnkern.triton.common.sequences import first_statistic
-from attnkern.triton.common.softmax import finish, raise_top, store_stats, weigh
+from attnkern.triton.common.softmax import finish, store_stats, update_row_max, weigh
 from attnkern.triton.config import tables
 from attnkern.triton.runtime.arguments import dropout_of, page_table_of, scoring_of, settings_arguments
 from attnkern.triton.runtime.launch import Card, Launch, Plan
 from attnkern.triton.runtime.tensors import block_width, least_width, new_target, source_of
 from attnkern.triton.scheduler.device import Schedule, in_cache, is_spare, step_count, tile_at
-from attnkern.triton.scheduler.host import SIZE_PARAMETERS, deal_tiles
+from attnkern.triton.scheduler.host import SIZE_PARAMETERS, schedule_tiles
 from attnkern.triton.split_kv.launch import short_launches
 
 
@@ -37,7 +37,7 @@ def portable_forward(
     stats: "tl.tensor | None",
     scoring: Scoring,
     dropout: "Dropout | None",
-    mods: "Mods | None",
+    mods: "KernelMods | None",
     heads: tl.tensor,
     all_heads: tl.tensor,
     tiles_per_head: tl.tensor,
@@ -45,23 +45,23 @@ def portable_forward(
     sorted_heads: tl.tensor,
     seq_q: tl.tensor,
     seq_k: tl.tensor,
-    directory: "tl.tensor | None",
+    metadata: "tl.tensor | None",
     group: tl.tensor,
     left: "tl.tensor | None",
     right: tl.tensor,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     DIM_V: tl.constexpr,
     PERSISTENT: tl.constexpr,
     CACHED: tl.constexpr,
     PACKED: tl.constexpr,
 ) -> None:
-    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata)
     if is_spare(schedule):
         return
-    down, across = tl.arange(0, ROWS), tl.arange(0, KEYS)
+    down, across = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
     for step in range(step_count(schedule) if PERSISTENT else 1):
-        tile = tile_at(schedule, step, ROWS, PERSISTENT)
+        tile = tile_at(schedule, step, BLOCK_M, PERSISTENT)
         if CACHED:
             tile = in_cache(tile, PACKED)
         sequence, head, row = tile
@@ -70,37 +70,39 @@ def portable_forward(
         slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
         descale = load_descale(scoring, sequence, kv_head)
         queries = load_tile(q, sequence.queries, head, row)
-        top = tl.full([ROWS], float("-inf"), tl.float32)
-        total = tl.zeros([ROWS], tl.float32)
-        acc = tl.zeros([ROWS, DIM_V], tl.float32)
-        first, end, stride = in_steps(mods, listed_blocks(mods, sequence, head, band, row, ROWS, KEYS, 1), KEYS)
+        row_max = tl.full([BLOCK_M], float("-inf"), tl.float32)
+        row_sum = tl.zeros([BLOCK_M], tl.float32)
+        acc = tl.zeros([BLOCK_M, DIM_V], tl.float32)
+        first, end, stride = in_steps(
+            mods, listed_blocks(mods, sequence, head, band, row, BLOCK_M, BLOCK_N, 1), BLOCK_N
+        )
         for place in range(first, end, stride):
-            key, clauses = key_at(mods, place, KEYS)
-            scores = score_product(queries, load_tile(k, sequence.keys, kv_head, key, table))
+            key, clauses = key_at(mods, place, BLOCK_N)
+            scores = qk_mma(queries, load_tile(k, sequence.keys, kv_head, key, table))
             scores = adjust(scores, scoring, descale, slope, position(band, row) - key, down, across)
             scores = modify(scores, mods, Site(sequence, head, clauses), row, key, down, across)
             scores = mask(scores, band, row, key, down, across)
-            top, exponent, decay = raise_top(scores, top, unit_of(scoring, descale), scoring.boost)
+            row_max, exponent, rescale = update_row_max(scores, row_max, unit_of(scoring, descale), scoring.boost)
             weights = weigh(scores, exponent)
-            total = total * decay + tl.sum(weights, 1)
+            row_sum = row_sum * rescale + tl.sum(weights, 1)
             if dropout is not None:
                 weights = tl.where(kept(dropout, stream, (row + down)[:, None], (key + across)[None, :]), weights, 0.0)
             values = load_tile(v, sequence.keys, kv_head, key, table)
-            acc = value_product(weights, values, acc, decay, queries.dtype)
-        factor, row_lse = finish(top, total, scoring, tile, kv_head)
+            acc = pv_mma(weights, values, acc, rescale, queries.dtype)
+        factor, row_lse = finish(row_max, row_sum, scoring, tile, kv_head)
         factor *= gain_of(dropout)
         store_tile(out, sequence.queries, head, row, acc * factor[:, None])
         first_row, inside = first_statistic(sequence.queries, head, heads, seq_q), down < band.seq_q - row
         tl.store(lse + first_row + row + down, row_lse, inside)
         if stats is not None:
-            store_stats(stats + 2 * (first_row + row + down), inside, top, total, scoring, tile)
+            store_stats(stats + 2 * (first_row + row + down), inside, row_max, row_sum, scoring, tile)
 
 
 def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Plan[Result]:
     settings = tables.portable_settings(problem, card, persistent=persistent)
-    resident = card.multiprocessors * settings.resident
-    deal = deal_tiles(problem, settings.rows, resident, "pairs" if persistent else "singles")
-    listed = listed_mods(problem, card, deal, settings.rows, settings.keys)
+    resident = card.sms * settings.resident
+    schedule = schedule_tiles(problem, settings.rows, resident, "pairs" if persistent else "singles")
+    listed = listed_mods(problem, card, schedule, settings.rows, settings.keys)
     # TMA stores from shared memory, and the settings leave room only for a tile like that of Q.
     stores_by_tma = use_tma and problem.result_dtype == problem.q.dtype
     out = (
@@ -124,12 +126,12 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
         "scoring": scoring_of(problem, fp8_weights=problem.q.itemsize == 1),
         "dropout": dropout_of(problem),
         "mods": listed.mods,
-        **deal.arguments,
+        **schedule.arguments,
         "DIM_V": block_width(problem.dim_v, least),
         "CACHED": problem.is_cached,
         "PACKED": problem.is_packed,
         **settings_arguments(settings, persistent=persistent),
     }
-    launch = Launch(portable_forward, deal.programs, arguments)
-    launches = (*deal.preparation, *listed.launches, launch, *short_launches(problem, card, Result(out, lse)))
+    launch = Launch(portable_forward, schedule.programs, arguments)
+    launches = (*schedule.preparation, *listed.launches, launch, *short_launches(problem, card, Result(out, lse)))
     return Plan(launches, lambda: Result(out.contiguous(), lse, stats))

@@ -20,8 +20,8 @@ from attnkern.triton.codegen.functions import lower, share_function
 from attnkern.triton.common.dropout import Dropout, kept, stream_of
 from attnkern.triton.common.load_store import Pointers, load_tile
 from attnkern.triton.common.mask import Band, position
-from attnkern.triton.common.mma import score_product
-from attnkern.triton.common.mods import Mods, Site, tile_pairs
+from attnkern.triton.common.mma import qk_mma
+from attnkern.triton.common.mods import KernelMods, Site, tile_pairs
 from attnkern.triton.common.scoring import Scoring, adjust, load_slope
 from attnkern.triton.common.sequences import first_statistic
 from attnkern.triton.common.softmax_backward import RowTerms, Scales, delta_of, load_row_terms, weigh_again
@@ -31,7 +31,7 @@ from attnkern.triton.runtime.gradients import scales_of
 from attnkern.triton.runtime.launch import Card, Launch, Plan
 from attnkern.triton.runtime.tensors import source_of
 from attnkern.triton.scheduler.device import Schedule, is_spare, tile_at
-from attnkern.triton.scheduler.host import SIZE_PARAMETERS, deal_tiles
+from attnkern.triton.scheduler.host import SIZE_PARAMETERS, schedule_tiles
 
 _INTEGER_BITS = 62
 
@@ -51,7 +51,7 @@ def captured_gradients(
     scales: Scales,
     scoring: Scoring,
     dropout: "Dropout | None",
-    mods: Mods,
+    mods: KernelMods,
     heads: tl.tensor,
     all_heads: tl.tensor,
     tiles_per_head: tl.tensor,
@@ -59,20 +59,20 @@ def captured_gradients(
     sorted_heads: tl.tensor,
     seq_q: tl.tensor,
     seq_k: tl.tensor,
-    directory: "tl.tensor | None",
+    metadata: "tl.tensor | None",
     group: tl.tensor,
     left: "tl.tensor | None",
     right: tl.tensor,
     SHARES: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     FINDS_PEAKS: tl.constexpr,
 ) -> None:
-    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata)
     if is_spare(schedule):
         return
-    down, across = tl.arange(0, ROWS), tl.arange(0, KEYS)
-    tile = tile_at(schedule, 0, ROWS, PERSISTENT=False)
+    down, across = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
+    tile = tile_at(schedule, 0, BLOCK_M, PERSISTENT=False)
     sequence, head, row = tile
     band = Band(sequence.queries.length, sequence.keys.length, left, right)
     slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
@@ -80,21 +80,19 @@ def captured_gradients(
     index, inside = first_statistic(sequence.queries, head, heads, seq_q) + row + down, down < band.seq_q - row
     own = load_row_terms(stats, index, inside, scoring.unit)
     delta, _ = delta_of(load_tile(out, sequence.queries, head, row), d_outputs, own, scales, d_lse, index, inside, tile)
-    by_row = RowTerms(own.level[:, None], own.offset[:, None])
-    first, end = listed_blocks(mods, sequence, head, band, row, ROWS, KEYS)
+    by_row = RowTerms(own.row_max[:, None], own.offset[:, None])
+    first, end = listed_blocks(mods, sequence, head, band, row, BLOCK_M, BLOCK_N)
     for entry in range(first, end):
         block, clauses = block_at(mods, tl.cast(entry, tl.int32))
-        key, site = block * KEYS, Site(sequence, head, clauses)
-        products = score_product(queries, load_tile(k, sequence.keys, head // group, key))
+        key, site = block * BLOCK_N, Site(sequence, head, clauses)
+        qk = qk_mma(queries, load_tile(k, sequence.keys, head // group, key))
         d_weights = tl.dot(d_outputs, load_tile(v, sequence.keys, head // group, key).T, input_precision="ieee")
-        weights, _sensitivity = weigh_again(
-            products, by_row, scoring, slope, band, row, key, down, across, mods, site, True
-        )
+        weights, _sensitivity = weigh_again(qk, by_row, scoring, slope, band, row, key, down, across, mods, site, True)
         if dropout is not None:
             is_kept = kept(dropout, stream, (row + down)[:, None], (key + across)[None, :])
             d_weights = tl.where(is_kept, d_weights * dropout.gain, 0.0)
         d_logits = weights * (d_weights - delta[:, None])
-        scores = adjust(products, scoring, 1.0, slope, position(band, row) - key, down, across)
+        scores = adjust(qk, scoring, 1.0, slope, position(band, row) - key, down, across)
         factors, places = SHARES(scores, tile_pairs(mods, sequence, head, row, key, down, across), mods.captured)
         for share in tl.static_range(len(sums)):
             terms = _sum_to_shape(tl.where(weights == 0, 0.0, d_logits * factors[share].to(tl.float32)), places[share])
@@ -146,13 +144,13 @@ def _plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[tuple[Tensor, 
         return Plan((), lambda: tuple(tensor.new_zeros(tensor.shape) for tensor in tensors.values()))
     settings = tables.captured_gradient_settings(problem, card)
     rows, keys = settings.rows, settings.keys
-    deal = deal_tiles(problem, rows, card.multiprocessors * settings.resident, "singles")
-    listed = listed_mods(problem, card, deal, rows, keys)
+    schedule = schedule_tiles(problem, rows, card.sms * settings.resident, "singles")
+    listed = listed_mods(problem, card, schedule, rows, keys)
     is_whole = problem.deterministic
     zeros = problem.q.new_zeros
     sums = {slot: zeros(t.shape, dtype=torch.int64 if is_whole else torch.float32) for slot, t in tensors.items()}
     peaks = {slot: zeros((), dtype=torch.int32) for slot in wanted if is_whole}
-    units = 2.0 ** (_INTEGER_BITS - (deal.tiles * math.ceil(problem.seq_k / keys) * len(shares)).bit_length())
+    units = 2.0 ** (_INTEGER_BITS - (schedule.tiles * math.ceil(problem.seq_k / keys) * len(shares)).bit_length())
     source = partial(source_of, use_tma=False, is_packed=problem.is_packed)
     arguments = {
         "q": source(problem.q, rows),
@@ -169,18 +167,18 @@ def _plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[tuple[Tensor, 
         "scoring": scoring_of(problem),
         "dropout": dropout_of(problem),
         "mods": listed.mods,
-        **deal.arguments,
+        **schedule.arguments,
         "SHARES": share_function(score, wanted, lower(problem, rows, keys).context),
-        "ROWS": rows,
-        "KEYS": keys,
+        "BLOCK_M": rows,
+        "BLOCK_N": keys,
         "num_warps": settings.warps,
         "num_stages": settings.stages,
     }
     passes = (True, False) if is_whole else (False,)
-    launches = (Launch(captured_gradients, deal.programs, {**arguments, "FINDS_PEAKS": finds}) for finds in passes)
+    launches = (Launch(captured_gradients, schedule.programs, {**arguments, "FINDS_PEAKS": finds}) for finds in passes)
 
     def collect(slot: int) -> Tensor:
         total = sums[slot].float().div_(units).mul_(peaks[slot].view(torch.float32)) if is_whole else sums[slot]
         return total.to(tensors[slot].dtype)
 
-    return Plan((*deal.preparation, *listed.launches, *launches), lambda: tuple(map(collect, wanted)))
+    return Plan((*schedule.preparation, *listed.launches, *launches), lambda: tuple(map(collect, wanted)))

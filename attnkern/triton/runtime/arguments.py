@@ -96,8 +96,8 @@ def dropout_of(problem: Problem) -> Dropout | None:
 
 def settings_arguments(settings: PortableSettings, *, persistent: bool) -> dict[str, int | None]:
     return {
-        "ROWS": settings.rows,
-        "KEYS": settings.keys,
+        "BLOCK_M": settings.rows,
+        "BLOCK_N": settings.keys,
         "PERSISTENT": persistent,
         "num_warps": settings.warps,
         "num_stages": settings.stages,

@@ -15,7 +15,7 @@ from attnkern.triton.runtime.arguments import score_unit
 from attnkern.triton.runtime.tensors import new_target
 
 # Programs for each that the card holds, so that tiles of uneven length can end together.
-_LAPS = 2
+_WAVES = 2
 _LEAST_EARLY_SCALE = 2.0**-5
 
 
@@ -30,7 +30,7 @@ def scales_of(problem: Problem) -> Scales:
 def group_splits(problem: Problem, keys: int, resident: int) -> int:
     """Among how many programs the query heads of a tile of keys are split. Each writes a part of dK and dV."""
     tiles = problem.batch * problem.kv_heads * math.ceil(problem.seq_k / keys)
-    enough = (n for n in range(1, problem.group) if problem.group % n == 0 and n * tiles >= _LAPS * resident)
+    enough = (n for n in range(1, problem.group) if problem.group % n == 0 and n * tiles >= _WAVES * resident)
     return next(enough, problem.group)
 
 

@@ -15,7 +15,7 @@ from attnkern.triton._compat import COMPILE_OPTIONS, INTERPRETED
 
 class Card(NamedTuple):
     capability: tuple[int, int]
-    multiprocessors: int
+    sms: int
 
 
 @functools.cache
@@ -62,7 +62,7 @@ def launcher(kernel: triton.compiler.CompiledKernel, programs: int) -> Callable[
     return launch
 
 
-_REGISTERS = 1 << 16  # of a multiprocessor, handed to each thread in eights
+_REGISTERS = 1 << 16  # of an SM, handed to each thread in eights
 
 Results = TypeVar("Results")
 
@@ -105,5 +105,5 @@ class Plan(NamedTuple, Generic[Results]):
 
 
 def register_limit(warps: int) -> int:
-    """The most registers a thread may have if a multiprocessor is to hold this many warps."""
+    """The most registers a thread may have if an SM is to hold this many warps."""
     return min(255, _REGISTERS // (32 * warps) // 8 * 8)

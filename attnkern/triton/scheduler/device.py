@@ -1,11 +1,11 @@
 """Which tile a program works on at each of its steps.
 
 Tiles are numbered head by head, so that programs that run together find the same K and V in the L2 cache. Under a
-causal mask tiles differ in length, and two things let all programs end together. The early tiles are dealt in
-pairs, a long one with a short one, so that all deals cost the same. The tiles of the last heads are dealt singly,
+causal mask tiles differ in length, and two things let all programs end together. The early tiles form jobs of
+two, a long one with a short one, so that all jobs cost the same. The tiles of the last heads go singly,
 sorted from long to short, to the programs in order and then in reverse.
 
-Packed sequences come one after the other, the longest first, as their directory lists them. So do the requests of a
+Packed sequences come one after the other, the longest first, as their metadata lists them. So do the requests of a
 cache.
 """
 
@@ -22,11 +22,11 @@ class Schedule(NamedTuple):
     heads: tl.tensor
     all_heads: tl.tensor  # over the whole batch
     tiles_per_head: tl.tensor
-    pairs: tl.tensor  # how many deals hold two tiles
+    pairs: tl.tensor  # how many jobs hold two tiles
     sorted_heads: tl.tensor  # the last of all heads
     seq_q: tl.tensor
     seq_k: tl.tensor
-    directory: tl.tensor | None  # pointer. It overrides the three fields before the lengths
+    metadata: tl.tensor | None  # pointer. It overrides the three fields before the lengths
 
 
 @triton.jit
@@ -37,52 +37,52 @@ def tile_count(schedule: Schedule) -> tl.tensor:
 @triton.jit
 def is_spare(schedule: Schedule) -> tl.tensor:
     """The host does not know packed lengths, and launches programs for as many tiles as there could be."""
-    return False if schedule.directory is None else tl.program_id(0) >= tile_count(schedule)
+    return False if schedule.metadata is None else tl.program_id(0) >= tile_count(schedule)
 
 
 @triton.jit
 def step_count(schedule: Schedule, extra_numbers: tl.tensor = 0) -> tl.tensor:
-    """Of a persistent program, if so many numbers are dealt after those of the tiles."""
+    """Of a persistent program, if so many numbers follow those of the tiles."""
     tiles, pairs = _counts(schedule)
-    return _own_deals(tiles + extra_numbers - pairs) + _own_deals(pairs)
+    return _own_jobs(tiles + extra_numbers - pairs) + _own_jobs(pairs)
 
 
 @triton.jit
-def tile_at(schedule: Schedule, step: tl.tensor, ROWS: tl.constexpr, PERSISTENT: tl.constexpr) -> Tile:
-    return tile_in_pairs(schedule, number_at(schedule, step) if PERSISTENT else tl.program_id(0), ROWS)
+def tile_at(schedule: Schedule, step: tl.tensor, BLOCK_M: tl.constexpr, PERSISTENT: tl.constexpr) -> Tile:
+    return tile_in_pairs(schedule, number_at(schedule, step) if PERSISTENT else tl.program_id(0), BLOCK_M)
 
 
 @triton.jit
 def number_at(schedule: Schedule, step: tl.tensor) -> tl.tensor:
     """Of a persistent program's tile."""
     _, pairs = _counts(schedule)
-    own_pairs = _own_deals(pairs)
+    own_pairs = _own_jobs(pairs)
     in_pair = step < 2 * own_pairs
-    lap = tl.where(in_pair, step >> 1, step - own_pairs)
-    deal = lap * tl.num_programs(0) + _seat(lap)
-    return tl.where(in_pair, 2 * deal + (step & 1), deal + pairs)
+    wave = tl.where(in_pair, step >> 1, step - own_pairs)
+    job = wave * tl.num_programs(0) + _position_in(wave)
+    return tl.where(in_pair, 2 * job + (step & 1), job + pairs)
 
 
 @triton.jit
-def tile_in_pairs(schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr) -> Tile:
+def tile_in_pairs(schedule: Schedule, number: tl.tensor, BLOCK_M: tl.constexpr) -> Tile:
     """The numbers up to `tile_count` give every tile once, whichever order the schedule was made for."""
-    return _numbered_tile(schedule, number, ROWS, _place_in_pairs, 0)
+    return _numbered_tile(schedule, number, BLOCK_M, _place_in_pairs, 0)
 
 
 @triton.jit
-def tile_in_sections(schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr, first_head: tl.tensor = 0) -> Tile:
+def tile_in_sections(schedule: Schedule, number: tl.tensor, BLOCK_M: tl.constexpr, first_head: tl.tensor = 0) -> Tile:
     """For tiles that go to whichever program is free: all heads are sorted, in sections of `sorted_heads`.
 
-    Without a directory, `all_heads` may be a part of the batch's heads that starts at `first_head`.
+    Without varlen metadata, `all_heads` may be a part of the batch's heads that starts at `first_head`.
     """
-    return _numbered_tile(schedule, number, ROWS, _place_in_sections, first_head)
+    return _numbered_tile(schedule, number, BLOCK_M, _place_in_sections, first_head)
 
 
 @triton.jit
 def tile_with_last_section(
-    schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr, first_head: tl.tensor, last_heads: tl.tensor
+    schedule: Schedule, number: tl.tensor, BLOCK_M: tl.constexpr, first_head: tl.tensor, last_heads: tl.tensor
 ) -> Tile:
-    """As `tile_in_sections` without a directory, but the last section has `last_heads`."""
+    """As `tile_in_sections` without varlen metadata, but the last section has `last_heads`."""
     early_heads = schedule.all_heads - last_heads
     is_last = number >= early_heads * schedule.tiles_per_head
     passed = tl.where(is_last, early_heads, 0)
@@ -93,35 +93,37 @@ def tile_with_last_section(
         tl.where(is_last, last_heads, schedule.sorted_heads),
     )
     batch, head = divide(first_head + passed + batch_head, schedule.heads)
-    return Tile(dense_sequence(batch, schedule.seq_q, schedule.seq_k), head, index * ROWS)
+    return Tile(dense_sequence(batch, schedule.seq_q, schedule.seq_k), head, index * BLOCK_M)
 
 
 @triton.jit
 def in_cache(tile: Tile, IS_PACKED: tl.constexpr) -> Tile:
-    """A directory puts every sequence in a batch of one. In a cache it has its own entry, as do dense queries."""
+    """Varlen metadata puts every sequence in a batch of one. In a cache it has its own entry, as do dense queries."""
     number, queries, keys, poison = tile.sequence
     queries = Span(queries.batch if IS_PACKED else number, queries.start, queries.length)
     return Tile(Sequence(number, queries, Span(number, keys.start, keys.length), poison), tile.head, tile.row)
 
 
 @triton.jit
-def first_key(tile: Tile, KEYS: tl.constexpr) -> tl.tensor:
+def first_key(tile: Tile, BLOCK_N: tl.constexpr) -> tl.tensor:
     """Tiles of keys count from the end, because the first keys are the ones that the most queries see."""
-    return (tl.cdiv(tile.sequence.keys.length, KEYS) - 1) * KEYS - tile.row
+    return (tl.cdiv(tile.sequence.keys.length, BLOCK_N) - 1) * BLOCK_N - tile.row
 
 
 @triton.jit
 def _numbered_tile(
-    schedule: Schedule, number: tl.tensor, ROWS: tl.constexpr, place: tl.constexpr, first_head: tl.tensor
+    schedule: Schedule, number: tl.tensor, BLOCK_M: tl.constexpr, place: tl.constexpr, first_head: tl.tensor
 ) -> Tile:
-    if schedule.directory is None:
+    if schedule.metadata is None:
         batch_head, index = place(number, schedule.all_heads, schedule.tiles_per_head, schedule.sorted_heads)
         batch, head = divide(first_head + batch_head, schedule.heads)
         sequence = dense_sequence(batch, schedule.seq_q, schedule.seq_k)
     else:
-        sequence, share = look_up(schedule.directory, number)
-        head, index = place(number - share.first_tile, schedule.heads, share.tiles_per_head, share.sorted_heads)
-    return Tile(sequence, head, index * ROWS)
+        sequence, numbering = look_up(schedule.metadata, number)
+        head, index = place(
+            number - numbering.first_tile, schedule.heads, numbering.tiles_per_head, numbering.sorted_heads
+        )
+    return Tile(sequence, head, index * BLOCK_M)
 
 
 @triton.jit
@@ -157,20 +159,20 @@ def _place_in_sections(
 @triton.jit
 def _counts(schedule: Schedule) -> tuple[tl.tensor, tl.tensor]:
     """Of tiles, and of pairs."""
-    if schedule.directory is None:
+    if schedule.metadata is None:
         tiles, pairs = schedule.all_heads * schedule.tiles_per_head, schedule.pairs
     else:
-        tiles, pairs = tl.load(schedule.directory + TILES), tl.load(schedule.directory + PAIRS)
+        tiles, pairs = tl.load(schedule.metadata + TILES), tl.load(schedule.metadata + PAIRS)
     return tiles, pairs
 
 
 @triton.jit
-def _seat(lap: tl.tensor) -> tl.tensor:
-    return tl.where((lap & 1) == 1, tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(0))
+def _position_in(wave: tl.tensor) -> tl.tensor:
+    return tl.where((wave & 1) == 1, tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(0))
 
 
 @triton.jit
-def _own_deals(deals: tl.tensor) -> tl.tensor:
-    """How many of the first `deals` go to this program."""
-    laps, rest = divide(deals, tl.num_programs(0))
-    return laps + (_seat(laps) < rest).to(tl.int32)
+def _own_jobs(jobs: tl.tensor) -> tl.tensor:
+    """How many of the first `jobs` go to this program."""
+    waves, rest = divide(jobs, tl.num_programs(0))
+    return waves + (_position_in(waves) < rest).to(tl.int32)

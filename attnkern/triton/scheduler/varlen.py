@@ -2,7 +2,7 @@
 
 It is one int32 array: the counts of tiles and of pairs, for each tile the index of its sequence's record, and the
 records. The costliest sequence comes first. The tokens before the first sequence and after the last are two more
-entries, which see nothing, so that the kernels write every row of a result. A broken sequence sees nothing either.
+entries, which see nothing, so that the kernels write every row of a result. An invalid sequence sees nothing either.
 """
 
 from typing import NamedTuple
@@ -36,7 +36,7 @@ TILES, PAIRS, FIRST_TILE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 RECORD_SIZE = tl.constexpr(9)
 
 
-class Share(NamedTuple):
+class Numbering(NamedTuple):
     """The tiles of one sequence, which are numbered like those of a batch of one."""
 
     first_tile: tl.tensor
@@ -45,23 +45,23 @@ class Share(NamedTuple):
 
 
 @triton.jit
-def write_record(record: tl.tensor, sequence: Sequence, share: Share) -> None:
+def write_record(record: tl.tensor, sequence: Sequence, numbering: Numbering) -> None:
     number, queries, keys, poison = sequence
     fields = (number, queries.start, queries.length, keys.start, keys.length, poison.to(tl.int32, bitcast=True))
     for field in tl.static_range(RECORD_SIZE):
-        tl.store(record + field, fields[field] if field < len(fields) else share[field - len(fields)])
+        tl.store(record + field, fields[field] if field < len(fields) else numbering[field - len(fields)])
 
 
 @triton.jit
-def look_up(directory: tl.tensor, tile: tl.tensor) -> tuple[Sequence, Share]:
-    record = directory + tl.load(directory + FIRST_TILE + tile)
+def look_up(metadata: tl.tensor, tile: tl.tensor) -> tuple[Sequence, Numbering]:
+    record = metadata + tl.load(metadata + FIRST_TILE + tile)
     fields: tl.tuple = ()
     for field in tl.static_range(RECORD_SIZE):
         fields += (tl.load(record + field),)
     number, q_start, seq_q, k_start, seq_k, poison, first_tile, tiles_per_head, sorted_heads = fields
     batch, poison = tl.cast(0, tl.int32), poison.to(tl.float32, bitcast=True)
     sequence = Sequence(number, Span(batch, q_start, seq_q), Span(batch, k_start, seq_k), poison)
-    return sequence, Share(first_tile, tiles_per_head, sorted_heads)
+    return sequence, Numbering(first_tile, tiles_per_head, sorted_heads)
 
 
 _NUMBERS = ("stride_k", "heads", "rows", "sorted_tiles", "capacity", "left", "short")
@@ -70,8 +70,8 @@ _NUMBERS = ("stride_k", "heads", "rows", "sorted_tiles", "capacity", "left", "sh
 @triton.jit(
     do_not_specialize=(*REQUEST_PARAMETERS, *_NUMBERS), do_not_specialize_on_alignment=("cu_seqlens_q", "cu_seqlens_k")
 )
-def list_tiles(
-    directory: tl.tensor,
+def write_metadata(
+    metadata: tl.tensor,
     cu_seqlens_q: "tl.tensor | None",
     cu_seqlens_k: "tl.tensor | None",
     cache: "Cache | None",
@@ -108,22 +108,22 @@ def list_tiles(
     sorted_heads = tl.minimum(tl.cdiv(tl.maximum(sorted_tiles - later, 0), tl.maximum(tiles_per_head, 1)), heads)
 
     record = FIRST_TILE + capacity + tl.program_id(0) * RECORD_SIZE
-    write_record(directory + record, sequence, Share(first, tiles_per_head, sorted_heads))
+    write_record(metadata + record, sequence, Numbering(first, tiles_per_head, sorted_heads))
     for start in range(0, count, BLOCK):
         own = start + tl.arange(0, BLOCK)
-        tl.store(directory + FIRST_TILE + first + own, record, own < count)
+        tl.store(metadata + FIRST_TILE + first + own, record, own < count)
     if number < 0:
-        tl.store(directory + TILES, total)
-        tl.store(directory + PAIRS, tl.maximum(total - sorted_tiles, 0) // 2 if ORDER == "pairs" else 0)
+        tl.store(metadata + TILES, total)
+        tl.store(metadata + PAIRS, tl.maximum(total - sorted_tiles, 0) // 2 if ORDER == "pairs" else 0)
 
 
 @triton.jit
 def _packed_sequence(q_offsets: Offsets, k_offsets: Offsets, number: tl.tensor, OF_KEYS: tl.constexpr) -> Sequence:
-    tiled, tiled_is_sound = repaired_span(k_offsets if OF_KEYS else q_offsets, number)
-    seen, seen_is_sound = repaired_span(q_offsets if OF_KEYS else k_offsets, number)
-    is_sound = tiled_is_sound & seen_is_sound
-    seen = Span(seen.batch, seen.start, tl.where(is_real(q_offsets, number) & is_sound, seen.length, 0))
-    poison = tl.where(is_real(q_offsets, number) & ~is_sound, float("nan"), 1.0)
+    tiled, tiled_is_valid = repaired_span(k_offsets if OF_KEYS else q_offsets, number)
+    seen, seen_is_valid = repaired_span(q_offsets if OF_KEYS else k_offsets, number)
+    is_valid = tiled_is_valid & seen_is_valid
+    seen = Span(seen.batch, seen.start, tl.where(is_real(q_offsets, number) & is_valid, seen.length, 0))
+    poison = tl.where(is_real(q_offsets, number) & ~is_valid, float("nan"), 1.0)
     return Sequence(number, seen if OF_KEYS else tiled, tiled if OF_KEYS else seen, poison)
 
 
@@ -160,15 +160,15 @@ def _cost(seen: Offsets, cache: "Cache | None", number: tl.tensor) -> tl.tensor:
 def plan_metadata(
     problem: Problem, heads: int, rows: int, sorted_tiles: int, *, of_keys: bool, order: str
 ) -> tuple[Launch, Tensor, int]:
-    """The launch that fills a directory, the directory, and the most tiles that it can list."""
+    """The launch that fills the metadata, the metadata, and the most tiles that it can list."""
     tokens, entries = problem.seq_k if of_keys else problem.batch * problem.seq_q, problem.sequences + 2
     capacity = heads * min(tokens, tokens // rows + entries)
-    directory = problem.q.new_empty(FIRST_TILE.value + capacity + entries * RECORD_SIZE.value, dtype=torch.int32)
+    metadata = problem.q.new_empty(FIRST_TILE.value + capacity + entries * RECORD_SIZE.value, dtype=torch.int32)
     stride_k = 0 if problem.cu_seqlens_k is None else problem.cu_seqlens_k.stride(0)
     left = problem.left if problem.is_cached else None
     short = problem.short_queries if leaves_short_requests(problem) else 0
     arguments = {
-        "directory": directory,
+        "metadata": metadata,
         "cu_seqlens_k": problem.cu_seqlens_k,
         **request_arguments(problem),
         "table": page_table_of(problem),
@@ -176,4 +176,4 @@ def plan_metadata(
         "OF_KEYS": of_keys,
         "ORDER": order,
     }
-    return Launch(list_tiles, entries, arguments), directory, capacity
+    return Launch(write_metadata, entries, arguments), metadata, capacity

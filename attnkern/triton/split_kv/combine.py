@@ -1,4 +1,4 @@
-"""The kernel that joins the parts of one row, always in the same order."""
+"""The kernel that combines the splits of one row, always in the same order."""
 
 import triton
 import triton.language as tl
@@ -8,20 +8,20 @@ from attnkern.triton.common.load_store import Pointers
 from attnkern.triton.common.paged_kv import Cache
 from attnkern.triton.common.scoring import Scoring, load_descale, load_value_descale, unit_of
 from attnkern.triton.common.sequences import Offsets, divide
-from attnkern.triton.common.softmax import raise_top, weigh
+from attnkern.triton.common.softmax import update_row_max, weigh
 from attnkern.triton.split_kv.kernel import SHARED_PARAMETERS, write_rows
-from attnkern.triton.split_kv.scheduler import Cutting, count_parts, rows_at, seats_of, sequence_at, slot_at
+from attnkern.triton.split_kv.scheduler import Splitting, count_splits, partial_index, rows_at, sequence_at, slots_of
 
-_PARTS = tl.constexpr(16)  # read at a time
+_SPLITS = tl.constexpr(16)  # read at a time
 
 
 @triton.jit(do_not_specialize=SHARED_PARAMETERS)
-def merge_parts(
+def combine_splits(
     out: Pointers,
     lse: tl.tensor,
     stats: "tl.tensor | None",
-    part_sums: tl.tensor,
-    part_statistics: tl.tensor,
+    partial_out: tl.tensor,
+    partial_stats: tl.tensor,
     scoring: Scoring,
     cache: "Cache | None",
     cu_seqlens_q: "tl.tensor | None",
@@ -32,39 +32,44 @@ def merge_parts(
     kv_heads: tl.tensor,
     group: tl.tensor,
     left: "tl.tensor | None",
-    parts: tl.tensor,
+    splits: tl.tensor,
     least_blocks: tl.tensor,
     most_queries: tl.tensor,
-    shared_seats: tl.tensor,
-    KEYS: tl.constexpr,
-    EARLY_MERGE: tl.constexpr,
+    shared_slots: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    EARLY_COMBINE: tl.constexpr,
 ) -> None:
     entry_head, row = divide(tl.program_id(0), most_queries * group)
     entry, kv_head = divide(entry_head, kv_heads)
     offsets = Offsets(cu_seqlens_q, stride_q, seq_q, sequences)
-    cutting = Cutting(parts, least_blocks, most_queries, shared_seats)
-    seats, sequence = seats_of(cutting, cache, offsets, left, entry), sequence_at(cache, offsets, entry, seq_k, left)
-    own_parts = count_parts(cutting, seats, sequence, KEYS)
+    splitting = Splitting(splits, least_blocks, most_queries, shared_slots)
+    slots, sequence = slots_of(splitting, cache, offsets, left, entry), sequence_at(cache, offsets, entry, seq_k, left)
+    own_splits = count_splits(splitting, slots, sequence, BLOCK_N)
     unit = unit_of(scoring, load_descale(scoring, sequence, kv_head))
     v_descale = load_value_descale(scoring, sequence, kv_head)
-    if EARLY_MERGE:
+    if EARLY_COMBINE:
         # Even a program with nothing to do waits, or later work could overtake the first kernel.
         gdc_wait()
-    if (own_parts == 1) | (row >= sequence.queries.length * group):
+    if (own_splits == 1) | (row >= sequence.queries.length * group):
         return
-    top, total = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32)
+    row_max, row_sum = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32)
     acc = tl.zeros([1, out.block_dim], tl.float32)
-    for first in range(0, own_parts, _PARTS):
-        part = first + tl.arange(0, _PARTS)
-        slots, exists = slot_at(seats.first + part, kv_head, kv_heads, row, most_queries * group), part < own_parts
-        tops = tl.load(part_statistics + 2 * slots, exists, other=float("-inf"))[None, :]
-        totals = tl.load(part_statistics + 2 * slots + 1, exists, other=0.0)[None, :]
-        addresses = part_sums + slots[:, None] * out.block_dim + tl.arange(0, out.block_dim)[None, :]
+    for first in range(0, own_splits, _SPLITS):
+        split = first + tl.arange(0, _SPLITS)
+        index, exists = (
+            partial_index(slots.first + split, kv_head, kv_heads, row, most_queries * group),
+            split < own_splits,
+        )
+        split_max = tl.load(partial_stats + 2 * index, exists, other=float("-inf"))[None, :]
+        split_sum = tl.load(partial_stats + 2 * index + 1, exists, other=0.0)[None, :]
+        addresses = partial_out + index[:, None] * out.block_dim + tl.arange(0, out.block_dim)[None, :]
         sums = tl.load(addresses, exists[:, None], other=0.0)
-        # A part weighs as much as its largest score would.
-        top, exponent, decay = raise_top(tops, top, unit, scoring.boost)
-        weights = weigh(tops, exponent)
-        total = total * decay + tl.sum(weights * totals, 1)
-        acc = acc * decay[:, None] + tl.sum(weights.T * sums, 0)[None, :]
+        # A split weighs as much as its largest score would.
+        row_max, exponent, rescale = update_row_max(split_max, row_max, unit, scoring.boost)
+        weights = weigh(split_max, exponent)
+        row_sum = row_sum * rescale + tl.sum(weights * split_sum, 1)
+        acc = acc * rescale[:, None] + tl.sum(weights.T * sums, 0)[None, :]
     rows = rows_at(sequence, kv_head, group, row + tl.arange(0, 1))
-    write_rows(out, lse, stats, scoring, sequence, rows, kv_head, kv_heads * group, seq_q, v_descale, (top, total, acc))
+    write_rows(
+        out, lse, stats, scoring, sequence, rows, kv_head, kv_heads * group, seq_q, v_descale, (row_max, row_sum, acc)
+    )

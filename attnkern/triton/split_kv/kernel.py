@@ -1,4 +1,4 @@
-"""The kernel that attends one tile of rows to one part of a request's keys."""
+"""The kernel that attends one tile of rows to one split of a request's keys."""
 
 import triton
 import triton.language as tl
@@ -6,20 +6,28 @@ from triton.language.extra.cuda import gdc_launch_dependents
 
 from attnkern.triton.common.load_store import Pointers, load_tile, locate_rows
 from attnkern.triton.common.mask import Band, position, seen_keys, sees
-from attnkern.triton.common.mma import float16_magnitude, score_product, value_product, widen
-from attnkern.triton.common.mods import Mods, any_pairs, modify_pairs
+from attnkern.triton.common.mma import float16_magnitude, pv_mma, qk_mma, widen
+from attnkern.triton.common.mods import KernelMods, any_pairs, modify_pairs
 from attnkern.triton.common.paged_kv import Cache, PageTable, page_poison
 from attnkern.triton.common.scoring import Scoring, load_descale, load_slope, load_value_descale, scale_and_cap, unit_of
 from attnkern.triton.common.sequences import Offsets, Sequence, Tile, divide, first_statistic
-from attnkern.triton.common.softmax import finish, raise_top, store_stats, weigh
+from attnkern.triton.common.softmax import finish, store_stats, update_row_max, weigh
 from attnkern.triton.runtime.arguments import REQUEST_PARAMETERS
-from attnkern.triton.split_kv.scheduler import Cutting, Rows, count_parts, find_seat, rows_at, sequence_at, slot_at
+from attnkern.triton.split_kv.scheduler import (
+    Rows,
+    Splitting,
+    count_splits,
+    find_slot,
+    partial_index,
+    rows_at,
+    sequence_at,
+)
 
-SHARED_PARAMETERS = (*REQUEST_PARAMETERS, "kv_heads", "group", "left", *Cutting._fields)
+SHARED_PARAMETERS = (*REQUEST_PARAMETERS, "kv_heads", "group", "left", *Splitting._fields)
 
 
-@triton.jit(do_not_specialize=(*SHARED_PARAMETERS, "right", "lanes", "longest"))
-def attend_to_part(
+@triton.jit(do_not_specialize=(*SHARED_PARAMETERS, "right", "m_programs", "longest"))
+def split_kv_forward(
     q: Pointers,
     q_tail: "Pointers | None",  # the columns past a power of two. With `qv`, all those of q and k
     k: Pointers,
@@ -28,10 +36,10 @@ def attend_to_part(
     out: Pointers,
     lse: tl.tensor,
     stats: "tl.tensor | None",
-    part_sums: tl.tensor,
-    part_statistics: tl.tensor,
+    partial_out: tl.tensor,
+    partial_stats: tl.tensor,
     scoring: Scoring,
-    mods: "Mods | None",
+    mods: "KernelMods | None",
     cache: "Cache | None",
     table: "PageTable | None",
     cu_seqlens_q: "tl.tensor | None",
@@ -42,35 +50,37 @@ def attend_to_part(
     kv_heads: tl.tensor,
     group: tl.tensor,
     left: "tl.tensor | None",
-    parts: tl.tensor,
+    splits: tl.tensor,
     least_blocks: tl.tensor,
     most_queries: tl.tensor,
-    shared_seats: tl.tensor,
+    shared_slots: tl.tensor,
     right: tl.tensor,
-    lanes: tl.tensor,  # programs that share a request's tiles of rows
+    m_programs: tl.tensor,  # programs that share a request's tiles of rows
     longest: tl.tensor,  # A request with more queries is left to another kernel
-    KEYS: tl.constexpr,
-    EARLY_MERGE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    EARLY_COMBINE: tl.constexpr,
 ) -> None:
     SKIPS: tl.constexpr = mods is not None and mods.has_mask
-    if EARLY_MERGE:
+    if EARLY_COMBINE:
         gdc_launch_dependents()
     # Neighbours read the same keys, and then the other heads of the same tokens.
-    rest, lane = divide(tl.program_id(0), lanes)
+    rest, m_program = divide(tl.program_id(0), m_programs)
     place, kv_head = divide(rest, kv_heads)
     offsets = Offsets(cu_seqlens_q, stride_q, seq_q, sequences)
-    cutting = Cutting(parts, least_blocks, most_queries, shared_seats)
-    seats, part = find_seat(cutting, cache, offsets, left, place)
-    sequence = sequence_at(cache, offsets, seats.entry, seq_k, left)
-    own_parts = count_parts(cutting, seats, sequence, KEYS)
-    if (part >= own_parts) | (sequence.queries.length > longest):
+    splitting = Splitting(splits, least_blocks, most_queries, shared_slots)
+    slots, split = find_slot(splitting, cache, offsets, left, place)
+    sequence = sequence_at(cache, offsets, slots.entry, seq_k, left)
+    own_splits = count_splits(splitting, slots, sequence, BLOCK_N)
+    if (split >= own_splits) | (sequence.queries.length > longest):
         return
     band = Band(sequence.queries.length, sequence.keys.length, left, right)
     descale, v_descale = load_descale(scoring, sequence, kv_head), load_value_descale(scoring, sequence, kv_head)
-    down, across = tl.arange(0, q.block_rows), tl.arange(0, KEYS)
-    # Around a loop, even of one lap, the compiler works out far more before the first load.
-    for lap in range(1 if cu_seqlens_q is None else tl.cdiv(tl.cdiv(band.seq_q * group, q.block_rows) - lane, lanes)):
-        row = (lane + lap * lanes) * q.block_rows
+    down, across = tl.arange(0, q.block_rows), tl.arange(0, BLOCK_N)
+    # Around a loop, even of one step, the compiler works out far more before the first load.
+    for step in range(
+        1 if cu_seqlens_q is None else tl.cdiv(tl.cdiv(band.seq_q * group, q.block_rows) - m_program, m_programs)
+    ):
+        row = (m_program + step * m_programs) * q.block_rows
         rows = rows_at(sequence, kv_head, group, row + down)
         queries = _load_queries(q, sequence, rows)
         query_tails = queries if q_tail is None else _load_queries(q_tail, sequence, rows)
@@ -81,25 +91,25 @@ def attend_to_part(
         else:
             magnitude = 1.0
         slopes = load_slope(scoring, sequence, rows.head)
-        top = tl.full([q.block_rows], float("-inf"), tl.float32)
-        # Under 64 rows each warp has its own keys, and summing a row would make them meet in every block.
-        totals = tl.zeros([q.block_rows, KEYS if q.block_rows < 64 else 1], tl.float32)
+        row_max = tl.full([q.block_rows], float("-inf"), tl.float32)
+        # Under 64 rows each warp has its own keys, and summing a row would make them synchronise in every block.
+        row_sums = tl.zeros([q.block_rows, BLOCK_N if q.block_rows < 64 else 1], tl.float32)
         acc = tl.zeros([q.block_rows, out.block_dim], tl.float32)
         first, end = seen_keys(band, row // group, (row + q.block_rows - 1) // group)
-        first_block = part if left is None else part + first // KEYS // own_parts * own_parts
-        end_block = tl.cdiv(end, KEYS)
-        for run in range(tl.cdiv(end_block - first_block, RUN * own_parts) if SKIPS else 1):
-            blocks = (first_block + run * RUN * own_parts, end_block, own_parts)
+        first_block = split if left is None else split + first // BLOCK_N // own_splits * own_splits
+        end_block = tl.cdiv(end, BLOCK_N)
+        for run in range(tl.cdiv(end_block - first_block, RUN * own_splits) if SKIPS else 1):
+            blocks = (first_block + run * RUN * own_splits, end_block, own_splits)
             if SKIPS:
-                marks, count = mark_blocks(mods, sequence, band, rows, blocks, KEYS)
-            for block in range(0 if SKIPS else first_block, count if SKIPS else end_block, 1 if SKIPS else own_parts):
+                marks, count = mark_blocks(mods, sequence, band, rows, blocks, BLOCK_N)
+            for block in range(0 if SKIPS else first_block, count if SKIPS else end_block, 1 if SKIPS else own_splits):
                 if SKIPS:
                     bit, marks = take_mark(marks)
-                key = (blocks[0] + bit * own_parts if SKIPS else block) * KEYS
+                key = (blocks[0] + bit * own_splits if SKIPS else block) * BLOCK_N
                 keys = load_tile(k, sequence.keys, kv_head, key, table)
-                scores = score_product(queries, keys)
+                scores = qk_mma(queries, keys)
                 if q_tail is not None:
-                    scores = score_product(query_tails, load_tile(k_tail, sequence.keys, kv_head, key, table), scores)
+                    scores = qk_mma(query_tails, load_tile(k_tail, sequence.keys, kv_head, key, table), scores)
                 scores = scale_and_cap(scores * magnitude, scoring, descale)
                 if scoring.slopes is not None:
                     distances = tl.abs(position(band, rows.query)[:, None] - (key + across)[None, :])
@@ -108,23 +118,33 @@ def attend_to_part(
                     pairs = any_pairs(mods, sequence, rows.head[:, None], rows.query[:, None], (key + across)[None, :])
                     scores = modify_pairs(scores, mods, pairs)
                 scores = tl.where(sees(band, rows.query, key + across), scores, float("-inf"))
-                top, exponent, decay = raise_top(scores, top, unit_of(scoring, descale), scoring.boost)
+                row_max, exponent, rescale = update_row_max(scores, row_max, unit_of(scoring, descale), scoring.boost)
                 weights = weigh(scores, exponent)
-                totals = totals * decay[:, None] + (
+                row_sums = row_sums * rescale[:, None] + (
                     weights if q.block_rows < 64 else tl.sum(weights, 1, keep_dims=True)
                 )
                 values = keys if v is None else load_tile(v, sequence.keys, kv_head, key, table)
-                acc = value_product(weights, values, acc, decay, queries.dtype)
-        total = tl.sum(totals, 1) * page_poison(table, sequence.keys, part, own_parts)
-        if own_parts == 1:
+                acc = pv_mma(weights, values, acc, rescale, queries.dtype)
+        row_sum = tl.sum(row_sums, 1) * page_poison(table, sequence.keys, split, own_splits)
+        if own_splits == 1:
             write_rows(
-                out, lse, stats, scoring, sequence, rows, kv_head, kv_heads * group, seq_q, v_descale, (top, total, acc)
+                out,
+                lse,
+                stats,
+                scoring,
+                sequence,
+                rows,
+                kv_head,
+                kv_heads * group,
+                seq_q,
+                v_descale,
+                (row_max, row_sum, acc),
             )
         else:
-            slots = slot_at(seats.first + part, kv_head, kv_heads, row + down, most_queries * group)
-            tl.store(part_statistics + 2 * slots, top, rows.inside)
-            tl.store(part_statistics + 2 * slots + 1, total, rows.inside)
-            sums = part_sums + slots[:, None] * out.block_dim + tl.arange(0, out.block_dim)[None, :]
+            index = partial_index(slots.first + split, kv_head, kv_heads, row + down, most_queries * group)
+            tl.store(partial_stats + 2 * index, row_max, rows.inside)
+            tl.store(partial_stats + 2 * index + 1, row_sum, rows.inside)
+            sums = partial_out + index[:, None] * out.block_dim + tl.arange(0, out.block_dim)[None, :]
             tl.store(sums, acc, rows.inside[:, None])
 
 
@@ -142,13 +162,13 @@ RUN = tl.constexpr(31)  # blocks, each with a bit of an int32
 
 @triton.jit
 def mark_blocks(
-    mods: Mods, sequence: Sequence, band: Band, rows: Rows, blocks: tl.tuple, KEYS: tl.constexpr
+    mods: KernelMods, sequence: Sequence, band: Band, rows: Rows, blocks: tl.tuple, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """A bit for each block of a run in which a row sees a key, and how many are set. `blocks` is a range."""
     first, end, step = blocks
-    marks = tl.zeros([rows.query.shape[0], KEYS], tl.int32)
+    marks = tl.zeros([rows.query.shape[0], BLOCK_N], tl.int32)
     for bit in range(tl.minimum(tl.cdiv(end - first, step), RUN)):
-        keys = (first + tl.cast(bit, tl.int32) * step) * KEYS + tl.arange(0, KEYS)
+        keys = (first + tl.cast(bit, tl.int32) * step) * BLOCK_N + tl.arange(0, BLOCK_N)
         pairs = any_pairs(mods, sequence, rows.head[:, None], rows.query[:, None], keys[None, :])
         is_seen = sees(band, rows.query, keys) & rows.inside[:, None]
         for clause in tl.static_range(mods.clause_count):
@@ -179,13 +199,13 @@ def write_rows(
     v_descale: tl.tensor,  # loaded early, or the last step would wait for memory
     state: tl.tuple,
 ) -> None:
-    top, total, acc = state
+    row_max, row_sum, acc = state
     tile = Tile(sequence, rows.head, rows.query)
-    factor, row_lse = finish(top, total, scoring, tile, kv_head, v_descale)
+    factor, row_lse = finish(row_max, row_sum, scoring, tile, kv_head, v_descale)
     queries = sequence.queries
     addresses, inside = locate_rows(out, queries.batch, queries.start + rows.query, rows.head, rows.inside)
     tl.store(addresses, (acc * factor[:, None]).to(out.base.dtype.element_ty), inside)
     first_row = first_statistic(queries, rows.head, heads, seq_q)
     tl.store(lse + first_row + rows.query, row_lse, rows.inside)
     if stats is not None:
-        store_stats(stats + 2 * (first_row + rows.query), rows.inside, top, total, scoring, tile)
+        store_stats(stats + 2 * (first_row + rows.query), rows.inside, row_max, row_sum, scoring, tile)

@@ -1,4 +1,4 @@
-"""Chooses how to cut a problem for the card, and launches the two kernels."""
+"""Chooses how to split a problem for the card, and launches the two kernels."""
 
 from typing import NamedTuple
 
@@ -12,10 +12,10 @@ from attnkern.triton.runtime.arguments import leaves_short_requests, page_table_
 from attnkern.triton.runtime.launch import Card, Launch, Plan, register_limit
 from attnkern.triton.runtime.tensors import block_width, column_parts, least_width, pointers_to
 from attnkern.triton.split_kv import config
-from attnkern.triton.split_kv.combine import merge_parts
-from attnkern.triton.split_kv.kernel import attend_to_part
+from attnkern.triton.split_kv.combine import combine_splits
+from attnkern.triton.split_kv.kernel import split_kv_forward
 
-# Of a row that is merged. With more warps, they would have to meet to sum the parts.
+# Of a row that is combined. With more warps, they would have to synchronise to sum the splits.
 _WARP_COLUMNS = 128
 
 
@@ -41,26 +41,26 @@ def _launches(problem: Problem, card: Card, result: Result, longest: int) -> tup
     width_v, factors = block_width(problem.dim_v, least_width(problem)), _factors(problem)
     shares_keys = _starts_with(factors[0].k, problem.v) and width_v == factors[0].width
     settings = config.settings_for(problem, card, queries, shares_keys)
-    lanes = config.lanes_for(problem, card, settings, queries)
-    cutting = config.cutting_for(problem, card, settings, queries, lanes)
+    m_programs = config.m_programs_for(problem, card, settings, queries)
+    splitting = config.splitting_for(problem, card, settings, queries, m_programs)
     entries = problem.sequences + 2 * problem.is_packed
-    seats = entries + cutting.shared_seats if cutting.shared_seats else entries * cutting.parts
-    rows = problem.kv_heads * cutting.most_queries * problem.group if cutting.parts > 1 else 0  # of each seat
-    early_merge = card.capability >= (9, 0) and not INTERPRETED
+    slots = entries + splitting.shared_slots if splitting.shared_slots else entries * splitting.splits
+    rows = problem.kv_heads * splitting.most_queries * problem.group if splitting.splits > 1 else 0  # of each slot
+    early_combine = card.capability >= (9, 0) and not INTERPRETED
     shared = {
         "out": pointers_to(out, 1, width_v),
         "lse": lse,
         "stats": stats,
-        "part_sums": lse.new_empty((seats, rows, width_v)),
-        "part_statistics": lse.new_empty((seats, rows, 2)),
+        "partial_out": lse.new_empty((slots, rows, width_v)),
+        "partial_stats": lse.new_empty((slots, rows, 2)),
         "scoring": scoring_of(problem),
         **request_arguments(problem),
         "kv_heads": problem.kv_heads,
         "group": problem.group,
         "left": problem.left,
-        **cutting._asdict(),
-        "KEYS": settings.keys,
-        "EARLY_MERGE": early_merge,
+        **splitting._asdict(),
+        "BLOCK_N": settings.keys,
+        "EARLY_COMBINE": early_combine,
     }
     attending = {
         **shared,
@@ -70,18 +70,18 @@ def _launches(problem: Problem, card: Card, result: Result, longest: int) -> tup
         "mods": mods_of(problem),
         "table": page_table_of(problem),
         "right": problem.seq_q if problem.right is None else problem.right,
-        "lanes": lanes,
+        "m_programs": m_programs,
         "longest": longest,
         "num_warps": settings.warps,
         "maxnreg": register_limit(settings.resident * settings.warps),
         # Triton shares the stages out between the loads of page ids and the loads that depend on them.
         "num_stages": settings.stages if problem.page_table is None else 2 * settings.stages - 1,
     }
-    attend = Launch(attend_to_part, seats * problem.kv_heads * lanes, attending)
+    attend = Launch(split_kv_forward, slots * problem.kv_heads * m_programs, attending)
     if not rows:
         return (attend,)
-    merging = {**shared, "launch_pdl": early_merge, "num_stages": 1, "num_warps": max(1, width_v // _WARP_COLUMNS)}
-    return attend, Launch(merge_parts, entries * rows, merging)
+    combining = {**shared, "launch_pdl": early_combine, "num_stages": 1, "num_warps": max(1, width_v // _WARP_COLUMNS)}
+    return attend, Launch(combine_splits, entries * rows, combining)
 
 
 def _factors(problem: Problem) -> tuple[_Factors, _Factors | None]:

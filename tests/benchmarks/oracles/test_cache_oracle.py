@@ -47,7 +47,7 @@ def test_accepts_the_right_result_and_returns_its_error():
 
 
 # A tensor, an index, what is put there, and the message.
-SPOILT = [
+CORRUPTED = [
     ("out", 2, 20, r"^request 2, .*out\["),
     ("out", 0, NAN, r"^request 0, .*out holds NaN"),
     ("out", 3, 1, "^out is not 0 for a token outside"),
@@ -68,8 +68,8 @@ BROKEN = [
 ]
 
 
-@pytest.mark.parametrize(("name", "index", "value", "message"), SPOILT)
-def test_rejects_a_spoilt_result(name, index, value, message):
+@pytest.mark.parametrize(("name", "index", "value", "message"), CORRUPTED)
+def test_rejects_a_corrupted_result(name, index, value, message):
     out, lse, call = _served()
     (call | {"out": out, "lse": lse})[name][index] = value
     with pytest.raises(AssertionError, match=message):

@@ -159,7 +159,7 @@ def test_rejects_a_lost_d_lse_and_another_dropout_mask(dtype):
 
 
 # Causal, with 6 queries and 4 keys: rows 0 and 1 see nothing.
-SPOILT = {
+CORRUPTED = {
     "dq has shape": lambda dq, dk, dv, d_sinks: (dq[:, :1], dk, dv),
     "dk has dtype": lambda dq, dk, dv, d_sinks: (dq, dk.float(), dv),
     "dv holds NaN": lambda dq, dk, dv, d_sinks: (dq, dk, _with(dv, (0, 0, 0, 0), math.nan)),
@@ -170,10 +170,10 @@ SPOILT = {
 }
 
 
-@pytest.mark.parametrize("message", SPOILT)
-def test_rejects_a_spoilt_result(message):
+@pytest.mark.parametrize("message", CORRUPTED)
+def test_rejects_a_corrupted_result(message):
     tensors, options = _inputs(Case(6, 4, dtype=torch.float16, causal=True, sinks=True))
     grads = flash_model.backward(*tensors, **options)
     gradient_oracle.check(grads, *tensors, **options)
     with pytest.raises(AssertionError, match=message):
-        gradient_oracle.check(SPOILT[message](*grads), *tensors, **options)
+        gradient_oracle.check(CORRUPTED[message](*grads), *tensors, **options)

@@ -133,7 +133,7 @@ def _with(tensor, index, value):
 
 
 # Causal, with 6 queries and 4 keys: rows 0 and 1 see nothing.
-SPOILT = {
+CORRUPTED = {
     "out has shape": lambda out, lse: (out[:, :1], lse),
     "out has dtype": lambda out, lse: (out.float(), lse),
     "out holds NaN": lambda out, lse: (_with(out, (0, 4, 0, 0), math.nan), lse),
@@ -149,10 +149,10 @@ SPOILT = {
 
 
 @pytest.mark.parametrize("rows", [None, torch.tensor([0, 5])], ids=["whole", "sample"])
-@pytest.mark.parametrize("message", SPOILT)
-def test_rejects_a_spoilt_result(message, rows):
+@pytest.mark.parametrize("message", CORRUPTED)
+def test_rejects_a_corrupted_result(message, rows):
     q, k, v, options = Case(6, 4, dtype=torch.float16, causal=True).inputs("cpu")
     result = _rounded(q, k, v, **options)
     oracle.check(*result, q, k, v, rows=rows, **options)
     with pytest.raises(AssertionError, match=message):
-        oracle.check(*SPOILT[message](*result), q, k, v, rows=rows, **options)
+        oracle.check(*CORRUPTED[message](*result), q, k, v, rows=rows, **options)

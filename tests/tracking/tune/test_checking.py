@@ -57,7 +57,7 @@ def test_a_plan_has_its_candidate_and_the_table_does_not():
     row, point = CALLS[0]
     load = workload.Workload(row, point, DEVICE)
     plan = load.plan(row.current._replace(keys=256))
-    assert plan.launches[-1].arguments["KEYS"] == 256 != row.current.keys
+    assert plan.launches[-1].arguments["BLOCK_N"] == 256 != row.current.keys
 
 
 @pytest.mark.parametrize(("row", "point"), CALLS, ids=["forward", "backward", "split"])

@@ -58,13 +58,13 @@ def test_what_the_sweep_does_not_try_keeps_the_table(tuned, options):
     assert _portable(_problem(**options), SM80).keys == FORWARD.untuned.keys
 
 
-def test_a_tuned_row_still_leaves_a_short_cache_uncut(tuned):
+def test_a_tuned_row_still_leaves_a_short_cache_unsplit(tuned):
     row, card = Row("split.LARGE_UNCUT", (128, 128), SM90), Card(SM90, 4)
     store(row, row.untuned._replace(keys=32), {})
     q, cache = (torch.zeros(1, seq, 2, 128, dtype=torch.float16) for seq in (1, 512))
     problem = problem_of(q, cache, cache.clone(), cache_seqlens=torch.tensor([512], dtype=torch.int32))
     settings = split_tuning.settings_for(problem, card, 1, False)
-    assert (settings.keys, split_tuning.cutting_for(problem, card, settings, 1, 1).parts) == (32, 1)
+    assert (settings.keys, split_tuning.splitting_for(problem, card, settings, 1, 1).splits) == (32, 1)
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,13 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from triton.language.extra.cuda import gdc_wait
 
 from attnkern.triton.common.dropout import Dropout
-from attnkern.triton.common.mods import Mods
+from attnkern.triton.common.mods import KernelMods
 from attnkern.triton.common.scoring import Scoring
 from attnkern.triton.common.softmax_backward import Scales
-from attnkern.triton.hopper.backward.dq_reducer import add_pieces
+from attnkern.triton.hopper.backward.dq_reducer import reduce_dq
 from attnkern.triton.hopper.backward.load import produce
 from attnkern.triton.hopper.backward.mainloop import consume
-from attnkern.triton.hopper.backward.scheduler import Work, Workspace, allocate_queue
+from attnkern.triton.hopper.backward.scheduler import Params, Workspace, allocate_queue
 from attnkern.triton.hopper.backward.workspace import (
     CLAIMED,
     CONSUMERS,
@@ -24,7 +24,7 @@ from attnkern.triton.hopper.backward.workspace import (
 )
 from attnkern.triton.hopper.descriptors import parts
 from attnkern.triton.hopper.intrinsics import D_OUT_FREE, Q_FREE, TILE_K_FREE, TILE_V_FREE, WARP, WARPGROUP
-from attnkern.triton.hopper.pipeline import allocate_buffer, allocate_ring
+from attnkern.triton.hopper.pipeline import allocate_buffer, allocate_pipeline
 from attnkern.triton.hopper.store import Target
 from attnkern.triton.scheduler.device import Schedule
 from attnkern.triton.scheduler.host import SIZE_PARAMETERS
@@ -46,14 +46,14 @@ def hopper_backward(
     dv: gl.tensor,
     terms: gl.tensor,
     dq_sum: gl.tensor,
-    turns: "gl.tensor | None",
+    semaphores: "gl.tensor | None",
     status: gl.tensor,
     first_head: gl.tensor,
     blocks_per_head: gl.tensor,
     scales: Scales,
     scoring: Scoring,
     dropout: "Dropout | None",
-    mods: "Mods | None",
+    mods: "KernelMods | None",
     heads: gl.tensor,
     all_heads: gl.tensor,
     tiles_per_head: gl.tensor,
@@ -61,7 +61,7 @@ def hopper_backward(
     sorted_heads: gl.tensor,
     seq_q: gl.tensor,
     seq_k: gl.tensor,
-    directory: "gl.tensor | None",
+    metadata: "gl.tensor | None",
     last_heads: "gl.tensor | None",
     group: gl.tensor,
     splits: gl.tensor,
@@ -69,45 +69,47 @@ def hopper_backward(
     right: gl.tensor,
     DIM: gl.constexpr,
     DIM_V: gl.constexpr,
-    ROWS: gl.constexpr,
-    KEYS: gl.constexpr,
+    BLOCK_M: gl.constexpr,
+    BLOCK_N: gl.constexpr,
     SUMS: gl.constexpr,
-    MAY_HAVE_LEVELS: gl.constexpr,
+    MAY_SUBTRACT_MAX: gl.constexpr,
     MAY_HAVE_EMPTY_ROWS: gl.constexpr,
     D_OUT_STAGES: gl.constexpr,
     IN_SERIES: gl.constexpr,
 ) -> None:
-    gl.static_assert(ROWS == SIDE or SUMS // ROWS % SIDE == 0, "only the last piece of a block can be narrow")
+    gl.static_assert(BLOCK_M == SIDE or SUMS // BLOCK_M % SIDE == 0, "only the last piece of a block can be narrow")
     # Not assigned to a name first: Triton would turn its constants into run-time values.
     _run_roles(
-        Work(
-            # Each consumer with its adder, and the producer.
+        Params(
+            # Each consumer with its dQ reducer, and the producer.
             queue=allocate_queue(status + CLAIMED, THREADS=CONSUMERS * (WARPGROUP + WARP) + WARP),
-            q=allocate_ring(parts(q, q_tail), SLOTS=_STAGES, READERS=CONSUMERS, FIRST_FREE=Q_FREE, BESIDE=1),
-            k=allocate_ring(parts(k, k_tail), SLOTS=1, READERS=CONSUMERS, FIRST_FREE=TILE_K_FREE),
-            v=allocate_ring(parts(v, v_tail), SLOTS=1, READERS=CONSUMERS, FIRST_FREE=TILE_V_FREE),
-            d_out=allocate_ring(parts(d_out, d_out_tail), SLOTS=D_OUT_STAGES, READERS=CONSUMERS, FIRST_FREE=D_OUT_FREE),
+            q=allocate_pipeline(parts(q, q_tail), STAGES=_STAGES, READERS=CONSUMERS, FIRST_FREE=Q_FREE, BESIDE=1),
+            k=allocate_pipeline(parts(k, k_tail), STAGES=1, READERS=CONSUMERS, FIRST_FREE=TILE_K_FREE),
+            v=allocate_pipeline(parts(v, v_tail), STAGES=1, READERS=CONSUMERS, FIRST_FREE=TILE_V_FREE),
+            d_out=allocate_pipeline(
+                parts(d_out, d_out_tail), STAGES=D_OUT_STAGES, READERS=CONSUMERS, FIRST_FREE=D_OUT_FREE
+            ),
             terms=allocate_buffer(terms, _STAGES),
-            d_scores=gl.allocate_shared_memory(q.dtype, [2, CONSUMERS * SIDE, ROWS], gl.NVMMASharedLayout(128, 16)),
+            d_scores=gl.allocate_shared_memory(q.dtype, [2, CONSUMERS * SIDE, BLOCK_M], gl.NVMMASharedLayout(128, 16)),
             dq=gl.allocate_shared_memory(gl.float32, [CONSUMERS, PIECE_ROWS, PIECE_COLUMNS], dq_sum.layout),
             dk=Target(dk, seq_k, heads, DIM),
             dv=Target(dv, seq_k, heads, DIM_V),
-            workspace=Workspace(terms, dq_sum, turns, status, first_head, blocks_per_head),
+            workspace=Workspace(terms, dq_sum, semaphores, status, first_head, blocks_per_head),
             scales=scales,
             scoring=scoring,
             dropout=dropout,
             mods=mods,
-            schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory),
+            schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata),
             last_heads=last_heads,
             group=group,
             splits=splits,
             left=left,
             right=right,
-            rows=ROWS,
-            keys=KEYS,
+            block_m=BLOCK_M,
+            block_n=BLOCK_N,
             sums=SUMS,
             pieces=(SUMS + PIECE - 1) // PIECE,
-            may_have_levels=MAY_HAVE_LEVELS,
+            may_subtract_max=MAY_SUBTRACT_MAX,
             may_have_empty_rows=MAY_HAVE_EMPTY_ROWS,
             in_series=IN_SERIES,
         )
@@ -115,16 +117,16 @@ def hopper_backward(
 
 
 @gluon.jit
-def _run_roles(work: Work) -> None:
+def _run_roles(params: Params) -> None:
     fence_async_shared()
     gdc_wait()
     gl.warp_specialize(
         [
-            (consume, (work, 0)),
-            (consume, (work, 1)),
-            (produce, (work,)),
-            (add_pieces, (work, 0)),
-            (add_pieces, (work, 1)),
+            (consume, (params, 0)),
+            (consume, (params, 1)),
+            (produce, (params,)),
+            (reduce_dq, (params, 0)),
+            (reduce_dq, (params, 1)),
         ],
         worker_num_warps=[4, 1, 1, 1],
         worker_num_regs=[240, 24, 24, 24],

@@ -18,12 +18,18 @@ from attnkern.triton.runtime import gradients, tensors
 from attnkern.triton.runtime.arguments import dropout_of, score_unit, scoring_of
 from attnkern.triton.runtime.launch import Card, Launch, Plan, register_limit
 from attnkern.triton.runtime.tensors import block_width, column_parts, pointers_to
-from attnkern.triton.scheduler.host import SCHEDULE_PARAMETERS, Deal, deal_key_tiles, deal_tiles, is_uneven
+from attnkern.triton.scheduler.host import (
+    SCHEDULE_PARAMETERS,
+    TileSchedule,
+    is_uneven,
+    schedule_key_tiles,
+    schedule_tiles,
+)
 
-# Programs of the two small kernels that fit on a multiprocessor.
+# Programs of the two small kernels that fit on an SM.
 _SMALL_RESIDENT = 8
-# Tiles in a section, for each multiprocessor. Few heads at a time keep their Q, dO and dQ in the L2 cache. More heads
-# start the tiles of one head further apart, so that each finds its deterministic turn already there.
+# Tiles in a section, for each SM. Few heads at a time keep their Q, dO and dQ in the L2 cache. More heads
+# start the tiles of one head further apart, so that none waits for its semaphore.
 _SECTION, _DETERMINISTIC_SECTION = 0.5, 3.0
 # A longer last section lets uneven tiles end together, as long as its Q, dO and dQ stay in the L2 cache.
 _LAST_SECTION, _LAST_SECTION_BYTES = 2, 32 << 20
@@ -33,20 +39,20 @@ _EARLY_START = {"launch_pdl": True}
 def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     settings = tables.hopper_backward_settings(problem)
     rows, keys, is_packed = settings.rows, settings.keys, problem.is_packed
-    splits = group_splits(problem, keys, card.multiprocessors)
-    query_deal = deal_tiles(problem, rows, _SMALL_RESIDENT * card.multiprocessors, "sections")
-    laps = _DETERMINISTIC_SECTION if problem.deterministic else _SECTION
-    key_deal = deal_key_tiles(problem, keys, splits, card.multiprocessors, "sections", laps)
-    listed = listed_mods(problem, card, key_deal, rows, keys, of_keys=True, turns=problem.deterministic)
+    splits = group_splits(problem, keys, card.sms)
+    query_schedule = schedule_tiles(problem, rows, _SMALL_RESIDENT * card.sms, "sections")
+    waves = _DETERMINISTIC_SECTION if problem.deterministic else _SECTION
+    key_schedule = schedule_key_tiles(problem, keys, splits, card.sms, "sections", waves)
+    listed = listed_mods(problem, card, key_schedule, rows, keys, of_keys=True, ordered=problem.deterministic)
 
     blocks_per_head, sums = workspace.blocks_per_head(problem, rows), rows * settings.columns
     group = problem.group // splits
     bytes_per_head = group * blocks_per_head * sums * torch.float32.itemsize
-    rounds = workspace.rounds(key_deal, bytes_per_head, card.multiprocessors)
+    rounds = workspace.rounds(key_schedule, bytes_per_head, card.sms)
     blocks = rounds[0].heads * group * blocks_per_head
     new = partial(problem.q.new_empty, dtype=torch.float32)
     terms, dq_sum = new((blocks * TERMS.value, rows)), new((blocks * sums // PIECE_COLUMNS.value, PIECE_COLUMNS.value))
-    turns = new(blocks * CONSUMERS.value, dtype=torch.int32) if problem.deterministic else None
+    semaphores = new(blocks * CONSUMERS.value, dtype=torch.int32) if problem.deterministic else None
     status = new(workspace.STATUS_WORDS.value, dtype=torch.int32)
     delta = None if problem.sinks is None else problem.new_lse()
     targets = gradients.Targets.of(problem, splits, use_tma=False)
@@ -56,8 +62,8 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "status": status,
         "dq_sum": dq_sum,
         "blocks_per_head": blocks_per_head,
-        **{name: query_deal.arguments[name] for name in (*SCHEDULE_PARAMETERS, "directory")},
-        "ROWS": rows,
+        **{name: query_schedule.arguments[name] for name in (*SCHEDULE_PARAMETERS, "metadata")},
+        "BLOCK_M": rows,
         "SUMS": sums,
         "num_warps": 8,
     }
@@ -70,7 +76,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "d_lse": outcome.d_lse,
         "delta": delta,
         "terms": terms,
-        "turns": turns,
+        "semaphores": semaphores,
     }
     widths, widths_v = column_parts(settings.columns), column_parts(settings.columns_v)
     main = {
@@ -82,70 +88,72 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "dv": targets.dv,
         "terms": unswizzled(terms, [TERMS.value, rows]),
         "dq_sum": unswizzled(dq_sum, [math.gcd(sums, PIECE.value) // PIECE_COLUMNS.value, PIECE_COLUMNS.value]),
-        "turns": turns,
+        "semaphores": semaphores,
         "status": status,
         "blocks_per_head": blocks_per_head,
         "scales": scales,
         "scoring": scoring_of(problem),
         "dropout": dropout_of(problem),
         "mods": listed.mods,
-        **key_deal.arguments,
+        **key_schedule.arguments,
         "DIM": problem.dim,
         "DIM_V": problem.dim_v,
-        "ROWS": rows,
-        "KEYS": keys,
+        "BLOCK_M": rows,
+        "BLOCK_N": keys,
         "SUMS": sums,
         "D_OUT_STAGES": settings.d_out_stages,
-        "MAY_HAVE_LEVELS": workspace.may_have_levels(problem),
+        "MAY_SUBTRACT_MAX": workspace.may_subtract_max(problem),
         "MAY_HAVE_EMPTY_ROWS": may_have_empty_rows(problem),
         "IN_SERIES": settings.in_series,
         "num_warps": 4,
         "maxnreg": register_limit(4 * (CONSUMERS.value + 1)),  # the three single warps count as a whole warpgroup
     }
     after = {"dq": pointers_to(targets.dq, rows, block_width(settings.columns)), "scale": scales.late}
-    launches = [*query_deal.preparation, *key_deal.preparation, *listed.launches]
+    launches = [*query_schedule.preparation, *key_schedule.preparation, *listed.launches]
     for first, heads in rounds:
-        query_tiles, of_queries = query_deal.part(first * group, heads * group)
-        key_tiles, of_keys = key_deal.part(first, heads)
-        of_keys["last_heads"] = _last_heads(problem, key_deal, heads, card)
+        query_tiles, of_queries = query_schedule.of_heads(first * group, heads * group)
+        key_tiles, of_keys = key_schedule.of_heads(first, heads)
+        of_keys["last_heads"] = _last_heads(problem, key_schedule, heads, card)
         launches += (
             Launch(workspace.prepare_workspace, query_tiles, before | by_block | of_queries),
-            Launch(hopper_backward, min(key_tiles, card.multiprocessors), main | of_keys | _EARLY_START),
+            Launch(hopper_backward, min(key_tiles, card.sms), main | of_keys | _EARLY_START),
             Launch(workspace.finish_query_gradient, query_tiles, after | by_block | of_queries | _EARLY_START),
         )
     collect = partial(targets.collect, problem, outcome.stats, delta)
     return with_captured_gradients(Plan(tuple(launches), collect), problem, outcome, card)
 
 
-def _last_heads(problem: Problem, key_deal: Deal, heads: int, card: Card) -> int | None:
+def _last_heads(problem: Problem, key_schedule: TileSchedule, heads: int, card: Card) -> int | None:
     if problem.is_packed or problem.deterministic or problem.mods is not None:
         return None
-    tiles_per_head, group, usual = (key_deal.arguments[name] for name in ("tiles_per_head", "group", "sorted_heads"))
-    wanted = math.ceil(_LAST_SECTION * card.multiprocessors / tiles_per_head) if is_uneven(problem) else 0
+    tiles_per_head, group, usual = (
+        key_schedule.arguments[name] for name in ("tiles_per_head", "group", "sorted_heads")
+    )
+    wanted = math.ceil(_LAST_SECTION * card.sms / tiles_per_head) if is_uneven(problem) else 0
     row_bytes = (problem.dim + problem.dim_v) * problem.q.itemsize + problem.dim * torch.float32.itemsize
     return min(heads, max(usual, min(wanted, _LAST_SECTION_BYTES // (group * problem.seq_q * row_bytes))))
 
 
-# Tiles for each multiprocessor. From here on the idle end costs less than the memory for more parts is worth.
-_ENOUGH_LAPS = 8
+# Tiles for each SM. From here on the idle end costs less than the memory for more parts is worth.
+_ENOUGH_WAVES = 8
 # Measured: the idle end of uneven tiles in mean tiles, and the cost of a tile's parts in queries of one head.
-_UNEVEN_END, _PARTS_COST = 0.75, 256
+_UNEVEN_END, _SPLIT_COST = 0.75, 256
 # The longest tile of a causal head, in mean tiles.
 _LONGEST = 2
 
 
-def group_splits(problem: Problem, keys: int, multiprocessors: int) -> int:
+def group_splits(problem: Problem, keys: int, sms: int) -> int:
     if problem.has_mask or problem.is_packed:
         # Only the device knows how long such tiles take.
-        return gradients.group_splits(problem, keys, multiprocessors)
-    unsplit_laps = problem.batch * problem.kv_heads * math.ceil(problem.seq_k / keys) / multiprocessors
+        return gradients.group_splits(problem, keys, sms)
+    unsplit_waves = problem.batch * problem.kv_heads * math.ceil(problem.seq_k / keys) / sms
     queries_of_a_key = sum(problem.keys_seen_at_ends) / 2 * problem.seq_q / problem.seq_k
 
     def time(splits: int) -> float:
-        laps = splits * unsplit_laps
-        tiles_in_turn = max(_LONGEST, laps + _UNEVEN_END) if is_uneven(problem) else math.ceil(laps)
-        return tiles_in_turn * (problem.group / splits * queries_of_a_key + _PARTS_COST * (splits > 1))
+        waves = splits * unsplit_waves
+        tiles_per_sm = max(_LONGEST, waves + _UNEVEN_END) if is_uneven(problem) else math.ceil(waves)
+        return tiles_per_sm * (problem.group / splits * queries_of_a_key + _SPLIT_COST * (splits > 1))
 
     divisors = [splits for splits in range(1, problem.group + 1) if problem.group % splits == 0]
-    most = next((splits for splits in divisors if splits * unsplit_laps >= _ENOUGH_LAPS), problem.group)
+    most = next((splits for splits in divisors if splits * unsplit_waves >= _ENOUGH_WAVES), problem.group)
     return min((splits for splits in divisors if splits <= most), key=time)

@@ -4,30 +4,30 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.block_sparse.device import block_at
-from attnkern.triton.hopper.backward.scheduler import Work, claim, entries_of, locate, workspace_block
-from attnkern.triton.hopper.pipeline import fill, fill_beside
+from attnkern.triton.hopper.backward.scheduler import Params, entries_of, locate, next_tile, workspace_block
+from attnkern.triton.hopper.pipeline import load_beside, load_stage
 from attnkern.triton.scheduler.device import tile_count
 
 
 @gluon.jit
-def produce(work: Work) -> None:
-    step, ticket = gl.to_tensor(0), gl.to_tensor(0)
-    number = claim(work.queue, step)
-    while number < tile_count(work.schedule):
-        tile = locate(work, number)
+def produce(params: Params) -> None:
+    step, iteration = gl.to_tensor(0), gl.to_tensor(0)
+    number = next_tile(params.queue, step)
+    while number < tile_count(params.schedule):
+        tile = locate(params, number)
         queries, keys = tile.sequence.queries, tile.sequence.keys
-        kv_head = tile.head // work.splits
-        # V is free first, since the last product of a tile reads K.
-        fill(work.v, step, keys, kv_head, tile.key)
-        fill(work.k, step, keys, kv_head, tile.key)
-        for head in range(tile.head * work.group, (tile.head + 1) * work.group):
-            first, end = entries_of(work, tile, head)
+        kv_head = tile.head // params.splits
+        # V is free first, since the last MMA of a tile reads K.
+        load_stage(params.v, step, keys, kv_head, tile.key)
+        load_stage(params.k, step, keys, kv_head, tile.key)
+        for head in range(tile.head * params.group, (tile.head + 1) * params.group):
+            first, end = entries_of(params, tile, head)
             for entry in range(end - 1, first - 1, -1):
-                block, _ = block_at(work.mods, entry)
-                fill(work.q, ticket, queries, head, block * work.rows)
-                first_term = workspace_block(work, tile, head, block) * work.terms.shape[1]
-                fill_beside(work.q, ticket, work.workspace.terms, (first_term, 0), work.terms)
-                fill(work.d_out, ticket, queries, head, block * work.rows)
-                ticket += 1
+                block, _ = block_at(params.mods, entry)
+                load_stage(params.q, iteration, queries, head, block * params.block_m)
+                first_term = workspace_block(params, tile, head, block) * params.terms.shape[1]
+                load_beside(params.q, iteration, params.workspace.terms, (first_term, 0), params.terms)
+                load_stage(params.d_out, iteration, queries, head, block * params.block_m)
+                iteration += 1
         step += 1
-        number = claim(work.queue, step)
+        number = next_tile(params.queue, step)

@@ -12,13 +12,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from attnkern.triton.block_sparse.device import listed_blocks
 from attnkern.triton.common.dropout import Dropout
 from attnkern.triton.common.mask import Band, seen_blocks, transposed
-from attnkern.triton.common.mods import Mods
+from attnkern.triton.common.mods import KernelMods
 from attnkern.triton.common.scoring import Scoring
 from attnkern.triton.common.sequences import Sequence
 from attnkern.triton.common.softmax_backward import Scales
 from attnkern.triton.hopper.backward.workspace import first_block
 from attnkern.triton.hopper.intrinsics import NUMBER_FREE, arrive, sync
-from attnkern.triton.hopper.pipeline import Ring, in_every_thread
+from attnkern.triton.hopper.pipeline import Pipeline, in_every_thread
 from attnkern.triton.hopper.store import Target
 from attnkern.triton.scheduler.device import Schedule, first_key, tile_in_sections, tile_with_last_section
 
@@ -39,7 +39,7 @@ def allocate_queue(claimed: gl.tensor, THREADS: gl.constexpr) -> Queue:
 
 
 @gluon.jit
-def claim(queue: Queue, step: gl.tensor) -> gl.tensor:
+def next_tile(queue: Queue, step: gl.tensor) -> gl.tensor:
     number = gl.atomic_add(queue.claimed, 1, sem="relaxed")
     if step > 0:
         sync(NUMBER_FREE, queue.threads)
@@ -59,20 +59,20 @@ def receive(queue: Queue, step: gl.tensor, WARPS: gl.constexpr) -> gl.tensor:
 class Workspace(NamedTuple):
     terms: gl.tensor  # descriptor
     dq_sum: gl.tensor  # descriptor
-    turns: gl.tensor | None  # pointer; None lets tiles add their dQ in any order
+    semaphores: gl.tensor | None  # pointer; None lets tiles add their dQ in any order
     status: gl.tensor  # pointer
     first_head: gl.tensor  # of the round
     blocks_per_head: gl.tensor
 
 
-class Work(NamedTuple):
+class Params(NamedTuple):
     queue: Queue
-    q: Ring
-    k: Ring  # a ticket for each tile, as has V
-    v: Ring
-    d_out: Ring
-    terms: gl.shared_memory_descriptor  # a slot for each of Q's
-    d_scores: gl.shared_memory_descriptor  # [2 slots, 64 keys of each consumer, rows]
+    q: Pipeline
+    k: Pipeline  # an iteration for each tile, as has V
+    v: Pipeline
+    d_out: Pipeline
+    terms: gl.shared_memory_descriptor  # a stage for each of Q's
+    d_scores: gl.shared_memory_descriptor  # [2 stages, 64 keys of each consumer, rows]
     dq: gl.shared_memory_descriptor  # a piece for each consumer
     dk: Target
     dv: Target
@@ -80,18 +80,18 @@ class Work(NamedTuple):
     scales: Scales
     scoring: Scoring
     dropout: Dropout | None
-    mods: Mods | None
+    mods: KernelMods | None
     schedule: Schedule
     last_heads: gl.tensor | None  # None if the last section is like the others
     group: gl.tensor
     splits: gl.tensor
     left: gl.tensor | None
     right: gl.tensor
-    rows: gl.constexpr
-    keys: gl.constexpr
+    block_m: gl.constexpr
+    block_n: gl.constexpr
     sums: gl.constexpr  # in a block of dQ
     pieces: gl.constexpr
-    may_have_levels: gl.constexpr
+    may_subtract_max: gl.constexpr
     may_have_empty_rows: gl.constexpr
     in_series: gl.constexpr
 
@@ -106,28 +106,35 @@ class KeyTile(NamedTuple):
 
 
 @gluon.jit
-def locate(work: Work, number: gl.tensor) -> KeyTile:
-    if work.last_heads is None:
-        tile = tile_in_sections(work.schedule, number, work.keys, work.workspace.first_head)
+def locate(params: Params, number: gl.tensor) -> KeyTile:
+    if params.last_heads is None:
+        tile = tile_in_sections(params.schedule, number, params.block_n, params.workspace.first_head)
     else:
-        tile = tile_with_last_section(work.schedule, number, work.keys, work.workspace.first_head, work.last_heads)
-    sequence, key = tile.sequence, first_key(tile, work.keys)
-    band = transposed(Band(sequence.queries.length, sequence.keys.length, work.left, work.right))
-    first, end = seen_blocks(band, key, work.keys, work.rows)
+        tile = tile_with_last_section(
+            params.schedule, number, params.block_n, params.workspace.first_head, params.last_heads
+        )
+    sequence, key = tile.sequence, first_key(tile, params.block_n)
+    band = transposed(Band(sequence.queries.length, sequence.keys.length, params.left, params.right))
+    first, end = seen_blocks(band, key, params.block_n, params.block_m)
     return KeyTile(sequence, tile.head, key, band, first, end)
 
 
 @gluon.jit
-def entries_of(work: Work, tile: KeyTile, head: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+def entries_of(params: Params, tile: KeyTile, head: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """The half-open range of one query head's blocks, as entries for `block_at`."""
     first, end = tile.first, tile.end
-    if work.mods is not None:
-        first, end = listed_blocks(work.mods, tile.sequence, head, tile.band, tile.key, work.keys, work.rows)
+    if params.mods is not None:
+        first, end = listed_blocks(
+            params.mods, tile.sequence, head, tile.band, tile.key, params.block_n, params.block_m
+        )
     return first, end
 
 
 @gluon.jit
-def workspace_block(work: Work, tile: KeyTile, head: gl.tensor, block: gl.tensor) -> gl.tensor:
+def workspace_block(params: Params, tile: KeyTile, head: gl.tensor, block: gl.tensor) -> gl.tensor:
     """The number in the workspace of one of the sequence's blocks."""
-    first_head, blocks_per_head = work.workspace.first_head, work.workspace.blocks_per_head
-    return first_block(work.schedule, tile.sequence, head, work.group, first_head, blocks_per_head, work.rows) + block
+    first_head, blocks_per_head = params.workspace.first_head, params.workspace.blocks_per_head
+    return (
+        first_block(params.schedule, tile.sequence, head, params.group, first_head, blocks_per_head, params.block_m)
+        + block
+    )

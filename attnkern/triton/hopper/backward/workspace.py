@@ -1,7 +1,7 @@
 """The float32 memory in which dQ is summed, with the kernels that run before and after the main one.
 
-It is laid out in blocks of one head's ROWS queries, so that TMA moves a block without bounds. A block has its terms
-(each row's level, offset and delta, and whether any is empty), a deterministic turn for each consumer, and its dQ in
+It is laid out in blocks of one head's BLOCK_M queries, so that TMA moves a block without bounds. A block has its terms
+(each row's maximum, offset and delta, and whether any is empty), a semaphore for each consumer, and its dQ in
 pieces of 64 x 64, of which the last may be half as wide. The numbers of a piece lie in the order in which a warpgroup
 holds them, which spares shared memory bank conflicts.
 
@@ -22,13 +22,13 @@ from attnkern.triton.common.load_store import Pointers, load_tile, store_tile
 from attnkern.triton.common.sequences import Sequence, first_statistic
 from attnkern.triton.common.softmax_backward import Scales, delta_of, load_row_terms
 from attnkern.triton.scheduler.device import Schedule, is_spare, tile_in_sections
-from attnkern.triton.scheduler.host import SCHEDULE_PARAMETERS, Deal
+from attnkern.triton.scheduler.host import SCHEDULE_PARAMETERS, TileSchedule
 
 CONSUMERS = tl.constexpr(2)
 SIDE = tl.constexpr(64)
 TERMS = tl.constexpr(4)
-# The words of `status`: the count of claimed tiles, and whether any row of the round has a level, or is empty.
-CLAIMED, HAS_LEVELS, HAS_EMPTY_ROWS, STATUS_WORDS = map(tl.constexpr, range(4))
+# The words of `status`: the count of claimed tiles, and whether any row of the round has a large maximum, or is empty.
+CLAIMED, SUBTRACTS_MAX, HAS_EMPTY_ROWS, STATUS_WORDS = map(tl.constexpr, range(4))
 # Marks either. No kernel comes early enough to clear them, and a stale mark costs only time.
 MARK = tl.constexpr(0x6D61726B)
 # An offset of this size is good to 4e-5, far within the rounding of a weight to 16 bits.
@@ -37,8 +37,8 @@ PIECE = tl.constexpr(64 * 64)
 # A whole piece as TMA sees it, whose rows are at most 256 long.
 PIECE_ROWS, PIECE_COLUMNS = tl.constexpr(16), tl.constexpr(256)
 MOST_BYTES = 512 << 20
-# Tiles of a round for each multiprocessor. With fewer, many would stand idle at its end, and speed comes before memory.
-LEAST_LAPS = 12
+# Tiles of a round for each SM. With fewer, many would stand idle at its end, and speed comes before memory.
+LEAST_WAVES = 12
 PLACE_PARAMETERS = ("first_head", "blocks_per_head")
 
 
@@ -49,16 +49,16 @@ class Round(NamedTuple):
     heads: int
 
 
-def rounds(key_deal: Deal, bytes_per_head: int, multiprocessors: int) -> list[Round]:
-    """The first is the largest. A directory numbers its tiles by sequence, so packed heads cannot be parted."""
-    all_heads = key_deal.arguments["all_heads"]
+def rounds(key_schedule: TileSchedule, bytes_per_head: int, sms: int) -> list[Round]:
+    """The first is the largest. Packed tiles are numbered by sequence, so their heads cannot be divided."""
+    all_heads = key_schedule.arguments["all_heads"]
     wanted = math.ceil(all_heads / max(1, MOST_BYTES // bytes_per_head))
-    most = int(key_deal.tiles / (LEAST_LAPS * multiprocessors)) if key_deal.arguments["directory"] is None else 1
+    most = int(key_schedule.tiles / (LEAST_WAVES * sms)) if key_schedule.arguments["metadata"] is None else 1
     each = math.ceil(all_heads / max(1, min(wanted, most)))
     return [Round(first, min(each, all_heads - first)) for first in range(0, all_heads, each)]
 
 
-def may_have_levels(problem: Problem) -> bool:
+def may_subtract_max(problem: Problem) -> bool:
     """A soft cap of the usual size keeps every row maximum small enough to be folded, if nothing follows it."""
     is_capped = problem.softcap is not None and problem.softcap < _LARGEST_FOLDED.value / 2
     return (
@@ -82,14 +82,14 @@ def first_block(
     group: tl.tensor,
     first_head: tl.tensor,
     blocks_per_head: tl.tensor,
-    ROWS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> tl.tensor:
     """Of a query head. Each head of the schedule, and so of `first_head`, stands for a `group` of those."""
-    if schedule.directory is None:
+    if schedule.metadata is None:
         block = ((sequence.number * schedule.heads - first_head) * group + head) * blocks_per_head
     else:
         # Each sequence moves the rest on by a block, which leaves room for its last one without a running sum.
-        block = head * blocks_per_head + sequence.queries.start // ROWS + sequence.number + 1
+        block = head * blocks_per_head + sequence.queries.start // BLOCK_M + sequence.number + 1
     return block
 
 
@@ -101,9 +101,9 @@ def scrambled(piece: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _unscrambled(pieces: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    axes = pieces.reshape(ROWS // SIDE, COLUMNS // SIDE, 8, 4, 8, 4, 2, 2)
-    return axes.permute(0, 3, 6, 4, 1, 2, 5, 7).reshape(ROWS, COLUMNS)
+def _unscrambled(pieces: tl.tensor, BLOCK_M: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    axes = pieces.reshape(BLOCK_M // SIDE, COLUMNS // SIDE, 8, 4, 8, 4, 2, 2)
+    return axes.permute(0, 3, 6, 4, 1, 2, 5, 7).reshape(BLOCK_M, COLUMNS)
 
 
 @triton.jit(do_not_specialize=(*SCHEDULE_PARAMETERS, *PLACE_PARAMETERS))
@@ -116,7 +116,7 @@ def prepare_workspace(
     d_lse: "tl.tensor | None",
     delta: "tl.tensor | None",
     terms: tl.tensor,
-    turns: "tl.tensor | None",
+    semaphores: "tl.tensor | None",
     dq_sum: tl.tensor,
     status: tl.tensor,
     first_head: tl.tensor,
@@ -128,31 +128,33 @@ def prepare_workspace(
     sorted_heads: tl.tensor,
     seq_q: tl.tensor,
     seq_k: tl.tensor,
-    directory: "tl.tensor | None",
-    ROWS: tl.constexpr,
+    metadata: "tl.tensor | None",
+    BLOCK_M: tl.constexpr,
     SUMS: tl.constexpr,  # of a block
 ) -> None:
-    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata)
     gdc_launch_dependents()
     if not is_spare(schedule):
-        tile = tile_in_sections(schedule, tl.program_id(0), ROWS, first_head)
+        tile = tile_in_sections(schedule, tl.program_id(0), BLOCK_M, first_head)
         sequence, head, row = tile
-        queries, down = sequence.queries, tl.arange(0, ROWS)
+        queries, down = sequence.queries, tl.arange(0, BLOCK_M)
         index, inside = first_statistic(queries, head, heads, seq_q) + row + down, down < queries.length - row
         outputs, d_outputs = load_tile(out, queries, head, row), load_tile(d_out, queries, head, row)
         own = load_row_terms(stats, index, inside, unit, _LARGEST_FOLDED)
         row_delta, for_sink = delta_of(outputs, d_outputs, own, scales, d_lse, index, inside, tile)
-        block = (first_block(schedule, sequence, head, 1, first_head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)
+        block = (first_block(schedule, sequence, head, 1, first_head, blocks_per_head, BLOCK_M) + row // BLOCK_M).to(
+            tl.int64
+        )
         has_empty_rows = tl.max((inside & (own.offset == float("-inf"))).to(tl.float32))
-        tl.store(status + HAS_LEVELS, MARK, tl.max(tl.abs(own.level)) != 0)
+        tl.store(status + SUBTRACTS_MAX, MARK, tl.max(tl.abs(own.row_max)) != 0)
         tl.store(status + HAS_EMPTY_ROWS, MARK, has_empty_rows != 0)
-        values = (own.level, own.offset, row_delta, has_empty_rows)
+        values = (own.row_max, own.offset, row_delta, has_empty_rows)
         for term in tl.static_range(TERMS):
-            tl.store(terms + (block * TERMS + term) * ROWS + down, values[term])
+            tl.store(terms + (block * TERMS + term) * BLOCK_M + down, values[term])
         for first in tl.static_range(0, SUMS, PIECE):
             tl.store(dq_sum + block * SUMS + first + tl.arange(0, min(PIECE, SUMS - first)), 0.0)
-        if turns is not None:
-            tl.store(turns + block * CONSUMERS + tl.arange(0, CONSUMERS), 0)
+        if semaphores is not None:
+            tl.store(semaphores + block * CONSUMERS + tl.arange(0, CONSUMERS), 0)
         if delta is not None:
             tl.store(delta + index, for_sink, inside)
     if tl.program_id(0) == 0:
@@ -174,18 +176,20 @@ def finish_query_gradient(
     sorted_heads: tl.tensor,
     seq_q: tl.tensor,
     seq_k: tl.tensor,
-    directory: "tl.tensor | None",
-    ROWS: tl.constexpr,
+    metadata: "tl.tensor | None",
+    BLOCK_M: tl.constexpr,
     SUMS: tl.constexpr,  # of a block
 ) -> None:
-    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory)
+    schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata)
     gdc_wait()
     if tl.program_id(0) == 0:
-        tl.store(status + HAS_LEVELS + tl.arange(0, 2), 0)
+        tl.store(status + SUBTRACTS_MAX + tl.arange(0, 2), 0)
     if not is_spare(schedule):
-        sequence, head, row = tile_in_sections(schedule, tl.program_id(0), ROWS, first_head)
-        block = (first_block(schedule, sequence, head, 1, first_head, blocks_per_head, ROWS) + row // ROWS).to(tl.int64)
-        index = tl.arange(0, ROWS * dq.block_dim)
+        sequence, head, row = tile_in_sections(schedule, tl.program_id(0), BLOCK_M, first_head)
+        block = (first_block(schedule, sequence, head, 1, first_head, blocks_per_head, BLOCK_M) + row // BLOCK_M).to(
+            tl.int64
+        )
+        index = tl.arange(0, BLOCK_M * dq.block_dim)
         pieces = tl.load(dq_sum + block * SUMS + index, index < SUMS)
         narrow = (pieces * (scale * sequence.poison)).to(dq.base.dtype.element_ty)
-        store_tile(dq, sequence.queries, head, row, _unscrambled(narrow, ROWS, dq.block_dim))
+        store_tile(dq, sequence.queries, head, row, _unscrambled(narrow, BLOCK_M, dq.block_dim))

@@ -1,1 +1,1 @@
-"""The forward pass: consumers take turns on the tensor cores, and one program works through many tiles."""
+"""The forward pass: consumers ping-pong on the tensor cores, and one program works through many tiles."""

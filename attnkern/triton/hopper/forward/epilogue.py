@@ -6,31 +6,31 @@ from triton.experimental.gluon import language as gl
 from attnkern.triton.common.dropout import gain_of
 from attnkern.triton.common.sequences import Tile, first_statistic
 from attnkern.triton.common.softmax import finish, store_stats
-from attnkern.triton.hopper.forward.params import Work
+from attnkern.triton.hopper.forward.params import Params
 from attnkern.triton.hopper.intrinsics import opaque
 from attnkern.triton.hopper.mma import WARPGROUP_ROWS, scale_rows
 from attnkern.triton.hopper.store import rows_from, store_part
 
 
 @gluon.jit
-def write_tile(work: Work, tile: Tile, acc: gl.tuple, top: gl.tensor, lane_totals: gl.tensor) -> None:
-    by_row: gl.constexpr = top.type.layout
-    total = gl.convert_layout(gl.sum(lane_totals, 1), by_row, assert_trivial=True)
-    factor, lse = finish(top, total, work.scoring, tile, tile.head // work.group)
-    factor *= gain_of(work.dropout)
+def write_tile(params: Params, tile: Tile, acc: gl.tuple, row_max: gl.tensor, partial_sums: gl.tensor) -> None:
+    by_row: gl.constexpr = row_max.type.layout
+    row_sum = gl.convert_layout(gl.sum(partial_sums, 1), by_row, assert_trivial=True)
+    factor, lse = finish(row_max, row_sum, params.scoring, tile, tile.head // params.group)
+    factor *= gain_of(params.dropout)
     queries, row = tile.sequence.queries, tile.row
-    if work.late_addresses:
+    if params.late_addresses:
         row = opaque(row)
     rows, inside = rows_from(queries, row, by_row)
-    first_row = first_statistic(queries, tile.head, work.out.heads, work.out.seq)
-    if work.lse is not None:
-        gl.store(work.lse + first_row + rows, lse, inside)
-    if work.stats is not None:
-        store_stats(work.stats + 2 * (first_row + rows), inside, top, total, work.scoring, tile)
+    first_row = first_statistic(queries, tile.head, params.out.heads, params.out.seq)
+    if params.lse is not None:
+        gl.store(params.lse + first_row + rows, lse, inside)
+    if params.stats is not None:
+        store_stats(params.stats + 2 * (first_row + rows), inside, row_max, row_sum, params.scoring, tile)
     for part in gl.static_range(len(acc)):
         result = scale_rows(acc[part], factor)
-        result = in_order(result) if work.is_fp8 else result
-        store_part(work.out, queries, tile.head, row, part * acc[0].shape[1], result, work.is_fp8)
+        result = in_order(result) if params.is_fp8 else result
+        store_part(params.out, queries, tile.head, row, part * acc[0].shape[1], result, params.is_fp8)
 
 
 @gluon.jit

@@ -6,18 +6,18 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from attnkern.triton.common.dropout import Dropout
 from attnkern.triton.common.load_store import Pointers
-from attnkern.triton.common.mods import Mods
+from attnkern.triton.common.mods import KernelMods
 from attnkern.triton.common.paged_kv import PageTable
 from attnkern.triton.common.scoring import Scoring
 from attnkern.triton.hopper.descriptors import parts
 from attnkern.triton.hopper.forward.load import produce
-from attnkern.triton.hopper.forward.load_kv import Feed, converted_ring, landing_ring
+from attnkern.triton.hopper.forward.load_kv import Source, converted_pipeline, load_pipeline
 from attnkern.triton.hopper.forward.mainloop import consume
 from attnkern.triton.hopper.forward.mainloop_fp8 import consume_fp8
-from attnkern.triton.hopper.forward.params import Work
-from attnkern.triton.hopper.forward.scheduler import allocate_notes
+from attnkern.triton.hopper.forward.params import Params
+from attnkern.triton.hopper.forward.scheduler import allocate_work_tiles
 from attnkern.triton.hopper.intrinsics import K_FREE, Q_FREE, V_FREE, WARP, WARPGROUP
-from attnkern.triton.hopper.pipeline import allocate_ring
+from attnkern.triton.hopper.pipeline import allocate_pipeline
 from attnkern.triton.hopper.store import Target
 from attnkern.triton.scheduler.device import Schedule
 from attnkern.triton.scheduler.host import SIZE_PARAMETERS
@@ -35,10 +35,10 @@ def hopper_forward(
     out: gl.tensor,
     lse: "gl.tensor | None",
     stats: "gl.tensor | None",
-    out_heads: gl.tensor,  # not `heads * group`: a product would take a register, and a parameter takes none
+    out_heads: gl.tensor,  # not `heads * group`: an MMA would take a register, and a parameter takes none
     scoring: Scoring,
     dropout: "Dropout | None",
-    mods: "Mods | None",
+    mods: "KernelMods | None",
     heads: gl.tensor,
     all_heads: gl.tensor,
     tiles_per_head: gl.tensor,
@@ -46,13 +46,13 @@ def hopper_forward(
     sorted_heads: gl.tensor,
     seq_q: gl.tensor,
     seq_k: gl.tensor,
-    directory: "gl.tensor | None",
+    metadata: "gl.tensor | None",
     group: gl.tensor,
     left: "gl.tensor | None",
     right: gl.tensor,
     spread: "gl.tensor | None",
     DIM_V: gl.constexpr,
-    KEYS: gl.constexpr,
+    BLOCK_N: gl.constexpr,
     CONSUMERS: gl.constexpr,
     QUERIES_IN_REGISTERS: gl.constexpr,
     LATE_ADDRESSES: gl.constexpr,
@@ -64,26 +64,26 @@ def hopper_forward(
     FP8_KEYS: gl.constexpr,
     PACKED: gl.constexpr,
     HAS_QUEUE: gl.constexpr,
-    JOINS_HEADS: gl.constexpr,
+    PACK_GQA: gl.constexpr,
 ) -> None:
     CACHED: gl.constexpr = K_WIDTHS is not None
     IS_FP8: gl.constexpr = q.dtype.is_fp8()
     WIDENS: gl.constexpr = FP8_KEYS and not IS_FP8
     PRODUCERS: gl.constexpr = WARPGROUP if CACHED or FP8_KEYS else WARP
     # An fp8 consumer may wait for the next turn before it hands back its queries.
-    Q_SLOTS: gl.constexpr = 2 * CONSUMERS if IS_FP8 else CONSUMERS
-    queries = allocate_ring(parts(q, q_tail), SLOTS=Q_SLOTS, READERS=1, FIRST_FREE=Q_FREE, PRODUCERS=PRODUCERS)
-    keys = landing_ring(k, k_tail, K_WIDTHS, 128, CONSUMERS, K_FREE, PRODUCERS)
-    values = landing_ring(v, v_tail, V_WIDTHS, V_SWIZZLE, CONSUMERS, V_FREE, PRODUCERS)
+    Q_STAGES: gl.constexpr = 2 * CONSUMERS if IS_FP8 else CONSUMERS
+    queries = allocate_pipeline(parts(q, q_tail), STAGES=Q_STAGES, READERS=1, FIRST_FREE=Q_FREE, PRODUCERS=PRODUCERS)
+    keys = load_pipeline(k, k_tail, K_WIDTHS, 128, CONSUMERS, K_FREE, PRODUCERS)
+    values = load_pipeline(v, v_tail, V_WIDTHS, V_SWIZZLE, CONSUMERS, V_FREE, PRODUCERS)
     # Not assigned to a name first: Triton would turn its constants into run-time values.
     _run_roles(
-        Work(
+        Params(
             q=queries,
-            notes=allocate_notes(queries, IS_DENSE=directory is None),
-            k=converted_ring(keys, q.dtype) if WIDENS else keys,
-            v=converted_ring(values, q.dtype if IS_FP8 else gl.float16) if FP8_KEYS else values,
-            k_feed=Feed(keys, k if CACHED else None, WIDENS),
-            v_feed=Feed(values, v if CACHED else None, FP8_KEYS),
+            work_tiles=allocate_work_tiles(queries, IS_DENSE=metadata is None),
+            k=converted_pipeline(keys, q.dtype) if WIDENS else keys,
+            v=converted_pipeline(values, q.dtype if IS_FP8 else gl.float16) if FP8_KEYS else values,
+            k_source=Source(keys, k if CACHED else None, WIDENS),
+            v_source=Source(values, v if CACHED else None, FP8_KEYS),
             table=table,
             out=Target(out, seq_q, out_heads, DIM_V),
             lse=lse,
@@ -91,19 +91,19 @@ def hopper_forward(
             scoring=scoring,
             dropout=dropout,
             mods=mods,
-            schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, directory),
+            schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata),
             spread=spread,
             group=group,
             left=left,
             right=right,
-            keys=KEYS,
+            block_n=BLOCK_N,
             consumers=CONSUMERS,
             queries_in_registers=QUERIES_IN_REGISTERS,
             late_addresses=LATE_ADDRESSES,
             is_fp8=IS_FP8,
             is_packed=PACKED,
             has_queue=HAS_QUEUE,
-            joins_heads=JOINS_HEADS,
+            pack_gqa=PACK_GQA,
         ),
         PRODUCERS,
         CONSUMER_REGISTERS,
@@ -112,32 +112,34 @@ def hopper_forward(
 
 
 @gluon.jit
-def _run_roles(work: Work, PRODUCERS: gl.constexpr, CONSUMER_REGISTERS: gl.constexpr, REGISTERS: gl.constexpr) -> None:
+def _run_roles(
+    params: Params, PRODUCERS: gl.constexpr, CONSUMER_REGISTERS: gl.constexpr, REGISTERS: gl.constexpr
+) -> None:
     """PRODUCERS counts the producer's threads, and REGISTERS those of each."""
     fence_async_shared()
     # The first role runs on the launched warps and keeps the registers that the others leave.
-    if work.is_fp8:
+    if params.is_fp8:
         gl.warp_specialize(
-            [(consume_fp8, (work, 0)), (consume_fp8, (work, 1)), (produce, (work,))],
+            [(consume_fp8, (params, 0)), (consume_fp8, (params, 1)), (produce, (params,))],
             worker_num_warps=[4, 4],
             worker_num_regs=[CONSUMER_REGISTERS, REGISTERS],
         )
-    elif work.consumers == 1:
+    elif params.consumers == 1:
         gl.warp_specialize(
-            [(consume, (work, 0)), (produce, (work,))],
+            [(consume, (params, 0)), (produce, (params,))],
             worker_num_warps=[PRODUCERS // WARP],
             worker_num_regs=[REGISTERS],
         )
-    elif work.consumers == 2:
+    elif params.consumers == 2:
         gl.warp_specialize(
-            [(consume, (work, 0)), (consume, (work, 1)), (produce, (work,))],
+            [(consume, (params, 0)), (consume, (params, 1)), (produce, (params,))],
             worker_num_warps=[4, PRODUCERS // WARP],
             worker_num_regs=[CONSUMER_REGISTERS, REGISTERS],
         )
     else:
         # In this order the consumers' code lies in one piece, and collides least in the instruction cache.
         gl.warp_specialize(
-            [(consume, (work, 0)), (produce, (work,)), (consume, (work, 1)), (consume, (work, 2))],
+            [(consume, (params, 0)), (produce, (params,)), (consume, (params, 1)), (consume, (params, 2))],
             worker_num_warps=[1, 4, 4],
             worker_num_regs=[REGISTERS, CONSUMER_REGISTERS, CONSUMER_REGISTERS],
         )

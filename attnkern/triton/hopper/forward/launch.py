@@ -16,19 +16,19 @@ from attnkern.triton.runtime import tensors
 from attnkern.triton.runtime.arguments import dropout_of, page_table_of, scoring_of
 from attnkern.triton.runtime.launch import Card, Launch, Plan, register_limit
 from attnkern.triton.runtime.tensors import column_parts, least_width, pointers_to
-from attnkern.triton.scheduler.host import Deal, deal_joined_tiles, deal_tiles
+from attnkern.triton.scheduler.host import TileSchedule, schedule_gqa_tiles, schedule_tiles
 from attnkern.triton.split_kv.launch import short_launches
 
 
 def plan(problem: Problem, card: Card) -> Plan[Result]:
     settings = tables.hopper_settings(problem)
-    tiling = tiling_of(problem, settings.consumers, settings.resident * card.multiprocessors)
-    listed = listed_mods(problem, card, tiling.deal, settings.consumers * WARPGROUP_ROWS.value, settings.keys)
+    tiling = tiling_of(problem, settings.consumers, settings.resident * card.sms)
+    listed = listed_mods(problem, card, tiling.schedule, settings.consumers * WARPGROUP_ROWS.value, settings.keys)
     result = problem.new_result()
     is_fp8, least = problem.q.itemsize == 1, least_width(problem)
     widths, widths_v = column_parts(problem.dim, least), column_parts(problem.dim_v, least)
     if is_fp8 and widths_v == (256,):
-        widths_v = (128, 128)  # Each part's product needs registers beside the whole accumulator.
+        widths_v = (128, 128)  # Each part's MMA needs registers beside the whole accumulator.
     swizzle_v = PIECE.value if is_fp8 else 128
     warpgroups = settings.consumers + 1  # The producer counts as a whole one.
     registers = register_limit(4 * warpgroups * settings.resident)
@@ -46,7 +46,7 @@ def plan(problem: Problem, card: Card) -> Plan[Result]:
         "mods": listed.mods,
         **tiling.arguments,
         "DIM_V": problem.dim_v,
-        "KEYS": settings.keys,
+        "BLOCK_N": settings.keys,
         "CONSUMERS": settings.consumers,
         "QUERIES_IN_REGISTERS": settings.queries_in_registers,
         "LATE_ADDRESSES": _has_late_addresses(problem, settings.consumers),
@@ -59,14 +59,14 @@ def plan(problem: Problem, card: Card) -> Plan[Result]:
         "maxnreg": registers,
     }
     launch = Launch(hopper_forward, tiling.programs, arguments)
-    launches = (*tiling.deal.preparation, *listed.launches, launch, *short_launches(problem, card, result))
+    launches = (*tiling.schedule.preparation, *listed.launches, launch, *short_launches(problem, card, result))
     return Plan(launches, lambda: result)
 
 
 def _has_late_addresses(problem: Problem, consumers: int) -> bool:
-    """With the registers that this frees, ptxas moves more of the softmax before the wait for the values' product.
+    """With the registers that this frees, ptxas moves more of the softmax before the wait for the values' MMA.
 
-    That is slower where the scores take so long that the product has ended by then, and for a lone consumer.
+    That is slower where the scores take so long that the MMA has ended by then, and for a lone consumer.
     """
     return consumers > 1 and not problem.changes_scores
 
@@ -91,31 +91,31 @@ def _in_whole_copies(tensor: Tensor) -> Tensor:
 
 
 class Tiling(NamedTuple):
-    deal: Deal
+    schedule: TileSchedule
     programs: int
-    arguments: dict[str, Any]  # the deal's among them
+    arguments: dict[str, Any]  # the schedule's among them
 
 
 def tiling_of(problem: Problem, consumers: int, resident: int) -> Tiling:
     rows = consumers * WARPGROUP_ROWS.value
     # Only the lists know what a tile costs under a mask. A producer of four warps would have to share each claim.
     has_queue = problem.has_mask and not problem.is_cached and problem.k.itemsize > 1
-    # A lone consumer's tile is one strip already. A directory and block lists know only tiles of one head.
-    joins_heads = consumers > 1 and not (problem.is_packed or problem.is_cached or problem.has_mask)
-    if joins_heads:
-        deal = deal_joined_tiles(problem, rows, WARPGROUP_ROWS.value, resident)
+    # A lone consumer's tile has 64 rows already. Varlen metadata and block lists know only tiles of one head.
+    pack_gqa = consumers > 1 and not (problem.is_packed or problem.is_cached or problem.has_mask)
+    if pack_gqa:
+        schedule = schedule_gqa_tiles(problem, rows, WARPGROUP_ROWS.value, resident)
     else:
-        deal = deal_tiles(problem, rows, resident, "sections" if has_queue else "pairs")
+        schedule = schedule_tiles(problem, rows, resident, "sections" if has_queue else "pairs")
     # Consumers of fp8 cannot stand by, and widened keys would be widened again for each copy.
-    spread = _spread(deal, consumers, resident) if joins_heads and problem.k.itemsize > 1 else None
-    programs = min(deal.programs + (spread or 0) * (consumers - 1), resident)
-    switches = {"spread": spread, "HAS_QUEUE": has_queue, "JOINS_HEADS": joins_heads}
-    return Tiling(deal, programs, deal.arguments | switches)
+    spread = _spread(schedule, consumers, resident) if pack_gqa and problem.k.itemsize > 1 else None
+    programs = min(schedule.programs + (spread or 0) * (consumers - 1), resident)
+    switches = {"spread": spread, "HAS_QUEUE": has_queue, "PACK_GQA": pack_gqa}
+    return Tiling(schedule, programs, schedule.arguments | switches)
 
 
-def _spread(deal: Deal, consumers: int, resident: int) -> int:
+def _spread(schedule: TileSchedule, consumers: int, resident: int) -> int:
     """The tiles of the last wave, if there is an idle program for each of their consumers, and otherwise 0."""
-    waves, rest = divmod(deal.tiles, resident)
+    waves, rest = divmod(schedule.tiles, resident)
     # Where tiles are sorted, a program that has none in the last wave has had longer ones before.
-    others_are_idle = not waves or not deal.arguments["sorted_heads"]
+    others_are_idle = not waves or not schedule.arguments["sorted_heads"]
     return rest if others_are_idle and rest * consumers <= resident else 0

@@ -1,4 +1,4 @@
-"""The role that brings Q, K and V to shared memory, as far ahead of the consumers as the rings allow.
+"""The role that brings Q, K and V to shared memory, as far ahead of the consumers as the pipelines allow.
 
 It is one warp where TMA does all the work, and a warpgroup where it gathers or converts.
 """
@@ -9,81 +9,83 @@ from triton.experimental.gluon import language as gl
 from attnkern.triton.block_sparse.device import block_at
 from attnkern.triton.common.sequences import Span, Tile
 from attnkern.triton.hopper.forward.load_kv import convert, fetch
-from attnkern.triton.hopper.forward.params import Work
+from attnkern.triton.hopper.forward.params import Params
 from attnkern.triton.hopper.forward.scheduler import (
     ALL_CONSUMERS,
-    Note,
+    WorkTile,
     blocks_of,
+    empty_tile,
     locate,
     next_place,
-    no_strip,
     places,
-    post,
-    strip_of,
+    send,
+    warpgroup_tile,
 )
 from attnkern.triton.hopper.intrinsics import opaque
-from attnkern.triton.hopper.pipeline import publish, request, wait
+from attnkern.triton.hopper.pipeline import commit, issue_load, wait
 
 
 @gluon.jit
-def produce(work: Work) -> None:
-    ticket = 0
+def produce(params: Params) -> None:
+    iteration = 0
     # V runs one block behind K. Its first block lies past the last key, so it is filled with zeros.
     zero = gl.to_tensor(0)
-    behind = (Span(zero, zero, zero), zero, work.schedule.seq_k)
+    behind = (Span(zero, zero, zero), zero, params.schedule.seq_k)
     step = 0
-    place, end_place = places(work)
+    place, end_place = places(params)
     while place < end_place:
-        tile, consumer = locate(work, place)
-        first, end = blocks_of(work, tile)
-        kv_head = tile.head // work.group
+        tile, consumer = locate(params, place)
+        first, end = blocks_of(params, tile)
+        kv_head = tile.head // params.group
         for entry in range(end - 1, first - 1, -1):
-            block, _ = block_at(work.mods, entry)
-            corner = (tile.sequence.keys, kv_head, block * work.keys)
-            # What is converted lands a turn early. The turn before is served first: Q's slot may wait for it.
-            if work.k_feed.is_converted:
-                fetch(work.k_feed, work.table, ticket, corner)
-            if work.v_feed.is_converted:
-                fetch(work.v_feed, work.table, ticket, behind)
-                _convert_turn(work, ticket - 1)
-            if not work.k_feed.is_converted:
-                fetch(work.k_feed, work.table, ticket, corner)
+            block, _ = block_at(params.mods, entry)
+            corner = (tile.sequence.keys, kv_head, block * params.block_n)
+            # What is converted is loaded an iteration early. The one before comes first: Q's stage may wait for it.
+            if params.k_source.is_converted:
+                fetch(params.k_source, params.table, iteration, corner)
+            if params.v_source.is_converted:
+                fetch(params.v_source, params.table, iteration, behind)
+                _convert_blocks(params, iteration - 1)
+            if not params.k_source.is_converted:
+                fetch(params.k_source, params.table, iteration, corner)
             if entry == end - 1:
-                _send_strips(work, step, tile, first, end, consumer)
-            if not work.v_feed.is_converted:
-                fetch(work.v_feed, work.table, ticket, behind)
+                _send_work_tiles(params, step, tile, first, end, consumer)
+            if not params.v_source.is_converted:
+                fetch(params.v_source, params.table, iteration, behind)
             behind = corner
-            ticket += 1
-        place, step = next_place(work, step, end_place), step + 1
-    fetch(work.v_feed, work.table, ticket, behind)
-    if work.v_feed.is_converted:
-        _convert_turn(work, ticket - 1)
-        convert(work.v_feed.landing, work.v, ticket)
-        publish(work.v, ticket)
-    for index in range(opaque(work.consumers)):
-        post(work.notes, step * work.consumers + index, Note(no_strip(work.schedule), 0, 0))
+            iteration += 1
+        place, step = next_place(params, step, end_place), step + 1
+    fetch(params.v_source, params.table, iteration, behind)
+    if params.v_source.is_converted:
+        _convert_blocks(params, iteration - 1)
+        convert(params.v_source.loaded, params.v, iteration)
+        commit(params.v, iteration)
+    for index in range(opaque(params.consumers)):
+        send(params.work_tiles, step * params.consumers + index, WorkTile(empty_tile(params.schedule), 0, 0))
 
 
 @gluon.jit
-def _send_strips(
-    work: Work, step: gl.tensor, tile: Tile, first: gl.tensor, end: gl.tensor, consumer: gl.tensor
+def _send_work_tiles(
+    params: Params, step: gl.tensor, tile: Tile, first: gl.tensor, end: gl.tensor, consumer: gl.tensor
 ) -> None:
     # Unrolled, it would crowd the consumers out of the instruction cache.
-    for index in range(opaque(work.consumers)):
-        ticket, strip = step * work.consumers + index, strip_of(work, tile, index)
+    for index in range(opaque(params.consumers)):
+        iteration, own = step * params.consumers + index, warpgroup_tile(params, tile, index)
         computes = (consumer == ALL_CONSUMERS) | (consumer == index)
-        post(work.notes, ticket, Note(strip, gl.where(computes, first, end), gl.where(computes, end, first)))
+        send(
+            params.work_tiles, iteration, WorkTile(own, gl.where(computes, first, end), gl.where(computes, end, first))
+        )
         if computes:
-            request(work.q, ticket, strip.sequence.queries, strip.head, strip.row)
+            issue_load(params.q, iteration, own.sequence.queries, own.head, own.row)
 
 
 @gluon.jit
-def _convert_turn(work: Work, ticket: gl.tensor) -> None:
-    if ticket >= 0:
-        if work.k_feed.is_converted:
-            convert(work.k_feed.landing, work.k, ticket)
-            publish(work.k, ticket)
-        convert(work.v_feed.landing, work.v, ticket)
-        if work.is_fp8:
-            wait(work.k, ticket)  # These consumers wait for V alone.
-        publish(work.v, ticket)
+def _convert_blocks(params: Params, iteration: gl.tensor) -> None:
+    if iteration >= 0:
+        if params.k_source.is_converted:
+            convert(params.k_source.loaded, params.k, iteration)
+            commit(params.k, iteration)
+        convert(params.v_source.loaded, params.v, iteration)
+        if params.is_fp8:
+            wait(params.k, iteration)  # These consumers wait for V alone.
+        commit(params.v, iteration)

@@ -17,29 +17,29 @@ from attnkern.triton.common.sequences import Span
 from attnkern.triton.hopper.descriptors import parts, shared_layout
 from attnkern.triton.hopper.intrinsics import WARPGROUP, copy_to_shared, reinterpret
 from attnkern.triton.hopper.pipeline import (
-    Ring,
+    Pipeline,
+    acquire,
     allocate_barriers,
-    allocate_ring,
-    claim,
-    request,
-    ring_of,
-    slot_of,
+    allocate_pipeline,
+    issue_load,
+    pipeline_of,
+    stage_of,
     tile_of,
     wait,
 )
 
-# Blocks in each ring. A third is no faster where it fits, and needs two more named barriers.
+# Blocks in each pipeline. A third is no faster where it fits, and needs two more named barriers.
 STAGES = gl.constexpr(2)
 
 
-class Feed(NamedTuple):
-    landing: Ring  # The consumers' own ring, unless the blocks are converted
+class Source(NamedTuple):
+    loaded: Pipeline  # The consumers' own pipeline, unless the blocks are converted
     pool: Pointers | None  # None is TMA
     is_converted: gl.constexpr
 
 
 @gluon.jit
-def landing_ring(
+def load_pipeline(
     source: "gl.tensor | Pointers",
     tail: "gl.tensor | None",
     WIDTHS: gl.constexpr,
@@ -47,46 +47,46 @@ def landing_ring(
     READERS: gl.constexpr,
     FIRST_FREE: gl.constexpr,
     PRODUCERS: gl.constexpr,
-) -> Ring:
+) -> Pipeline:
     """WIDTHS are those of the parts of a pool, and None for descriptors, which have their own."""
     if WIDTHS is None:
-        ring = allocate_ring(parts(source, tail), STAGES, READERS, FIRST_FREE, PRODUCERS=PRODUCERS)
+        pipeline = allocate_pipeline(parts(source, tail), STAGES, READERS, FIRST_FREE, PRODUCERS=PRODUCERS)
     else:
         buffers: gl.tuple = ()
         for part in gl.static_range(len(WIDTHS)):
             buffers += (_buffer(source.base.dtype.element_ty, source.block_rows, WIDTHS[part], SWIZZLE, False),)
-        ring = ring_of((), buffers, WARPGROUP, READERS, FIRST_FREE, PRODUCERS)
-    return ring
+        pipeline = pipeline_of((), buffers, WARPGROUP, READERS, FIRST_FREE, PRODUCERS)
+    return pipeline
 
 
 @gluon.jit
-def converted_ring(landing: Ring, DTYPE: gl.constexpr) -> Ring:
-    """It takes over the landing's named barriers. The producer alone reads a landing, and needs none."""
-    buffers = [_buffer(DTYPE, part.shape[-2], part.shape[-1], 128, DTYPE.is_fp8()) for part in landing.buffers]
-    return Ring((), buffers, allocate_barriers(STAGES, 1), landing.first_free, landing.threads)
+def converted_pipeline(loaded: Pipeline, DTYPE: gl.constexpr) -> Pipeline:
+    """It takes over the named barriers of `loaded`. The producer alone reads that, and needs none."""
+    buffers = [_buffer(DTYPE, part.shape[-2], part.shape[-1], 128, DTYPE.is_fp8()) for part in loaded.buffers]
+    return Pipeline((), buffers, allocate_barriers(STAGES, 1), loaded.first_free, loaded.threads)
 
 
 @gluon.jit
-def fetch(feed: Feed, table: "PageTable | None", ticket: gl.tensor, corner: gl.tuple) -> None:
-    if feed.pool is not None:
-        # Before the wait for a slot, which hides the look-up of the pages.
-        offsets = locate_block(feed.pool, table, *corner)
-    if not feed.is_converted:
-        claim(feed.landing, ticket)
-    if feed.pool is None:
-        request(feed.landing, ticket, *corner)
+def fetch(source: Source, table: "PageTable | None", iteration: gl.tensor, corner: gl.tuple) -> None:
+    if source.pool is not None:
+        # Before the wait for a stage, which hides the look-up of the pages.
+        offsets = locate_block(source.pool, table, *corner)
+    if not source.is_converted:
+        acquire(source.loaded, iteration)
+    if source.pool is None:
+        issue_load(source.loaded, iteration, *corner)
     else:
-        gather(feed.landing, ticket, feed.pool, offsets)
+        gather(source.loaded, iteration, source.pool, offsets)
 
 
 @gluon.jit
 def _buffer(
-    DTYPE: gl.constexpr, KEYS: gl.constexpr, WIDTH: gl.constexpr, SWIZZLE: gl.constexpr, TRANSPOSED: gl.constexpr
+    DTYPE: gl.constexpr, BLOCK_N: gl.constexpr, WIDTH: gl.constexpr, SWIZZLE: gl.constexpr, TRANSPOSED: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     layout: gl.constexpr = shared_layout(
-        KEYS if TRANSPOSED else WIDTH, DTYPE.primitive_bitwidth, 2, SWIZZLE, TRANSPOSED
+        BLOCK_N if TRANSPOSED else WIDTH, DTYPE.primitive_bitwidth, 2, SWIZZLE, TRANSPOSED
     )
-    return gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, WIDTH], layout)
+    return gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, WIDTH], layout)
 
 
 COPY_BYTES = gl.constexpr(16)
@@ -96,19 +96,19 @@ COPY_BYTES = gl.constexpr(16)
 def locate_block(pool: Pointers, table: "PageTable | None", span: Span, head: gl.tensor, row: gl.tensor) -> gl.tensor:
     """The offset of each row, or a negative one if it does not exist. Each thread looks up just one."""
     down = gl.arange(0, pool.block_rows, gl.BlockedLayout([1], [32], [4], [0]))
-    batch, slot, inside = span.batch, span.start + row + down, down < span.length - row
+    batch, position, inside = span.batch, span.start + row + down, down < span.length - row
     if table is not None:
-        batch, slot, inside = find_pages(table, batch, slot, inside)
-    return gl.where(inside, row_offsets(pool, batch, slot, head), -COPY_BYTES)
+        batch, position, inside = find_pages(table, batch, position, inside)
+    return gl.where(inside, row_offsets(pool, batch, position, head), -COPY_BYTES)
 
 
 @gluon.jit
-def gather(ring: Ring, ticket: gl.tensor, pool: Pointers, offsets: gl.tensor) -> None:
-    """What does not exist is filled with zeros. The slot is full when every thread's copies have arrived."""
-    slot = slot_of(ring.full, ticket)
-    for part in gl.static_range(len(ring.buffers)):
-        _gather_part(ring.buffers[part].index(slot), pool, offsets, part * ring.buffers[0].shape[-1])
-    async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
+def gather(pipeline: Pipeline, iteration: gl.tensor, pool: Pointers, offsets: gl.tensor) -> None:
+    """What does not exist is filled with zeros. The stage is full when every thread's copies have arrived."""
+    stage = stage_of(pipeline.full, iteration)
+    for part in gl.static_range(len(pipeline.buffers)):
+        _gather_part(pipeline.buffers[part].index(stage), pool, offsets, part * pipeline.buffers[0].shape[-1])
+    async_copy.mbarrier_arrive(pipeline.full.index(stage), increment_count=False)
 
 
 @gluon.jit
@@ -134,11 +134,11 @@ PIECE = gl.constexpr(64)
 
 
 @gluon.jit
-def convert(landing: Ring, ring: Ring, ticket: gl.tensor) -> None:
-    """The slot is still to be published."""
-    wait(landing, ticket)
-    claim(ring, ticket)
-    sources, targets = tile_of(landing, ticket), tile_of(ring, ticket)
+def convert(loaded: Pipeline, pipeline: Pipeline, iteration: gl.tensor) -> None:
+    """The stage is still to be committed."""
+    wait(loaded, iteration)
+    acquire(pipeline, iteration)
+    sources, targets = tile_of(loaded, iteration), tile_of(pipeline, iteration)
     for part in gl.static_range(len(sources)):
         if targets[part].dtype.is_fp8():
             _transpose(sources[part], targets[part])
@@ -148,26 +148,26 @@ def convert(landing: Ring, ring: Ring, ticket: gl.tensor) -> None:
 
 @gluon.jit
 def _widen(source: gl.shared_memory_descriptor, target: gl.shared_memory_descriptor) -> None:
-    KEYS: gl.constexpr = source.shape[0]
-    ROWS: gl.constexpr = min(KEYS, 4096 // source.shape[1])
+    BLOCK_N: gl.constexpr = source.shape[0]
+    STEP: gl.constexpr = min(BLOCK_N, 4096 // source.shape[1])
     ACROSS: gl.constexpr = min(16, source.shape[1] // 8)
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
-    for row in gl.static_range(0, KEYS, ROWS):
-        target.slice(row, ROWS).store(widen(source.slice(row, ROWS).load(layout), target.dtype))
+    for row in gl.static_range(0, BLOCK_N, STEP):
+        target.slice(row, STEP).store(widen(source.slice(row, STEP).load(layout), target.dtype))
 
 
 @gluon.jit
 def _transpose(source: gl.shared_memory_descriptor, target: gl.shared_memory_descriptor) -> None:
-    """An fp8 product needs V with its keys side by side, and the hardware transposes only 16-bit pairs.
+    """An fp8 MMA needs V with its keys side by side, and the hardware transposes only 16-bit pairs.
 
     Within each 16, keys and columns stay in the order in which that leaves them. `fp8.py` makes up for both.
     """
-    KEYS: gl.constexpr = source.shape[0]
+    BLOCK_N: gl.constexpr = source.shape[0]
     WIDTH: gl.constexpr = source.shape[1]
     COLUMNS: gl.constexpr = min(PIECE, WIDTH)
-    pairs = reinterpret(source, gl.int16, [KEYS, WIDTH // 2], gl.NVMMASharedLayout(COLUMNS, 16))
+    pairs = reinterpret(source, gl.int16, [BLOCK_N, WIDTH // 2], gl.NVMMASharedLayout(COLUMNS, 16))
     for column in gl.static_range(0, WIDTH, COLUMNS):
-        piece = pairs.slice(column // 2, COLUMNS // 2, dim=1).load(_transposed_pairs(KEYS, COLUMNS // 2))
+        piece = pairs.slice(column // 2, COLUMNS // 2, dim=1).load(_transposed_pairs(BLOCK_N, COLUMNS // 2))
         even, odd = gl.inline_asm_elementwise(
             "prmt.b32 $0, $2, $3, 0x6420; prmt.b32 $1, $2, $3, 0x7531;",
             "=&r,=&r,r,r",
@@ -176,8 +176,10 @@ def _transpose(source: gl.shared_memory_descriptor, target: gl.shared_memory_des
             is_pure=True,
             pack=4,
         )
-        values = gl.join(even, odd).reshape([KEYS // 16, 2, 4, 2, COLUMNS // 16, 8, 2]).permute((0, 2, 1, 3, 4, 6, 5))
-        target.slice(column, COLUMNS, dim=1).store(values.reshape([KEYS, COLUMNS]).to(target.dtype, bitcast=True))
+        values = (
+            gl.join(even, odd).reshape([BLOCK_N // 16, 2, 4, 2, COLUMNS // 16, 8, 2]).permute((0, 2, 1, 3, 4, 6, 5))
+        )
+        target.slice(column, COLUMNS, dim=1).store(values.reshape([BLOCK_N, COLUMNS]).to(target.dtype, bitcast=True))
 
 
 @gluon.constexpr_function

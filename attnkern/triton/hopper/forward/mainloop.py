@@ -1,7 +1,7 @@
 """A warpgroup that computes 64 rows of each tile, in 16 bits.
 
-Each turn issues two products: the scores of one key block, and the values weighted by the block before. That
-holds across tiles too, so the tensor cores never drain, and a tile is written out during the first turn of the
+Each iteration issues two MMAs: the scores of one key block, and the values weighted by the block before. That
+holds across tiles too, so the tensor cores never drain, and a tile is written out in the first iteration of the
 next. It also leaves one copy of the softmax in the code, which must fit the instruction cache once per consumer.
 """
 
@@ -16,19 +16,19 @@ from attnkern.triton.common.mask import Band, mask, position
 from attnkern.triton.common.mods import Site, modify
 from attnkern.triton.common.scoring import adjust, load_descale, load_slope, unit_of
 from attnkern.triton.common.sequences import Tile
-from attnkern.triton.common.softmax import raise_top, weigh
+from attnkern.triton.common.softmax import update_row_max, weigh
 from attnkern.triton.hopper.forward.epilogue import write_tile
-from attnkern.triton.hopper.forward.params import Work
-from attnkern.triton.hopper.forward.scheduler import Note, has_blocks, no_strip, read
-from attnkern.triton.hopper.intrinsics import give_turn, not_hoisted, take_turn
+from attnkern.triton.hopper.forward.params import Params
+from attnkern.triton.hopper.forward.scheduler import WorkTile, empty_tile, has_blocks, receive
+from attnkern.triton.hopper.intrinsics import not_hoisted, ping_pong_signal, ping_pong_wait
 from attnkern.triton.hopper.mma import (
     WARPGROUP_ROWS,
-    decay_rows,
     finish_scores,
     finish_values,
     lane_sums,
+    mma_layout,
     narrow,
-    product_layout,
+    rescale_rows,
     scale_rows,
     start_scores,
     start_values,
@@ -39,7 +39,7 @@ from attnkern.triton.hopper.mma import (
 from attnkern.triton.hopper.pipeline import release, tile_of, wait
 
 
-class Rows(NamedTuple):
+class TileState(NamedTuple):
     tile: Tile
     first: gl.tensor  # the half-open range of the entries for its blocks of keys
     end: gl.tensor
@@ -48,128 +48,133 @@ class Rows(NamedTuple):
     slope: gl.tensor
     descale: gl.tensor
     stream: gl.tensor  # of dropout
-    q_ticket: gl.tensor
+    q_iteration: gl.tensor
 
 
 @gluon.jit
-def indices(work: Work) -> tuple[gl.tensor, gl.tensor]:
+def indices(params: Params) -> tuple[gl.tensor, gl.tensor]:
     """Down a block of scores, and across it."""
-    down = gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, product_layout(work.keys)))
-    return down, gl.arange(0, work.keys, gl.SliceLayout(0, product_layout(work.keys)))
+    down = gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, mma_layout(params.block_n)))
+    return down, gl.arange(0, params.block_n, gl.SliceLayout(0, mma_layout(params.block_n)))
 
 
 @gluon.jit
-def rows_of(work: Work, note: Note, q_ticket: gl.tensor, down: gl.tensor, across: gl.tensor) -> Rows:
-    tile, first, end = note
-    slope = load_slope(work.scoring, tile.sequence, tile.head)
-    descale = load_descale(work.scoring, tile.sequence, tile.head // work.group)
-    stream = stream_of(work.dropout, tile.sequence.number, tile.head)
-    return Rows(tile, first, end, down, across, slope, descale, stream, q_ticket)
+def state_of(
+    params: Params, work_tile: WorkTile, q_iteration: gl.tensor, down: gl.tensor, across: gl.tensor
+) -> TileState:
+    tile, first, end = work_tile
+    slope = load_slope(params.scoring, tile.sequence, tile.head)
+    descale = load_descale(params.scoring, tile.sequence, tile.head // params.group)
+    stream = stream_of(params.dropout, tile.sequence.number, tile.head)
+    return TileState(tile, first, end, down, across, slope, descale, stream, q_iteration)
 
 
 @gluon.jit
-def receive_queries(work: Work, rows: Rows) -> gl.tuple:
-    wait(work.q, rows.q_ticket)
-    queries = tile_of(work.q, rows.q_ticket)
-    if work.queries_in_registers:
-        queries = to_registers(queries, work.keys)
+def receive_queries(params: Params, state: TileState) -> gl.tuple:
+    wait(params.q, state.q_iteration)
+    queries = tile_of(params.q, state.q_iteration)
+    if params.queries_in_registers:
+        queries = to_registers(queries, params.block_n)
     return queries
 
 
 @gluon.jit
 def to_scores(
-    work: Work,
-    rows: Rows,
-    products: gl.tensor,
+    params: Params,
+    state: TileState,
+    qk: gl.tensor,
     entry: gl.tensor,
     block: gl.tensor,
     clauses: gl.tensor,
-    ticket: gl.tensor,
+    iteration: gl.tensor,
 ) -> gl.tensor:
-    """Also hands back the slots that the products were the last to read."""
-    scores = gl.convert_layout(products, product_layout(work.keys), assert_trivial=True)
-    release(work.k, ticket)
-    if entry == (rows.end - 1 if work.queries_in_registers else rows.first):
-        release(work.q, rows.q_ticket)
-    sequence, head, row = rows.tile
-    band = Band(sequence.queries.length, sequence.keys.length, work.left, work.right)
-    key, down, across = block * work.keys, rows.down, rows.across
-    scores = adjust(scores, work.scoring, rows.descale, rows.slope, position(band, row) - key, down, across)
-    scores = modify(scores, work.mods, Site(sequence, head, clauses), row, key, down, across)
+    """Also hands back the stages that the MMAs were the last to read."""
+    scores = gl.convert_layout(qk, mma_layout(params.block_n), assert_trivial=True)
+    release(params.k, iteration)
+    if entry == (state.end - 1 if params.queries_in_registers else state.first):
+        release(params.q, state.q_iteration)
+    sequence, head, row = state.tile
+    band = Band(sequence.queries.length, sequence.keys.length, params.left, params.right)
+    key, down, across = block * params.block_n, state.down, state.across
+    scores = adjust(scores, params.scoring, state.descale, state.slope, position(band, row) - key, down, across)
+    scores = modify(scores, params.mods, Site(sequence, head, clauses), row, key, down, across)
     return mask(scores, band, row, key, down, across)
 
 
 @gluon.jit
-def after_dropout(work: Work, rows: Rows, weights: gl.tensor, block: gl.tensor) -> gl.tensor:
-    if work.dropout is not None:
-        queries, keys = (not_hoisted(rows.tile.row) + rows.down)[:, None], (block * work.keys + rows.across)[None, :]
-        weights = gl.where(kept(work.dropout, rows.stream, queries, keys), weights, 0.0)
+def after_dropout(params: Params, state: TileState, weights: gl.tensor, block: gl.tensor) -> gl.tensor:
+    if params.dropout is not None:
+        queries = (not_hoisted(state.tile.row) + state.down)[:, None]
+        keys = (block * params.block_n + state.across)[None, :]
+        weights = gl.where(kept(params.dropout, state.stream, queries, keys), weights, 0.0)
     return weights
 
 
 @gluon.jit
-def consume(work: Work, INDEX: gl.constexpr) -> None:
-    NEXT: gl.constexpr = (INDEX + 1) % work.consumers
-    down, across = indices(work)
-    no_top, no_total = gl.full_like(down, float("-inf"), dtype=gl.float32), lane_sums(zeros(work.keys))
-    tile, top, total, acc = no_strip(work.schedule), no_top, no_total, zero_accumulator(work.v.buffers)
-    weights, ticket = narrow(zeros(work.keys), work.v.buffers[0]), 0
-    if NEXT == 0 and work.consumers > 1:
-        give_turn(NEXT)
-    q_ticket = gl.to_tensor(INDEX)
-    note = read(work.notes, q_ticket, work.schedule)
-    while has_blocks(note):
-        finished, finished_top, top = tile, top, no_top
-        rows = rows_of(work, note, q_ticket, down, across)
-        tile = rows.tile
-        queries = receive_queries(work, rows)
-        for entry in range(rows.end - 1, rows.first - 1, -1):
-            block, clauses = block_at(work.mods, entry)
-            wait(work.k, ticket)
-            if work.consumers > 1:
-                take_turn(INDEX)
-            started_scores = start_scores(queries, tile_of(work.k, ticket))
-            wait(work.v, ticket)
-            started_values = start_values(weights, tile_of(work.v, ticket), acc)
-            if work.consumers > 1:
-                give_turn(NEXT)
+def consume(params: Params, INDEX: gl.constexpr) -> None:
+    NEXT: gl.constexpr = (INDEX + 1) % params.consumers
+    down, across = indices(params)
+    no_max, no_sum = gl.full_like(down, float("-inf"), dtype=gl.float32), lane_sums(zeros(params.block_n))
+    tile, row_max, row_sum, acc = empty_tile(params.schedule), no_max, no_sum, zero_accumulator(params.v.buffers)
+    weights, iteration = narrow(zeros(params.block_n), params.v.buffers[0]), 0
+    if NEXT == 0 and params.consumers > 1:
+        ping_pong_signal(NEXT)
+    q_iteration = gl.to_tensor(INDEX)
+    work_tile = receive(params.work_tiles, q_iteration, params.schedule)
+    while has_blocks(work_tile):
+        finished, finished_max, row_max = tile, row_max, no_max
+        state = state_of(params, work_tile, q_iteration, down, across)
+        tile = state.tile
+        queries = receive_queries(params, state)
+        for entry in range(state.end - 1, state.first - 1, -1):
+            block, clauses = block_at(params.mods, entry)
+            wait(params.k, iteration)
+            if params.consumers > 1:
+                ping_pong_wait(INDEX)
+            started_scores = start_scores(queries, tile_of(params.k, iteration))
+            wait(params.v, iteration)
+            started_values = start_values(weights, tile_of(params.v, iteration), acc)
+            if params.consumers > 1:
+                ping_pong_signal(NEXT)
 
-            products = finish_scores(started_scores, started_values)
-            scores = to_scores(work, rows, products, entry, block, clauses, ticket)
-            top, exponent, decay = raise_top(scores, top, unit_of(work.scoring, rows.descale), work.scoring.boost)
+            qk = finish_scores(started_scores, started_values)
+            scores = to_scores(params, state, qk, entry, block, clauses, iteration)
+            row_max, exponent, rescale = update_row_max(
+                scores, row_max, unit_of(params.scoring, state.descale), params.scoring.boost
+            )
             # Already satisfied. It ends the basic block, so ptxas cannot lift the wait below above the maximum.
-            wait(work.v, ticket)
+            wait(params.v, iteration)
             acc = finish_values(started_values, weights)
-            release(work.v, ticket)
+            release(params.v, iteration)
 
-            if entry == rows.end - 1:
-                write_tile(work, finished, acc, finished_top, total)
-                total, acc = no_total, zero_accumulator(work.v.buffers)
+            if entry == state.end - 1:
+                write_tile(params, finished, acc, finished_max, row_sum)
+                row_sum, acc = no_sum, zero_accumulator(params.v.buffers)
             # One basic block: the sums, casts and rescaling hide behind the slow exponentials.
             wide_weights = weigh(scores, exponent)
-            total = scale_rows(total, decay) + lane_sums(wide_weights)
-            weights = narrow(after_dropout(work, rows, wide_weights, block), work.v.buffers[0])
-            acc = [decay_rows(part, decay) for part in acc]
-            ticket += 1
-        q_ticket += work.consumers
-        note = read(work.notes, q_ticket, work.schedule)
+            row_sum = scale_rows(row_sum, rescale) + lane_sums(wide_weights)
+            weights = narrow(after_dropout(params, state, wide_weights, block), params.v.buffers[0])
+            acc = [rescale_rows(part, rescale) for part in acc]
+            iteration += 1
+        q_iteration += params.consumers
+        work_tile = receive(params.work_tiles, q_iteration, params.schedule)
 
-    wait(work.v, ticket)
-    acc = finish_values(start_values(weights, tile_of(work.v, ticket), acc), weights)
-    write_tile(work, tile, acc, top, total)
-    if work.spread is not None:
-        _stand_by(work, ticket, q_ticket, INDEX)
+    wait(params.v, iteration)
+    acc = finish_values(start_values(weights, tile_of(params.v, iteration), acc), weights)
+    write_tile(params, tile, acc, row_max, row_sum)
+    if params.spread is not None:
+        _stand_by(params, iteration, q_iteration, INDEX)
 
 
 @gluon.jit
-def _stand_by(work: Work, first_ticket: gl.tensor, q_ticket: gl.tensor, INDEX: gl.constexpr) -> None:
-    """Meets the barriers of a tile that another consumer computes, if the last note names one."""
-    note = read(work.notes, q_ticket, work.schedule)  # Again, or it would take registers all along.
-    release(work.q, q_ticket)
-    for ticket in range(first_ticket, first_ticket + note.first - note.end):
-        wait(work.k, ticket)
-        wait(work.v, ticket)
-        take_turn(INDEX)
-        give_turn((INDEX + 1) % work.consumers)
-        release(work.k, ticket)
-        release(work.v, ticket)
+def _stand_by(params: Params, first_iteration: gl.tensor, q_iteration: gl.tensor, INDEX: gl.constexpr) -> None:
+    """Meets the barriers of a tile that another consumer computes, if the last work tile names one."""
+    work_tile = receive(params.work_tiles, q_iteration, params.schedule)  # Again, or it would take registers all along.
+    release(params.q, q_iteration)
+    for iteration in range(first_iteration, first_iteration + work_tile.first - work_tile.end):
+        wait(params.k, iteration)
+        wait(params.v, iteration)
+        ping_pong_wait(INDEX)
+        ping_pong_signal((INDEX + 1) % params.consumers)
+        release(params.k, iteration)
+        release(params.v, iteration)

@@ -5,39 +5,39 @@ from typing import NamedTuple
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.common.dropout import Dropout
-from attnkern.triton.common.mods import Mods
+from attnkern.triton.common.mods import KernelMods
 from attnkern.triton.common.paged_kv import PageTable
 from attnkern.triton.common.scoring import Scoring
-from attnkern.triton.hopper.forward.load_kv import Feed
-from attnkern.triton.hopper.pipeline import Ring
+from attnkern.triton.hopper.forward.load_kv import Source
+from attnkern.triton.hopper.pipeline import Pipeline
 from attnkern.triton.hopper.store import Target
 from attnkern.triton.scheduler.device import Schedule
 
 
-class Work(NamedTuple):
-    q: Ring  # a slot for each consumer, and in fp8 two
-    notes: Ring
-    k: Ring
-    v: Ring
-    k_feed: Feed
-    v_feed: Feed
+class Params(NamedTuple):
+    q: Pipeline  # a stage for each consumer, and in fp8 two
+    work_tiles: Pipeline
+    k: Pipeline
+    v: Pipeline
+    k_source: Source
+    v_source: Source
     table: PageTable | None
     out: Target
     lse: gl.tensor | None  # pointer to contiguous [batch, heads, seq_q]
     stats: gl.tensor | None
     scoring: Scoring
     dropout: Dropout | None
-    mods: Mods | None
+    mods: KernelMods | None
     schedule: Schedule
     spread: gl.tensor | None  # a count of the last tiles: see `scheduler.py`
     group: gl.tensor
     left: gl.tensor | None
     right: gl.tensor
-    keys: gl.constexpr
+    block_n: gl.constexpr
     consumers: gl.constexpr
     queries_in_registers: gl.constexpr
     late_addresses: gl.constexpr  # of the output: computed as a tile is written, and not kept through its loop
-    is_fp8: gl.constexpr  # of the products
+    is_fp8: gl.constexpr  # of the MMAs
     is_packed: gl.constexpr
     has_queue: gl.constexpr  # Without one, each program's tiles are fixed in advance
-    joins_heads: gl.constexpr  # see `tiles.strip_of`
+    pack_gqa: gl.constexpr  # see `scheduler.warpgroup_tile`
