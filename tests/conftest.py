@@ -71,7 +71,7 @@ def _place(item):
     if variant := _parameter(item, "variant"):
         group = variant + getattr(_parameter(item, "case"), "compilation", "")
     else:
-        group = item.nodeid if item.get_closest_marker("gpu") else item.path.name
+        group = item.nodeid if item.get_closest_marker("gpu") else item.location[0]
     return zlib.crc32(group.encode())
 
 

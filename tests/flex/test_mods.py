@@ -15,8 +15,8 @@ from attnkern.flex.backend import blocks, inductor, sparsity
 from attnkern.flex.backend.blocks import BLOCK, Documents
 from attnkern.flex.backend.operands import Operands
 from benchmarks.harness.oracles import gradient_oracle, oracle
-from tests.test_flex import DEVICE, check, compilations, inputs, traced_only  # noqa: F401
-from tests.test_flex_gradients import BOTH, EAGER, leaves, unfused  # noqa: F401
+from tests.flex.test_backend import DEVICE, check, compilations, inputs, traced_only  # noqa: F401
+from tests.flex.test_gradients import BOTH, EAGER, leaves, unfused  # noqa: F401
 
 SEQ_Q, SEQ_K = 400, 650
 TOKENS = 150 if DEVICE == "cuda" else 20

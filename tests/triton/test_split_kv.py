@@ -76,5 +76,5 @@ def test_shared_slots_give_the_right_result(monkeypatch, case):
 @pytest.mark.gpu
 @pytest.mark.parametrize("page_size", [None, 16])
 @pytest.mark.parametrize("lengths", [(1513, 4100, 530, 123, 4803, 434, 3015, 34), (1513, 0, 530, 123) * 8], ids=len)
-def test_an_uneven_batch_as_the_card_cuts_it(lengths, page_size):
+def test_an_uneven_batch_as_the_card_splits_it(lengths, page_size):
     check_cached("split_kv", replace(UNEVEN, seq_k=lengths, page_size=page_size))

@@ -149,7 +149,7 @@ def test_an_eager_call_loads_no_sympy():
         "import sys, torch, attnkern; q, offsets = torch.ones(1, 1, 16), torch.arange(2);"
         "attnkern.varlen_attention(q, q, q, offsets, offsets, 1, 1); assert 'sympy' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[1])
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[3])
 
 
 def test_vmap_over_the_offsets_is_refused():

@@ -216,4 +216,4 @@ with pytest.raises(attnkern.Unsupported, match="Gluon.*warpgroup_mma"):
     compile_attention(q, k, v, variant="hopper")
 """
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    subprocess.run([sys.executable, "-c", script], check=True, env=environment, cwd=Path(__file__).parents[1])
+    subprocess.run([sys.executable, "-c", script], check=True, env=environment, cwd=Path(__file__).parents[2])

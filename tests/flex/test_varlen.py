@@ -11,9 +11,9 @@ from attnkern.api import validation
 from attnkern.api.validation import validate_packed
 from attnkern.flex.backend.blocks import BLOCK, Documents, block_lists_of_ranges
 from benchmarks.harness.oracles import gradient_oracle, oracle
-from tests.test_flex import DEVICE, compilations, inputs
-from tests.test_flex_blocks import listed
-from tests.test_flex_gradients import BOTH
+from tests.flex.test_backend import DEVICE, compilations, inputs
+from tests.flex.test_blocks import listed
+from tests.flex.test_gradients import BOTH
 
 # Tokens before the first sequence and after the last, and sequences without queries, keys or either.
 OFFSETS = [3, 3, 40, 45, 45, 330, 337], [2, 9, 150, 150, 150, 420, 422]

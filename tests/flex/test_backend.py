@@ -60,7 +60,7 @@ def test_importing_and_explaining_load_no_compiler():
         "import sys, torch, attnkern; q = torch.ones(1, 1, 1, 16); attnkern.explain(q, q, q);"
         "assert not {'torch._dynamo', 'torch._inductor'} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[1])
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
 
 
 @pytest.mark.slow

@@ -232,6 +232,6 @@ for _ in range(2):
 assert any({BREAKAGE!r} in reason for reason in attnkern.explain(q, k, v)["hopper"])
 """
     command, environment = [sys.executable, "-Walways", "-c", script], os.environ | {"TRITON_INTERPRET": "0"}
-    result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count(BREAKAGE) == 1

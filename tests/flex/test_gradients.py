@@ -8,7 +8,7 @@ import attnkern
 from attnkern.api.attention import problem_of
 from attnkern.flex.backend import inductor, passes, support
 from benchmarks.harness.oracles import gradient_oracle
-from tests.test_flex import DEVICE, compilations, inputs, unallocated
+from tests.flex.test_backend import DEVICE, compilations, inputs, unallocated
 
 EAGER = "flex_eager"
 BOTH = [EAGER, pytest.param("flex_inductor", marks=pytest.mark.gpu)]
