@@ -168,7 +168,7 @@ def _hashes(sizes, step):
     for rows, columns in sizes:
         table = torch.empty(rows, columns)
         (kernel,) = _kernels(
-            compile_attention, "triton", 16, score_mod=lambda s, b, h, q, k, t=table: s + t[h, k] * step
+            compile_attention, "triton", 16, 16, score_mod=lambda s, b, h, q, k, t=table: s + t[h, k] * step
         )
         hashes.add(kernel.hash)
     return hashes

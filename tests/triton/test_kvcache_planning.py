@@ -29,7 +29,7 @@ def _cached(requests, tokens, heads, dim, dim_v=None, **options):
 @pytest.mark.parametrize(("tokens", "heads"), [(128, 128), (128 + 2048, 16)])
 def test_one_long_request_does_not_size_the_launch_for_all(tokens, heads, options):
     attend, *_ = launch.plan(_cached(128, tokens, heads, 576, 512, **options), H100).launches
-    assert attend.arguments["part_sums"].nbytes < 600 << 20
+    assert attend.arguments["partial_out"].nbytes < 600 << 20
     assert attend.programs < 300_000
 
 

@@ -149,7 +149,7 @@ def test_candidates_change_one_kernel_and_the_nearest_come_first():
 
 def test_speed_is_the_median_ratio_of_the_rounds(monkeypatch):
     def side_by_side(calls, **options):
-        assert [call.args[0].launches[0].arguments["KEYS"] for call in calls.values()] == [16, 64]
+        assert [call.args[0].launches[0].arguments["BLOCK_N"] for call in calls.values()] == [16, 64]
         return dict(zip(calls, ([2.0, 4.0, 9.0], [1.0, 2.0, 1.0]), strict=True))
 
     monkeypatch.setattr(timer, "side_by_side", side_by_side)
