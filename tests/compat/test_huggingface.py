@@ -50,6 +50,7 @@ def test_chunks_and_windows_that_look_both_ways(name, kind):
     assert_as_eager(name, padding(kind), input_ids=tokens(), attention_mask=padding(kind))
 
 
+@pytest.mark.filterwarnings("ignore:.*never calls attnkern")
 def test_a_model_that_computes_with_its_mask_gets_the_dense_one():
     assert_as_eager("bloom", input_ids=tokens(), attention_mask=padding("left"))
 
@@ -80,6 +81,13 @@ def test_rows_packed_by_offsets(name, rows, use_cache):
     assert_same(both_passes(build(name), input_ids=ids, **inputs), (logits, gradients(eager, logits)))
 
 
+def test_an_encoder_without_padding_is_packed_by_offsets():
+    eager, ids = build("bert", "eager"), tokens(1)
+    logits = torch.cat([eager(part).logits for part in ids.split(DOCUMENTS[0], 1)], 1)
+    actual = both_passes(build("bert"), input_ids=ids, position_ids=positions(DOCUMENTS[0]), **offsets(DOCUMENTS[:1]))
+    assert_same(actual, (logits, gradients(eager, logits)))
+
+
 def test_offsets_beside_padding():
     places, kept = positions(*DOCUMENTS), padding("holes")
     document = (places == 0).cumsum(1)
@@ -104,7 +112,6 @@ def test_a_4d_mask_of_the_users(form):
     assert_same(both_passes(build("llama"), input_ids=tokens(), attention_mask=mask), expected)
 
 
-@pytest.mark.xfail(reason="the kernels rebuild the weights from a float32 lse", strict=False)
 def test_rows_that_a_float_mask_hides_have_eagers_gradients_on_a_kernel(monkeypatch):
     watch_calls(monkeypatch, "triton")
     seen = torch.ones(1, 1, 8, 8, dtype=torch.bool, device=DEVICE).tril(-3)
@@ -210,30 +217,87 @@ def layer(*args, module=None, **keywords):
     return out
 
 
-@pytest.mark.parametrize(
-    ("keywords", "lowest", "highest"),
-    [
-        ({}, -9, 9),
-        ({"is_causal": True}, -9, 0),
-        ({"is_causal": True, "sliding_window": 3}, -2, 0),
-        ({"sliding_window": 3}, -2, 2),
-        ({"sliding_window": (-1, 4)}, -9, 4),
-    ],
-    ids=str,
-)
-def test_keywords_decide_without_a_mask(keywords, lowest, highest):
-    seen = torch.ones(9, 9, dtype=torch.bool, device=DEVICE).triu(lowest).tril(highest)
-    torch.testing.assert_close(layer(None, **keywords), layer(seen))
+def everything():
+    return torch.ones(9, 9, dtype=torch.bool, device=DEVICE)
 
 
-def test_the_module_says_whether_it_is_causal():
+@pytest.mark.parametrize("window", [3, (-1, 4)], ids=str)
+def test_a_window_without_a_mask_hides_nothing(window):
+    torch.testing.assert_close(layer(None, sliding_window=window), layer(everything()))
+
+
+def test_a_causal_layer_without_a_mask_sees_every_key_and_warns():
     module = torch.nn.Module()
     module.is_causal = True
-    torch.testing.assert_close(layer(None, module=module), layer(None, is_causal=True))
-    torch.testing.assert_close(layer(None, module=module, is_causal=False), layer(None))
+    for keywords in ({"module": module}, {"is_causal": True}):
+        with pytest.warns(UserWarning, match="marked causal but has no attention mask"):
+            torch.testing.assert_close(layer(None, **keywords), layer(everything()))
 
 
-@pytest.mark.parametrize("name", ["output_attentions", "head_mask", "indices", "block_indices", "sinks", "block_table"])
+def test_a_layer_in_evaluation_drops_nothing_whatever_rate_it_passes():
+    torch.testing.assert_close(layer(None, dropout=0.5, module=torch.nn.Module().eval()), layer(None))
+
+
+def by_hand(bias, sinks=None):
+    """What `layer` should give, in float64."""
+    q, k, v = torch.randn(3, 2, 2, 9, 64, generator=torch.Generator().manual_seed(0)).to(DEVICE, torch.float64)
+    scores = q @ k.mT / 8 + bias
+    weights = (scores if sinks is None else torch.cat([scores, sinks], -1)).softmax(-1)[..., :9]
+    return (weights @ v).transpose(1, 2).float()
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(4)).to(DEVICE)
+
+
+def causal_mask():
+    return transformers.AttentionMaskInterface()["attnkern"](2, 9, 9, device=DEVICE)
+
+
+@pytest.mark.parametrize("beside", ["position_bias", "float mask", "BlockMask", "sinks"])
+def test_offsets_beside_options_that_are_laid_out_by_rows(beside):
+    starts = torch.tensor([0, 4, 9, 10, 18], device=DEVICE)
+    sample = torch.tensor([[0] * 4 + [1] * 5, [2] + [3] * 8], device=DEVICE)
+    apart = additive((sample[:, :, None] == sample[:, None]).tril())[:, None]
+    bias, sinks = randn(2, 2, 9, 9), randn(2, 2, 9, 1)
+    mask, keywords, expected = {
+        "position_bias": (causal_mask(), {"position_bias": bias}, by_hand(apart + bias)),
+        "float mask": (bias + additive(everything().tril()), {}, by_hand(apart + bias)),
+        "BlockMask": (create_block_mask(lambda b, h, i, j: j <= i, 2, None, 9, 9, DEVICE), {}, by_hand(apart)),
+        "sinks": (causal_mask(), {"sinks": sinks}, by_hand(apart, sinks)),
+    }[beside]
+    torch.testing.assert_close(layer(mask, cu_seq_lens_q=starts, cu_seq_lens_k=starts, **keywords), expected)
+
+
+@pytest.mark.parametrize("form", ["record", "float"])
+@pytest.mark.parametrize("block", [None, 2])
+def test_a_sparse_layer_sees_the_keys_that_it_selects_and_its_mask_allows(block, form):
+    """Each query selects the first key or block, the last, and its own. The fourth entry is padding."""
+    place, size = torch.arange(9, device=DEVICE), block or 1
+    indices = torch.stack([0 * place, 0 * place + 8 // size, place // size, 0 * place - 1], -1).expand(2, 9, 4)
+    seen = (indices[0, :, :, None] == place // size).any(1).tril()
+    module = torch.nn.Module()
+    module.indexer = mock.Mock(block_size=block)
+    mask = causal_mask() if form == "record" else additive(everything().tril())
+    keywords = {"block_indices": indices[:, None]} if block else {"indices": indices}
+    torch.testing.assert_close(layer(mask, module=module, **keywords), by_hand(additive(seen)))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_model_may_change_its_mask_in_place(mode, calls):
+    seen = everything().tril()
+    with mode():
+        mask = causal_mask()
+        assert torch.equal(mask[0, 0], additive(seen))
+        layer(mask)
+        assert_fit_for_kernels(calls)
+        mask[:, :, :, 5].fill_(0)
+        mask[:, :, 0, 7] = 0
+        seen[:, 5] = seen[0, 7] = True
+        torch.testing.assert_close(layer(mask), by_hand(additive(seen)))
+
+
+@pytest.mark.parametrize("name", ["output_attentions", "head_mask", "block_table"])
 def test_keywords_that_cannot_be_honoured_are_refused_by_name(name):
     with pytest.raises(attnkern.Unsupported, match=f"honour {name}"):
         build("llama")(tokens(), **{name: True if name == "output_attentions" else torch.ones(2)})
@@ -244,9 +308,7 @@ def test_malformed_arguments_are_named():
     with pytest.raises(TypeError, match=r"^attention_mask has dtype"):
         layer(torch.ones(1, 1, 9, 9, dtype=torch.int64, device=DEVICE))
     with pytest.raises(TypeError, match=r"^cu_seq_lens_k"):
-        layer(None, cu_seq_lens_q=starts)
-    with pytest.raises(ValueError, match=r"^cu_seq_lens_q is given beside position_bias"):
-        layer(None, cu_seq_lens_q=starts, cu_seq_lens_k=starts, position_bias=torch.ones(1, 2, 9, 9, device=DEVICE))
+        layer(causal_mask(), cu_seq_lens_q=starts)
     with pytest.raises(ValueError, match=r"^attention_mask was made for lengths \(9, 12\)"):
         layer(transformers.AttentionMaskInterface()["attnkern"](2, 9, 12, device=DEVICE))
 

@@ -12,7 +12,7 @@ from tests.compat.huggingface_models import (
     tokens,
     transformers,
 )
-from tests.support.machine import ON_GPU
+from tests.support.machine import DEVICE, ON_GPU
 
 # Inductor compiles a whole model. Only the thread method ends a wait for a hung kernel.
 pytestmark = pytest.mark.timeout(300, method="thread" if ON_GPU else "signal")
@@ -41,6 +41,16 @@ def test_one_graph_serves_every_length(name, form):
         with torch.compiler.set_stance(stance):
             actual = both_passes(model, counted, compiled, **inputs)
         assert_within_twice_the_error(actual, *(both_passes(other, counted, **inputs) for other in eager))
+
+
+def test_offsets_break_no_graph():
+    model, *eager = three_models("llama", num_hidden_layers=1)
+    starts = torch.tensor([0, 7, 21, 42, 43, 63], dtype=torch.int32, device=DEVICE)
+    _, inputs = inputs_of("packed", 21)
+    # With a cache, the positions alone would not keep the samples apart.
+    packed = inputs | {"use_cache": True, "cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
+    actual = both_passes(model, None, torch.compile(model, fullgraph=True, backend="eager"), **packed)
+    assert_within_twice_the_error(actual, *(both_passes(other, **inputs) for other in eager))
 
 
 @pytest.mark.gpu

@@ -1,7 +1,7 @@
-"""attnkern as an attention implementation of Hugging Face's transformers.
+"""attnkern as an attention implementation of Hugging Face's transformers, with the values of its eager attention.
 
-Once in each forward pass, `masks.describe` turns the model's mask into a `Mask`. In each layer, `layer.attend` hands
-that to the kernels.
+When a model is built, `models` checks that it can use attnkern. Once in each forward pass, `masks.describe` turns the
+model's mask into a `Mask`. In each layer, `layer.attend` hands that to the kernels.
 """
 
 __all__ = ["register"]
@@ -21,8 +21,9 @@ def register() -> None:
     if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
         raise ImportError(f"transformers is {transformers.__version__}; expected {_OLDEST[0]}.{_OLDEST[1]} or later")
 
-    from attnkern.compat.huggingface import layer, masks
+    from attnkern.compat.huggingface import layer, masks, models
 
     transformers.AttentionInterface.register(NAME, layer.attend)
     # Without a mask function of the same name, every layer would get None for its mask, padded or not.
     transformers.AttentionMaskInterface.register(NAME, masks.describe)
+    models.install_checks()

@@ -1,16 +1,16 @@
 """The function that each attention layer of a model calls."""
 
+import inspect
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from attnkern.api.attention import attention
-from attnkern.api.kvcache import kvcache_attention
-from attnkern.api.validation.options import Options, Window
-from attnkern.backend import Unsupported
-from attnkern.compat.huggingface.packing import also_kept, attend_packed
+from attnkern import Unsupported, attention, kvcache_attention
+from attnkern.api.validation.options import Options
+from attnkern.compat.huggingface.packing import also_kept, attend_packed, can_run_packed, keep_within_sequences
 from attnkern.compat.huggingface.record import Mask
 from attnkern.semantics.dtypes import autocast_input
 
@@ -18,9 +18,6 @@ from attnkern.semantics.dtypes import autocast_input
 _REFUSED = {
     "output_attentions": "the weights are never stored",
     "head_mask": "it scales the weights, which are never stored",
-    "indices": "it picks keys for each query",
-    "block_indices": "it picks blocks of keys for each query",
-    "sinks": "it holds a sink for each query, where s_aux holds one for each head",
     "block_table": "it belongs to the paged cache of continuous batching",
 }
 
@@ -38,18 +35,21 @@ def attend(
     sliding_window: int | tuple[int, int] | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     deterministic: bool | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """From `[batch, heads, seq, dim]` tensors to `[batch, seq_q, heads, dim_v]`, and None for the weights.
 
-    A mask says all there is to say of which keys are seen, as in eager attention. `is_causal` and `sliding_window`
-    count only without one.
+    As in eager attention, `is_causal` and `sliding_window` hide no key: that is left to the mask. `s_aux` holds a sink
+    for each head, and `sinks` one for each query, as `[batch, heads, seq_q, 1]`.
     """
-    for name, reason in _REFUSED.items():
+    for name, reason in (*_REFUSED.items(), *getattr(module, "attnkern_refused", {}).items()):
         if keywords.get(name) is not None and keywords[name] is not False:
-            raise Unsupported(f'attnkern cannot honour {name}: {reason}. Use attn_implementation="eager"')
+            raise refusal(name, reason)
     if position_bias is not None and not isinstance(position_bias, Tensor):
         raise TypeError(f"position_bias is a {type(position_bias).__name__}; expected a torch.Tensor")
     q, k, v = (autocast_input(tensor).transpose(1, 2) for tensor in (query, key, value))
@@ -59,36 +59,73 @@ def attend(
 
     options: Options
     filled = None
+    if isinstance(attention_mask, Mask) and attention_mask.was_written:
+        attention_mask = attention_mask.dense()
     if isinstance(attention_mask, Mask):
         _check_lengths(attention_mask, q, k)
         if (keys := attention_mask.keys) is not None:
             k, v = k[:, :keys], v[:, :keys]
             position_bias = None if position_bias is None else position_bias[..., :keys]
         options, filled = _from_record(attention_mask, position_bias), attention_mask.filled
+        can_be_packed = attention_mask.causal or attention_mask.mask_mod is not None or q.shape[1] == k.shape[1]
     elif attention_mask is None:
-        causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
-        options = {"causal": causal, "window": _window(sliding_window), "bias": position_bias}
-    elif isinstance(attention_mask, BlockMask):
-        options = {"block_mask": attention_mask, "bias": position_bias}
+        _warn_if_causal(module, is_causal, q)
+        options = {"bias": position_bias}
+        can_be_packed = hasattr(module, "attnkern_attends_to_text") and q.shape[1] == k.shape[1]
     else:
-        options = {"bias": _from_tensor(attention_mask, position_bias)}
+        options, can_be_packed = _from_users_mask(attention_mask, position_bias), q.shape[1] == k.shape[1]
+    if indices is not None:
+        options["bias"] = _also_hidden(options["bias"], _selected(indices[:, None], k.shape[1]))
+    if block_indices is not None:
+        options["bias"] = _also_hidden(options["bias"], _selected_blocks(module, block_indices, q, k))
     options.update(
         {
             "scale": scaling,
             "softcap": softcap,
             "sinks": s_aux,
-            "dropout_p": dropout,
+            # Some layers pass their rate in evaluation too.
+            "dropout_p": dropout if module.training else 0,
             "deterministic": bool(deterministic),
         }
     )
 
-    if keywords.get("cu_seq_lens_q") is not None or keywords.get("cu_seq_lens_k") is not None:
-        return attend_packed(q, k, v, options, keywords), None
-    if filled is not None and position_bias is None and not dropout and not torch.is_grad_enabled():
+    # The offsets count the text's tokens, but a model hands them to its vision tower and its cross-attention too.
+    has_offsets = keywords.get("cu_seq_lens_q") is not None or keywords.get("cu_seq_lens_k") is not None
+    if has_offsets and can_be_packed and getattr(module, "attnkern_attends_to_text", True):
+        tokens = q.shape[0] * q.shape[1]
+        if keywords.get("attnkern_tokens", tokens) != tokens:
+            raise refusal("cu_seq_lens_q", "the model adds to the tokens that the offsets count, or drops some")
+        if sinks is None and can_run_packed(options):
+            return attend_packed(q, k, v, options, keywords), None
+        keep_within_sequences(q, k, options, keywords)
+        filled = None
+    if sinks is not None:
+        out, lse = attention(q, k, v, return_lse=True, **options)
+        # A sink's share of the row's weight has no value.
+        return (out * (lse[..., None] - sinks).sigmoid().transpose(1, 2)).to(out.dtype), None
+    if filled is not None and position_bias is None and not options["dropout_p"] and not torch.is_grad_enabled():
         # The work is then shared out by the tokens in the cache, and not by its capacity.
         options.update({"causal": True, "mask_mod": None})
         return kvcache_attention(q, k, v, filled, **options), None
     return attention(q, k, v, **options), None
+
+
+KEYWORDS = {*inspect.signature(attend).parameters, *_REFUSED}
+
+
+def refusal(name: str, reason: str | None = None) -> Unsupported:
+    return Unsupported(f'attnkern cannot honour {name}: {reason or _REFUSED[name]}. Use attn_implementation="eager"')
+
+
+def _warn_if_causal(module: torch.nn.Module, is_causal: bool | None, q: Tensor) -> None:
+    claims_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    is_turned_off = not getattr(getattr(module, "config", None), "is_causal", True)
+    if claims_causal and not is_turned_off and not torch.compiler.is_compiling() and q.shape[1] > 1:
+        warnings.warn(
+            f'{type(module).__name__} is marked causal but has no attention mask. As with "eager", and unlike "sdpa", '
+            "every query sees every key. To hide later keys, pass it the result of create_causal_mask",
+            stacklevel=3,
+        )
 
 
 def _check_lengths(mask: Mask, q: Tensor, k: Tensor) -> None:
@@ -104,19 +141,34 @@ def _from_record(mask: Mask, position_bias: Tensor | None) -> Options:
     return {"causal": mask.causal, "window": mask.window, "bias": bias, "mask_mod": mask_mod}
 
 
-def _from_tensor(mask: Tensor, position_bias: Tensor | None) -> Tensor:
+def _from_users_mask(mask: Tensor | BlockMask, position_bias: Tensor | None) -> Options:
+    if isinstance(mask, BlockMask):
+        return {"block_mask": mask, "bias": position_bias}
     if not isinstance(mask, Tensor):
         raise TypeError(f"attention_mask is a {type(mask).__name__}; expected a torch.Tensor, a BlockMask or None")
     if not (mask.dtype == torch.bool or mask.is_floating_point()):
         raise TypeError(f"attention_mask has dtype {mask.dtype}; expected torch.bool, or floats to add to the scores")
     if position_bias is not None:
         mask = position_bias + mask if mask.is_floating_point() else torch.where(mask, position_bias, -torch.inf)
-    return mask[(None,) * (4 - mask.ndim)]
+    return {"bias": mask[(None,) * (4 - mask.ndim)]}
 
 
-def _window(sliding_window: int | tuple[int, int] | None) -> Window | None:
-    """A single size counts the query's own key. A pair is FlashAttention's, where -1 leaves a side open."""
-    if sliding_window is None:
-        return None
-    left, right = (sliding_window - 1,) * 2 if isinstance(sliding_window, int) else sliding_window
-    return None if left < 0 else left, None if right < 0 else right
+def _also_hidden(bias: Tensor | None, kept: Tensor) -> Tensor:
+    if bias is None:
+        return kept
+    return torch.where(kept, bias, torch.finfo(bias.dtype).min) if bias.is_floating_point() else bias & kept
+
+
+def _selected(indices: Tensor, count: int) -> Tensor:
+    """A sparse layer's `[..., n]` indices as `[..., count]` booleans. An index outside that range is padding."""
+    places = torch.where((indices >= 0) & (indices < count), indices, count).long()
+    return indices.new_zeros((*indices.shape[:-1], count + 1), dtype=torch.bool).scatter(-1, places, True)[..., :count]
+
+
+def _selected_blocks(module: torch.nn.Module, indices: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """`indices` is `[batch, groups of heads, seq_q, n]`."""
+    size = getattr(getattr(module, "indexer", None), "block_size", None)
+    if size is None:
+        raise Unsupported("attnkern cannot honour block_indices: the layer has no indexer.block_size")
+    seen = _selected(indices, -(-k.shape[1] // size)).repeat_interleave(size, -1)[..., : k.shape[1]]
+    return seen.repeat_interleave(q.shape[2] // indices.shape[1], 1)

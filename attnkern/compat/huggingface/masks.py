@@ -30,7 +30,7 @@ def describe(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **unused: Any,
-) -> Mask:
+) -> Mask | None:
     """The mask function. `mask_function` and the 2-D `attention_mask` count tokens from the start of the text.
 
     There the first query is token `q_offset`, and the first key is token `kv_offset`.
@@ -42,12 +42,16 @@ def describe(
         # It is a static cache's own counter, which the first layer advances.
         q_offset = q_offset.clone()
     device = torch.device(device)
+    # Eager attention's mask ignores further rows.
+    attention_mask = None if attention_mask is None else attention_mask[:batch_size]
     arguments = (batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask)
     dense = partial(masking_utils.eager_mask, *arguments, dtype=dtype, use_vmap=use_vmap, device=device)
     mask = partial(Mask, torch.Size((batch_size, 1, q_length, kv_length)), dtype, device, dense)
 
     if mask_function is masking_utils.bidirectional_mask_function:
-        return mask(kept=_unless_all(_kept(attention_mask, kv_offset, kv_length)))
+        kept = _unless_all(_kept(attention_mask, kv_offset, kv_length))
+        # Eager attention gets None here too, and some models take another path if there is a mask.
+        return None if kept is None and allow_is_bidirectional_skip else mask(kept=kept)
 
     is_causal = mask_function is masking_utils.causal_mask_function
     if not isinstance(q_offset, Tensor):

@@ -2,22 +2,24 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from attnkern.api.attention import varlen_attention
+from attnkern import varlen_attention
 from attnkern.api.validation.options import Options
 from attnkern.mods.ir.traced import MaskMod
+
+
+def can_run_packed(options: Options) -> bool:
+    """A float bias or a `BlockMask` is laid out by rows, and a packed call would read it by sequences."""
+    bias = options.get("bias")
+    return options.get("block_mask") is None and (bias is None or not bias.is_floating_point())
 
 
 def attend_packed(q: Tensor, k: Tensor, v: Tensor, options: Options, keywords: dict[str, Any]) -> Tensor:
     """The offsets count through the rows of `[batch, seq, heads, dim]` tensors, one row after another."""
     starts_q, starts_k = _offsets("cu_seq_lens_q", keywords, q), _offsets("cu_seq_lens_k", keywords, q)
     kept, mask_mod = options.pop("bias", None), options.pop("mask_mod", None)
-    if options.get("block_mask") is not None or (kept is not None and kept.is_floating_point()):
-        raise ValueError(
-            "cu_seq_lens_q is given beside position_bias, or an attention_mask that is a BlockMask or a float tensor; "
-            "expected only one of them"
-        )
     if kept is not None:
         mask_mod = also_kept(mask_mod, kept)
     if mask_mod is not None:
@@ -27,8 +29,24 @@ def attend_packed(q: Tensor, k: Tensor, v: Tensor, options: Options, keywords: d
     return varlen_attention(*packed, starts_q, starts_k, longest_q, longest_k, **options).unflatten(0, q.shape[:2])
 
 
+def keep_within_sequences(q: Tensor, k: Tensor, options: Options, keywords: dict[str, Any]) -> None:
+    """Adds the offsets to the options of a call on whole rows, as a mod."""
+    of_query, of_key = _sequence_ids("cu_seq_lens_q", keywords, q), _sequence_ids("cu_seq_lens_k", keywords, k)
+
+    def same(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return of_query[b, q_idx] == of_key[b, kv_idx]
+
+    if options.get("block_mask") is not None:
+        # A `BlockMask` takes the place of `mask_mod`.
+        options["score_mod"] = lambda score, *place: torch.where(same(*place), score, -torch.inf)
+    elif (mask_mod := options.get("mask_mod")) is not None:
+        options["mask_mod"] = lambda *place: same(*place) & mask_mod(*place)
+    else:
+        options["mask_mod"] = same
+
+
 def also_kept(mask_mod: MaskMod | None, kept: Tensor) -> MaskMod:
-    """A 4-D boolean mask as part of a mod. Indices are clamped, which broadcasts its axes of size 1."""
+    """A 4-D boolean mask as part of a mod. Its axes of size 1 broadcast."""
     if mask_mod is None:
         return lambda b, h, q_idx, kv_idx: kept[b, h, q_idx, kv_idx]
     return lambda b, h, q_idx, kv_idx: kept[b, h, q_idx, kv_idx] & mask_mod(b, h, q_idx, kv_idx)
@@ -41,6 +59,11 @@ def _offsets(name: str, keywords: dict[str, Any], q: Tensor) -> Tensor:
             f"{name} is a {type(offsets).__name__}; expected a tensor for both of cu_seq_lens_q and cu_seq_lens_k"
         )
     return offsets.to(q.device)
+
+
+def _sequence_ids(name: str, keywords: dict[str, Any], rows: Tensor) -> Tensor:
+    tokens = torch.arange(rows.shape[0] * rows.shape[1], device=rows.device).view(rows.shape[:2])
+    return torch.searchsorted(_offsets(name, keywords, rows).long(), tokens, right=True, out_int32=True)
 
 
 def _bound(longest: int | Tensor | None, rows: Tensor) -> int:

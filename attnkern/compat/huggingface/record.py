@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from attnkern import Unsupported
+from attnkern._torch import pytree
 from attnkern.api.validation.options import Window
 from attnkern.mods.ir.traced import MaskMod
 
@@ -23,19 +24,35 @@ class Mask:
     shape: torch.Size  # [batch, 1, seq_q, seq_k]
     dtype: torch.dtype
     device: torch.device
-    dense: Callable[[], Tensor]
+    build: Callable[[], Tensor]
     keys: int | None = None  # The first so many: the rest of a static cache is empty
     causal: bool = False
     window: Window | None = None
     kept: Tensor | None = None  # bool, [batch, 1, 1, keys]
     mask_mod: MaskMod | None = None
     filled: Tensor | None = None  # [batch]. Given if `mask_mod` is just causal within so many keys
+    built: Tensor | None = None
 
     ndim = 4
 
     @property
     def hides_keys(self) -> bool:
         return self.causal or self.window is not None or self.kept is not None or self.mask_mod is not None
+
+    @property
+    def was_written(self) -> bool:
+        """Whether the model has changed the tensor in place, so that the other fields no longer describe it."""
+        return not torch.compiler.is_compiling() and self.built is not None and self.built._version > 0
+
+    def dense(self) -> Tensor:
+        if torch.compiler.is_compiling():
+            # A checkpointed layer may not change the record.
+            return self.build()
+        if self.built is None:
+            # An inference tensor does not count the writes to it.
+            with torch.inference_mode(False):
+                self.built = self.build()
+        return self.built
 
     def contiguous(self) -> "Mask":
         return self
@@ -45,22 +62,33 @@ class Mask:
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         if like.dtype == self.dtype and like.device == self.device:
             return self
-        if like.dtype != self.dtype or self.mask_mod is not None:
+        if like.dtype != self.dtype or self.mask_mod is not None or self.was_written:
             # The tensors in a closure cannot be moved.
             return self.dense().to(like)
         kept = None if self.kept is None else self.kept.to(like.device)
-        return replace(self, device=like.device, kept=kept, dense=lambda: self.dense().to(like))
+        return replace(self, device=like.device, kept=kept, build=lambda: self.build().to(like), built=None)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Mask, lambda mask: mask.dense(), (args, kwargs or {}))
+        args, kwargs = as_tensors((args, kwargs or {}))
         return function(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        # A change in place would be made to a temporary, and lost.
-        if name.startswith("_") or name.endswith("_") or not hasattr(Tensor, name):
+        if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"attnkern's attention mask has no attribute {name!r}")
-        return getattr(self.dense(), name)
+        return getattr(self._writable() if name.endswith("_") else self.dense(), name)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._writable()[index] = value
+
+    def _writable(self) -> Tensor:
+        if torch.compiler.is_compiling():
+            raise Unsupported("attnkern's attention mask cannot be changed in place under torch.compile: clone it")
+        return self.dense()
+
+
+def as_tensors(arguments: Any) -> Any:
+    return pytree.tree_map_only(Mask, lambda mask: mask.dense(), arguments)
 
 
 def _on_dense(name: str) -> Callable[..., Any]:
