@@ -62,6 +62,16 @@ def install(session: nox.Session) -> None:
     session.run(_python(session), "-m", "pytest", "tests/test_install.py", "-m", "", *session.posargs)
 
 
+@nox.session(venv_backend=_backend(*_RUNTIME, "scipy", "transformers"), reuse_venv=True)
+def architectures(session: nox.Session) -> None:
+    """Compare attnkern with eager attention on a tiny model of each architecture in transformers, or of those named."""
+    python = _python(session)
+    if session.venv_backend != "none":
+        # Some segmentation models cannot be built without it.
+        session.install("scipy")
+    session.run(python, "-m", "tests.compat.architectures", *session.posargs)
+
+
 @nox.session(reuse_venv=True)
 def oldest(session: nox.Session) -> None:
     """Test the package with the oldest releases that it supports."""

@@ -1,0 +1,1 @@
+"""Compares attnkern with eager attention on a tiny model of every architecture in transformers."""
