@@ -100,6 +100,13 @@ def pictures(session: nox.Session) -> None:
     session.run(_python(session), "-m", "docs.draw_mods")
 
 
+@nox.session(venv_backend=_backend(*_RUNTIME, "cogapp"), reuse_venv=True)
+def tables(session: nox.Session) -> None:
+    """Write the tables of the README and the docs again, from the code and results/."""
+    pages = ["README.md", *sorted(map(str, Path("docs").glob("*.md")))]
+    session.run(_python(session), "-m", "cogapp", "-r", "-P", "--verbosity=1", *session.posargs, *pages)
+
+
 @nox.session(venv_backend=_backend(*_RUNTIME, *_LINT_TOOLS), reuse_venv=True)
 def lint(session: nox.Session) -> None:
     """Check style, types and the direction of imports."""

@@ -1,0 +1,1 @@
+"""The manual, and the code that draws its pictures and fills its tables."""

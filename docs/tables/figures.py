@@ -1,0 +1,275 @@
+"""Tables of measured figures. Each is followed by its card."""
+
+import math
+import re
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from benchmarks.harness.cases.mods import CUSTOM_MASKS, FLEX_MODS
+from benchmarks.harness.sets import GRIDS
+from docs import tables
+from docs.tables import code
+from docs.tables.stored import Values, against_the_best, card, latest, over_peer, rate, speeds
+from tracking.analysis.variants import PEERS
+from tracking.text import markdown_text
+
+Comparison = tuple[str, str, Values]  # the calls, what they are set against, and their speeds
+
+# The suites that hold FlashAttention-4.
+_DENSE = {
+    "Forward": r"forward\.Gpu|prefill\.(Constant|Models|Between)ForwardGpu",
+    "Backward": r"backward\.Gpu|prefill\.(Constant|Models|Between)BackwardGpu",
+}
+_PASSES = tuple(_DENSE)
+# A case's name ends in its length.
+_LONG, _SHORT = r"-\d{4,}$", r"-\d{3}$"
+_LENGTHS = (128, 256, 512, 1024, 2048, 4096, 8192, 16384)
+_BEST_DENSE = "cuDNN or FlashAttention-4"
+_BEST_DECODE = "cuDNN, FlashAttention-2 or -4"
+_FLEX = "Compiled FlexAttention, untuned"
+
+
+def setup() -> str:
+    def noted(name: str) -> str:
+        return markdown_text(" and ".join(card().setup(name)))
+
+    cudnn = " and ".join(f"{int(number) // 10000}.{int(number) // 100 % 100}" for number in card().setup("cudnn"))
+    versions = f"torch {noted('torch')}, Triton {noted('triton')}, cuDNN {cudnn} and FlashAttention-4 {noted('fa4')}"
+    return f"\nThe stored figures are from an {noted('gpu')},\nwith {versions}.\n"
+
+
+def headline() -> str:
+    rows: list[Comparison] = [
+        (f"{pass_}, {label} tokens", _BEST_DENSE, against_the_best(suites, lengths, "fa4"))
+        for pass_, suites in _DENSE.items()
+        for label, lengths in (("1024 to 16384", _LONG), ("128 to 512", _SHORT))
+    ]
+    rows.append(("Decode, equal lengths, contiguous cache", _BEST_DECODE, _decode("")))
+    rows += [
+        (f"Masks and score functions, {label} tokens, each pass", _FLEX, speeds(r"mods\.(For|Back)wardGpu", lengths))
+        for label, lengths in (("1024 to 16384", _LONG), ("128 to 512", _SHORT))
+    ]
+    header = ("Calls", "Against the fastest of", "Cases", "Geometric mean", "Worst", "Cases lost")
+    return _table(header, ((calls, peers, *_summary(found)) for calls, peers, found in rows))
+
+
+def standing() -> str:
+    rows: list[Comparison] = []
+    for pass_, suites in _DENSE.items():
+        for label, lengths in (("from 1024", _LONG), ("up to 512", _SHORT)):
+            for grids, prefix in (("main grids", "^(?!between)"), ("`between`", "^between")):
+                best = against_the_best(suites, f"{prefix}.*{lengths}", "fa4")
+                cudnn = {key: speed for key, speed in speeds(suites).items() if key in best}
+                calls = f"{pass_}, {label} tokens, {grids}"
+                rows += [(calls, _BEST_DENSE, best), ("", "cuDNN alone", cudnn)]
+    return _comparisons(rows)
+
+
+def losses() -> str:
+    rows = []
+    for pass_, suites in _DENSE.items():
+        cudnn = speeds(suites)
+        for key, speed in sorted(against_the_best(suites, "", "fa4").items(), key=lambda item: item[1]):
+            if round(speed, 2) < 1:
+                rows.append((pass_, code([key.case]), f"{speed:.2f}", PEERS["cudnn" if speed == cudnn[key] else "fa4"]))
+    return _table(("Pass", "Case", "Speed", "Winner"), rows)
+
+
+def by_length(pass_: str) -> str:
+    suites = _DENSE[pass_]
+    grids = ["headline", "flash-causal", "flash-full", "gqa", "dim96", "dim192", "dim192v128", "dim256"]
+    grids += [f"constant-{mask}-{heads}" for heads in ("16x128", "32x64") for mask in ("causal", "full")]
+
+    def cell(case: str) -> str:
+        fa4 = {key: 1 / ratio for key, ratio in over_peer(suites, case, "fa4").items()}
+        return ", ".join(filter(None, (_one(speeds(suites, case)), _one(fa4))))
+
+    rows = (
+        (code([grid]), *(cell(f"^{grid}-{n}$") for n in _LENGTHS), _reduced(max, rate(suites, rf"^{grid}-\d+$"), ".0f"))
+        for grid in grids
+    )
+    return _table(("Grid", *map(str, _LENGTHS), "Best TFLOP/s"), rows)
+
+
+def other_grids() -> str:
+    def rows() -> Iterator[Comparison]:
+        for pass_ in _PASSES:
+            yield f"`model`, {pass_.lower()}", "cuDNN", speeds(_DENSE[pass_], "^model")
+            fa4 = over_peer(_DENSE[pass_], "^model", "fa4")
+            yield "", PEERS["fa4"], {key: 1 / ratio for key, ratio in fa4.items()}
+            yield f"`llm`, {pass_.lower()}", "cuDNN", speeds(rf"prefill\.Llm{pass_}Gpu")
+        yield "`diffusion`, dense", "cuDNN", speeds(r"prefill\.DiffusionGpu", "^(?!.*varlen)")
+        yield "`diffusion`, packed", PEERS["fa2"], speeds(r"prefill\.DiffusionGpu", "varlen")
+        # Without the cases whose reference is FlashAttention-2.
+        dense = speeds(r"prefill\.DtypesGpu", "^(?!.*varlen|.*causal.*1024on2048)")
+        yield "Pairs of dtypes, dense", "cuDNN in 16 bits", dense
+        yield "`deterministic=True`, backward", "Our default", speeds(r"deterministic\.Gpu", "", "ratio_to_default")
+        for dim, grid in ((128, "headline"), (64, "flash")):
+            fp8 = speeds(r"dtypes\.Fp8Gpu", f"{grid}.*{_LONG}", "ratio_to_bf16")
+            yield f"e4m3 at head dim {dim}, from 1024 tokens", "Our bf16", fp8
+
+    return _comparisons(rows())
+
+
+def options() -> str:
+    passes = {"Forward": "forward", "Backward": "backward", "Both passes": "training"}
+    names = ("headline-4096", "alibi-4096", "window-4096", "softcap-4096", "dropout-4096", "fp8-headline-4096")
+    suites = [rf"{suite}\.Gpu" + r"|dtypes\.Fp8Gpu" * (suite == "forward") for suite in passes.values()]
+    rows = ((code([name]), *(_one(rate(suite, f"^{name}$"), ".0f") for suite in suites)) for name in names)
+    return _table(("TFLOP/s", *passes), rows)
+
+
+def errors() -> str:
+    rows = []
+    for pass_, suites in _DENSE.items():
+        for peer in ("cudnn", "fa4"):
+            found = over_peer(suites, "", peer, "error")
+            mean, worst = _reduced(statistics.geometric_mean, found), _reduced(max, found)
+            rows.append(
+                (pass_, PEERS[peer], str(len(found)), mean, worst, code([max(found, key=found.__getitem__).case]))
+            )
+    return _table(("Pass", "Our error ÷ that of", "Cases", "Geometric mean", "Worst", "Worst case"), rows)
+
+
+def memory() -> str:
+    rows = (
+        ("Peak of the backward pass", r"backward\.Gpu", "long-13107", "peak_memory"),
+        ("", r"backward\.Gpu", "long-131072", "peak_memory"),
+        ("Forward, beyond inputs and results", r"mods\.MemoryGpu", "mod-document-16384", "forward_memory"),
+        ("Both passes, beyond inputs and results", r"mods\.MemoryGpu", "mod-document-16384", "training_memory"),
+    )
+    return _table(
+        ("Memory", "Case", "MiB"),
+        (
+            (label, code([case]), _one(latest(suite, f"^{case}$", name), ".1f", 2**20))
+            for label, suite, case, name in rows
+        ),
+    )
+
+
+def variants() -> str:
+    names = ("headline-1024", "headline-4096", "headline-16384", "flash-full-4096")
+
+    def cell(variant: str, case: str) -> str:
+        passes = (r"forward\.(SplitKv)?Gpu", r"backward\.Gpu")
+        return ", ".join(_one(speeds(suite, f"^{case}$", variant=variant), "#.2g") or "-" for suite in passes)
+
+    shown = [name for name in (*GRIDS["forward.Gpu"].variants, "split_kv") if name not in ("hopper", "cudnn", "fa4")]
+    rows = ((PEERS.get(name) or code([name]), *(cell(name, case) for case in names)) for name in shown)
+    return _table(("Against cuDNN: forward, backward", *(code([name]) for name in names)), rows)
+
+
+def packed() -> str:
+    names = GRIDS["packed.ForwardGpu"].cases
+    rows = [
+        (f"{pass_}: {label}", *(_one(speeds(rf"packed\.{pass_}Gpu", f"^{re.escape(name)}$", *which)) for name in names))
+        for pass_ in _PASSES
+        for label, which in (
+            ("against FlashAttention-2", ("ratio",)),
+            ("FlashAttention-4 against FlashAttention-2", ("ratio", "fa4")),
+            ("FLOP rate ÷ ours on a dense batch of the mean length", ("ratio_to_dense",)),
+        )
+    ]
+    return _table(("Speed", *(code([name]) for name in names)), rows)
+
+
+def serving() -> str:
+    def paged(cases: str) -> Values:
+        return speeds(r"paged\.Gpu", f"^page16-{cases}", "ratio_to_contiguous")
+
+    def fp8(cases: str) -> Values:
+        return speeds(r"decode\.Fp8Gpu", cases, "ratio_to_bf16")
+
+    long, contiguous = r"32on8-b\d+-(?!1088)", "Our contiguous cache"
+    return _comparisons(
+        [
+            ("Decode, all shapes", _BEST_DECODE, _decode("")),
+            ("", "cuDNN alone", speeds(r"decode\.Gpu")),
+            ("Decode, 32 heads on 8, long contexts", _BEST_DECODE, _decode(long)),
+            ("Decode, six layouts of heads, about 1024 keys", _BEST_DECODE, _decode(r"^(?!.*5on1).*-10\d\d$")),
+            ("Decode, 5 heads on 1", _BEST_DECODE, _decode("decode-5on1")),
+            ("The same with four queries", _BEST_DECODE, _decode("decode4")),
+            ("512 queries on 1664 keys", PEERS["fa2"], speeds(r"append\.Gpu", "^append")),
+            ("Pages of 16: long decodes", contiguous, paged("decode")),
+            ("Pages of 16: eight uneven decodes", contiguous, paged("uneven")),
+            ("Pages of 16: 248 decodes and 8 prefills", contiguous, paged("mixed")),
+            ("Pages of 16: a prefill of 4096", contiguous, paged("prefill")),
+            ("", "cuDNN without a cache", speeds(r"paged\.Gpu", "^page16-prefill")),
+            ("Pages of 64: whole sequences, no mask", "cuDNN without a cache", speeds(r"mods\.PagedGpu")),
+            ("An e4m3 cache: 32 heads on 8, long contexts", "Our bf16 cache", fp8(long)),
+            ("An e4m3 cache: 5 heads on 1, from 8190 keys", "Our bf16 cache", fp8("5on1.*-(8190|32760)")),
+            ("MLA decode, 16 heads", "A copy's bandwidth", speeds(r"decode\.BandwidthGpu", "mla", "ratio_to_copy")),
+            ("Compiled FlexAttention's decode", "cuDNN", speeds(r"decode\.Gpu", variant="flex")),
+            ("The same on pages of 16", "cuDNN without pages", speeds(r"paged\.Gpu", "^page16", variant="flex")),
+        ]
+    )
+
+
+def bandwidth() -> str:
+    found = rate(r"decode\.Gpu", r"32on8-b\d+-(?!1088)")
+    return _table(("Case", "GB/s"), ((code([key.case]), _one({key: value}, ".0f")) for key, value in found.items()))
+
+
+def mods() -> str:
+    def rows() -> Iterator[Comparison]:
+        for pass_ in _PASSES:
+            yield f"{pass_}, from 1024 tokens", _FLEX, speeds(rf"mods\.{pass_}Gpu", _LONG)
+            yield f"{pass_}, up to 512 tokens", _FLEX, speeds(rf"mods\.{pass_}Gpu", _SHORT)
+            causal = speeds(rf"mods\.Causal{pass_}Gpu", _LONG, "ratio_to_built_in")
+            yield f"{pass_}, causal as a `mask_mod`, from 1024 tokens", "`causal=True`", causal
+        yield "Listing blocks, rows of up to 8192 tokens", "Compiled `create_block_mask`", speeds(r"mods\.BuildGpu")
+
+    return _comparisons(rows())
+
+
+def each_mod() -> str:
+    def row(name: str) -> Sequence[str]:
+        means = (_reduced(statistics.geometric_mean, speeds(rf"mods\.{p}Gpu", f"^{name}.*{_LONG}")) for p in _PASSES)
+        builds = (latest(r"mods\.BuildGpu", f"^{name}.*-{n}$", "build_seconds") for n in (1024, 4096, 16384))
+        return code([name]), *means, ", ".join(filter(None, (_one(found, ".0f", 1e-6) for found in builds)))
+
+    names = [*(f"mod-{name}" for name in FLEX_MODS), *(f"custom-{name}" for name in CUSTOM_MASKS)]
+    return _table(("From 1024 tokens", *_PASSES, "µs to list blocks at 1024, 4096, 16384"), map(row, names))
+
+
+def host() -> str:
+    rows = (
+        (label, code([key.case]), _one({key: seconds}, ".0f", 1e-6), _one({key: ratios[key]}, ".1f"))
+        for label, suite in (("Forward", r"host\.ForwardGpu"), ("Both passes", r"host\.TrainingGpu"))
+        for ratios in [latest(suite, "", "ratio_to_sdpa")]
+        for key, seconds in latest(suite, "", "host_seconds").items()
+    )
+    return _table(("A repeated call", "Case", "µs", "÷ SDPA's"), rows)
+
+
+def _decode(cases: str) -> Values:
+    return against_the_best(r"decode\.Gpu", cases, "fa2", "fa4")
+
+
+def _comparisons(comparisons: Iterable[Comparison]) -> str:
+    rows = (
+        (calls, against, *_summary(found), _reduced(max, found), code([min(found, key=found.__getitem__).case]))
+        for calls, against, found in comparisons
+    )
+    return _table(("Calls", "Against", "Cases", "Geometric mean", "Worst", "Cases lost", "Best", "Worst case"), rows)
+
+
+def _summary(found: Values) -> tuple[str, ...]:
+    lost = sum(not speed >= 1 for speed in found.values())
+    return str(len(found)), _reduced(statistics.geometric_mean, found), _reduced(min, found), str(lost)
+
+
+def _reduced(reduce: Callable[[list[float]], float], found: Values, style: str = ".2f") -> str:
+    """A summary that left a failure out would flatter."""
+    if any(map(math.isnan, found.values())):
+        return "failed"
+    return format(reduce(list(found.values())), style) if found else ""
+
+
+def _one(found: Values, style: str = ".2f", unit: float = 1) -> str:
+    assert len(found) <= 1, found
+    return _reduced(lambda values: values[0] / unit, found, style)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return f"{tables.table(header, rows)}\n*{markdown_text(' and '.join(card().setup('gpu')))}*\n"

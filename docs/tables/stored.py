@@ -1,0 +1,78 @@
+"""What results/ holds for the most measured card: each point's latest value, as in the dashboard's Standing view."""
+
+import functools
+import math
+import re
+from typing import NamedTuple
+
+from tracking import SetupError
+from tracking.analysis import rates, series
+from tracking.analysis.series import Key, Series
+from tracking.analysis.variants import default_kernel
+from tracking.results import history
+from tracking.results.result_file import ResultFile
+
+Values = dict[Key, float]  # NaN where the point failed when it was last tried
+
+
+class Card(NamedTuple):
+    runs: list[ResultFile]
+    points: dict[Key, Series]
+
+    def setup(self, name: str) -> list[str]:
+        """Every value that the runs have noted for it, such as the versions of cuDNN."""
+        return sorted({str(setup[name]) for run in self.runs for setup in run.setups if setup.get(name)})
+
+
+@functools.cache
+def card() -> Card:
+    """Another machine or environment takes its place only once more points have been measured there."""
+    found = history.load()
+    if found.damaged or (found.is_shallow and found.off_branch):
+        raise SetupError(
+            "The figures need every result file, but {}: {}".format(*(found.damaged + found.off_branch)[0])
+        )
+    suites = series.read_suites(found.benchmarks)
+    cards = [Card(runs, series.gather(runs, suites)) for runs in found.series.values()]
+    if not (cards := [each for each in cards if each.setup("gpu")]):
+        raise SetupError("results/ holds nothing from a GPU for a commit on the first-parent line of HEAD")
+    return max(cards, key=lambda each: len(each.points))
+
+
+def latest(suites: str, cases: str = "", figure: str = series.RATIO, variant: str | None = None) -> Values:
+    """Of the default kernel, unless a variant is named. `suites` must match whole names, and `cases` a part."""
+    values = {}
+    for key, point in card().points.items():
+        if key.variant != (variant or default_kernel(key.suite)):
+            continue
+        if not (re.fullmatch(suites, key.suite) and re.search(cases, key.case)):
+            continue
+        if (run := series.latest_run(key, point)) is None:
+            continue
+        if dict(point.outcomes())[run] is not None:
+            values[key] = math.nan
+        elif run in point.values(figure):
+            values[key] = point.values(figure)[run]
+    return values
+
+
+def speeds(suites: str, cases: str = "", figure: str = series.RATIO, variant: str | None = None) -> Values:
+    return {key: 1 / ratio for key, ratio in latest(suites, cases, figure, variant).items()}
+
+
+def over_peer(suites: str, cases: str, peer: str, figure: str = series.RATIO) -> Values:
+    """Our figure ÷ the peer's, on the cases that have both. Two ratios to one reference are free of drift."""
+    theirs = {key[:2]: value for key, value in latest(suites, cases, figure, peer).items()}
+    return {key: ours / theirs[key[:2]] for key, ours in latest(suites, cases, figure).items() if key[:2] in theirs}
+
+
+def against_the_best(suites: str, cases: str, *peers: str) -> Values:
+    """Speeds against the fastest of the reference and the peers, on the cases that have them all."""
+    ratios = [latest(suites, cases), *(over_peer(suites, cases, peer) for peer in peers)]
+    return {key: 1 / max(each[key] for each in ratios) for key in ratios[0] if all(key in each for each in ratios)}
+
+
+def rate(suites: str, cases: str) -> Values:
+    """TFLOP/s, or GB/s where memory is the limit."""
+    times = latest(suites, cases, series.SECONDS).items()
+    return {key: work.amount / seconds for key, seconds in times if (work := rates.work(key.suite, key.case))}
