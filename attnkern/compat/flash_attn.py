@@ -12,12 +12,12 @@ from torch import Tensor
 from attnkern.api.attention import attention, varlen_attention
 from attnkern.api.kvcache import kvcache_attention
 from attnkern.api.validation.tensors import check_offset_pair, check_page_table
-from attnkern.api.validation.values import has_values
 from attnkern.compat.flash import cache
 from attnkern.compat.flash.forward_only import forward_only
 from attnkern.compat.flash.options import Returned, WindowSize, bound, flag, plain, scoring, unstacked
 from attnkern.compat.flash.rotary import Rotary
 from attnkern.problem import capacity
+from attnkern.semantics.offsets import has_values
 
 __all__ = [
     "flash_attn_func",

@@ -17,6 +17,7 @@ from attnkern.mods.ir.traced import UserMods
 from attnkern.mods.trace import check_sizes, trace
 from attnkern.problem import CHECK_VARIABLE, Call, Gradients, NewTokens, Outcome, Problem, Result
 from attnkern.semantics import dropout
+from attnkern.semantics.offsets import index_ends
 from attnkern.triton.backend import TritonBackend
 
 _Parameters = ParamSpec("_Parameters")
@@ -54,10 +55,7 @@ def with_traced(problem: Problem, mods: UserMods | None) -> Problem:
         return problem
     traced = trace(mods, problem.q)
     if traced is not None and not problem.is_empty:
-        ends = {"b": problem.sequences, "h": problem.heads}
-        if not (problem.is_packed or problem.is_cached):
-            ends |= {"q_idx": problem.seq_q, "kv_idx": problem.seq_k}
-        check_sizes(traced, ends)
+        check_sizes(traced, index_ends(problem))
     return problem._replace(mods=traced)
 
 

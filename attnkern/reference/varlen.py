@@ -16,7 +16,7 @@ from attnkern.reference import passes
 from attnkern.reference.paged_kv import Pool, movable, table_of
 from attnkern.reference.passes import TokenGradients
 from attnkern.reference.tiles import Padding, indexed, slices
-from attnkern.semantics.offsets import Spans, can_read, requests_of, spans_of
+from attnkern.semantics.offsets import Spans, can_read, exceeds_mods, requests_of, spans_of
 
 # Where lengths can be read, a sequence is padded by fewer tokens than this.
 _LENGTH_STEP = 32
@@ -192,7 +192,7 @@ def _with_packed_queries(problem: Problem) -> Problem:
 def _spans(problem: Problem) -> Spans:
     """Unlike those of packed keys, the spans of these count from the start of each request."""
     requests = requests_of(problem)
-    invalid = ~requests.fits
+    invalid = ~requests.fits | exceeds_mods(problem, requests.length_q, requests.end_key)
     if problem.page_table is not None:
         invalid |= requests.bad_pages(problem).any(1)
     start_q = requests.start_q if problem.is_packed else _dense_offsets(problem)[:-1]

@@ -1,15 +1,16 @@
 """Where each packed sequence, or each request of a cache, lies, whatever its offsets, length and pages hold.
 
-Nothing here waits for the device. The kernels must judge them alike, in `triton/common/sequences.py` and `paged_kv.py`.
+Nothing here waits for a GPU unasked. The kernels must judge alike, in `triton/common/sequences.py` and `paged_kv.py`.
 """
 
+import os
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnkern._torch import is_fake
-from attnkern.problem import Problem
+from attnkern import _torch
+from attnkern.problem import CHECK_VARIABLE, Problem
 
 
 class Spans(NamedTuple):
@@ -19,7 +20,7 @@ class Spans(NamedTuple):
     length_q: Tensor
     start_k: Tensor
     length_k: Tensor
-    invalid: Tensor  # whether any of the sequence's four offsets was repaired
+    invalid: Tensor  # whether any of the sequence's four offsets was repaired, or a mod's tensor is too short for it
 
     def invalid_queries(self, seq_q: int) -> Tensor:
         """`[seq_q]`: whether each belongs to an invalid sequence."""
@@ -37,7 +38,43 @@ def spans_of(problem: Problem) -> Spans:
     assert problem.cu_seqlens_q is not None and problem.cu_seqlens_k is not None
     start_q, length_q, invalid_q = repaired(problem.cu_seqlens_q, problem.seq_q)
     start_k, length_k, invalid_k = repaired(problem.cu_seqlens_k, problem.seq_k)
-    return Spans(start_q, length_q, start_k, length_k, invalid_q | invalid_k)
+    invalid = invalid_q | invalid_k
+    if problem.mods is not None:
+        invalid |= exceeds_mods(problem, length_q, length_k)
+    return Spans(start_q, length_q, start_k, length_k, invalid)
+
+
+def covered_lengths(problem: Problem) -> tuple[int, int]:
+    """The most queries and keys of a sequence for which no mod would index past the end of a tensor."""
+    most = {"row": problem.seq_q, "q_idx": max(problem.seq_q, problem.seq_k), "kv_idx": problem.seq_k}
+    if (mods := problem.mods) is not None:
+        for shape, axis, name in mods.direct_indices():
+            if name in most and shape[axis] != 1:
+                most[name] = min(most[name], shape[axis])
+        if mods.grid is not None:
+            most["q_idx"] = min(most["q_idx"], mods.grid.kinds.shape[2] * mods.grid.rows)
+            most["kv_idx"] = min(most["kv_idx"], mods.grid.kinds.shape[3] * mods.grid.keys)
+    if problem.is_cached:
+        return most["row"], min(most["q_idx"], most["kv_idx"])
+    return min(most["row"], most["q_idx"]), most["kv_idx"]
+
+
+def exceeds_mods(problem: Problem, queries: Tensor, keys: Tensor) -> Tensor:
+    most_queries, most_keys = covered_lengths(problem)
+    return ((queries > most_queries) & (keys > 0)) | ((keys > most_keys) & (queries > 0))
+
+
+def index_ends(problem: Problem) -> dict[str, int]:
+    """One more than the largest value of each input of a mod, where that is known without waiting for a GPU."""
+    ends = {"b": problem.sequences, "h": problem.heads}
+    if problem.cache_seqlens is not None and may_read(problem.cache_seqlens):
+        requests = requests_of(problem)
+        return ends | dict.fromkeys(("q_idx", "kv_idx"), int((requests.end_key * (requests.length_q > 0)).max()))
+    if problem.cu_seqlens_k is not None and may_read(problem.cu_seqlens_k):
+        spans = spans_of(problem)
+        is_busy = (spans.length_q > 0) & (spans.length_k > 0)
+        return ends | {"q_idx": int((spans.length_q * is_busy).max()), "kv_idx": int((spans.length_k * is_busy).max())}
+    return ends if problem.is_packed or problem.is_cached else ends | {"q_idx": problem.seq_q, "kv_idx": problem.seq_k}
 
 
 def locate(tokens: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,4 +132,20 @@ def requests_of(problem: Problem) -> Requests:
 
 def can_read(tensor: Tensor) -> bool:
     """Whether its values can be read without waiting for a device."""
-    return tensor.is_cpu and not is_fake(tensor)
+    return tensor.is_cpu and not _torch.is_fake(tensor)
+
+
+def may_read(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    return (tensor.is_cpu or os.environ.get(CHECK_VARIABLE) == "1") and has_values(tensor)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether they can be read at all, if need be by waiting for a GPU."""
+    if torch.compiler.is_compiling():
+        return False
+    if _torch.is_under_make_fx() or _torch.is_under_transform():
+        return False
+    capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return not (capturing or tensor.is_meta or _torch.is_fake(tensor))

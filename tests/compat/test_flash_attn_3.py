@@ -12,7 +12,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import attnkern
-from attnkern.api.validation import values
 from attnkern.compat import flash_attn_3 as fa3
 from benchmarks.harness.oracles import oracle
 from tests.compat.flash_calls import FlashCached, chunk_mask, keywords, train_and_check
@@ -284,7 +283,7 @@ def test_bad_argument_is_named(name, value, error):
 @pytest.fixture
 def unchecked():
     """As on a GPU, where no value is read."""
-    with mock.patch.object(values, "has_values", return_value=False):
+    with mock.patch("attnkern.semantics.offsets.has_values", return_value=False):
         yield
 
 

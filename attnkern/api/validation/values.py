@@ -1,13 +1,9 @@
 """Checks of what tensors hold, where that can be read without waiting for a GPU."""
 
-import os
-
-import torch
 from torch import Tensor
 
-from attnkern import _torch
-from attnkern.problem import CHECK_VARIABLE, Problem
-from attnkern.semantics.offsets import requests_of
+from attnkern.problem import Problem
+from attnkern.semantics.offsets import may_read, requests_of
 
 
 def check_values(problem: Problem) -> None:
@@ -27,22 +23,6 @@ def check_values(problem: Problem) -> None:
         check_side("k", problem.cu_seqlens_k, problem.seq_k, problem.max_seqlen_k)
     if problem.cache_seqlens is not None:
         _check_cache(problem, problem.cache_seqlens)
-
-
-def may_read(tensor: Tensor) -> bool:
-    if torch.compiler.is_compiling():
-        return False
-    return (tensor.is_cpu or os.environ.get(CHECK_VARIABLE) == "1") and has_values(tensor)
-
-
-def has_values(tensor: Tensor) -> bool:
-    """Whether they can be read at all, if need be by waiting for a GPU."""
-    if torch.compiler.is_compiling():
-        return False
-    if _torch.is_under_make_fx() or _torch.is_under_transform():
-        return False
-    capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-    return not (capturing or tensor.is_meta or _torch.is_fake(tensor))
 
 
 def check_side(side: str, offsets: Tensor, tokens: int, most: int) -> None:

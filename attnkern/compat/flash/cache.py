@@ -7,12 +7,12 @@ from torch import Tensor
 
 from attnkern.api.kvcache import kvcache_attention
 from attnkern.api.validation.tensors import check_axes, check_offsets, check_page_table, check_per_sequence
-from attnkern.api.validation.values import check_side, may_read
+from attnkern.api.validation.values import check_side
 from attnkern.compat.flash.forward_only import without_gradients
 from attnkern.compat.flash.options import in_chunks, integer
 from attnkern.compat.flash.rotary import Rotary, rotated
 from attnkern.problem import capacity
-from attnkern.semantics.offsets import repaired
+from attnkern.semantics.offsets import may_read, repaired
 
 
 class Queries(NamedTuple):

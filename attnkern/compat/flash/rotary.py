@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from attnkern.api.validation.tensors import INPUT_DTYPES, check_tensor
-from attnkern.api.validation.values import may_read
 from attnkern.dispatch.ops import define
 from attnkern.reference.paged_kv import movable
 from attnkern.semantics import dtypes
-from attnkern.semantics.offsets import locate
+from attnkern.semantics.offsets import locate, may_read
 
 
 class Rotary(NamedTuple):

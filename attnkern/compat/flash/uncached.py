@@ -10,10 +10,11 @@ from attnkern.api.attention import attention, varlen_attention
 from attnkern.api.kvcache import kvcache_attention
 from attnkern.api.validation.options import longest
 from attnkern.api.validation.tensors import check_offset_pair, check_per_sequence, checked_qkv
-from attnkern.api.validation.values import check_side, may_read
+from attnkern.api.validation.values import check_side
 from attnkern.compat.flash.forward_only import forward_only
 from attnkern.compat.flash.options import in_chunks
 from attnkern.semantics import dtypes
+from attnkern.semantics.offsets import may_read
 
 
 class Slots(NamedTuple):

@@ -56,6 +56,12 @@ class TracedMods(NamedTuple):
     wanted: tuple[int, ...] = ()  # in a backward pass, the numbers of the tensors that need a gradient
     opaque: Opaque | None = None  # never crosses an op
 
+    def direct_indices(self) -> list[DirectIndex]:
+        found = [] if self.opaque is None else list(self.opaque.indexed)
+        for program in filter(None, (self.mask, self.score)):
+            found += ((self.tensors[slot].shape, axis, name) for slot, axis, name in program.direct_indices)
+        return found
+
 
 def grid_of(block_mask: BlockMask) -> BlockGrid:
     """Made anew for each call, since nothing tells of every write to the lists."""

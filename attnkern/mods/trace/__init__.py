@@ -55,16 +55,13 @@ def trace(mods: UserMods, q: Tensor) -> TracedMods | None:
 
 
 def check_sizes(mods: TracedMods, ends: Mapping[str, int]) -> None:
-    """`ends` has one more than the largest value of each input for which the shapes tell that."""
+    """`ends` has one more than the largest value of each input for which that is known."""
     for tensor in mods.tensors:
         if tensor.numel() == 0:
             raise ValueError(
                 f"bias or a mod reads a tensor of shape {tuple(tensor.shape)}; expected at least one element"
             )
-    indexed = [] if mods.opaque is None else list(mods.opaque.indexed)
-    for program in filter(None, mods[:2]):
-        indexed += ((mods.tensors[slot].shape, axis, name) for slot, axis, name in program.direct_indices)
-    for shape, axis, name in indexed:
+    for shape, axis, name in mods.direct_indices():
         if name in ends and _surely(shape[axis] < ends[name]) and shape[axis] != 1:
             raise ValueError(
                 f"a mod indexes axis {axis} of a tensor of shape {tuple(shape)} by {name}; "

@@ -12,6 +12,7 @@ from attnkern.mods.ir.builder import Builder
 from attnkern.mods.ir.program import Program
 from attnkern.problem import Problem
 from attnkern.replay import looked_up
+from attnkern.semantics.offsets import covered_lengths
 from attnkern.triton.block_sparse import reuse
 from attnkern.triton.block_sparse.build import list_blocks
 from attnkern.triton.block_sparse.device import FIRST_ROW, Lists
@@ -126,7 +127,7 @@ def _key(problem: Problem, watched: list[Tensor], *settings: Hashable) -> Hashab
         return None
     band = (problem.seq_q, problem.seq_k, problem.left, problem.right)
     untiled = problem.short_queries if leaves_short_requests(problem) else 0
-    layout = (problem.is_packed, problem.is_cached, problem.seq_new, untiled)
+    layout = (problem.is_packed, problem.is_cached, problem.seq_new, untiled, covered_lengths(problem))
     return settings, band, layout, tuple((tensor.shape, tensor.dtype) for tensor in watched)
 
 

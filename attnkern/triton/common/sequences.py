@@ -124,3 +124,9 @@ def divide(dividend: tl.tensor, divisor: tl.tensor) -> tuple[tl.tensor, tl.tenso
     """Quotient and remainder. A GPU divides in software, and needs fewer instructions without signs."""
     quotient = (tl.cast(dividend, tl.uint32) // tl.cast(divisor, tl.uint32)).to(tl.int32)
     return quotient, dividend - quotient * divisor
+
+
+@triton.jit
+def exceeds_mods(queries: tl.tensor, keys: tl.tensor, covered_q: tl.tensor, covered_k: tl.tensor) -> tl.tensor:
+    """Whether a mod's tensor is too short for a sequence of these lengths."""
+    return ((queries > covered_q) & (keys > 0)) | ((keys > covered_k) & (queries > 0))

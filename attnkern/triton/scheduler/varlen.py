@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attnkern.problem import Problem
+from attnkern.semantics.offsets import covered_lengths
 from attnkern.triton.common.paged_kv import Cache, PageTable, cached_length, page_poison, request_at
 from attnkern.triton.common.sequences import (
     BLOCK,
@@ -20,6 +21,7 @@ from attnkern.triton.common.sequences import (
     Sequence,
     Span,
     clamped,
+    exceeds_mods,
     is_real,
     repaired_lengths,
     repaired_span,
@@ -64,7 +66,7 @@ def look_up(metadata: tl.tensor, tile: tl.tensor) -> tuple[Sequence, Numbering]:
     return sequence, Numbering(first_tile, tiles_per_head, sorted_heads)
 
 
-_NUMBERS = ("stride_k", "heads", "rows", "sorted_tiles", "capacity", "left", "short")
+_NUMBERS = ("stride_k", "heads", "rows", "sorted_tiles", "capacity", "left", "short", "covered_q", "covered_k")
 
 
 @triton.jit(
@@ -87,6 +89,8 @@ def write_metadata(
     capacity: tl.tensor,
     left: "tl.tensor | None",
     short: tl.tensor,  # An entry with no more rows than this gets no tile
+    covered_q: tl.tensor,
+    covered_k: tl.tensor,
     OF_KEYS: tl.constexpr,
     ORDER: tl.constexpr,
 ) -> None:
@@ -94,9 +98,11 @@ def write_metadata(
     q_offsets = Offsets(cu_seqlens_q, stride_q, seq_q, sequences)
     k_offsets = Offsets(cu_seqlens_k, stride_k, seq_k, sequences)
     if cache is None:
-        sequence = _packed_sequence(q_offsets, k_offsets, number, OF_KEYS)
+        sequence = _packed_sequence(q_offsets, k_offsets, number, (covered_q, covered_k), OF_KEYS)
     else:
         _, queries, keys, poison = request_at(cache, q_offsets, number, seq_k, left)
+        is_too_long = exceeds_mods(queries.length, keys.start + keys.length, covered_q, covered_k)
+        poison = tl.where(is_too_long, float("nan"), poison)
         sequence = Sequence(number, queries, keys, poison * page_poison(table, keys))
 
     before, everything = _tiles_before(
@@ -118,10 +124,13 @@ def write_metadata(
 
 
 @triton.jit
-def _packed_sequence(q_offsets: Offsets, k_offsets: Offsets, number: tl.tensor, OF_KEYS: tl.constexpr) -> Sequence:
+def _packed_sequence(
+    q_offsets: Offsets, k_offsets: Offsets, number: tl.tensor, covered: tl.tuple, OF_KEYS: tl.constexpr
+) -> Sequence:
     tiled, tiled_is_valid = repaired_span(k_offsets if OF_KEYS else q_offsets, number)
     seen, seen_is_valid = repaired_span(q_offsets if OF_KEYS else k_offsets, number)
-    is_valid = tiled_is_valid & seen_is_valid
+    queries, keys = seen if OF_KEYS else tiled, tiled if OF_KEYS else seen
+    is_valid = tiled_is_valid & seen_is_valid & ~exceeds_mods(queries.length, keys.length, *covered)
     seen = Span(seen.batch, seen.start, tl.where(is_real(q_offsets, number) & is_valid, seen.length, 0))
     poison = tl.where(is_real(q_offsets, number) & ~is_valid, float("nan"), 1.0)
     return Sequence(number, seen if OF_KEYS else tiled, tiled if OF_KEYS else seen, poison)
@@ -167,12 +176,13 @@ def plan_metadata(
     stride_k = 0 if problem.cu_seqlens_k is None else problem.cu_seqlens_k.stride(0)
     left = problem.left if problem.is_cached else None
     short = problem.short_queries if leaves_short_requests(problem) else 0
+    numbers = (stride_k, heads, rows, sorted_tiles, capacity, left, short, *covered_lengths(problem))
     arguments = {
         "metadata": metadata,
         "cu_seqlens_k": problem.cu_seqlens_k,
         **request_arguments(problem),
         "table": page_table_of(problem),
-        **dict(zip(_NUMBERS, (stride_k, heads, rows, sorted_tiles, capacity, left, short), strict=True)),
+        **dict(zip(_NUMBERS, numbers, strict=True)),
         "OF_KEYS": of_keys,
         "ORDER": order,
     }

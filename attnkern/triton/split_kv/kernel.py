@@ -10,7 +10,7 @@ from attnkern.triton.common.mma import float16_magnitude, pv_mma, qk_mma, widen
 from attnkern.triton.common.mods import KernelMods, any_pairs, modify_pairs
 from attnkern.triton.common.paged_kv import Cache, PageTable, page_poison
 from attnkern.triton.common.scoring import Scoring, load_descale, load_slope, load_value_descale, scale_and_cap, unit_of
-from attnkern.triton.common.sequences import Offsets, Sequence, Tile, divide, first_statistic
+from attnkern.triton.common.sequences import Offsets, Sequence, Tile, divide, exceeds_mods, first_statistic
 from attnkern.triton.common.softmax import finish, store_stats, update_row_max, weigh
 from attnkern.triton.runtime.arguments import REQUEST_PARAMETERS
 from attnkern.triton.split_kv.scheduler import (
@@ -26,7 +26,7 @@ from attnkern.triton.split_kv.scheduler import (
 SHARED_PARAMETERS = (*REQUEST_PARAMETERS, "kv_heads", "group", "left", *Splitting._fields)
 
 
-@triton.jit(do_not_specialize=(*SHARED_PARAMETERS, "right", "m_programs", "longest"))
+@triton.jit(do_not_specialize=(*SHARED_PARAMETERS, "right", "m_programs", "longest", "covered_q", "covered_k"))
 def split_kv_forward(
     q: Pointers,
     q_tail: "Pointers | None",  # the columns past a power of two. With `qv`, all those of q and k
@@ -57,6 +57,8 @@ def split_kv_forward(
     right: tl.tensor,
     m_programs: tl.tensor,  # programs that share a request's tiles of rows
     longest: tl.tensor,  # A request with more queries is left to another kernel
+    covered_q: "tl.tensor | None",
+    covered_k: "tl.tensor | None",
     BLOCK_N: tl.constexpr,
     EARLY_COMBINE: tl.constexpr,
 ) -> None:
@@ -126,6 +128,9 @@ def split_kv_forward(
                 values = keys if v is None else load_tile(v, sequence.keys, kv_head, key, table)
                 acc = pv_mma(weights, values, acc, rescale, queries.dtype)
         row_sum = tl.sum(row_sums, 1) * page_poison(table, sequence.keys, split, own_splits)
+        if covered_q is not None:
+            is_too_long = exceeds_mods(band.seq_q, sequence.keys.start + band.seq_k, covered_q, covered_k)
+            row_sum = tl.where(is_too_long, float("nan"), row_sum)
         if own_splits == 1:
             write_rows(
                 out,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from attnkern.problem import Problem, Result
+from attnkern.semantics.offsets import covered_lengths
 from attnkern.triton._compat import INTERPRETED
 from attnkern.triton.codegen.functions import mods_of
 from attnkern.triton.common.load_store import Pointers
@@ -62,6 +63,7 @@ def _launches(problem: Problem, card: Card, result: Result, longest: int) -> tup
         "BLOCK_N": settings.keys,
         "EARLY_COMBINE": early_combine,
     }
+    covered_q, covered_k = (None, None) if problem.mods is None else covered_lengths(problem)
     attending = {
         **shared,
         **_pointers("", factors[0], settings),
@@ -72,6 +74,8 @@ def _launches(problem: Problem, card: Card, result: Result, longest: int) -> tup
         "right": problem.seq_q if problem.right is None else problem.right,
         "m_programs": m_programs,
         "longest": longest,
+        "covered_q": covered_q,
+        "covered_k": covered_k,
         "num_warps": settings.warps,
         "maxnreg": register_limit(settings.resident * settings.warps),
         # Triton shares the stages out between the loads of page ids and the loads that depend on them.
