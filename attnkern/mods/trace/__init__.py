@@ -70,8 +70,8 @@ def check_sizes(mods: TracedMods, ends: Mapping[str, int]) -> None:
 
 
 def _surely(condition: bool) -> bool:
-    if isinstance(condition, bool):
-        return condition
+    if not isinstance(condition, torch.SymBool):
+        return bool(condition)  # a tensor under torch.jit.trace
     # This import loads sympy, which an eager call must not wait for.
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
@@ -101,7 +101,7 @@ def _trace(name: str, mod: Mod | None, bias: Tensor | None, q: Tensor, tensors: 
     frozen = _frozen(name, mod, q)
     reason = f"{name} uses {outcome}, which cannot be lowered into a kernel"
     watch = _probe(name, frozen, q)
-    may_change = frozen is mod and torch.is_grad_enabled() and not is_traced() and not is_fake(q)
+    may_change = frozen is mod and torch.is_grad_enabled() and not (is_traced() or is_fake(q) or q.is_meta)
     checks = (opaque.change_detector(name, mod, _one_pair(name, q)),) if may_change else ()
     return _Traced(
         _trace(name, None, bias, q, tensors).program,

@@ -1,4 +1,4 @@
-"""Runs a mod that has no Program, under vmap, as FlexAttention does."""
+"""Runs a mod that has no Program under vmap, finds what it reads, and notices if it changes."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -72,32 +72,53 @@ class Watch(TorchFunctionMode):
         return self._stand_ins.get(id(tensor), tensor)
 
 
+class _Outside:
+    """A tensor that a mod reads. FSDP moves a parameter's memory, and a view may be made anew: neither is a change."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.address, self.layout = (
+            tensor,
+            tensor.data_ptr(),
+            (tensor.shape, tensor.stride(), tensor.dtype),
+        )
+
+    def __eq__(self, other: Any) -> bool:
+        is_alike = isinstance(other, _Outside) and self.layout == other.layout
+        return is_alike and (self.tensor is other.tensor or self.address == other.address)
+
+
 class _Log(TorchDispatchMode):
-    """Writes down each operation with its numbers, and where the tensors lie that come from outside."""
+    """Writes down each operation with its numbers, and where each of its tensors came from."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.entries: list[str] = []
-        self._made = {id(tensor): tensor for tensor in inputs}
+        self.entries: list[Any] = []
+        # Holding the tensors keeps an id from being used again.
+        self._origins: dict[int, tuple[Any, Tensor]] = {id(x): (f"input {n}", x) for n, x in enumerate(inputs)}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A tensor that the mod builds from a list is a new one each time.
         is_literal = func is torch.ops.aten.lift_fresh.default
-        given = args[0].tolist() if is_literal else pytree.tree_map_only(Tensor, self._place, (args, kwargs))
+        leaves = [args[0].tolist()] if is_literal else pytree.tree_leaves((args, kwargs))
+        given = [self._origin(x) if isinstance(x, Tensor) else repr(x) for x in leaves]
         result = func(*args, **kwargs or {})
-        self._made.update((id(x), x) for x in pytree.tree_leaves(result) if isinstance(x, Tensor))
-        if func is not torch.ops.aten.detach.default:
-            self.entries.append(f"{func}{given}")
+        # Autograd detaches more or less often, as hooks come and go.
+        if func is torch.ops.aten.detach.default:
+            self._origins[id(result)] = given[0], result
+        else:
+            self.entries.append((func, given))
+            made = enumerate(x for x in pytree.tree_leaves(result) if isinstance(x, Tensor))
+            self._origins.update((id(x), ((len(self.entries), n), x)) for n, x in made)
         return result
 
-    def _place(self, tensor: Tensor) -> Any:
-        return None if id(tensor) in self._made else (tensor.data_ptr(), tensor.shape)
+    def _origin(self, tensor: Tensor) -> Any:
+        return self._origins[id(tensor)][0] if id(tensor) in self._origins else _Outside(tensor)
 
 
 def change_detector(name: str, mod: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[[], None]:
     """For a mod that could not be frozen. The result raises unless the mod, and its derivative, still do the same."""
 
-    def log() -> list[str]:
+    def log() -> list[Any]:
         own = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs]
         # Hooks such as a checkpoint's must not count what this saves.
         unhooked = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor)
