@@ -153,7 +153,8 @@ def _differentiate_tile(
         d_scores.sub_(mean).add_(d_lse).mul_(weights)
         if mods is not None:
             d_scores = mods.pull_back(scores, d_scores, weights == 0, captured_sums)
-        d_scores.mul_(slope)
+        # A graph with symbolic sizes passes its scale as a descale.
+        tile.descaled(d_scores.mul_(slope), problem.q_descale)
         d_q += grouped_matmul(d_scores, tile.keys(keys))
         d_k[:, :, keys] += _sum_over_queries(d_scores, tile.q, problem.kv_heads)
         d_v[:, :, keys] += _sum_over_queries(kept_weights, d_out, problem.kv_heads)

@@ -407,3 +407,51 @@ def test_a_table_is_clamped_where_the_index_is_computed_or_the_shapes_do_not_tel
     torch.testing.assert_close(*both(packed, lambda t, b, h, i, j: t[j]))
     cached = partial(kvcache_attention, q[:, :1], q, q, torch.tensor([3]))
     torch.testing.assert_close(*both(cached, lambda t, b, h, i, j: t[j]))
+
+
+@pytest.mark.parametrize("change", ["index", "strides"])
+def test_an_untraceable_mod_that_reads_other_values_by_the_same_operations_has_changed(change):
+    (q, k, v), outs = _qkv(), []
+    square = torch.randn(SEQ_K, SEQ_K, dtype=torch.float64)
+    for is_first in (True, False):
+        table = square if is_first or change == "index" else square.T
+
+        def score_mod(score, b, h, i, j):
+            return _Scaled.apply(score, 2.0) * table[i, j if is_first or change == "strides" else i]  # noqa: B023
+
+        outs.append(attention(q, k, v, score_mod=score_mod))
+    with pytest.raises(RuntimeError, match="score_mod has changed since the forward pass"):
+        outs[0].sum().backward()
+
+
+def test_a_parameter_that_is_gathered_into_new_memory_has_not_changed():
+    (q, k, v), table = _qkv(), _leaf(SEQ_K)
+    first, second = (attention(q, k, v, score_mod=lambda s, b, h, i, j: _Scaled.apply(s, 2.0) + table[j]) for _ in "12")
+    expected = torch.autograd.grad(first.square().sum(), (q, table))
+    table.data = table.data.clone()
+    torch.testing.assert_close(torch.autograd.grad(second.square().sum(), (q, table)), expected)
+
+
+def test_an_untraceable_mod_runs_on_meta_tensors():
+    q = torch.empty(1, 5, 2, 8, device="meta", requires_grad=True)
+    assert attention(q, q, q, score_mod=lambda s, b, h, i, j: _Scaled.apply(s, 2.0)).shape == q.shape
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_jit_trace_takes_a_bias():
+    (q, k, v), bias = (x.detach() for x in _qkv()), torch.randn(SEQ_Q, SEQ_K, dtype=torch.float64)
+    traced = torch.jit.trace(lambda q, bias: attention(q, k, v, bias=bias), (q, bias))
+    torch.testing.assert_close(traced(q, 2 * bias), _plain(q, k, v, lambda s, b, h, i, j: s + 2 * bias[i, j]))
+
+
+def test_a_graph_with_a_dynamic_length_that_was_exported_without_gradients_has_the_right_ones():
+    class Attend(torch.nn.Module):
+        def forward(self, q, k, v):
+            return attention(q, k, v)
+
+    inputs, keys = _qkv(), {1: torch.export.Dim("keys", min=2, max=512)}
+    module = torch.export.export(
+        Attend(), tuple(x.detach() for x in inputs), dynamic_shapes=(None, keys, keys)
+    ).module()
+    outs = module(*inputs), _plain(*inputs, lambda score, *indices: score)
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), inputs) for out in outs))
