@@ -14,6 +14,8 @@ from attnkern.semantics.dtypes import autocast_input
 
 __all__ = ["scaled_dot_product_attention"]
 
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
 
 def scaled_dot_product_attention(
     query: Tensor,
@@ -46,17 +48,17 @@ def scaled_dot_product_attention(
     Raises:
         TypeError, ValueError: An argument is malformed, or is a nested tensor.
     """
-    query, key, value = checked_inputs(query, key, value)
+    query, key, value = _checked_inputs(query, key, value)
     dropout_p, scale = _as_number(dropout_p), _as_number(scale)
     _check_options(dropout_p, is_causal, enable_gqa)
-    leading = leading_shape(query, key, value, enable_gqa)
+    leading = _leading_shape(query, key, value, enable_gqa)
     seq_q, seq_k = query.shape[-2], key.shape[-2]
     top_left, bottom_right = is_causal, False
     if _is_causal_bias(attn_mask):
         bottom_right = _is_bottom_right(attn_mask, is_causal, seq_q, seq_k)
         top_left, attn_mask = not bottom_right, None
     elif attn_mask is not None:
-        attn_mask = checked_mask(attn_mask, query, (*leading, seq_q, seq_k))
+        attn_mask = _checked_mask(attn_mask, query, (*leading, seq_q, seq_k))
 
     out_shape = (*leading, seq_q, value.shape[-1])
     if dropout_p == 1 or seq_k == 0 or math.prod(out_shape) == 0:
@@ -160,10 +162,7 @@ def _as_bias(mask: Tensor, batch: tuple[int, ...]) -> Tensor:
     return _in_one_batch(mask, tuple(own) if math.prod(own) == 1 else batch)
 
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-def checked_inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _checked_inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         _check_dense(name, tensor, query)
         if tensor.ndim < 2:
@@ -181,7 +180,7 @@ def checked_inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, T
     return query, key, value
 
 
-def checked_mask(mask: Tensor, query: Tensor, scores: tuple[int, ...]) -> Tensor:
+def _checked_mask(mask: Tensor, query: Tensor, scores: tuple[int, ...]) -> Tensor:
     _check_dense("attn_mask", mask, query)
     mask = autocast_input(mask)
     if mask.dtype not in (torch.bool, torch.float32, query.dtype):
@@ -191,7 +190,7 @@ def checked_mask(mask: Tensor, query: Tensor, scores: tuple[int, ...]) -> Tensor
     return mask
 
 
-def leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...]:
+def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...]:
     """The output's axes before `[seq, dim]`."""
     if enable_gqa and min(query.ndim, key.ndim, value.ndim) < 3:
         raise ValueError("enable_gqa is True for a tensor without heads; expected [..., heads, seq, dim]")

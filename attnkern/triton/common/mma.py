@@ -1,4 +1,4 @@
-"""Products and conversions whose form depends on the formats of Q, K and V."""
+"""MMAs and conversions whose form depends on the formats of Q, K and V."""
 
 import triton
 import triton.language as tl
@@ -41,7 +41,7 @@ def pv_mma(
 ) -> tl.tensor:
     """`acc * rescale + weights @ values`, with operands as wide as the dtype of the QUERIES."""
     if QUERIES.is_fp8():
-        # An fp8 product keeps about 13 bits of its running sum, so each block is summed alone and then added.
+        # An fp8 MMA keeps about 13 bits of its running sum, so each block is summed alone and then added.
         acc = tl.dot(weights.to(tl.float8e4nv), values, acc * rescale[:, None], max_num_imprecise_acc=values.shape[0])
     else:
         if values.dtype.is_fp8():

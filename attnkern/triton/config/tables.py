@@ -165,7 +165,7 @@ PORTABLE_OTHER: Mapping[HeadDims, PortableSettings] = {
     (128, 128): PortableSettings(rows=128, keys=32, warps=8, stages=3, resident=1),
     (256, 256): PortableSettings(rows=64, keys=32, warps=4, stages=2, resident=1),
 }
-# float32 inputs on any card. Their MMAs bypass the tensor cores and are unrolled, so tiles are small.
+# float32 inputs on any card. Their dots bypass the tensor cores and are unrolled, so tiles are small.
 PORTABLE_FLOAT32: Mapping[HeadDims, PortableSettings] = {
     (64, 64): PortableSettings(rows=64, keys=32, warps=8, stages=2, resident=2),
     (256, 256): PortableSettings(rows=32, keys=16, warps=8, stages=2, resident=1),

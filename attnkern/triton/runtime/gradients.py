@@ -28,7 +28,7 @@ def scales_of(problem: Problem) -> Scales:
 
 
 def group_splits(problem: Problem, keys: int, resident: int) -> int:
-    """Among how many programs the query heads of a tile of keys are split. Each writes a part of dK and dV."""
+    """Among how many programs the query heads of a tile of keys are split. Each writes a partial dK and dV."""
     tiles = problem.batch * problem.kv_heads * math.ceil(problem.seq_k / keys)
     enough = (n for n in range(1, problem.group) if problem.group % n == 0 and n * tiles >= _WAVES * resident)
     return next(enough, problem.group)

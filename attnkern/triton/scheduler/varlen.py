@@ -169,7 +169,7 @@ def _cost(seen: Offsets, cache: "Cache | None", number: tl.tensor) -> tl.tensor:
 def plan_metadata(
     problem: Problem, heads: int, rows: int, sorted_tiles: int, *, of_keys: bool, order: str
 ) -> tuple[Launch, Tensor, int]:
-    """The launch that fills the metadata, the metadata, and the most tiles that it can list."""
+    """The launch, the metadata that it fills, and the most tiles that it can list."""
     tokens, entries = problem.seq_k if of_keys else problem.batch * problem.seq_q, problem.sequences + 2
     capacity = heads * min(tokens, tokens // rows + entries)
     metadata = problem.q.new_empty(FIRST_TILE.value + capacity + entries * RECORD_SIZE.value, dtype=torch.int32)

@@ -18,7 +18,7 @@ _MOST_PROGRAMS = 2**31 - 1
 _FIXED_SPLITS, _FIXED_LEAST_KEYS = 16, 512
 # A batch that fills the card is split only so that one long request does not run on alone.
 _LONG_WAVES, _LONG_LEAST_KEYS = 8, 8192
-# Splits wait in memory that is set aside for every request, so a batch that may not need them divides only these.
+# Partial results take memory for every request, so a batch that may not need them splits only requests this small.
 _FEW_ROWS = 16
 # In a cache no longer than this, more splits or slots shared out take longer than they can save.
 _SHORT_KEYS = 2048

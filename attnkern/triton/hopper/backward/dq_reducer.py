@@ -10,7 +10,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from attnkern.triton.block_sparse.device import block_at, write_order
 from attnkern.triton.common.mask import seen_blocks, transposed
-from attnkern.triton.hopper.backward.scheduler import KeyTile, Params, entries_of, locate, receive, workspace_block
+from attnkern.triton.hopper.backward.params import Params
+from attnkern.triton.hopper.backward.scheduler import KeyTile, entries_of, locate, receive, workspace_block
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE_COLUMNS, PIECE_ROWS, scrambled
 from attnkern.triton.hopper.intrinsics import DQ_FREE, DQ_FULL, WARP, WARPGROUP, arrive, sync, tma_add
 from attnkern.triton.scheduler.device import tile_count

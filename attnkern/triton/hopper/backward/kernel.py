@@ -12,7 +12,8 @@ from attnkern.triton.common.softmax_backward import Scales
 from attnkern.triton.hopper.backward.dq_reducer import reduce_dq
 from attnkern.triton.hopper.backward.load import produce
 from attnkern.triton.hopper.backward.mainloop import consume
-from attnkern.triton.hopper.backward.scheduler import Params, Workspace, allocate_queue
+from attnkern.triton.hopper.backward.params import Params, Workspace
+from attnkern.triton.hopper.backward.scheduler import allocate_queue
 from attnkern.triton.hopper.backward.workspace import (
     CLAIMED,
     CONSUMERS,

@@ -134,9 +134,9 @@ def _last_heads(problem: Problem, key_schedule: TileSchedule, heads: int, card: 
     return min(heads, max(usual, min(wanted, _LAST_SECTION_BYTES // (group * problem.seq_q * row_bytes))))
 
 
-# Tiles for each SM. From here on the idle end costs less than the memory for more parts is worth.
+# Tiles for each SM. From here on the idle end costs less than the memory for more splits is worth.
 _ENOUGH_WAVES = 8
-# Measured: the idle end of uneven tiles in mean tiles, and the cost of a tile's parts in queries of one head.
+# Measured: the idle end of uneven tiles in mean tiles, and the cost of a tile's splits in queries of one head.
 _UNEVEN_END, _SPLIT_COST = 0.75, 256
 # The longest tile of a causal head, in mean tiles.
 _LONGEST = 2

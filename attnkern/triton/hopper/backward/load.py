@@ -4,7 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.block_sparse.device import block_at
-from attnkern.triton.hopper.backward.scheduler import Params, entries_of, locate, next_tile, workspace_block
+from attnkern.triton.hopper.backward.params import Params
+from attnkern.triton.hopper.backward.scheduler import entries_of, locate, next_tile, workspace_block
 from attnkern.triton.hopper.pipeline import load_beside, load_stage
 from attnkern.triton.scheduler.device import tile_count
 

@@ -16,7 +16,8 @@ from attnkern.triton.common.mods import Site
 from attnkern.triton.common.scoring import load_slope
 from attnkern.triton.common.softmax_backward import RowTerms, drop, score_gradient, weigh_again
 from attnkern.triton.hopper.backward.dq_reducer import send_piece
-from attnkern.triton.hopper.backward.scheduler import KeyTile, Params, entries_of, locate, receive
+from attnkern.triton.hopper.backward.params import Params
+from attnkern.triton.hopper.backward.scheduler import KeyTile, entries_of, locate, receive
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, HAS_EMPTY_ROWS, MARK, SIDE, SUBTRACTS_MAX, TERMS
 from attnkern.triton.hopper.intrinsics import ping_pong_signal, ping_pong_wait, reinterpret, sync_role
 from attnkern.triton.hopper.mma import (
@@ -35,7 +36,7 @@ from attnkern.triton.scheduler.device import tile_count
 # At a time, which is what the registers beside dK and dV can hold.
 _ZEROED_ROWS = gl.constexpr(32)
 _MOST_SUMS_FOR_A_BRANCH = gl.constexpr(64 * 128)
-# As the last row of a block that needs no mask, it says to subtract the maximum. A flag would take a register.
+# In place of the last row that needs no mask, it makes every block subtract the row max. A flag takes a register.
 _ALL_ON_EDGE = gl.constexpr(-(2**31))
 
 

@@ -1,7 +1,4 @@
-"""What the roles share. All walk a tile's query heads, and for each head its blocks of queries from last to first.
-
-Programs that start together therefore ask for the same queries at the same time, and find them in the L2 cache.
-"""
+"""Which tile of keys a program takes next from the queue, and which blocks of queries that tile meets."""
 
 from typing import NamedTuple
 
@@ -10,24 +7,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from attnkern.triton.block_sparse.device import listed_blocks
-from attnkern.triton.common.dropout import Dropout
 from attnkern.triton.common.mask import Band, seen_blocks, transposed
-from attnkern.triton.common.mods import KernelMods
-from attnkern.triton.common.scoring import Scoring
 from attnkern.triton.common.sequences import Sequence
-from attnkern.triton.common.softmax_backward import Scales
+from attnkern.triton.hopper.backward.params import Params, Queue
 from attnkern.triton.hopper.backward.workspace import first_block
 from attnkern.triton.hopper.intrinsics import NUMBER_FREE, arrive, sync
-from attnkern.triton.hopper.pipeline import Pipeline, in_every_thread
-from attnkern.triton.hopper.store import Target
-from attnkern.triton.scheduler.device import Schedule, first_key, tile_in_sections, tile_with_last_section
-
-
-class Queue(NamedTuple):
-    claimed: gl.tensor  # pointer to the count of claims, which starts at 0
-    number: gl.shared_memory_descriptor  # of this program's next tile
-    full: gl.shared_memory_descriptor
-    threads: gl.tensor  # of all the roles. The producer is one warp
+from attnkern.triton.hopper.pipeline import in_every_thread
+from attnkern.triton.scheduler.device import first_key, tile_in_sections, tile_with_last_section
 
 
 @gluon.jit
@@ -54,46 +40,6 @@ def receive(queue: Queue, step: gl.tensor, WARPS: gl.constexpr) -> gl.tensor:
     number = queue.number.load(in_every_thread(WARPS)).item()
     arrive(NUMBER_FREE, queue.threads)
     return number
-
-
-class Workspace(NamedTuple):
-    terms: gl.tensor  # descriptor
-    dq_sum: gl.tensor  # descriptor
-    semaphores: gl.tensor | None  # pointer; None lets tiles add their dQ in any order
-    status: gl.tensor  # pointer
-    first_head: gl.tensor  # of the round
-    blocks_per_head: gl.tensor
-
-
-class Params(NamedTuple):
-    queue: Queue
-    q: Pipeline
-    k: Pipeline  # an iteration for each tile, as has V
-    v: Pipeline
-    d_out: Pipeline
-    terms: gl.shared_memory_descriptor  # a stage for each of Q's
-    d_scores: gl.shared_memory_descriptor  # [2 stages, 64 keys of each consumer, rows]
-    dq: gl.shared_memory_descriptor  # a piece for each consumer
-    dk: Target
-    dv: Target
-    workspace: Workspace
-    scales: Scales
-    scoring: Scoring
-    dropout: Dropout | None
-    mods: KernelMods | None
-    schedule: Schedule
-    last_heads: gl.tensor | None  # None if the last section is like the others
-    group: gl.tensor
-    splits: gl.tensor
-    left: gl.tensor | None
-    right: gl.tensor
-    block_m: gl.constexpr
-    block_n: gl.constexpr
-    sums: gl.constexpr  # in a block of dQ
-    pieces: gl.constexpr
-    may_subtract_max: gl.constexpr
-    may_have_empty_rows: gl.constexpr
-    in_series: gl.constexpr
 
 
 class KeyTile(NamedTuple):

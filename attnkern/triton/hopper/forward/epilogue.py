@@ -1,4 +1,4 @@
-"""Writes a consumer's rows of the output and the lse."""
+"""Writes a consumer's rows of the output, the lse and the softmax's statistics."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

@@ -35,7 +35,7 @@ def hopper_forward(
     out: gl.tensor,
     lse: "gl.tensor | None",
     stats: "gl.tensor | None",
-    out_heads: gl.tensor,  # not `heads * group`: an MMA would take a register, and a parameter takes none
+    out_heads: gl.tensor,  # not `heads * group`: a product would take a register, and a parameter takes none
     scoring: Scoring,
     dropout: "Dropout | None",
     mods: "KernelMods | None",

@@ -79,7 +79,7 @@ def receive_queries(params: Params, state: TileState) -> gl.tuple:
 
 
 @gluon.jit
-def to_scores(
+def masked_scores(
     params: Params,
     state: TileState,
     qk: gl.tensor,
@@ -88,7 +88,7 @@ def to_scores(
     clauses: gl.tensor,
     iteration: gl.tensor,
 ) -> gl.tensor:
-    """Also hands back the stages that the MMAs were the last to read."""
+    """Scales, modifies and masks a block. Also releases the stages that the MMAs were the last to read."""
     scores = gl.convert_layout(qk, mma_layout(params.block_n), assert_trivial=True)
     release(params.k, iteration)
     if entry == (state.end - 1 if params.queries_in_registers else state.first):
@@ -138,7 +138,7 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
                 ping_pong_signal(NEXT)
 
             qk = finish_scores(started_scores, started_values)
-            scores = to_scores(params, state, qk, entry, block, clauses, iteration)
+            scores = masked_scores(params, state, qk, entry, block, clauses, iteration)
             row_max, exponent, rescale = update_row_max(
                 scores, row_max, unit_of(params.scoring, state.descale), params.scoring.boost
             )

@@ -15,7 +15,7 @@ from attnkern.triton.block_sparse.device import block_at
 from attnkern.triton.common.scoring import unit_of
 from attnkern.triton.common.softmax import update_row_max, weigh
 from attnkern.triton.hopper.forward.epilogue import write_tile
-from attnkern.triton.hopper.forward.mainloop import after_dropout, indices, receive_queries, state_of, to_scores
+from attnkern.triton.hopper.forward.mainloop import after_dropout, indices, masked_scores, receive_queries, state_of
 from attnkern.triton.hopper.forward.params import Params
 from attnkern.triton.hopper.forward.scheduler import empty_tile, has_blocks, receive
 from attnkern.triton.hopper.intrinsics import ping_pong_signal, ping_pong_wait
@@ -64,7 +64,7 @@ def consume_fp8(params: Params, INDEX: gl.constexpr) -> None:
                 started_values = start_fp8_values(weights, tile_of(params.v, iteration))
 
             qk = finish_scores(started_scores, started_values)
-            scores = to_scores(params, state, qk, entry, block, clauses, iteration)
+            scores = masked_scores(params, state, qk, entry, block, clauses, iteration)
             unit = unit_of(params.scoring, state.descale)
             row_max, exponent, rescale = update_row_max(maxima(scores), row_max, unit, params.scoring.boost)
             if not IN_SERIES:

@@ -123,7 +123,7 @@ def _original(
     return gl.where(copy < 0, number, tiles - 1 - copy // (CONSUMERS - 1)), consumer
 
 
-# Of a dense sequence, a work tile needs only the number.
+# Of a dense sequence, a work tile holds only the batch index.
 _DENSE_FIELDS = gl.constexpr(5)
 _ALL_FIELDS = gl.constexpr(12)
 
@@ -175,7 +175,7 @@ def receive(work_tiles: Pipeline, iteration: gl.tensor, schedule: Schedule) -> W
 
 @gluon.jit
 def has_blocks(work_tile: WorkTile) -> gl.tensor:
-    """`blocks_of` gives every tile one at least. A work tile without any is the last that its consumer reads."""
+    """`blocks_of` gives every tile at least one. A work tile with none is the last that its consumer reads."""
     return work_tile.first < work_tile.end
 
 
