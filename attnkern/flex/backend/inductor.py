@@ -113,7 +113,7 @@ def backward(operands: Operands, backward: BackwardOperands) -> Gradients:
         backward = backward._replace(query_blocks=query_blocks)
     _mark_lengths_dynamic(operands)
     _mark_lists_dynamic(backward.query_blocks)
-    for tensor in (backward.out, backward.row_max, backward.row_sum, backward.d_out, backward.d_lse):
+    for tensor in (backward.out, backward.row_max, backward.row_sum, backward.shifts, backward.d_out, backward.d_lse):
         if tensor is not None:
             maybe_mark_dynamic(tensor, (0, 2))
     options = backward_options(operands)

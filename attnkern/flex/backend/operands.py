@@ -12,6 +12,7 @@ from attnkern.flex.backend.mods import Mod, Scoring
 from attnkern.flex.backend.support import padded_dim
 from attnkern.mods.ir.traced import TracedMods, with_grid_in_mask
 from attnkern.problem import Gradients, Outcome, Problem
+from attnkern.semantics.stats import has_weights
 
 
 class Sparsity(NamedTuple):
@@ -81,6 +82,8 @@ class BackwardOperands(NamedTuple):
     out: Tensor  # [batch, heads, seq_q, padded dim_v]
     row_max: Tensor  # [batch, heads, seq_q]
     row_sum: Tensor
+    # The row max, or 0 in a row without weights. Inductor's backward kernel can capture only an input of the graph.
+    shifts: Tensor
     d_out: Tensor
     d_lse: Tensor | None
     query_blocks: BlockLists  # for each block of keys
@@ -97,6 +100,7 @@ class BackwardOperands(NamedTuple):
             out=_heads_first(outcome.out, may_stay_head_major=False),
             row_max=per_row(outcome.stats[..., 0]),
             row_sum=per_row(outcome.stats[..., 1]),
+            shifts=per_row(outcome.stats[..., 0].where(has_weights(outcome.stats), 0)),
             d_out=_heads_first(outcome.d_out, may_stay_head_major=True),
             d_lse=None if outcome.d_lse is None else per_row(outcome.d_lse),
             # A symmetric band has the same cached lists both ways.

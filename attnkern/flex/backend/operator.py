@@ -110,7 +110,7 @@ def differentiate(operands: Operands, backward: BackwardOperands, kernel_options
         [operands.lowest, operands.highest, _as_lists(operands.mask)],
         [*operands.scoring],
         _as_lists(operands.score),
-        backward.row_max.where(is_weighted, 0),
+        backward.shifts,
         kernel_scale(operands.scoring, operands.dim),
         kernel_options,
     )
