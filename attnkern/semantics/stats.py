@@ -32,7 +32,8 @@ def may_have_empty_rows(problem: Problem) -> bool:
 
 def zero_empty_rows(q: Tensor, d_out: Tensor, stats: Tensor) -> tuple[Tensor, Tensor]:
     """Copies. Such rows may hold anything, and a weight of 0 would not keep a NaN out of dK and dV."""
-    is_empty = (stats[..., 1] == 0).mT[..., None]
+    # Contiguous, or the copies would take its layout.
+    is_empty = (stats[..., 1] == 0).mT.contiguous()[..., None]
     return torch.where(is_empty, 0, q), torch.where(is_empty, 0, d_out)
 
 

@@ -94,8 +94,8 @@ def test_mask_is_not_saved_for_backward(variant, case):
     call, saved = case.call().with_leaves(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.nbytes), lambda _: None):
         out, lse, *_ = forward(variant, call)
-    # Room for a seed. A mask of one bit a weight would take 640 bytes.
-    assert 0 < sum(saved) <= sum(tensor.nbytes for tensor in (*call.inputs, out, lse)) + 64
+    # A row's maximum and sum are twice its lse. Room for a seed: a mask of one bit a weight would take 640 bytes.
+    assert 0 < sum(saved) <= sum(tensor.nbytes for tensor in (*call.inputs, out, lse, lse)) + 64
 
 
 # The variants share one mask, so the quickest stands for all in its statistics. Each bound is five standard deviations.

@@ -12,17 +12,17 @@ from tests.support.layouts import every_second
 from tests.support.machine import DEVICE
 
 
-@pytest.mark.parametrize("module", [kernel, plain], ids=["kernel", "plain"])
+@pytest.mark.parametrize("rotate", [kernel.rotate, plain.rotate_in_torch], ids=["kernel", "plain"])
 @pytest.mark.parametrize(
     ("dim", "pairs", "step", "interleaved"), [(64, 32, 1, True), (59, 24, 1, False), (40, 3, 0, True)]
 )
-def test_result_is_rounded_once_and_a_position_outside_the_tables_gives_nan(module, dim, pairs, step, interleaved):
+def test_result_is_rounded_once_and_a_position_outside_the_tables_gives_nan(rotate, dim, pairs, step, interleaved):
     x, k, v, _ = Case(2, 2, batch=4, heads=9, dim=dim).inputs()
-    require("triton" if module is kernel else "torch", x, k, v)
+    require("triton" if rotate is kernel.rotate else "torch", x, k, v)
     cos, sin = tables(20, pairs, x.dtype)
     starts = torch.tensor([0, 18, -2, 2**32], device=DEVICE)
     strided = (every_second(3)(x), every_second(1)(cos), every_second(0)(sin), every_second(0)(starts))
-    out = module.rotate(*strided, step, interleaved)
+    out = rotate(*strided, step, interleaved)
     positions = starts[:2, None] + step * torch.arange(2, device=DEVICE)
     assert_identical(out[:2], turned(x[:2], cos, sin, positions, interleaved))
     assert out[2:, ..., : 2 * pairs].isnan().all()

@@ -206,7 +206,7 @@ del hopper.warpgroup_mma
 
 import attnkern
 from attnkern.offline import compile_attention
-from benchmarks.harness import oracle
+from benchmarks.harness.oracles import oracle
 from tests.support.cases import Case
 
 q, k, v, _ = Case().inputs()
