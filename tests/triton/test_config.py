@@ -141,3 +141,17 @@ def test_long_sequences(variant, case):
     q, k, v, options = case.inputs()
     # The step is prime, so the sample meets every position within a tile.
     oracle.check(*attend(variant, q, k, v, **options), q, k, v, rows=torch.arange(16383, 0, -61), **options)
+
+
+@pytest.mark.parametrize("rows", [(16, 64), (64, 16)])
+@each_variant([Step(70, 40, batch=2, heads=4, kv_heads=2, causal=True), Packed((70, 0, 3, 17))], ["triton"])
+def test_the_two_portable_backward_kernels_may_have_any_rows(monkeypatch, variant, case, rows):
+    settings = (tables.PortableSettings(rows=own, keys=32, warps=4, stages=2, resident=1) for own in rows)
+    both = tables.BackwardSettings(*settings)
+    monkeypatch.setattr(tables, "portable_backward_settings", lambda problem, card: both)
+    # With this switch, PyTorch fills new tensors with NaN or the largest integer.
+    torch.use_deterministic_algorithms(True)
+    try:
+        check_step(variant, case)
+    finally:
+        torch.use_deterministic_algorithms(False)

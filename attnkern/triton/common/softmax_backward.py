@@ -16,6 +16,9 @@ from attnkern.triton.common.scoring import Scoring, add_alibi, scale_and_cap
 from attnkern.triton.common.sequences import Tile
 from attnkern.triton.common.softmax import LOG2_E
 
+# Of the row maxima that are folded into an offset. It is then good to 4e-5, far within a weight's rounding to 16 bits.
+LARGEST_FOLDED = tl.constexpr(512.0)
+
 
 class Scales(NamedTuple):
     """Their product is the scale."""
@@ -36,13 +39,13 @@ class RowTerms(NamedTuple):
 
 @triton.jit
 def load_row_terms(
-    stats: tl.tensor, index: tl.tensor, inside: tl.tensor, unit: tl.tensor, LARGEST_FOLDED: tl.constexpr = 0.0
+    stats: tl.tensor, index: tl.tensor, inside: tl.tensor, unit: tl.tensor, LIMIT: tl.constexpr = 0.0
 ) -> RowTerms:
     """A row maximum that is small enough is folded into the offset, and `row_max` is then 0."""
     row_max, row_sum = tl.load(stats + 2 * index, inside, other=0.0), tl.load(stats + 2 * index + 1, inside, other=0.0)
     row_max = tl.where(row_sum == 0, 0.0, row_max)
     exponent = row_max * (unit * LOG2_E)
-    is_folded = tl.abs(exponent) < LARGEST_FOLDED
+    is_folded = tl.abs(exponent) < LIMIT
     offset = -tl.log2(row_sum) - tl.where(is_folded, exponent, 0.0)
     return RowTerms(tl.where(is_folded, 0.0, row_max), tl.where(row_sum == 0, float("-inf"), offset))
 

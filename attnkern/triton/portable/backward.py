@@ -7,6 +7,7 @@ the weights, so there are seven MMAs in place of five, but no two programs add t
 from functools import partial
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
@@ -17,12 +18,13 @@ from attnkern.triton.block_sparse.device import in_steps, key_at, listed_blocks
 from attnkern.triton.block_sparse.host import listed_mods
 from attnkern.triton.common.dropout import Dropout, gain_of, kept, stream_of
 from attnkern.triton.common.load_store import Source, load_tile, store_tile
-from attnkern.triton.common.mask import Band, transposed
+from attnkern.triton.common.mask import Band, is_on_edge, transposed
 from attnkern.triton.common.mma import qk_mma
 from attnkern.triton.common.mods import KernelMods, Site
 from attnkern.triton.common.scoring import Scoring, load_slope
 from attnkern.triton.common.sequences import first_statistic
 from attnkern.triton.common.softmax_backward import (
+    LARGEST_FOLDED,
     RowTerms,
     Scales,
     delta_of,
@@ -37,11 +39,27 @@ from attnkern.triton.runtime import gradients, tensors
 from attnkern.triton.runtime.arguments import dropout_of, scoring_of, settings_arguments
 from attnkern.triton.runtime.launch import Card, Launch, Plan
 from attnkern.triton.runtime.tensors import source_of
-from attnkern.triton.scheduler.device import Schedule, first_key, is_spare, step_count, tile_at
-from attnkern.triton.scheduler.host import SIZE_PARAMETERS, Order, schedule_key_tiles, schedule_tiles
+from attnkern.triton.scheduler.device import Schedule, first_block, first_key, is_spare, step_count, tile_at
+from attnkern.triton.scheduler.host import SIZE_PARAMETERS, Order, count_blocks, schedule_key_tiles, schedule_tiles
+
+# The packed terms of a row that does not exist: a row max of 0, and an offset of -inf.
+_NO_ROW = tl.constexpr(-0x00800000 << 32)
 
 
-@triton.jit(do_not_specialize=SIZE_PARAMETERS)
+@triton.jit
+def _packed(terms: RowTerms) -> tl.tensor:
+    """Each thread of the second kernel copies its own columns' terms, and in an int64 they take half the copies."""
+    row_max, offset = terms.row_max.to(tl.uint32, bitcast=True), terms.offset.to(tl.int32, bitcast=True)
+    return row_max.to(tl.int64) | (offset.to(tl.int64) << 32)
+
+
+@triton.jit
+def _unpacked(terms: tl.tensor) -> RowTerms:
+    row_max, offset = terms.to(tl.int32), (terms >> 32).to(tl.int32)
+    return RowTerms(row_max.to(tl.float32, bitcast=True), offset.to(tl.float32, bitcast=True))
+
+
+@triton.jit(do_not_specialize=(*SIZE_PARAMETERS, "blocks_per_head"))
 def portable_query_gradient(
     q: "Source",
     k: "Source",
@@ -52,7 +70,9 @@ def portable_query_gradient(
     stats: tl.tensor,
     d_lse: "tl.tensor | None",
     sink_delta: "tl.tensor | None",
-    terms: tl.tuple,
+    terms: tl.tensor,
+    deltas: tl.tensor,
+    blocks_per_head: tl.tensor,
     scales: Scales,
     scoring: Scoring,
     dropout: "Dropout | None",
@@ -71,6 +91,7 @@ def portable_query_gradient(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PERSISTENT: tl.constexpr,
+    TERM_ROWS: tl.constexpr,  # the BLOCK_M of the second kernel
 ) -> None:
     """Also writes each row's terms and its delta, for the other kernel."""
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata)
@@ -84,11 +105,18 @@ def portable_query_gradient(
         slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
         queries, d_outputs = load_tile(q, sequence.queries, head, row), load_tile(d_out, sequence.queries, head, row)
         index, inside = first_statistic(sequence.queries, head, heads, seq_q) + row + down, down < band.seq_q - row
-        own = load_row_terms(stats, index, inside, scoring.unit)
+        own = load_row_terms(stats, index, inside, scoring.unit, 0.0 if queries.dtype.is_fp32() else LARGEST_FOLDED)
+        subtracts_max = tl.max(tl.abs(own.row_max)) != 0
         outputs = load_tile(out, sequence.queries, head, row)
         row_delta, for_sink = delta_of(outputs, d_outputs, own, scales, d_lse, index, inside, tile)
-        for term in tl.static_range(3):
-            tl.store(terms[term] + index, (own.row_max, own.offset, row_delta)[term], inside)
+        first_term = first_block(schedule, sequence, head, 1, 0, blocks_per_head, TERM_ROWS).to(tl.int64) * TERM_ROWS
+        padded = tl.cdiv(band.seq_q, TERM_ROWS) * TERM_ROWS
+        tl.store(terms + first_term + row + down, _packed(own), row + down < padded)
+        tl.store(deltas + first_term + row + down, tl.where(inside, row_delta, 0.0), row + down < padded)
+        if TERM_ROWS > BLOCK_M:
+            spare = band.seq_q + tl.arange(0, TERM_ROWS)
+            tl.store(terms + first_term + spare, _NO_ROW, spare < padded)
+            tl.store(deltas + first_term + spare, 0.0, spare < padded)
         if sink_delta is not None:
             tl.store(sink_delta + index, for_sink, inside)
         by_row = RowTerms(own.row_max[:, None], own.offset[:, None])
@@ -101,8 +129,9 @@ def portable_query_gradient(
             keys = load_tile(k, sequence.keys, kv_head, key)
             qk = qk_mma(queries, keys)
             d_weights = tl.dot(d_outputs, load_tile(v, sequence.keys, kv_head, key).T, input_precision="ieee")
+            on_edge = is_on_edge(band, row, key, BLOCK_M, BLOCK_N) | subtracts_max
             weights, sensitivity = weigh_again(
-                qk, by_row, scoring, slope, band, row, key, down, across, mods, site, True
+                qk, by_row, scoring, slope, band, row, key, down, across, mods, site, subtracts_max, on_edge
             )
             if dropout is not None:
                 is_kept = kept(dropout, stream, (row + down)[:, None], (key + across)[None, :])
@@ -112,7 +141,7 @@ def portable_query_gradient(
         store_tile(dq, sequence.queries, head, row, (acc * (scales.late * sequence.poison)).to(queries.dtype))
 
 
-@triton.jit(do_not_specialize=(*SIZE_PARAMETERS, "splits"))
+@triton.jit(do_not_specialize=(*SIZE_PARAMETERS, "splits", "blocks_per_head"))
 def portable_key_gradients(
     q: "Source",
     k: "Source",
@@ -120,7 +149,9 @@ def portable_key_gradients(
     d_out: "Source",
     dk: "Source",
     dv: "Source",
-    terms: tl.tuple,
+    terms: tl.tensor,
+    deltas: tl.tensor,
+    blocks_per_head: tl.tensor,
     scales: Scales,
     scoring: Scoring,
     dropout: "Dropout | None",
@@ -155,7 +186,9 @@ def portable_key_gradients(
         key_acc, value_acc = tl.zeros(keys.shape, tl.float32), tl.zeros(values.shape, tl.float32)
         for head in range(tile.head * group, (tile.head + 1) * group):
             slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
-            first_index = first_statistic(sequence.queries, head, heads * group, seq_q)
+            first_term = (
+                first_block(schedule, sequence, head, group, 0, blocks_per_head, BLOCK_M).to(tl.int64) * BLOCK_M
+            )
             first, end, stride = in_steps(
                 mods, listed_blocks(mods, sequence, head, band, key, BLOCK_N, BLOCK_M), BLOCK_M
             )
@@ -164,12 +197,8 @@ def portable_key_gradients(
                 site = Site(sequence, head, clauses)
                 queries = load_tile(q, sequence.queries, head, row)
                 d_outputs = load_tile(d_out, sequence.queries, head, row)
-                index, inside = first_index + row + across, across < sequence.queries.length - row
-                row_max, row_delta = (
-                    tl.load(terms[0] + index, inside, other=0.0),
-                    tl.load(terms[2] + index, inside, other=0.0),
-                )
-                own = RowTerms(row_max[None, :], tl.load(terms[1] + index, inside, other=float("-inf"))[None, :])
+                start = tl.multiple_of(first_term + row, BLOCK_M)
+                own, row_delta = _unpacked(tl.load(terms + start + across)[None, :]), tl.load(deltas + start + across)
                 qk = qk_mma(keys, queries)
                 d_weights = tl.dot(values, d_outputs.T, input_precision="ieee")
                 weights, sensitivity = weigh_again(
@@ -194,7 +223,11 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persi
     query_lists = listed_mods(problem, card, query_schedule, for_queries.rows, for_queries.keys)
     key_lists = listed_mods(problem, card, key_schedule, for_keys.rows, for_keys.keys, of_keys=True)
     targets = gradients.Targets.of(problem, splits, use_tma=use_tma)
-    terms, delta = tuple(problem.new_lse() for _ in range(3)), None if problem.sinks is None else problem.new_lse()
+    # Padded to whole blocks, so that the second kernel's loads are wide and need no mask.
+    blocks_per_head = count_blocks(problem, for_keys.rows)
+    terms = problem.q.new_empty(problem.batch * problem.heads * blocks_per_head * for_keys.rows, dtype=torch.int64)
+    deltas = terms.new_empty(terms.shape, dtype=torch.float32)
+    delta = None if problem.sinks is None else problem.new_lse()
     q, d_out = problem.q, outcome.d_out
     if may_have_empty_rows(problem):
         q, d_out = as_one_step(zero_empty_rows, q, d_out, outcome.stats)
@@ -210,6 +243,8 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persi
             "v": source(v, settings.keys),
             "d_out": source(d_out, settings.rows),
             "terms": terms,
+            "deltas": deltas,
+            "blocks_per_head": blocks_per_head,
             "scales": gradients.scales_of(problem),
             "scoring": scoring_of(problem),
             "dropout": dropout_of(problem),
@@ -225,6 +260,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persi
         "stats": outcome.stats,
         "d_lse": outcome.d_lse,
         "sink_delta": delta,
+        "TERM_ROWS": for_keys.rows,
     }
     key_arguments = {
         **shared(for_keys),

@@ -111,6 +111,25 @@ def first_key(tile: Tile, BLOCK_N: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def first_block(
+    schedule: Schedule,
+    sequence: Sequence,
+    head: tl.tensor,
+    group: tl.tensor,
+    first_head: tl.tensor,
+    blocks_per_head: tl.tensor,
+    BLOCK_M: tl.constexpr,
+) -> tl.tensor:
+    """Of a query head, in a padded buffer. A head of the schedule, such as `first_head`, stands for a `group`."""
+    if schedule.metadata is None:
+        block = ((sequence.number * schedule.heads - first_head) * group + head) * blocks_per_head
+    else:
+        # Each sequence moves the rest on by a block, which leaves room for its last one without a running sum.
+        block = head * blocks_per_head + sequence.queries.start // BLOCK_M + sequence.number + 1
+    return block
+
+
+@triton.jit
 def _numbered_tile(
     schedule: Schedule, number: tl.tensor, BLOCK_M: tl.constexpr, place: tl.constexpr, first_head: tl.tensor
 ) -> Tile:

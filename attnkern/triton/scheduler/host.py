@@ -91,3 +91,10 @@ def is_uneven(problem: Problem) -> bool:
         return True
     fewest, most = sorted(problem.keys_seen_at_ends)
     return most > 2 * fewest
+
+
+def count_blocks(problem: Problem, rows: int) -> int:
+    """For each head of a buffer in which every sequence is padded to blocks of `rows` queries. See `first_block`."""
+    if problem.is_packed:
+        return problem.seq_q // rows + problem.sequences + 2
+    return math.ceil(problem.seq_q / rows)

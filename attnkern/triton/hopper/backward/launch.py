@@ -21,6 +21,7 @@ from attnkern.triton.runtime.tensors import block_width, column_parts, pointers_
 from attnkern.triton.scheduler.host import (
     SCHEDULE_PARAMETERS,
     TileSchedule,
+    count_blocks,
     is_uneven,
     schedule_key_tiles,
     schedule_tiles,
@@ -45,7 +46,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     key_schedule = schedule_key_tiles(problem, keys, splits, card.sms, "sections", waves)
     listed = listed_mods(problem, card, key_schedule, rows, keys, of_keys=True, ordered=problem.deterministic)
 
-    blocks_per_head, sums = workspace.blocks_per_head(problem, rows), rows * settings.columns
+    blocks_per_head, sums = count_blocks(problem, rows), rows * settings.columns
     group = problem.group // splits
     bytes_per_head = group * blocks_per_head * sums * torch.float32.itemsize
     rounds = workspace.rounds(key_schedule, bytes_per_head, card.sms)

@@ -10,10 +10,9 @@ from attnkern.triton.block_sparse.device import listed_blocks
 from attnkern.triton.common.mask import Band, seen_blocks, transposed
 from attnkern.triton.common.sequences import Sequence
 from attnkern.triton.hopper.backward.params import Params, Queue
-from attnkern.triton.hopper.backward.workspace import first_block
 from attnkern.triton.hopper.intrinsics import NUMBER_FREE, arrive, sync
 from attnkern.triton.hopper.pipeline import in_every_thread
-from attnkern.triton.scheduler.device import first_key, tile_in_sections, tile_with_last_section
+from attnkern.triton.scheduler.device import first_block, first_key, tile_in_sections, tile_with_last_section
 
 
 @gluon.jit

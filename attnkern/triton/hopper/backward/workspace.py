@@ -19,9 +19,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attnkern.problem import Problem
 from attnkern.triton.common.load_store import Pointers, load_tile, store_tile
-from attnkern.triton.common.sequences import Sequence, first_statistic
-from attnkern.triton.common.softmax_backward import Scales, delta_of, load_row_terms
-from attnkern.triton.scheduler.device import Schedule, is_spare, tile_in_sections
+from attnkern.triton.common.sequences import first_statistic
+from attnkern.triton.common.softmax_backward import LARGEST_FOLDED, Scales, delta_of, load_row_terms
+from attnkern.triton.scheduler.device import Schedule, first_block, is_spare, tile_in_sections
 from attnkern.triton.scheduler.host import SCHEDULE_PARAMETERS, TileSchedule
 
 CONSUMERS = tl.constexpr(2)
@@ -31,8 +31,6 @@ TERMS = tl.constexpr(4)
 CLAIMED, SUBTRACTS_MAX, HAS_EMPTY_ROWS, STATUS_WORDS = map(tl.constexpr, range(4))
 # Marks either. No kernel comes early enough to clear them, and a stale mark costs only time.
 MARK = tl.constexpr(0x6D61726B)
-# An offset of this size is good to 4e-5, far within the rounding of a weight to 16 bits.
-_LARGEST_FOLDED = tl.constexpr(512.0)
 PIECE = tl.constexpr(64 * 64)
 # A whole piece as TMA sees it, whose rows are at most 256 long.
 PIECE_ROWS, PIECE_COLUMNS = tl.constexpr(16), tl.constexpr(256)
@@ -60,37 +58,12 @@ def rounds(key_schedule: TileSchedule, bytes_per_head: int, sms: int) -> list[Ro
 
 def may_subtract_max(problem: Problem) -> bool:
     """A soft cap of the usual size keeps every row maximum small enough to be folded, if nothing follows it."""
-    is_capped = problem.softcap is not None and problem.softcap < _LARGEST_FOLDED.value / 2
+    is_capped = problem.softcap is not None and problem.softcap < LARGEST_FOLDED.value / 2
     return (
         not is_capped
         or problem.alibi_slopes is not None
         or (problem.mods is not None and problem.mods.score is not None)
     )
-
-
-def blocks_per_head(problem: Problem, rows: int) -> int:
-    if problem.is_packed:
-        return problem.seq_q // rows + problem.sequences + 2
-    return math.ceil(problem.seq_q / rows)
-
-
-@triton.jit
-def first_block(
-    schedule: Schedule,
-    sequence: Sequence,
-    head: tl.tensor,
-    group: tl.tensor,
-    first_head: tl.tensor,
-    blocks_per_head: tl.tensor,
-    BLOCK_M: tl.constexpr,
-) -> tl.tensor:
-    """Of a query head. Each head of the schedule, and so of `first_head`, stands for a `group` of those."""
-    if schedule.metadata is None:
-        block = ((sequence.number * schedule.heads - first_head) * group + head) * blocks_per_head
-    else:
-        # Each sequence moves the rest on by a block, which leaves room for its last one without a running sum.
-        block = head * blocks_per_head + sequence.queries.start // BLOCK_M + sequence.number + 1
-    return block
 
 
 @triton.jit
@@ -140,7 +113,7 @@ def prepare_workspace(
         queries, down = sequence.queries, tl.arange(0, BLOCK_M)
         index, inside = first_statistic(queries, head, heads, seq_q) + row + down, down < queries.length - row
         outputs, d_outputs = load_tile(out, queries, head, row), load_tile(d_out, queries, head, row)
-        own = load_row_terms(stats, index, inside, unit, _LARGEST_FOLDED)
+        own = load_row_terms(stats, index, inside, unit, LARGEST_FOLDED)
         row_delta, for_sink = delta_of(outputs, d_outputs, own, scales, d_lse, index, inside, tile)
         block = (first_block(schedule, sequence, head, 1, first_head, blocks_per_head, BLOCK_M) + row // BLOCK_M).to(
             tl.int64
