@@ -40,7 +40,7 @@ SWITCHES = [
 
 
 TRAINING = {"dropout_p": 0.1, "deterministic": True, "return_lse": True}
-BLOCK_M = {compile_attention: rows_for, compile_backward: backward_rows_for}
+ROWS_FOR = {compile_attention: rows_for, compile_backward: backward_rows_for}
 # Bytes. These two rows fill the registers, and are still faster than smaller tiles that do not spill.
 HOPPER_SPILLS = {(compile_backward, 64, 64): 16, (compile_backward, 192, 128): 48}
 # The first head of a round takes one more register. The last two rows spill it only with Triton 3.7.
@@ -68,7 +68,7 @@ def _fixed_barriers(kernel):
 
 
 def _builds(compile_pass, variant, capability, halves, switches):
-    rows = BLOCK_M[compile_pass](variant, capability)
+    rows = ROWS_FOR[compile_pass](variant, capability)
     if variant == "hopper" and compile_pass is compile_attention:
         rows = [row._replace(extra_keys=row.extra_keys or 2 * tables.SHORT_KEYS) for row in rows]
         rows += [Row(*dims) for dims in tables.HOPPER_SHORT]
@@ -94,7 +94,7 @@ EACH_ROW = [
 
 
 def _cross_product(halves, switches):
-    for compile_pass, variant in itertools.product(BLOCK_M, KERNELS):
+    for compile_pass, variant in itertools.product(ROWS_FOR, KERNELS):
         for capability in CARDS[variant]:
             yield from _builds(compile_pass, variant, capability, halves, switches)
 

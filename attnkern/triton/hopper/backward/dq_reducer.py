@@ -31,7 +31,7 @@ def send_piece(params: Params, piece: gl.tensor, INDEX: gl.constexpr) -> None:
 def reduce_dq(params: Params, INDEX: gl.constexpr) -> None:
     arrive(DQ_FREE + INDEX, WARPGROUP + WARP)
     step = gl.to_tensor(0)
-    number = receive(params.queue, step, WARPS=1)
+    number, _marks = receive(params.queue, step, WARPS=1)
     while number < tile_count(params.schedule):
         tile = locate(params, number)
         for head in range(tile.head * params.group, (tile.head + 1) * params.group):
@@ -43,7 +43,7 @@ def reduce_dq(params: Params, INDEX: gl.constexpr) -> None:
                     order = write_order(params.mods, first, block, order)
                 _add_block(params, place, order, INDEX)
         step += 1
-        number = receive(params.queue, step, WARPS=1)
+        number, _marks = receive(params.queue, step, WARPS=1)
 
 
 @gluon.jit

@@ -15,7 +15,6 @@ from attnkern.triton.hopper.backward.mainloop import consume
 from attnkern.triton.hopper.backward.params import Params, Workspace
 from attnkern.triton.hopper.backward.scheduler import allocate_queue
 from attnkern.triton.hopper.backward.workspace import (
-    CLAIMED,
     CONSUMERS,
     PIECE,
     PIECE_COLUMNS,
@@ -31,6 +30,7 @@ from attnkern.triton.scheduler.device import Schedule
 from attnkern.triton.scheduler.host import SIZE_PARAMETERS
 
 _STAGES = gl.constexpr(2)
+_MOST_SUMS_FOR_A_BRANCH = gl.constexpr(64 * 128)
 
 
 @gluon.jit(do_not_specialize=(*SIZE_PARAMETERS, *PLACE_PARAMETERS, "last_heads", "splits"))
@@ -79,11 +79,13 @@ def hopper_backward(
     IN_SERIES: gl.constexpr,
 ) -> None:
     gl.static_assert(BLOCK_M == SIDE or SUMS // BLOCK_M % SIDE == 0, "only the last piece of a block can be narrow")
+    # A branch takes registers, which wide heads lack, as does a second number for each weight that must outlast it.
+    HAS_SLOPE: gl.constexpr = scoring.softcap is not None or (mods is not None and mods.has_slope)
     # Not assigned to a name first: Triton would turn its constants into run-time values.
     _run_roles(
         Params(
             # Each consumer with its dQ reducer, and the producer.
-            queue=allocate_queue(status + CLAIMED, THREADS=CONSUMERS * (WARPGROUP + WARP) + WARP),
+            queue=allocate_queue(status, THREADS=CONSUMERS * (WARPGROUP + WARP) + WARP),
             q=allocate_pipeline(parts(q, q_tail), STAGES=_STAGES, READERS=CONSUMERS, FIRST_FREE=Q_FREE, BESIDE=1),
             k=allocate_pipeline(parts(k, k_tail), STAGES=1, READERS=CONSUMERS, FIRST_FREE=TILE_K_FREE),
             v=allocate_pipeline(parts(v, v_tail), STAGES=1, READERS=CONSUMERS, FIRST_FREE=TILE_V_FREE),
@@ -95,7 +97,7 @@ def hopper_backward(
             dq=gl.allocate_shared_memory(gl.float32, [CONSUMERS, PIECE_ROWS, PIECE_COLUMNS], dq_sum.layout),
             dk=Target(dk, seq_k, heads, DIM),
             dv=Target(dv, seq_k, heads, DIM_V),
-            workspace=Workspace(terms, dq_sum, semaphores, status, first_head, blocks_per_head),
+            workspace=Workspace(terms, dq_sum, semaphores, first_head, blocks_per_head),
             scales=scales,
             scoring=scoring,
             dropout=dropout,
@@ -111,6 +113,7 @@ def hopper_backward(
             sums=SUMS,
             pieces=(SUMS + PIECE - 1) // PIECE,
             may_subtract_max=MAY_SUBTRACT_MAX,
+            always_subtracts=HAS_SLOPE or SUMS > _MOST_SUMS_FOR_A_BRANCH,
             may_have_empty_rows=MAY_HAVE_EMPTY_ROWS,
             in_series=IN_SERIES,
         )

@@ -13,7 +13,7 @@ from attnkern.triton.scheduler.device import tile_count
 @gluon.jit
 def produce(params: Params) -> None:
     step, iteration = gl.to_tensor(0), gl.to_tensor(0)
-    number = next_tile(params.queue, step)
+    number = next_tile(params, step)
     while number < tile_count(params.schedule):
         tile = locate(params, number)
         queries, keys = tile.sequence.queries, tile.sequence.keys
@@ -31,4 +31,4 @@ def produce(params: Params) -> None:
                 load_stage(params.d_out, iteration, queries, head, block * params.block_m)
                 iteration += 1
         step += 1
-        number = next_tile(params.queue, step)
+        number = next_tile(params, step)

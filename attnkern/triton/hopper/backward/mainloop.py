@@ -18,7 +18,7 @@ from attnkern.triton.common.softmax_backward import RowTerms, drop, score_gradie
 from attnkern.triton.hopper.backward.dq_reducer import send_piece
 from attnkern.triton.hopper.backward.params import Params
 from attnkern.triton.hopper.backward.scheduler import KeyTile, entries_of, locate, receive
-from attnkern.triton.hopper.backward.workspace import CONSUMERS, HAS_EMPTY_ROWS, MARK, SIDE, SUBTRACTS_MAX, TERMS
+from attnkern.triton.hopper.backward.workspace import CONSUMERS, SIDE, TERMS
 from attnkern.triton.hopper.intrinsics import ping_pong_signal, ping_pong_wait, reinterpret, sync_role
 from attnkern.triton.hopper.mma import (
     WARPGROUP_ROWS,
@@ -35,7 +35,6 @@ from attnkern.triton.scheduler.device import tile_count
 
 # At a time, which is what the registers beside dK and dV can hold.
 _ZEROED_ROWS = gl.constexpr(32)
-_MOST_SUMS_FOR_A_BRANCH = gl.constexpr(64 * 128)
 # In place of the last row that needs no mask, it makes every block subtract the row max. A flag takes a register.
 _ALL_ON_EDGE = gl.constexpr(-(2**31))
 
@@ -45,14 +44,14 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
     if INDEX == 1:
         ping_pong_signal(0)
     step, iteration = gl.to_tensor(0), gl.to_tensor(0)
-    number = receive(params.queue, step, WARPS=4)
+    number, marks = receive(params.queue, step, WARPS=4)
     while number < tile_count(params.schedule):
         tile, first_iteration = locate(params, number), iteration
         dk = [zeros(part.shape[1]) for part in own_columns(params, tile_of(params.k, step), INDEX)]
         dv = [zeros(part.shape[1]) for part in own_columns(params, tile_of(params.v, step), 1 - INDEX)]
         least, most = inner_keys(tile.band, own_key(params, tile, INDEX), WARPGROUP_ROWS, params.block_m)
-        most = gl.where(gl.load(params.workspace.status + SUBTRACTS_MAX) == MARK, _ALL_ON_EDGE, most)
-        has_empty_rows = params.may_have_empty_rows and gl.load(params.workspace.status + HAS_EMPTY_ROWS) == MARK
+        most = gl.where(marks & 1 != 0, _ALL_ON_EDGE, most)
+        has_empty_rows = params.may_have_empty_rows and marks & 2 != 0
         wait(params.v, step)
         wait(params.k, step)
         for head in range(tile.head * params.group, (tile.head + 1) * params.group):
@@ -83,7 +82,7 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
         store_share(params, tile, params.dk, dk, params.scales.late, INDEX, FIRST_PANEL=INDEX)
         store_share(params, tile, params.dv, dv, gain_of(params.dropout), INDEX, FIRST_PANEL=1 - INDEX)
         step += 1
-        number = receive(params.queue, step, WARPS=4)
+        number, marks = receive(params.queue, step, WARPS=4)
 
 
 @gluon.jit
@@ -112,15 +111,12 @@ def _differentiate(
     # The shift adds 0. It keeps what follows from the key inside the loop, where it takes no registers for long.
     key = own_key(params, tile, INDEX) + (iteration >> 31)
     qk = warpgroup_mma_wait(0 if params.in_series else len(params.v.buffers), deps=[qk])
-    # A branch takes registers, which wide heads lack, as does a second number for each weight that must outlast it.
-    HAS_SLOPE: gl.constexpr = params.scoring.softcap is not None or (params.mods is not None and params.mods.has_slope)
-    ALWAYS_SUBTRACTS: gl.constexpr = HAS_SLOPE or params.sums > _MOST_SUMS_FOR_A_BRANCH
     offset = _term(params, iteration, 1)
     terms = RowTerms(
         _term(params, iteration, 0),
-        offset if ALWAYS_SUBTRACTS and params.may_subtract_max else offset.load(by_query)[None, :],
+        offset if params.always_subtracts and params.may_subtract_max else offset.load(by_query)[None, :],
     )
-    if ALWAYS_SUBTRACTS:
+    if params.always_subtracts:
         weights, sensitivity = weigh_again(
             qk,
             terms,

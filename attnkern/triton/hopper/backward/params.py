@@ -17,8 +17,8 @@ from attnkern.triton.scheduler.device import Schedule
 
 
 class Queue(NamedTuple):
-    claimed: gl.tensor  # pointer to the count of claims, which starts at 0
-    number: gl.shared_memory_descriptor  # of this program's next tile
+    status: gl.tensor  # pointer
+    number: gl.shared_memory_descriptor  # of this program's next tile, above a bit for each mark
     full: gl.shared_memory_descriptor
     threads: gl.tensor  # of all the roles. The producer is one warp
 
@@ -27,7 +27,6 @@ class Workspace(NamedTuple):
     terms: gl.tensor  # descriptor
     dq_sum: gl.tensor  # descriptor
     semaphores: gl.tensor | None  # pointer; None lets tiles add their dQ in any order
-    status: gl.tensor  # pointer
     first_head: gl.tensor  # of the round
     blocks_per_head: gl.tensor
 
@@ -59,5 +58,6 @@ class Params(NamedTuple):
     sums: gl.constexpr  # in a block of dQ
     pieces: gl.constexpr
     may_subtract_max: gl.constexpr
+    always_subtracts: gl.constexpr  # If not, it does so behind a branch
     may_have_empty_rows: gl.constexpr
     in_series: gl.constexpr

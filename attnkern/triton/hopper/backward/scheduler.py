@@ -10,35 +10,44 @@ from attnkern.triton.block_sparse.device import listed_blocks
 from attnkern.triton.common.mask import Band, seen_blocks, transposed
 from attnkern.triton.common.sequences import Sequence
 from attnkern.triton.hopper.backward.params import Params, Queue
+from attnkern.triton.hopper.backward.workspace import CLAIMED, HAS_EMPTY_ROWS, MARK, SUBTRACTS_MAX
 from attnkern.triton.hopper.intrinsics import NUMBER_FREE, arrive, sync
 from attnkern.triton.hopper.pipeline import in_every_thread
 from attnkern.triton.scheduler.device import first_block, first_key, tile_in_sections, tile_with_last_section
 
 
 @gluon.jit
-def allocate_queue(claimed: gl.tensor, THREADS: gl.constexpr) -> Queue:
+def allocate_queue(status: gl.tensor, THREADS: gl.constexpr) -> Queue:
     full = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     mbarrier.init(full, count=1)
     number = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return Queue(claimed, number, full, THREADS)
+    return Queue(status, number, full, THREADS)
 
 
 @gluon.jit
-def next_tile(queue: Queue, step: gl.tensor) -> gl.tensor:
-    number = gl.atomic_add(queue.claimed, 1, sem="relaxed")
+def next_tile(params: Params, step: gl.tensor) -> gl.tensor:
+    """The marks travel with the number, so that no consumer starts a tile with a wait for global memory."""
+    queue = params.queue
+    number = gl.atomic_add(queue.status + CLAIMED, 1, sem="relaxed")
+    word = number << 2
+    if not params.always_subtracts:
+        word |= (gl.load(queue.status + SUBTRACTS_MAX) == MARK).to(gl.int32)
+    if params.may_have_empty_rows:
+        word |= (gl.load(queue.status + HAS_EMPTY_ROWS) == MARK).to(gl.int32) << 1
     if step > 0:
         sync(NUMBER_FREE, queue.threads)
-    queue.number.store(gl.full([1], number, gl.int32, in_every_thread(1)))
+    queue.number.store(gl.full([1], word, gl.int32, in_every_thread(1)))
     mbarrier.arrive(queue.full)
     return number
 
 
 @gluon.jit
-def receive(queue: Queue, step: gl.tensor, WARPS: gl.constexpr) -> gl.tensor:
+def receive(queue: Queue, step: gl.tensor, WARPS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The number of the next tile, and its marks."""
     mbarrier.wait(queue.full, step & 1)
-    number = queue.number.load(in_every_thread(WARPS)).item()
+    word = queue.number.load(in_every_thread(WARPS)).item()
     arrive(NUMBER_FREE, queue.threads)
-    return number
+    return word >> 2, word & 3
 
 
 class KeyTile(NamedTuple):
