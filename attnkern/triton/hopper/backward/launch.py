@@ -6,7 +6,8 @@ from functools import partial
 import torch
 
 from attnkern.problem import Gradients, Outcome, Problem
-from attnkern.semantics.stats import may_have_empty_rows
+from attnkern.replay import as_one_step
+from attnkern.semantics.stats import may_have_empty_rows, zero_empty_rows
 from attnkern.triton.block_sparse.host import listed_mods
 from attnkern.triton.config import tables
 from attnkern.triton.hopper.backward import workspace
@@ -57,7 +58,12 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     status = new(workspace.STATUS_WORDS.value, dtype=torch.int32)
     delta = None if problem.sinks is None else problem.new_lse()
     targets = gradients.Targets.of(problem, splits, use_tma=False)
-    d_out, scales = tensors.readable(outcome.d_out), gradients.scales_of(problem)
+    # No length may choose the kernel, so the rare dense call with more queries than keys pays for copies instead.
+    zeroes_rows = problem.mods is not None or problem.cu_seqlens_q is not problem.cu_seqlens_k
+    q, d_out = problem.q, outcome.d_out
+    if may_have_empty_rows(problem) and not zeroes_rows:
+        q, d_out = as_one_step(zero_empty_rows, q, d_out, outcome.stats)
+    d_out, scales = tensors.readable(d_out), gradients.scales_of(problem)
 
     by_block = {
         "status": status,
@@ -81,7 +87,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     }
     widths, widths_v = column_parts(settings.columns), column_parts(settings.columns_v)
     main = {
-        **descriptors("q", problem.q, rows, widths, is_packed),
+        **descriptors("q", q, rows, widths, is_packed),
         **descriptors("k", problem.k, keys, widths, is_packed),
         **descriptors("v", problem.v, keys, widths_v, is_packed),
         **descriptors("d_out", d_out, rows, widths_v, is_packed),
@@ -104,7 +110,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "SUMS": sums,
         "D_OUT_STAGES": settings.d_out_stages,
         "MAY_SUBTRACT_MAX": workspace.may_subtract_max(problem),
-        "MAY_HAVE_EMPTY_ROWS": may_have_empty_rows(problem),
+        "MAY_HAVE_EMPTY_ROWS": zeroes_rows,
         "IN_SERIES": settings.in_series,
         "num_warps": 4,
         "maxnreg": register_limit(4 * (CONSUMERS.value + 1)),  # the three single warps count as a whole warpgroup
