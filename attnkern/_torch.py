@@ -61,6 +61,10 @@ def __getattr__(name: str) -> Any:
     return pkgutil.resolve_name(_LAZY[name])
 
 
+def was_written(tensor: Tensor) -> bool:
+    return tensor._version > 0
+
+
 def graph_break(message: str) -> None:
     torch._dynamo.graph_break(msg=message)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnkern import Unsupported
-from attnkern._torch import pytree
+from attnkern._torch import pytree, was_written
 from attnkern.api.validation.options import Window
 from attnkern.mods.ir.traced import MaskMod
 
@@ -42,7 +42,7 @@ class Mask:
     @property
     def was_written(self) -> bool:
         """Whether the model has changed the tensor in place, so that the other fields no longer describe it."""
-        return not torch.compiler.is_compiling() and self.built is not None and self.built._version > 0
+        return not torch.compiler.is_compiling() and self.built is not None and was_written(self.built)
 
     def dense(self) -> Tensor:
         if torch.compiler.is_compiling():
