@@ -1,7 +1,10 @@
 """The backward pass of the Flex variants: its values, what it compiles, and how it sits in autograd."""
 
+from itertools import chain
+
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 import attnkern
@@ -213,3 +216,24 @@ def test_an_infinite_sink_takes_the_gradient_of_the_lse():
     *d_qkv, d_sinks = torch.autograd.grad((out, lse), (q, k, v, sinks), (torch.randn_like(out), d_lse))
     assert not any(gradient.any() for gradient in d_qkv)
     torch.testing.assert_close(d_sinks, d_lse.sum((0, 2)))
+
+
+def test_the_kernels_get_block_lists_and_captured_tensors_as_inputs_of_the_graph(monkeypatch):
+    """Inductor gives a computed list strides that its kernel misreads, and cannot capture a computed tensor."""
+    handed, compile_ = [], torch.compile
+
+    def collect(graph, _):
+        for node in graph.graph.nodes:
+            if "flex_attention" in str(node.target):
+                tuples = [argument for argument in node.args if isinstance(argument, tuple)]
+                handed.append([x for x in chain(*tuples) if isinstance(x, torch.fx.Node) and x.op != "get_attr"])
+        return graph
+
+    backend = aot_autograd(fw_compiler=collect)
+    monkeypatch.setattr(inductor, "_COMPILED", {})
+    monkeypatch.setattr(torch, "compile", lambda f, options, **rest: compile_(f, backend=backend, **rest))
+    monkeypatch.setattr(support, "inductor_objections", support.eager_objections)
+    ids = torch.arange(70, device=DEVICE) // torch.tensor([[9], [31]], device=DEVICE)
+    check("flex_inductor", *leaves(2, 70, 70), mask_mod=lambda b, h, i, j: ids[b, i] == ids[b, j])
+    assert len(handed) == 2
+    assert [node for node in chain(*handed) if node.op != "placeholder"] == []

@@ -97,6 +97,8 @@ _ATOMICS = "variant 'flex_inductor' cannot be deterministic: it sums the gradien
 def forward(operands: Operands) -> FlexResult:
     if operands.mask is not None:
         operands, _ = _following_the_mask(operands, both_ways=False)
+    if operands.shifts is not None:
+        operands = operands._replace(blocks=_only_visited(operands.blocks, operands.shifts.is_visited))
     _mark_lengths_dynamic(operands)
     if operands.q.is_cpu:
         operands = _with_fixed_tables(operands)
@@ -121,6 +123,12 @@ def backward(operands: Operands, backward: BackwardOperands) -> Gradients:
     # The kernel then has no atomics. What could vary is the order of earlier sums, which Inductor tunes by timing.
     raw = run_compiled(_fused_backward, kind, (operands, backward, options), backward.deterministic)
     return finished(raw, operands)
+
+
+def _only_visited(lists: BlockLists, is_visited: Tensor) -> BlockLists:
+    """Never compiled: the kernel reads the stride of an axis of size 1, which Inductor would choose freely."""
+    partial, full = ((counts * is_visited).flatten().view(counts.shape) for counts in lists[::2])
+    return BlockLists(partial, lists[1], full, lists[3])
 
 
 def _following_the_mask(operands: Operands, both_ways: bool) -> tuple[Operands, BlockLists]:
@@ -175,7 +183,6 @@ def _mark_lengths_dynamic(operands: Operands) -> None:
         maybe_mark_dynamic(tensor, 0)
     if operands.shifts is not None:
         maybe_mark_dynamic(operands.shifts.values, (0, 2))
-        maybe_mark_dynamic(operands.shifts.is_visited, 0)
     slopes = operands.scoring.slopes
     if slopes is not None and slopes.ndim > 1:
         maybe_mark_dynamic(slopes, 0 if slopes.ndim == 2 else 2)

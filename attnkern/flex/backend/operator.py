@@ -51,16 +51,13 @@ def attend(operands: Operands, kernel_options: dict[str, Any]) -> FlexResult:
     check(q.shape[0] == k.shape[0])
     needs_lse = operands.return_lse or sinks is not None
     mask_mod = mods.mask_mod(operands.lowest, operands.highest, operands.mask)
-    blocks, shifts = operands.blocks, None
-    if operands.shifts is not None:
-        shifts, is_visited = operands.shifts
-        blocks = BlockLists(blocks[0] * is_visited, blocks[1], blocks[2] * is_visited, blocks[3])
+    shifts = None if operands.shifts is None else operands.shifts.values
     out, lse_base_2, _ = flex_attention(
         q,
         k,
         v,
         mods.score_mod(built_in_mod(operands.scoring), operands.score, shifts),
-        block_mask(q, k, mask_mod, blocks).as_tuple(),
+        block_mask(q, k, mask_mod, operands.blocks).as_tuple(),
         kernel_scale(operands.scoring, operands.dim),
         {**REQUIRED_OPTIONS, "OUTPUT_LOGSUMEXP": needs_lse, **kernel_options},
     )
