@@ -110,7 +110,7 @@ def test_a_huge_lse_takes_all_the_weight(huge):
     assert not d_outs[::2].any() and not d_lses[::2].any()
 
 
-def test_the_nan_of_a_broken_sequence_is_not_hidden():
+def test_the_nan_of_an_invalid_sequence_is_not_hidden():
     outs, lses = _partial_results()
     lses[1, 0] = math.nan
     assert all(x[0].isnan().all() and x[1].isfinite().all() for x in merge_attention(outs, lses))

@@ -170,7 +170,7 @@ def test_garbage_outside_every_sequence_changes_nothing(variant):
 
 
 @pytest.mark.parametrize("variant", BOTH)
-def test_a_broken_sequence_gives_nan_in_its_own_rows(variant, monkeypatch):
+def test_an_invalid_sequence_gives_nan_in_its_own_rows(variant, monkeypatch):
     monkeypatch.setattr(validation, "check_values", lambda problem: None)
     expected = train(variant, on_device(OFFSETS), *tensors())
     results = train(variant, on_device((OFFSETS[0], [*OFFSETS[1][:-1], 2**31 - 1])), *tensors())

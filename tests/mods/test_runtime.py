@@ -204,7 +204,7 @@ def test_cuda_graph_replays_both_passes_on_new_captured_values(variant, case):
             tensor.data.copy_(values(tensor) if name == "ids" else -0.75 * tensor.detach())
         graph.replay()
         check_with(outcome, call, mods)
-        # Nor may the graph's work spoil a plain call.
+        # Nor may the graph's work corrupt a plain call.
         check(forward(variant, call), call)
 
 

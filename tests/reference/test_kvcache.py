@@ -133,20 +133,20 @@ def test_descales_follow_their_sequences_and_heads(either_batching, either_tilin
 
 
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("broken", [[0], [4], [0, 1, 2, 3, 4]], ids=["first", "last", "all"])
+@pytest.mark.parametrize("invalid", [[0], [4], [0, 1, 2, 3, 4]], ids=["first", "last", "all"])
 @pytest.mark.parametrize("fault", ["cache_seqlens", "page_table"])
-def test_a_token_that_is_skipped_disturbs_no_slot(either_batching, fault, broken, packed):
+def test_a_token_that_is_skipped_disturbs_no_slot(either_batching, fault, invalid, packed):
     expected, arguments = _arguments(packed)
     clean = _attend(**arguments)
     pool, arguments = _arguments(packed)
-    pages = arguments["page_table"][broken]
+    pages = arguments["page_table"][invalid]
     expected[pages] = pool[pages]
-    arguments[fault][broken] = -1
+    arguments[fault][invalid] = -1
     results = _attend(**arguments)
     assert torch.equal(_bytes(pool), _bytes(expected))
     for request in range(len(CACHED)):
         actual = _of_request(arguments, results, request)
-        if request in broken:
+        if request in invalid:
             assert all(x.isnan().all() for x in actual)
         else:
             torch.testing.assert_close(actual, _of_request(arguments, clean, request))

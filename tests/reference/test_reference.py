@@ -190,7 +190,7 @@ def test_nan_stays_in_its_sequence(either_batching):
     ],
     ids=["negative", "past the end", "falling"],
 )
-def test_a_broken_sequence_gives_nan_and_touches_nothing_else(either_batching, offsets, rows, keys):
+def test_an_invalid_sequence_gives_nan_and_touches_nothing_else(either_batching, offsets, rows, keys):
     q, k, v, options = _packed_inputs(sinks=True)
     clean = _both_passes(_packed, q, k, v, offsets=([0, 10, 40, 72], [0, 20, 50, 72]), **options)
     actual = _both_passes(_packed, q, k, v, offsets=offsets, **options)

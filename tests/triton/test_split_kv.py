@@ -1,4 +1,4 @@
-"""`split_kv` shares out its parts by length: every place in the grid is one part, and the result is the same."""
+"""`split_kv` shares out its splits by length: every place in the grid is one split, and the result is the same."""
 
 from dataclasses import replace
 
@@ -27,7 +27,7 @@ def _list_slots(table, lengths, requests, shared_slots):
 
 
 def _counts(lengths, shared_slots):
-    """The seats of each request, after checking that they fill the grid and that both kernels agree on them."""
+    """The slots of each request, after checking that they fill the grid and that both kernels agree on them."""
     require("split_kv", *[torch.empty(1, 1, 1, 16, dtype=HALF, device=DEVICE)] * 3)
     table = torch.empty(len(lengths) + shared_slots, 6, dtype=torch.int32, device=DEVICE)
     _list_slots[(len(table),)](table, torch.tensor(lengths, device=DEVICE), len(lengths), shared_slots)

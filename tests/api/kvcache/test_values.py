@@ -1,4 +1,4 @@
-"""A bad length, offset or page id raises where it can be read, and elsewhere spoils only its own request."""
+"""A bad length, offset or page id raises where it can be read, and elsewhere invalidates only its own request."""
 
 from dataclasses import replace
 from unittest import mock
@@ -18,7 +18,7 @@ from tests.support.training import each_of
 # Both have 9 pages, and room for 48 keys a request. The new tokens of request 1 lie in its pages 1 and 2.
 DENSE = Cached(2, (20, 33, 7), causal=True, append=True, capacity=48)
 PACKED = Cached((1, 36, 2), (20, 45, 7), causal=True, append=True, capacity=48)
-# Neither the cache, nor a guard, nor a result that was never written may supply the NaN of a broken request.
+# Neither the cache, nor a guard, nor a result that was never written may supply the NaN of an invalid request.
 FILLER, UNWRITTEN = 7.0, 1234.0
 
 # The argument, an index, what is put there, and the requests that it breaks.

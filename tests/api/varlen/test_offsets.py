@@ -1,4 +1,4 @@
-"""Offsets of any form work. Wrong ones raise where they can be read, and elsewhere spoil only their own sequences."""
+"""Offsets of any form work. Wrong ones raise where they can be read, and elsewhere give their own sequences NaN."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ from tests.support.machine import ON_GPU
 from tests.support.training import MAIN, MAIN_AND_FLEX, PACKING, Packed, Result, train
 
 SMALL = Packed((20, 33, 9, 18), (33, 9, 20, 18), heads=1 + ON_GPU, causal=True)
-# A result that was never written must not pass for the NaN of a broken sequence.
+# A result that was never written must not pass for the NaN of an invalid sequence.
 UNWRITTEN = 1234.0
 
 
@@ -84,12 +84,12 @@ def _train_unchecked(variant, call):
 
 
 def _check_wrong_offsets(variant, case, fault):
-    call, (*_, broken) = _corrupted(case.call(), fault), WRONG_OFFSETS[fault]
+    call, (*_, invalid) = _corrupted(case.call(), fault), WRONG_OFFSETS[fault]
     result = _train_unchecked(variant, call)
     repaired = _with_offsets(call, lambda offsets: offsets.clamp(0, 80).cummax(0).values)
-    check(result, repaired, ignored=broken)
+    check(result, repaired, ignored=invalid)
     for index, rows, keys in spans(repaired):
-        if index in broken:
+        if index in invalid:
             for name, tensor in zip(Result._fields[:5], cut(result, rows, keys), strict=False):
                 assert tensor.isnan().all(), f"{name} of sequence {index}"
 

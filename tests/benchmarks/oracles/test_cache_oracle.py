@@ -57,7 +57,7 @@ CORRUPTED = [
     ("k_cache", (0, 1), -0.0, "^request 2, .*k_cache does not hold k_new"),
 ]
 # The same, with the rows that must then be NaN.
-BROKEN = [
+INVALID = [
     ("cache_seqlens", 0, -1, [0]),
     ("cache_seqlens", 2, 3, [1, 2]),
     ("page_table", (0, 0), 4, [0]),
@@ -76,7 +76,7 @@ def test_rejects_a_corrupted_result(name, index, value, message):
         cache_oracle.check(out, lse, **call)
 
 
-@pytest.mark.parametrize(("name", "index", "value", "rows"), BROKEN)
+@pytest.mark.parametrize(("name", "index", "value", "rows"), INVALID)
 def test_broken_request_must_be_nan(name, index, value, rows):
     out, lse, call = _served()
     call[name][index] = value
