@@ -12,7 +12,7 @@ from tracking.analysis.steps import Step
 from tracking.analysis.variants import PEERS, is_ours
 from tracking.results.result_file import Reading
 
-Verdict = Literal["real", "gradual", "noise", "reference"]
+Verdict = Literal["real", "gradual", "noise", "reference", "host"]
 
 # With fewer gaps between runs than these, true steps could pass for scatter: in one curve, and in all together.
 # A kernel for the GPU may well be tuned in five commits in a row.
@@ -69,6 +69,8 @@ class Judge:
             noise = max(floor * (2 if verdict == "gradual" else 1), last.noise)
             if verdict != "noise" and self._reference_moved(key, curve, first, last, floor):
                 verdict = "reference"
+            if verdict != "noise" and self._host_moved(key, curve, first, last):
+                verdict = "host"
             later = (step for step in found if step.at > last.at)
             undoing = (step.at for step in later if math.copysign(1, size) * (step.after - first.before) < floor)
             undone = None if verdict == "noise" else next(undoing, None)
@@ -104,8 +106,7 @@ class Judge:
         if curve.figure.kind != "ratio":
             return False
         size = last.after - first.before
-        before = curve.runs[max(first.start, first.at - _NEARBY) : first.at]
-        after = curve.runs[last.at : min(last.end, last.at + _NEARBY)]
+        before, after = _around(curve, first, last)
         # No commit changes a peer. So if its ratio took the same step, the reference moved; and if not, we did.
         peers = (self._by_point.get(key._replace(variant=peer)) for peer in PEERS if self._is_control(key, peer))
         shifts = [_shift(peer.values(curve.figure.name), before, after) for peer in peers if peer]
@@ -117,6 +118,13 @@ class Judge:
             return False
         logs = [math.log(seconds[run]) for run in (*before, *after)]
         return max(logs) - min(logs) < abs(size) / 3 and abs(self._host_drift(before[-1], after[0])) < abs(size) / 3
+
+    def _host_moved(self, key: Key, curve: _Curve, first: Step, last: Step) -> bool:
+        """The cost of a call on the host depends on the processor and its load, even as a ratio to SDPA's."""
+        if curve.figure.kind != "ratio" or f"track_{_time_figure(self._suites[key.suite])}" != rules.HOST_TIME:
+            return False
+        time = _shift(self._seconds[key], *_around(curve, first, last))
+        return time is not None and rules.is_host_drift(math.exp(time), math.exp(last.after - first.before))
 
     def _host_drift(self, since: int, run: int) -> float:
         """How the typical point's time moved between two runs that share a point."""
@@ -162,6 +170,12 @@ def _classify(found: list[Step], floor: float) -> Iterator[tuple[Step, Step, Ver
             yield small[starts[-1]], step, "gradual"
             small = []
     yield from ((each, each, "noise") for each in small)
+
+
+def _around(curve: _Curve, first: Step, last: Step) -> tuple[list[int], list[int]]:
+    """The nearest runs at the old level, and at the new."""
+    before = curve.runs[max(first.start, first.at - _NEARBY) : first.at]
+    return before, curve.runs[last.at : min(last.end, last.at + _NEARBY)]
 
 
 def _shift(values: dict[int, float], before: list[int], after: list[int]) -> float | None:

@@ -90,6 +90,14 @@ def test_a_faster_host_is_no_gain_and_hides_no_slowdown(tmp_path):
     assert {change.key for change in counting(synthetic.load())} == {HOPPER, ALONE}
 
 
+@pytest.mark.parametrize(("sdpa", "verdict"), [(1.64, "host"), (1.05, "real")])
+def test_host_time_that_moved_with_sdpas_own_does_not_count(tmp_path, sdpa, verdict):
+    point = ("host.TrainingGpu", "small-causal-256", "default")
+    synthetic = measured(tmp_path, 6, suites=[point[0]], steps=[Step(3, *point, 1.35)])
+    edit(synthetic.paths[3:], f"{point[0]}.track_host_seconds", lambda case, variant, seconds: seconds * sdpa)
+    assert [change.shift.verdict for change in ranked(synthetic.load()) if change.key == point] == [verdict]
+
+
 def test_without_a_ratio_the_time_is_judged(tmp_path):
     synthetic = measured(tmp_path, 4, steps=[Step(2, *HOPPER, 1.2), Step(2, *ALONE, 1.04)])
     edit(synthetic.paths, "forward.Gpu.track_ratio", lambda *_: math.nan)

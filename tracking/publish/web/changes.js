@@ -129,6 +129,7 @@ function againstNoise({ kind, verdict, before, after, noise, figure }) {
   if (kind === "status") return nothing("A failure is no measurement");
   if (kind !== "time") return el("span.faint", "None in this figure");
   if (verdict === "reference") return ["The reference moved", el("small", "and the variant did not")];
+  if (verdict === "host") return ["The host changed", el("small", "SDPA's own time moved more")];
   const multiple = Math.abs(Math.log(after / before)) / Math.log1p(noise);
   const remarks = [
     `noise ±${percent(noise)}`,
