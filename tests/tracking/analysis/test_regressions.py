@@ -93,7 +93,7 @@ def test_a_faster_host_is_no_gain_and_hides_no_slowdown(tmp_path):
 @pytest.mark.parametrize(("sdpa", "verdict"), [(1.64, "host"), (1.05, "real")])
 def test_host_time_that_moved_with_sdpas_own_does_not_count(tmp_path, sdpa, verdict):
     point = ("host.TrainingGpu", "small-causal-256", "default")
-    synthetic = measured(tmp_path, 6, suites=[point[0]], steps=[Step(3, *point, 1.35)])
+    synthetic = measured(tmp_path, 6, set_name="widest", suites=[point[0]], steps=[Step(3, *point, 1.35)])
     edit(synthetic.paths[3:], f"{point[0]}.track_host_seconds", lambda case, variant, seconds: seconds * sdpa)
     assert [change.shift.verdict for change in ranked(synthetic.load()) if change.key == point] == [verdict]
 
