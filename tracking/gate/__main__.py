@@ -3,57 +3,73 @@
 import argparse
 import dataclasses
 import math
+import os
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
-from typing import NamedTuple
 
 from rich.console import Console
 from rich.progress import Progress
 
 from benchmarks.harness import sets
-from tracking import SetupError, git
+from tracking import SetupError
 from tracking.analysis.rules import GATE_COMPILED, GATE_PERCENT
 from tracking.analysis.variants import is_ours
-from tracking.files import ROOT
 from tracking.gate import table, trial, verdicts
 from tracking.gate.verdicts import Finding
 from tracking.runner import checkout
-from tracking.runner.interpreter import Interpreter, interpreter
+from tracking.runner.interpreter import DoesNotLoad, interpreter
 from tracking.runner.points import Missing, Point, benchmarks_of, chosen_set, regex, select, unmatched
+from tracking.sides import GRAMMAR, side_named
 
 # Most points need no repeat, so the first trial is the short one.
 _FIRST_ROUNDS, _LATER_ROUNDS = 16, 32
-
-
-class _Revision(NamedTuple):
-    commit: str | None  # None is the working tree
-    label: str
+# What `git bisect run` reads as "try another commit", and as "stop".
+UNTESTABLE, ABORT = 125, 128
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        return _main(argv)
+    except SystemExit as stop:
+        # A mistake would otherwise pass for a bad commit, at every step.
+        if stop.code == 2 and "--bisect" in argv:
+            sys.exit(ABORT)
+        raise
+
+
+def _main(argv: Sequence[str]) -> int:
     parser = _parser()
     options = parser.parse_args(argv)
+    if options.bisect:
+        # In a linked worktree, `git bisect run` sets it to the repository that it searches.
+        os.environ.pop("GIT_DIR", None)
     try:
-        base, head = _revision(options.base), _revision(options.head)
+        base, head = side_named(options.base), side_named(options.head)
         python = interpreter()
         points = gated_points(options.set or chosen_set(), python.device, options.bench)
-        roots = _package_root(base, "base"), _package_root(head, "head")
+        checkout.lock_device()
+        subjects = [trial.Subject(base.python, base.package_root("base"))]
+        try:
+            subjects.append(trial.Subject(head.python, head.package_root("head")))
+        except DoesNotLoad as error:
+            parser.exit(UNTESTABLE, f"{parser.prog}: {error}\n")
         threshold = (options.threshold or GATE_PERCENT[python.device]) / 100
-        findings = _gate(points, python, roots, threshold)
+        findings = _gate(points, subjects, threshold)
     except (SetupError, OSError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     except KeyboardInterrupt:
         parser.exit(130, f"{parser.prog}: interrupted\n")
-    print(table.report(findings, base=base.label, head=head.label, machine=python.machine_name, threshold=threshold))
-    if any(finding.verdict.is_regression for finding in findings):
-        return 1
+    labels = {"base": base.label(beside=head), "head": head.label(beside=base)}
+    print(table.report(findings, **labels, machine=python.machine_name, threshold=threshold))
+    if failing := {finding.verdict for finding in findings if finding.verdict.is_regression}:
+        return UNTESTABLE if options.bisect and verdicts.Verdict.WORSE not in failing else 1
     judged = [finding.figure[0] for finding in findings if finding.verdict.is_judged]
     if (unjudged := unmatched(options.bench, judged)) or not judged:
-        parser.exit(2, f"{parser.prog}: no point of {' or '.join(unjudged) or 'the set'} runs on both commits\n")
+        parser.exit(2, f"{parser.prog}: no point of {' or '.join(unjudged) or 'the set'} runs on both sides\n")
     return 0
 
 
@@ -71,7 +87,7 @@ def gated_points(set_name: str, device: str, patterns: Sequence[re.Pattern[str]]
     return points
 
 
-def _gate(points: Sequence[Point], python: Interpreter, roots: tuple[Path, Path], threshold: float) -> list[Finding]:
+def _gate(points: Sequence[Point], subjects: Sequence[trial.Subject], threshold: float) -> list[Finding]:
     trials: dict[trial.Figure, list[trial.Outcome]] = defaultdict(list)
     findings: dict[trial.Figure, Finding] = {}
     console, number = Console(stderr=True), 0
@@ -81,7 +97,7 @@ def _gate(points: Sequence[Point], python: Interpreter, roots: tuple[Path, Path]
         with Progress(console=console, transient=True) as progress:
             task = progress.add_task("Checking, then timing", total=3 * len(points))
             rounds = _FIRST_ROUNDS if number == 1 else _LATER_ROUNDS
-            outcomes = trial.run(points, python, roots, rounds, partial(progress.advance, task))
+            outcomes = trial.run(points, subjects, rounds, partial(progress.advance, task))
         for figure, outcome in outcomes.items():
             trials[figure].append(outcome)
             findings[figure] = verdicts.judge(figure, trials[figure], threshold)
@@ -91,26 +107,18 @@ def _gate(points: Sequence[Point], python: Interpreter, roots: tuple[Path, Path]
     return list(findings.values())
 
 
-def _revision(name: str | None) -> _Revision:
-    if name is None:
-        return _Revision(None, "the working tree")
-    found = git.commit_named(name)
-    return _Revision(found, f"{found[:8]} {git.text('log', '-1', '--no-show-signature', '--format=%s', found)}")
-
-
-def _package_root(revision: _Revision, side: str) -> Path:
-    if revision.commit is None:
-        return ROOT
-    directory = checkout.directory()
-    return checkout.export(revision.commit, directory.with_name(f"{directory.name}-{side}"))
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="nox -s gate --", description="Time two commits in alternation, and fail if the second is slower."
+        prog="nox -s gate --",
+        description="Time two commits or environments in alternation, and fail if the second is slower.",
+        epilog=GRAMMAR,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("base", nargs="?", default="HEAD", metavar="BASE", help="a commit (default: HEAD)")
-    parser.add_argument("head", nargs="?", metavar="HEAD", help="a commit (default: the working tree)")
+    parser.add_argument("base", nargs="?", default="HEAD", metavar="BASE", help="a side (default: HEAD)")
+    parser.add_argument("head", nargs="?", default=".", metavar="HEAD", help="a side (default: the working tree)")
+    parser.add_argument(
+        "--bisect", action="store_true", help=f"exit with {UNTESTABLE} if a point fails, and {ABORT} for a mistake"
+    )
     parser.add_argument(
         "-b", "--bench", action="append", default=[], type=regex, metavar="REGEX", help="as for `asv run`"
     )

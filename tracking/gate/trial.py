@@ -1,4 +1,4 @@
-"""One trial: two commits, each in processes of its own, time the same points in alternation."""
+"""One trial: two sides, each in processes of its own, time the same points in alternation."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,6 +17,11 @@ class Outcome(NamedTuple):
     head: Side
 
 
+class Subject(NamedTuple):
+    python: Interpreter
+    package_root: Path
+
+
 # A point, and one of its benchmarks.
 Figure = tuple[Point, str]
 
@@ -27,14 +32,14 @@ def is_timed(point: Point) -> bool:
 
 def run(
     points: Sequence[Point],
-    python: Interpreter,
-    package_roots: tuple[Path, Path],
+    subjects: Sequence[Subject],
     rounds: int,
     advance: Callable[[], None],
 ) -> dict[Figure, Outcome]:
     """`advance` is called three times a point: when each side is checked, and when both are timed."""
+    python = subjects[0].python  # Both have one card.
     limit = max(1, worker_limit(python) // 2)
-    pools = [Pool(points, python, root, limit) for root in package_roots]
+    pools = [Pool(points, subject.python, subject.package_root, limit) for subject in subjects]
     outcomes = {}
     with stopping(pools):
         checks = {}

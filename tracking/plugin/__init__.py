@@ -12,12 +12,13 @@ from asv.commands.compare import Compare
 from asv.commands.continuous import Continuous
 from asv.commands.find import Find
 from asv.commands.publish import Publish
+from asv.commands.show import Show
 from asv.environment import ExistingEnvironment
 from asv.machine import Machine
 from asv.results import Results
 
 from tracking import SetupError
-from tracking.plugin import compare, environment, find, publish, results, run
+from tracking.plugin import compare, environment, find, publish, results, run, show
 from tracking.text import terminal_text
 
 ASV_VERSION = "0.6.6"
@@ -37,6 +38,7 @@ def setup() -> None:
     Compare.run = compare.compare
     Continuous.run = compare.continuous
     Find.run = find.find
+    Show._print_results = show.print_results
     Profile.run = run.refuse_profile
     for command in Command.__subclasses__():
         command.run_from_conf_args = as_user_errors()(command.run_from_conf_args)

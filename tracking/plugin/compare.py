@@ -1,5 +1,6 @@
 """`asv compare` and `asv continuous`. asv's own would list every point of every set, and judge by absolute times."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -18,14 +19,14 @@ from benchmarks.harness.sets import Point
 from tracking import git, options
 from tracking.analysis import rules
 from tracking.analysis.variants import PEERS, is_ours
-from tracking.plugin import run
+from tracking.plugin import pairs, run
 from tracking.results import result_file
 from tracking.results.result_file import Reading, ResultFile
 from tracking.text import table, terminal_text
 
 # asv's marks.
 WORSE, BETTER, BROKE, FIXED, SAME = "+", "-", "!", "*", " "
-_Series = tuple[str, str]  # machine, environment
+_REFERENCE = ("machine", "torch")
 _TITLES = {
     "Benchmarks that have improved:": (BETTER, FIXED),
     "Benchmarks that have stayed the same:": (SAME,),
@@ -71,6 +72,7 @@ def changes(
     """The readings that can be compared, and a count of the others for each reason."""
     found: dict[tuple[str, Point], Change] = {}
     others: Counter[str] = Counter()
+    kind = "side" if before.header.get("commit_hash") == after.header.get("commit_hash") else "commit"
     for name in sorted(before.rows.keys() | after.rows.keys() if only is None else only):
         rows = before.rows.get(name), after.rows.get(name)
         old, new = (row.readings if row else {} for row in rows)
@@ -82,7 +84,10 @@ def changes(
             elif mark := _mark(old.get(point), new.get(point), rule):
                 found[name, point] = Change(name, point, old.get(point), new.get(point), mark)
             else:
-                others[f"that only the {'first' if point in old else 'second'} commit has"] += 1
+                others[f"that only the {'first' if point in old else 'second'} {kind} has"] += 1
+    # Another card or torch has another reference, and then a time is news whatever its ratio does.
+    if any(before.header.get("params", {}).get(key) != after.header.get("params", {}).get(key) for key in _REFERENCE):
+        return list(found.values()), others
     return [_without_drift(change, found) for change in found.values()], others
 
 
@@ -117,26 +122,34 @@ def _has_spread(reading: Reading) -> bool:
 def compare(
     conf: Any, hash_1: str, hash_2: str, machine: str | None = None, env_spec: Sequence[str] = (), **style: Any
 ) -> int:
-    """Prints a table for each machine and environment that has both commits. Exits with 1 if it had to skip one."""
-    rule, results, skipped = _rule(style), Path(conf.results_dir), list[Path]()
-    machines = sorted(path.name for path in results.glob("*") if path.is_dir())
+    """Prints a table for each pair of files that the two sides name. Exits with 1 if it had to skip a file."""
+    rule, stored, skipped = _rule(style), pairs.stored(Path(conf.results_dir)), list[Path]()
+    machines = sorted({file.machine for file in stored})
     if machine is not None and machine not in machines:
         raise options.unknown("measured machine", machine, machines)
-    first, second = (_result_files(results, machine, name, skipped) for name in (hash_1, hash_2))
-    shared = sorted(first.keys() & second.keys())
-    if env_spec:
-        names = {*env_spec}
-        if not names <= {environment for _, environment in first | second}:
+    stored = [file for file in stored if machine in (None, file.machine)]
+    sides = [pairs.choose(name, stored) for name in (hash_1, hash_2)]
+    if names := {*env_spec}:
+        if not names <= {file.environment for file in stored}:
             names |= {environment.name for environment in get_environments(conf, env_spec, verbose=False)}
-        shared = [key for key in shared if key[1] in names]
-    if not shared:
-        places = (", ".join(map("/".join, side)) for side in (first, second))
-        message = "No chosen machine and environment has measured both commits. The first has {}; the second has {}."
-        raise util.UserError(terminal_text(message.format(*places)))
+        sides = [side._replace(files=[file for file in side.files if file.environment in names]) for side in sides]
+
+    @functools.cache
+    def read(path: Path) -> ResultFile | None:
+        try:
+            return result_file.read(path)
+        except result_file.Damaged as error:
+            log.warning(terminal_text(f"{error}. It was skipped."))
+            skipped.append(path)
+            return None
+
+    # Without a commit, only the files that are compared are worth reading.
+    sides = [pairs.of_its_commit(side, read) for side in sides]
+    both = [(read(first.path), read(second.path)) for first, second in pairs.paired(*sides)]
     units = {name: benchmark["unit"] for name, benchmark in Benchmarks.load(conf).items()}
-    tables = [_print_comparison(first[key], second[key], None, rule, units, style) for key in shared]
+    tables = [_print_comparison(old, new, None, rule, units, style) for old, new in both if old and new]
     if not any(tables):
-        raise util.UserError("Nothing could be compared: the two commits share no reading.")
+        raise util.UserError("Nothing could be compared: the two sides share no reading.")
     return int(bool(skipped))
 
 
@@ -184,26 +197,6 @@ def _rule(style: Mapping[str, Any]) -> Rule:
     return Rule(style["factor"], style["use_stats"])
 
 
-def _result_files(results: Path, machine: str | None, name: str, skipped: list[Path]) -> dict[_Series, ResultFile]:
-    """`name` may be the start of a hash that this clone lacks."""
-    commit, found = git.commit_or_prefix(name), {}
-    for path in sorted(results.glob("*/*-*.json")):
-        if machine in (None, path.parent.name) and path.name.startswith(commit[:8]):
-            try:
-                result = result_file.read(path)
-            except result_file.Damaged as error:
-                log.warning(terminal_text(f"{error}. It was skipped."))
-                skipped.append(path)
-                continue
-            if result.commit.startswith(commit):
-                found[path.parent.name, result.environment] = result
-    if not found:
-        raise util.UserError(terminal_text(f"Did not find results for commit {commit}"))
-    if len({result.commit for result in found.values()}) > 1:
-        raise util.UserError(f"{commit} starts the hashes of several measured commits")
-    return found
-
-
 def _print_comparison(
     before: ResultFile,
     after: ResultFile,
@@ -218,7 +211,8 @@ def _print_comparison(
     elif style["sort"] == "name":
         found.sort(key=lambda change: change.name)
     log.flush()
-    print("\n" + terminal_text(f"On {after.path.parent.name}, {after.environment}:"))
+    places = dict.fromkeys(f"{side.path.parent.name}, {side.environment}" for side in (before, after))
+    print("\n" + terminal_text(f"On {' (before), and '.join(places)}{' (after)' * (len(places) > 1)}:"))
     header = [
         "Change",
         f"Before [{before.commit[:8]}]",

@@ -11,35 +11,45 @@ from asv.machine import Machine
 
 from tracking import files
 from tracking.runner import checkout
-from tracking.runner.interpreter import interpreter
+from tracking.runner.environments import Recipe, interpreter_for
+from tracking.runner.interpreter import Interpreter, interpreter
 
 
 class Checkout(Environment):
-    """The measuring interpreter, with one commit's package first on its path."""
+    """An entry of the matrix, with one commit's package first on its path."""
 
     tool_name = "checkout"
 
     def __init__(self, conf: Any, python: str, requirements: dict[str, str], tagged_env_vars: dict[Any, str]) -> None:
-        found = interpreter().setup
-        version = found["python"].rpartition(".")[0]
+        recipe = Recipe.of(
+            {name.removeprefix("pip+"): value for name, value in requirements.items()},
+            {name: value for (_, name), value in tagged_env_vars.items()},
+        )
+        version = interpreter().setup["python"].rpartition(".")[0]
         if python != version:
             raise util.UserError(f"Python {python} was asked for, and asv runs on {version}: run asv from {python}.")
-        # As requirements these name the result file and the curve, so an upgrade never passes for a commit's work.
-        self._requirements = {name: found[name] for name in ("torch", "triton") if name in found}
-        super().__init__(conf, version, self._requirements, tagged_env_vars)
+        self.interpreter = interpreter_for(recipe)
+        # What really runs names the result file and the curve, so an upgrade never passes for a commit's work.
+        self._requirements, kept = self.interpreter.versions, dict(recipe.variables)
+        labels = {(tag, name): kept[name] for tag, name in tagged_env_vars if name in kept}
+        super().__init__(conf, version, self._requirements, labels)
 
     @property
     def installed_commit_hash(self) -> None:
         return None  # Exporting again is cheaper than being sure.
 
     def create(self) -> None:
-        """`interpreter()` has made whatever was needed."""
+        """`interpreter_for` has made whatever was needed."""
 
     def install_project(self, conf: Any, repo: Any, commit_hash: str) -> None:
         checkout.export(commit_hash)
 
     def run(self, args: list[str], **kwargs: Any) -> Any:
         return run_python(self, args, **kwargs)
+
+
+def interpreter_of(env: Environment) -> Interpreter:
+    return env.interpreter if isinstance(env, Checkout) else interpreter()
 
 
 def package_root(env: Environment) -> Path:
@@ -52,8 +62,9 @@ def package_root(env: Environment) -> Path:
 
 def run_python(env: Environment, args: list[str], /, **kwargs: Any) -> Any:
     """How asv starts its own scripts, such as the one that discovers the suites."""
-    kwargs["env"] = interpreter().environment(package_root(env))
-    return util.check_output([interpreter().python, *args], **kwargs)
+    python = interpreter_of(env)
+    kwargs["env"] = python.environment(package_root(env))
+    return util.check_output([python.python, *args], **kwargs)
 
 
 def load_machine(machine_name: str | None = None, **_: Any) -> Machine:

@@ -53,7 +53,8 @@ def find(conf: Any, range_spec: str, bench: str, invert: bool = False, skip_save
     def read(commit: str, wanted: Sequence[Key]) -> dict[Key, Reading]:
         log.info(terminal_text(f"For {conf.project} commit {repo.get_decorated_hash(commit, 8)}:"))
         params = {**vars(machine), "python": env.python, **env.requirements}
-        results = StoredResults(params, env.requirements, commit, repo.get_date(commit), env.python, env.name, {})
+        date = repo.get_date(commit)
+        results = StoredResults(params, env.requirements, commit, date, env.python, env.name, env.env_vars)
         if not skip_save:
             results.load_data(conf.results_dir)
         # A point's other selected readings come from the same measurement.

@@ -17,7 +17,7 @@ from asv.environment import Environment
 
 from benchmarks.harness import sets
 from tracking import SetupError, files, git
-from tracking.plugin.environment import package_root
+from tracking.plugin.environment import interpreter_of, package_root
 from tracking.plugin.results import StoredResults
 from tracking.results import result_file
 from tracking.runner import checkout, pool, shards
@@ -121,7 +121,7 @@ def measure(
     benchmarks: Any, env: Environment, results: StoredResults, todo: Selection, timeout: float | None = None
 ) -> set[str]:
     """Records each point as it comes. Returns the benchmarks that had a failure."""
-    python, root = interpreter(), package_root(env)
+    python, root = interpreter_of(env), package_root(env)
     checkout.lock_device()
     for name in filter(todo.get, todo):
         results.add_points(benchmarks[name], todo[name])

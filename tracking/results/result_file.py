@@ -159,8 +159,9 @@ class ResultFile:
 
     @property
     def params(self) -> dict[str, str]:
-        """What tells one of asv's curves from another: the machine, and the versions of Python, torch and Triton."""
-        return {key: "" if value is None else value for key, value in self.header["params"].items()}
+        """What tells one of asv's curves from another: the machine, the versions and the matrix's variables."""
+        variables = {f"env-{name}": value for name, value in self.header.get("env_vars", {}).items()}
+        return {key: "" if value is None else value for key, value in (self.header["params"] | variables).items()}
 
     @property
     def readings(self) -> dict[str, dict[Point, Reading]]:

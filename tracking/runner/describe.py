@@ -3,20 +3,28 @@
 import importlib.metadata
 import importlib.util
 import json
+import os
 import platform
 import subprocess
+import sys
+from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 
+from tracking.files import ROOT, digest
 
-def describe() -> dict[str, Any]:
-    setup: dict[str, Any] = {"python": platform.python_version(), "torch": str(torch.__version__), "cpu": _cpu()}
+
+def describe(packages: Sequence[str] = ()) -> dict[str, Any]:
+    setup: dict[str, Any] = {"python": platform.python_version(), "torch": version(torch), "cpu": _cpu()}
     if importlib.util.find_spec("triton"):
         import triton
 
-        setup["triton"] = triton.__version__
+        setup["triton"] = version(triton)
+    if packages:
+        setup["packages"] = {name: importlib.metadata.version(name) for name in packages}
     if torch.cuda.is_available():
         card = torch.cuda.get_device_properties(0)
         setup |= {
@@ -29,6 +37,36 @@ def describe() -> dict[str, Any]:
             "fa4": next((found.version for found in importlib.metadata.distributions(name="flash-attn-4")), None),
         }
     return setup
+
+
+def version(library: ModuleType) -> str:
+    """Tells a source build from the release, which Triton's `__version__` does not."""
+    stated, folder = str(library.__version__), Path(str(library.__file__)).parent
+    is_tracked = not folder.parent.name.endswith("-packages") and _git(folder, "ls-files", "__init__.py")
+    if is_tracked and Path(_git(folder, "rev-parse", "--show-toplevel")) != ROOT:
+        # It runs from a checkout, which may have moved since pip saw it.
+        edits = _git(folder, "diff", "--no-ext-diff", "HEAD")
+        commit = _git(folder, "rev-parse", "HEAD")[:8]
+        return f"{stated.partition('+')[0]}+git{commit}" + f".{digest(edits)[:6]}" * bool(edits)
+    if "+" in stated:
+        return stated
+    # Nightly builds of torch bring a Triton under another name.
+    for name in (library.__name__, f"pytorch-{library.__name__}"):
+        for found in importlib.metadata.distributions(name=name, path=[str(folder.parent)]):
+            if "+" in found.version and found.version.startswith(stated):
+                return found.version
+            # A release branch builds under the release's own number.
+            if json.loads(found.read_text("direct_url.json") or "{}").keys() & {"dir_info", "vcs_info"}:
+                return f"{stated}+src{digest(found.read_text('RECORD') or '')[:8]}"
+    return stated
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    """Empty outside a repository."""
+    # Under a hook or `git bisect run`, these name another repository.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    done = subprocess.run(["git", *arguments], cwd=folder, env=variables, capture_output=True)
+    return "" if done.returncode else done.stdout.decode(errors="replace").strip()
 
 
 def _cpu() -> str:
@@ -57,4 +95,4 @@ def _driver() -> str | None:
 
 
 if __name__ == "__main__":
-    print(json.dumps(describe()))
+    print(json.dumps(describe(sys.argv[1:])))

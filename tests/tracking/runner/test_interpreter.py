@@ -38,14 +38,12 @@ def test_workers_are_limited_by_the_card_and_by_the_user(monkeypatch):
 def test_the_virtualenv_is_filled_once_and_again_when_the_requirements_change(tmp_path, monkeypatch, capfd):
     pytest.importorskip("virtualenv")
     monkeypatch.setenv("PIP_NO_INDEX", "1")
-    home, requirements = tmp_path / "venv", tmp_path / "requirements.txt"
-    requirements.write_text("pip\n")
-    assert ensure_virtualenv(home, requirements).exists()
-    assert "Installing" in capfd.readouterr().out
+    home = tmp_path / "venv"
+    assert ensure_virtualenv(home, [["pip"]], "first").exists()
+    assert "Installing" in capfd.readouterr().err
 
-    ensure_virtualenv(home, requirements)
-    assert not capfd.readouterr().out
+    ensure_virtualenv(home, [["pip"]], "first")
+    assert not capfd.readouterr().err
 
-    requirements.write_text("pip<0\n")
     with pytest.raises(SetupError, match="Could not fill"):
-        ensure_virtualenv(home, requirements)
+        ensure_virtualenv(home, [["pip<0"]], "second")
