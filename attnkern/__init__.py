@@ -1,7 +1,7 @@
 """Attention kernels in Triton, Gluon and FlexAttention behind one function."""
 
 from attnkern.api.attention import attention, explain, variants, varlen_attention
-from attnkern.api.kvcache import kvcache_attention
+from attnkern.api.kvcache import kvcache_attention, write_cache
 from attnkern.api.merge import merge_attention
 from attnkern.backend import Unsupported
 
@@ -13,4 +13,5 @@ __all__ = [
     "merge_attention",
     "variants",
     "varlen_attention",
+    "write_cache",
 ]

@@ -20,6 +20,7 @@ OpOverload = torch._ops.OpOverload
 check = torch._check
 is_profiled = _C._autograd._profiler_enabled
 is_under_transform = _C._are_functorch_transforms_active
+shares_storage: Callable[[Tensor, Tensor], bool] = _C._is_alias_of  # type: ignore[attr-defined]
 is_mapped = _C._functorch.is_functorch_wrapped_tensor
 is_forward_grad_enabled = _C._is_fwd_grad_enabled
 below_autograd = _C._AutoDispatchBelowAutograd

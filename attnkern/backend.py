@@ -72,6 +72,10 @@ class Backend:
         """Writes to the cache. The problem may be empty."""
         raise NotImplementedError
 
+    def can_write(self, problem: Problem) -> bool:
+        """Whether `forward` takes the layout of `problem.out`. If not, it gets none, and its output is copied there."""
+        return False
+
     def score_unit(self, problem: Problem) -> float:
         """What the row maxima in its statistics are multiplied by, to give logits."""
         return 1.0

@@ -52,6 +52,7 @@ class Problem(NamedTuple):
     qv: Tensor | None = None  # [batch, seq_q, heads, dim_v], only with a cache. `qv · v` is added to `q · k`
     return_stats: bool = False  # those of `semantics/stats.py`, for a backward pass or a merge
     mods: TracedMods | None = None  # bias, mask_mod, score_mod and block_mask; None if there is none of them
+    out: Tensor | None = None  # the caller's, [batch, seq_q, heads, dim_v]. A backend gets only one that it `can_write`
 
     @property
     def batch(self) -> int:
@@ -159,6 +160,8 @@ class Problem(NamedTuple):
         return default_out_dtype(self.q) if self.out_dtype is None else self.out_dtype
 
     def new_out(self) -> Tensor:
+        if self.out is not None:
+            return self.out
         return self.q.new_empty((self.batch, self.seq_q, self.heads, self.dim_v), dtype=self.result_dtype)
 
     def new_lse(self) -> Tensor:
@@ -184,12 +187,27 @@ class NewTokens(NamedTuple):
     v: Tensor  # [batch, seq_new, kv_heads, dim_v]
 
 
+class CacheWrite(NamedTuple):
+    """The checked arguments of `write_cache`. Rows that are wider than their cache are divided by their descale."""
+
+    k_cache: Tensor  # [pages, page_size, kv_heads, dim]
+    v_cache: Tensor
+    k: Tensor  # [tokens, kv_heads, dim]
+    v: Tensor
+    slots: Tensor  # [tokens], int32 or int64, any stride. Their values may be anything
+    k_descale: Tensor | None  # float32 [tokens, kv_heads], any strides
+    v_descale: Tensor | None
+    k_descale_number: float | None  # in place of that tensor, which would take a launch to fill
+    v_descale_number: float | None
+
+
 class Call(NamedTuple):
     """The checked arguments of a public function. The mods are not in the Problem until they are traced."""
 
     problem: Problem
     mods: UserMods | None = None
     new: NewTokens | None = None
+    out: Tensor | None = None  # as the caller gave it
 
 
 class Result(NamedTuple):

@@ -47,6 +47,7 @@ def attention(
     k_descale: Descale | None = None,
     v_descale: Descale | None = None,
     out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     variant: str | None = None,
@@ -75,6 +76,7 @@ def attention(
         q_descale, k_descale, v_descale: What an fp8 tensor is multiplied by: a number, or float32 with one element or
             `[batch, kv_heads]`. `k` and `v` may be fp8 beside a wider `q`.
         out_dtype: float32, float16, bfloat16 or fp8, which saturates. By default that of `q`, or bfloat16 for fp8.
+        out: The tensor to write and return, with any strides. Its dtype is the `out_dtype`. Not with gradients.
         deterministic: Gradients are bit-equal from run to run. `torch.use_deterministic_algorithms` also sets it.
         return_lse: Also return each row's natural log-sum-exp, float32 `[batch, heads, seq_q]`.
         variant: One of `variants()`, or None for the fastest that fits.
@@ -105,6 +107,7 @@ def attention(
         k_descale=k_descale,
         v_descale=v_descale,
         out_dtype=out_dtype,
+        out=out,
         deterministic=deterministic,
         return_lse=return_lse,
     )
@@ -175,6 +178,7 @@ def varlen_attention(
     k_descale: Descale | None = None,
     v_descale: Descale | None = None,
     out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     variant: str | None = None,
@@ -227,6 +231,7 @@ def varlen_attention(
         k_descale=k_descale,
         v_descale=v_descale,
         out_dtype=out_dtype,
+        out=out,
         deterministic=deterministic,
         return_lse=return_lse,
     )
@@ -245,7 +250,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, tuple[
     """
     if (name := options.pop("variant", None)) is not None:
         backends.named(name)
-    problem, mods, _ = validate_either(q, k, v, **options)
+    problem, mods, _, _ = validate_either(q, k, v, **options)
     if mods is not None and torch.compiler.is_dynamo_compiling():
         # The answer depends on the traced mods, which Dynamo never sees.
         _torch.graph_break("explain takes a bias or a mod only outside a graph: ask before compiling")

@@ -1,4 +1,4 @@
-"""The public function for serving."""
+"""The public functions for serving."""
 
 from typing import Literal, Unpack, overload
 
@@ -8,7 +8,9 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from attnkern import dispatch
 from attnkern.api.validation import validate_cached
+from attnkern.api.validation.cache import checked_write
 from attnkern.api.validation.options import Descale, Options, Window
+from attnkern.dispatch import cache_writes
 from attnkern.mods.ir.traced import MaskMod, ScoreMod
 
 
@@ -83,6 +85,7 @@ def kvcache_attention(
     k_descale: Descale | None = None,
     v_descale: Descale | None = None,
     out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     variant: str | None = None,
@@ -149,7 +152,37 @@ def kvcache_attention(
         k_descale=k_descale,
         v_descale=v_descale,
         out_dtype=out_dtype,
+        out=out,
         deterministic=deterministic,
         return_lse=return_lse,
     )
     return dispatch.run(call, variant)
+
+
+@dispatch.replayed
+def write_cache(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+    *,
+    k_descale: Descale | None = None,
+    v_descale: Descale | None = None,
+) -> None:
+    """Writes each token's key and value to its slot of a cache, in one launch and without waiting for the GPU.
+
+    Args:
+        k_cache: `[pages, page_size, kv_heads, dim]`, with any strides.
+        v_cache: The same, with `dim_v`.
+        k: `[tokens, kv_heads, dim]`, in the dtype of the cache. For an fp8 cache it may be wider.
+        v: The same for `v_cache`.
+        slots: `[tokens]`, int32 or int64, each `page * page_size + offset`. One outside the pool, such as -1, is
+            skipped.
+        k_descale, v_descale: What a wider token is divided by for an fp8 cache: a number, or float32 with one element,
+            `[kv_heads]` or `[tokens, kv_heads]`.
+
+    Raises:
+        TypeError, ValueError: An argument is malformed.
+    """
+    cache_writes.write(checked_write(k_cache, v_cache, k, v, slots, k_descale, v_descale))

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from attnkern import _torch, replay
 from attnkern.backend import Backend, Unsupported
-from attnkern.dispatch import backends
+from attnkern.dispatch import backends, given_out
 from attnkern.dispatch.backends import BACKENDS
-from attnkern.dispatch.ops import PROBLEM_TYPES, Ops, define
+from attnkern.dispatch.ops import PROBLEM_TYPES, Ops, define, fields_of, pin_offset
 from attnkern.mods.ir.traced import UserMods
 from attnkern.mods.trace import check_sizes, trace
 from attnkern.problem import CHECK_VARIABLE, Call, Gradients, NewTokens, Outcome, Problem, Result
@@ -39,15 +39,15 @@ def _cannot_be_replayed(keywords: dict[str, Any]) -> bool:
 
 
 def run(call: Call, variant: str | None) -> Tensor | tuple[Tensor, Tensor]:
-    problem, mods, new = call
+    problem, mods, new, out = call
     if mods is None:
-        return execute(problem, variant, new)
+        return execute(problem, variant, new, out)
     if not torch.compiler.is_dynamo_compiling():
-        return _execute_replayed(with_traced(problem, mods), variant=variant, new=new)
+        return _execute_replayed(with_traced(problem, mods), variant=variant, new=new, out=out)
     # This import loads Dynamo, which an eager call must not wait for.
     from attnkern.dispatch import dynamo
 
-    return dynamo.run(problem, mods, variant, new)
+    return dynamo.run(problem, mods, variant, new, out)
 
 
 def with_traced(problem: Problem, mods: UserMods | None) -> Problem:
@@ -59,20 +59,26 @@ def with_traced(problem: Problem, mods: UserMods | None) -> Problem:
     return problem._replace(mods=traced)
 
 
-def execute(problem: Problem, variant: str | None, new: NewTokens | None = None) -> Tensor | tuple[Tensor, Tensor]:
+def execute(
+    problem: Problem, variant: str | None, new: NewTokens | None = None, out: Tensor | None = None
+) -> Tensor | tuple[Tensor, Tensor]:
+    if out is not None:
+        problem = given_out.with_out(problem, out)
     # The choice comes first, so that a call that is refused leaves the cache as it was.
     backend = backends.select(problem, variant)
     if new is not None:
-        (_append_op if torch.compiler.is_compiling() else _append_replayed)(backend.name, *new, *problem[:-1])
+        (_append_op if torch.compiler.is_compiling() else _append_replayed)(backend.name, *new, *fields_of(problem))
     if problem.dropout_p:
         # The op gets a tensor of its own to name the device: the partitioner would keep q, or compute it again.
         seed = _pinned_seed_op(problem.q.new_empty(0)) if _torch.is_traced() else dropout.draw_seed(problem.q)
         problem = problem._replace(dropout_seed=seed)
-    out, lse, _ = attend(problem, backend, is_named=variant is not None)
-    if problem.is_packed:
+    result = attend(problem, backend, is_named=variant is not None)
+    if out is None:
         # Unlike indexing, squeeze has a backward pass that copies nothing.
-        out, lse = out.squeeze(0), lse.squeeze(0)
-    return (out, lse) if problem.return_lse else out
+        out = result.out.squeeze(0) if problem.is_packed else result.out
+    if not problem.return_lse:
+        return out
+    return out, result.lse.squeeze(0) if problem.is_packed else result.lse
 
 
 # Only a trace tells what a mod does, so a call that has one is replayed from here on.
@@ -88,7 +94,9 @@ def attend(problem: Problem, backend: Backend, *, is_named: bool) -> Result:
     if problem.is_empty:
         backend = BACKENDS["torch"]
     problem = backend.prepared(problem)
-    return ops_of(backend, is_named=is_named).attend(problem) if backend.needs_op(problem) else backend.forward(problem)
+    if problem.out is None and not backend.needs_op(problem):
+        return backend.forward(problem)
+    return ops_of(backend, is_named=is_named).attend(problem)
 
 
 def ops_of(backend: Backend, *, is_named: bool) -> Ops:
@@ -101,10 +109,10 @@ def _register(backend: Backend) -> tuple[Ops, Ops]:
 
     def ops(name: str, is_named: bool) -> Ops:
         def forward(problem: Problem) -> Result:
-            return _run_pass(backend, "forward", is_named, problem)
+            return _run_pass(backend, given_out.forward, is_named, problem)
 
         def backward(problem: Problem, outcome: Outcome) -> Gradients:
-            return _run_pass(backend, "backward", is_named, problem, outcome)
+            return _run_pass(backend, _backward, is_named, problem, outcome)
 
         return Ops(name, forward, backward, is_replayable=backend.is_replayable, reads_stats=backend.reads_stats)
 
@@ -112,20 +120,24 @@ def _register(backend: Backend) -> tuple[Ops, Ops]:
     return named if backend.fallback is None else ops(f"{backend.name}_or_triton", is_named=False), named
 
 
-def _run_pass(backend: Backend, name: str, is_named: bool, *arguments: Any) -> Any:
+def _backward(backend: Backend, problem: Problem, outcome: Outcome) -> Gradients:
+    return backend.backward(problem, outcome)
+
+
+def _run_pass(backend: Backend, run_on: Callable[..., Any], is_named: bool, *arguments: Any) -> Any:
     """A kernel that does not compile shows at its first launch, which may be in a backward pass or a compiled graph.
 
     So the fallback lies inside the op, where it repeats neither an append nor the draw of a dropout seed.
     """
     if backend.fallback is None:
-        return getattr(backend, name)(*arguments)
+        return run_on(backend, *arguments)
     assert isinstance(backend, TritonBackend)
-    fall_back = partial(getattr(BACKENDS[backend.fallback], name), *arguments)
+    fall_back = partial(run_on, BACKENDS[backend.fallback], *arguments)
     # A forward pass that was named and has run keeps its backward pass, if that compiles.
     if backend.failure is not None and not is_named:
         return fall_back()
     try:
-        return getattr(backend, name)(*arguments)
+        return run_on(backend, *arguments)
     except Exception as error:
         if not backend.is_compile_error(error):
             raise
@@ -145,12 +157,9 @@ def _append(variant: str, k_new: Tensor, v_new: Tensor, *fields: Any) -> None:
 
 
 def _pin_offsets(variant: str, k_new: Tensor, v_new: Tensor, *fields: Any) -> None:
-    """Inductor takes the symbolic storage offset of a written view for 0. Reading a size makes it a constant."""
     problem = Problem(*fields)
-    for cache in (problem.k, problem.v):
-        if isinstance(offset := cache.storage_offset(), torch.SymInt):
-            for number in (*cache.shape, *cache.stride(), offset):
-                int(number)
+    pin_offset(problem.k)
+    pin_offset(problem.v)
 
 
 _OPS = {name: _register(backend) for name, backend in BACKENDS.items()}

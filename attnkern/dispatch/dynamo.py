@@ -13,25 +13,28 @@ from torch import Tensor
 
 from attnkern import dispatch
 from attnkern._torch import allowing_side_effects, current_node, wrap
+from attnkern.dispatch.ops import fields_of
 from attnkern.mods import trace
 from attnkern.mods.ir.traced import BlockGrid, UserMods
 from attnkern.mods.trace import modes
 from attnkern.problem import NewTokens, Problem
 
 
-def run(problem: Problem, mods: UserMods, variant: str | None, new: NewTokens | None) -> Any:
+def run(problem: Problem, mods: UserMods, variant: str | None, new: NewTokens | None, out: Tensor | None) -> Any:
     def whole() -> Any:
         if not torch.compiler.is_dynamo_compiling():
             # After a graph break. The eager path has an answer for a mod that proxies cannot run.
-            return dispatch.execute(dispatch.with_traced(problem, mods), variant, new)
+            return dispatch.execute(dispatch.with_traced(problem, mods), variant, new, out)
         # In a nested graph, entering a mode counts as a side effect, though it is left again.
         mask = allowing_side_effects(_called, mods.mask_mod, problem.q, 1)
         score = allowing_side_effects(_called, mods.score_mod, problem.q, 0)
         grid = None if mods.grid is None else tuple(mods.grid)
-        return _attend(problem[:-1], variant, None if new is None else tuple(new), mods.bias, grid, mask, score)
+        written = (None if new is None else tuple(new), out)
+        return _attend(fields_of(problem), variant, written, mods.bias, grid, mask, score)
 
     # A graph break then takes all of it out of the graph, and never leaves a proxy between two graphs.
-    return wrap(whole)
+    result = wrap(whole)
+    return result if out is None else (out, result[1]) if problem.return_lse else out
 
 
 def _called(mod: Any, q: Tensor, first: int) -> tuple[Any, Any] | None:
@@ -63,8 +66,10 @@ def _index(tensor: Tensor, key: tuple[Any, ...]) -> Tensor:
 
 
 @torch.compiler.allow_in_graph
-def _attend(fields: Any, variant: str | None, new: Any, bias: Tensor | None, grid: Any, mask: Any, score: Any) -> Any:
-    problem = Problem(*fields)
+def _attend(
+    fields: Any, variant: str | None, written: Any, bias: Tensor | None, grid: Any, mask: Any, score: Any
+) -> Any:
+    problem, (new, out) = Problem(*fields), written
     if _is_dynamo_asking():
         return _described(problem, [bias, None if score is None else score[1]])
     mask_mod, score_mod = (
@@ -72,7 +77,7 @@ def _attend(fields: Any, variant: str | None, new: Any, bias: Tensor | None, gri
         for name, called in (("mask_mod", mask), ("score_mod", score))
     )
     mods = UserMods(bias, mask_mod, score_mod, None if grid is None else BlockGrid(*grid))
-    return dispatch.execute(dispatch.with_traced(problem, mods), variant, None if new is None else NewTokens(*new))
+    return dispatch.execute(dispatch.with_traced(problem, mods), variant, new and NewTokens(*new), out)
 
 
 def _described(problem: Problem, others: list[Any]) -> Any:

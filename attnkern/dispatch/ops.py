@@ -35,7 +35,7 @@ class _ModArguments(NamedTuple):
     wanted: Sequence[int]
 
 
-PROBLEM_TYPES = {name: kind for name, kind in typing.get_type_hints(Problem).items() if name != "mods"}
+PROBLEM_TYPES = {name: kind for name, kind in typing.get_type_hints(Problem).items() if name not in ("mods", "out")}
 _MOD_TYPES, _OUTCOME_TYPES = typing.get_type_hints(_ModArguments), typing.get_type_hints(Outcome)
 # Autograd saves the tensors of a Problem, and the other fields stay on its context.
 _TENSORS = [index for index, kind in enumerate(PROBLEM_TYPES.values()) if kind in (Tensor, Tensor | None)]
@@ -74,29 +74,42 @@ def define(
     return getattr(torch.ops.attnkern, name).default
 
 
+def fields_of(problem: Problem) -> tuple[Any, ...]:
+    """Those in PROBLEM_TYPES."""
+    return problem[:-2]
+
+
+def pin_offset(written: Tensor) -> None:
+    """Inductor takes the symbolic storage offset of a written view for 0. Reading a size makes it a constant."""
+    if isinstance(offset := written.storage_offset(), torch.SymInt):
+        for number in (*written.shape, *written.stride(), offset):
+            int(number)
+
+
 def arguments_of(problem: Problem) -> tuple[Any, ...]:
     """As an op takes it: PROBLEM_TYPES, and then those of its mods if it has any."""
     if (mods := problem.mods) is None:
-        return problem[:-1]
+        return fields_of(problem)
     texts = (None if mods.mask is None else mods.mask.text, None if mods.score is None else mods.score.text)
-    return *problem[:-1], list(mods.tensors), *(mods.grid or (None, 0, 0)), *texts, list(mods.wanted)
+    return *fields_of(problem), list(mods.tensors), *(mods.grid or (None, 0, 0)), *texts, list(mods.wanted)
 
 
-def problem_from(arguments: Sequence[Any]) -> Problem:
+def problem_from(arguments: Sequence[Any], out: Tensor | None = None) -> Problem:
     if len(arguments) == len(PROBLEM_TYPES):
-        return Problem(*arguments)
+        return Problem._make((*arguments, None, out))
     captured, kinds, rows, keys, *texts, wanted = arguments[len(PROBLEM_TYPES) :]
     mask, score = (None if text is None else Program.parse(text) for text in texts)
     grid = None if kinds is None else BlockGrid(kinds.contiguous(), rows, keys)
     return Problem._make(
-        (*arguments[: len(PROBLEM_TYPES)], TracedMods(mask, score, tuple(captured), grid, tuple(wanted)))
+        (*arguments[: len(PROBLEM_TYPES)], TracedMods(mask, score, tuple(captured), grid, tuple(wanted)), out)
     )
 
 
 class Ops:
     """`<name>_forward` and `<name>_backward`, and for calls with mods `<name>_mods_forward` and `_mods_backward`.
 
-    The passes are `forward(problem, *extra)` and `backward(problem, outcome, *extra)`.
+    The passes are `forward(problem, *extra)` and `backward(problem, outcome, *extra)`. A Problem with an `out` goes
+    through a third op, `_forward_out`, so that the others change none of their inputs.
     """
 
     def __init__(
@@ -159,15 +172,17 @@ class Ops:
         return Result(out, lse, stats if problem.return_stats else None)
 
     def _forward_op(self, problem: Problem, *extra: Any) -> Result:
-        op, _ = self._plain if problem.mods is None else self._with_mods
+        op, _, out_op = self._plain if problem.mods is None else self._with_mods
+        if problem.out is not None:
+            return Result(problem.out, out_op(problem.out, *extra, *arguments_of(problem)))
         out, lse, stats = op(*extra, *arguments_of(problem))
         return Result(out, lse, stats if problem.return_stats else None)
 
     def _backward_op(self, problem: Problem, outcome: Outcome, *extra: Any) -> Gradients:
-        _, op = self._plain if problem.mods is None else self._with_mods
+        _, op, _ = self._plain if problem.mods is None else self._with_mods
         return _gradients_from(op(*outcome, *extra, *arguments_of(problem)), problem)
 
-    def _define(self, name: str, types: Types) -> tuple[Any, Any]:
+    def _define(self, name: str, types: Types) -> tuple[Any, Any, Any]:
         extras, outcomes = len(self._extra), len(_OUTCOME_TYPES)
 
         def forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -175,6 +190,13 @@ class Ops:
 
         def fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
             return _as_tensors(problem_from(arguments[extras:]).new_result())
+
+        def forward_out(out: Tensor, *arguments: Any) -> Tensor:
+            return self._in_op[0](problem_from(arguments[extras:], out), *arguments[:extras]).lse
+
+        def fake_forward_out(out: Tensor, *arguments: Any) -> Tensor:
+            pin_offset(out)
+            return problem_from(arguments[extras:]).new_lse()
 
         def linked_forward(*arguments: Any) -> tuple[Tensor, ...]:
             if torch.is_grad_enabled() and (problem := problem_from(arguments[extras:])).needs_gradient:
@@ -200,9 +222,11 @@ class Ops:
             fake_backward,
             tags=self._tags,
         )
+        out_types = {"out": Tensor} | types | {"return": Tensor}
+        out_op = define(f"{name}_forward_out", out_types, forward_out, fake_forward_out, mutates=("out",))
         _library.impl(f"{name}_forward", linked_forward, "Autograd")
         torch.library.register_autograd(backward_op, _refuse_second_derivative, lib=_library)
-        return forward_op, backward_op
+        return forward_op, backward_op, out_op
 
 
 class _Attention(torch.autograd.Function):
@@ -237,7 +261,7 @@ class _Attention(torch.autograd.Function):
             grid = None if kinds is None else BlockGrid(kinds, *block_size)
             wanted = tuple(slot for slot in range(captured) if needs[slot])
             mods = mods._replace(tensors=tuple(tensors[:captured]), grid=grid, wanted=wanted)
-        problem = Problem._make((*_in_field_order((*saved[: len(_TENSORS)], *ctx.others)), mods))
+        problem = Problem._make((*_in_field_order((*saved[: len(_TENSORS)], *ctx.others)), mods, None))
         if problem.out_dtype is not None and problem.out_dtype.itemsize > 1:
             out, d_out = out.to(problem.q.dtype), None if d_out is None else d_out.to(problem.q.dtype)
             problem = problem._replace(out_dtype=None)

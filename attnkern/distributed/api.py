@@ -85,7 +85,7 @@ def ring_attention(
     """
     _refuse(refused)
     check_layout(layout)
-    local, _, _ = validate(
+    local, *_ = validate(
         q,
         k,
         v,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern.problem import NewTokens, Problem
+from attnkern.problem import CacheWrite, NewTokens, Problem
 from attnkern.semantics import dtypes
 from attnkern.semantics.offsets import locate, requests_of
 
@@ -52,24 +52,45 @@ class Pool(NamedTuple):
 
 
 def append(problem: Problem, new: NewTokens) -> None:
-    """An indexed write has no mask, so a token that must be skipped repeats the write of one that must not.
-
-    Where all must be skipped, one slot is given back what it holds.
-    """
     if new.k.numel() == 0 or problem.k.numel() == 0 or problem.seq_k == 0 or problem.sequences == 0:
         return
     token = torch.arange(new.k.shape[0] * problem.seq_new, device=new.k.device)
     request, position, has_room = _destinations(problem, token)
     page, slot, has_page = places(problem.k, table_of(problem), request, position)
     is_written = has_room & has_page
-    token = torch.where(is_written, token, (token * is_written).amax())
+    token = _substitutes(token, is_written)
     request, page, slot, is_written = (x[token] for x in (request, page, slot, is_written))
     for cache, tokens, descale in ((problem.k, new.k, problem.k_descale), (problem.v, new.v, problem.v_descale)):
         rows = movable(tokens)[token // problem.seq_new, token % problem.seq_new]
         if tokens.dtype != cache.dtype:
             rows = movable(_quantised(rows, None if descale is None else descale[request], cache.dtype))
-        slots = movable(cache)
-        slots[page, slot] = torch.where(is_written[:, None, None], rows, slots[page, slot])
+        _store(cache, page, slot, rows, is_written)
+
+
+def write_slots(write: CacheWrite) -> None:
+    pages, page_size = write.k_cache.shape[:2]
+    slots = write.slots.long()
+    token = _substitutes(torch.arange(slots.shape[0], device=slots.device), (slots >= 0) & (slots < pages * page_size))
+    nearest = slots[token].clamp(0, pages * page_size - 1)
+    for cache, tokens, descale, number in (
+        (write.k_cache, write.k, write.k_descale, write.k_descale_number),
+        (write.v_cache, write.v, write.v_descale, write.v_descale_number),
+    ):
+        if tokens.dtype != cache.dtype:
+            descale = descale if number is None else tokens.new_full((1, 1), number, dtype=torch.float32)
+            tokens = _quantised(tokens, descale, cache.dtype)
+        _store(cache, nearest // page_size, nearest % page_size, movable(tokens)[token], nearest == slots[token])
+
+
+def _substitutes(token: Tensor, is_written: Tensor) -> Tensor:
+    """An indexed write has no mask, so a token that must be skipped repeats the write of one that must not."""
+    return torch.where(is_written, token, (token * is_written).amax())
+
+
+def _store(cache: Tensor, page: Tensor, slot: Tensor, rows: Tensor, is_written: Tensor) -> None:
+    """Where all must be skipped, one slot is given back what it holds."""
+    slots = movable(cache)
+    slots[page, slot] = torch.where(is_written[:, None, None], rows, slots[page, slot])
 
 
 def _destinations(problem: Problem, token: Tensor) -> tuple[Tensor, Tensor, Tensor]:

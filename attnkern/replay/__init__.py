@@ -11,10 +11,10 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from attnkern._torch import is_profiled
-from attnkern.replay.recorder import as_one_step, is_recording, looked_up, record
+from attnkern.replay.recorder import as_one_step, asked, is_recording, looked_up, record
 from attnkern.replay.signature import signature_of
 
-__all__ = ["as_one_step", "forget", "is_recording", "looked_up", "replayed"]
+__all__ = ["as_one_step", "asked", "forget", "is_recording", "looked_up", "replayed"]
 
 # Recording takes as long as several calls, and many a shape comes up only once or twice.
 CALLS_BEFORE_RECORDING = 2

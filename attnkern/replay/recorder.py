@@ -28,6 +28,8 @@ class Script:
         self._variables: dict[int, tuple[str, Any]] = {}
         parameters = [f"given{index}" for index in range(len(given))]
         self._lines = [f"def replay({', '.join(parameters)}):"]
+        self._checks_end: int | None = None  # among the lines, once something has been done that shows
+        self._known_to_checks: set[int] = set()
         for name, value in zip(parameters, given, strict=True):
             self._name(value, name)
 
@@ -39,10 +41,24 @@ class Script:
         self._lines.append(f"    {variable} = {self._text(function)}({', '.join(words)})")
         self._name(result, variable)
 
+    def end_checks(self) -> None:
+        if self._checks_end is None:
+            self._checks_end, self._known_to_checks = len(self._lines), set(self._variables)
+
+    def add_question(self, ask: Callable[..., bool], tensors: Sequence[Tensor], answer: bool) -> None:
+        """It goes before the first launch, so that a replay that gets another answer has done nothing."""
+        self.end_checks()
+        assert self._checks_end is not None
+        self.is_invalid |= not self._known_to_checks.issuperset(map(id, tensors))
+        question = f"{self._constant(ask)}({', '.join(map(self._text, tensors))})"
+        self._lines.insert(self._checks_end, f"    if {question} != {answer}: return NotImplemented")
+
     def add_lookup(self, find: Callable[..., Any], arguments: Sequence[Any], found: tuple[Any, ...]) -> None:
         """It goes first, so that a replay that finds nothing has done nothing."""
         variable, words = f"found{len(self._lines)}", ", ".join(map(self._constant, arguments))
         self._lines.insert(1, f"    if ({variable} := {self._constant(find)}({words})) is None: return NotImplemented")
+        if self._checks_end is not None:
+            self._checks_end += 1
         for index, item in enumerate(found):
             self._name(item, f"{variable}[{index}]")
             if not isinstance(item, tuple):
@@ -105,7 +121,7 @@ _Found = TypeVar("_Found", bound=tuple[Any, ...])
 # A signature settles their answers, so a replay need not ask.
 _QUESTIONS = {
     *("shape", "stride", "ndim", "numel", "layout", "is_nested", "data_ptr", "requires_grad"),
-    *("dtype", "itemsize", "element_size", "device", "get_device", "is_cpu", "is_cuda"),
+    *("dtype", "itemsize", "element_size", "device", "get_device", "is_cpu", "is_cuda", "is_contiguous"),
 }
 # It also settles the shapes and strides of their results.
 _STEPS = {
@@ -184,6 +200,16 @@ def looked_up(find: Callable[..., _Found | None], *constants: Any) -> _Found | N
     return found
 
 
+def asked(ask: Callable[..., bool], *tensors: Tensor) -> bool:
+    """For what no signature settles, such as where tensors lie. Only a call that gets the same answer is replayed."""
+    if (recorder := _current.recorder) is None:
+        return ask(*tensors)
+    with without_function_mode():
+        answer = ask(*tensors)
+    recorder.script.add_question(ask, tensors, answer)
+    return answer
+
+
 def as_one_step(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Calls a function that a replay must call too. It may reach tensors only through its arguments."""
     if (recorder := _current.recorder) is None:
@@ -191,5 +217,6 @@ def as_one_step(function: Callable[..., _Result], *arguments: Any) -> _Result:
     with _recording_with(None), without_function_mode():
         result = function(*arguments)
     recorder.has_own_steps = True
+    recorder.script.end_checks()
     recorder.script.add(function, arguments, {}, result)
     return result

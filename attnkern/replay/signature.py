@@ -9,13 +9,13 @@ from torch import Tensor
 from attnkern._torch import current_device, is_intercepted
 from attnkern.mods.ir.program import Program
 from attnkern.mods.ir.traced import BlockGrid, TracedMods
-from attnkern.problem import ALIGNMENT, NewTokens, Outcome, Problem
+from attnkern.problem import ALIGNMENT, CacheWrite, NewTokens, Outcome, Problem
 
 # Elsewhere the host does the work itself, and has no time to save.
 DEVICE_TYPE = "cuda"
 _TENSORS = frozenset((Tensor, torch.nn.Parameter))
 _CONSTANTS = frozenset((bool, int, float, str, torch.dtype, type(None), Program))
-_SEQUENCES = frozenset((tuple, list, Problem, NewTokens, Outcome, TracedMods, BlockGrid))
+_SEQUENCES = frozenset((tuple, list, Problem, CacheWrite, NewTokens, Outcome, TracedMods, BlockGrid))
 # With more, a call is most likely a mistake, such as a list that holds itself.
 _MOST_VALUES = 256
 

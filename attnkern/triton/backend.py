@@ -12,7 +12,7 @@ import torch
 
 from attnkern import replay
 from attnkern.backend import Backend, Capability, Unsupported
-from attnkern.problem import Gradients, NewTokens, Outcome, Problem, Result
+from attnkern.problem import ALIGNMENT, Gradients, NewTokens, Outcome, Problem, Result
 
 IS_INSTALLED = importlib.util.find_spec("triton") is not None
 if IS_INSTALLED:
@@ -80,6 +80,10 @@ class TritonBackend(Backend):
         if interpreter.cannot_quantise(problem, new):
             return interpreter.append(self.append, problem, new)
         append.plan(problem, new).run(problem.q)
+
+    def can_write(self, problem: Problem) -> bool:
+        assert problem.out is not None
+        return not self.is_gluon or (problem.out.is_contiguous() and problem.out.data_ptr() % ALIGNMENT == 0)
 
     def score_unit(self, problem: Problem) -> float:
         return score_unit(problem)

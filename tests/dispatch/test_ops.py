@@ -7,6 +7,7 @@ import torch
 
 import attnkern
 from attnkern.api.attention import problem_of
+from attnkern.dispatch.ops import fields_of
 from attnkern.reference import passes as reference_backward
 from tests.support.cases import each_variant
 from tests.support.grading import check
@@ -106,15 +107,15 @@ def test_forward_op_passes_opcheck(variant, case):
     problem = _problem(variant, case.call())
     leaves = {name: getattr(problem, name).detach().requires_grad_() for name in ("q", "k", "v", "sinks")}
     op = getattr(torch.ops.attnkern, f"{variant}_forward")
-    assert set(torch.library.opcheck(op, problem._replace(**leaves)[:-1]).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(op, fields_of(problem._replace(**leaves))).values()) == {"SUCCESS"}
 
 
 @each_variant(OP_CASES, OWN)
 def test_backward_op_passes_opcheck(variant, case):
     call = case.call()
     problem = _problem(variant, call)._replace(return_stats=variant != "torch")
-    out, lse, stats = getattr(torch.ops.attnkern, f"{variant}_forward")(*problem[:-1])
-    arguments = (out, stats, call.d_out.view_as(out), call.d_lse.view_as(lse), *problem[:-1])
+    out, lse, stats = getattr(torch.ops.attnkern, f"{variant}_forward")(*fields_of(problem))
+    arguments = (out, stats, call.d_out.view_as(out), call.d_lse.view_as(lse), *fields_of(problem))
     op = getattr(torch.ops.attnkern, f"{variant}_backward")
     assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 

@@ -194,7 +194,7 @@ class _Meter(TorchDispatchMode):
 
 
 def _measure(*tensors, **options):
-    problem, _, new = validate_cached(*tensors, **options)
+    problem, _, new, _ = validate_cached(*tensors, **options)
     with _Meter() as meter:
         paged_kv.append(problem, new)
         BACKENDS["torch"].forward(problem)

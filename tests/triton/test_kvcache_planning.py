@@ -36,7 +36,7 @@ def test_one_long_request_does_not_size_the_launch_for_all(tokens, heads, option
 @pytest.mark.parametrize(("keys", "kernels"), [(2048, 1), (2049, 2)])
 def test_a_short_cache_that_half_fills_the_card_needs_no_merge(keys, kernels):
     q, k = _empty(8, 1, 32, 128), _empty(8, keys, 8, 128)
-    problem, _, _ = validate_cached(q, k, _empty(*k.shape), _empty(8, dtype=torch.int32))
+    problem, *_ = validate_cached(q, k, _empty(*k.shape), _empty(8, dtype=torch.int32))
     assert len(launch.plan(problem, H100).launches) == kernels
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from attnkern.api.validation import cache
 from attnkern.api.validation.mods import with_mods
-from attnkern.api.validation.options import OPTIONS, longest, with_options
+from attnkern.api.validation.options import OPTIONS, dtype_of_out, longest, with_options
 from attnkern.api.validation.tensors import check_offset_pair, check_offsets, checked_qkv
 from attnkern.api.validation.values import check_values
 from attnkern.problem import Call, capacity
@@ -20,6 +20,7 @@ def validate(
     k: Tensor,
     v: Tensor,
     *,
+    out: Tensor | None = None,
     bias: Tensor | None = None,
     mask_mod: Any = None,
     score_mod: Any = None,
@@ -27,9 +28,11 @@ def validate(
     **options: Any,
 ) -> Call:
     q, k, v = checked_qkv(q, k, v, ("batch", "seq", "heads", "dim"))
+    if out is not None:
+        options["out_dtype"] = dtype_of_out(out, q, v, options.get("out_dtype"))
     problem = with_options(q, k, v, q.shape[0], k.shape[1], **options)
     check_values(problem)
-    return with_mods(problem, None, bias, mask_mod, score_mod, block_mask)
+    return with_mods(problem, None, bias, mask_mod, score_mod, block_mask, out)
 
 
 def validate_packed(
@@ -41,6 +44,7 @@ def validate_packed(
     max_seqlen_q: int,
     max_seqlen_k: int,
     *,
+    out: Tensor | None = None,
     bias: Tensor | None = None,
     mask_mod: Any = None,
     score_mod: Any = None,
@@ -49,6 +53,8 @@ def validate_packed(
 ) -> Call:
     q, k, v = checked_qkv(q, k, v, ("tokens", "heads", "dim"))
     check_offset_pair(cu_seqlens_q, cu_seqlens_k, q)
+    if out is not None:
+        options["out_dtype"] = dtype_of_out(out, q, v, options.get("out_dtype"))
     dense = with_options(q[None], k[None], v[None], cu_seqlens_q.shape[0] - 1, k.shape[0], **options)
     problem = dense._replace(
         cu_seqlens_q=cu_seqlens_q,
@@ -57,7 +63,7 @@ def validate_packed(
         max_seqlen_k=longest("max_seqlen_k", max_seqlen_k, k.shape[0]),
     )
     check_values(problem)
-    return with_mods(problem, (max_seqlen_q, max_seqlen_k), bias, mask_mod, score_mod, block_mask)
+    return with_mods(problem, (max_seqlen_q, max_seqlen_k), bias, mask_mod, score_mod, block_mask, out)
 
 
 def validate_cached(
@@ -74,6 +80,7 @@ def validate_cached(
     num_splits: int | None = None,
     cache_leftpad: Tensor | None = None,
     qv: Tensor | None = None,
+    out: Tensor | None = None,
     bias: Tensor | None = None,
     mask_mod: Any = None,
     score_mod: Any = None,
@@ -85,6 +92,8 @@ def validate_cached(
         qv = cache.checked_qv(qv, q, v_cache)
         if options.get("scale") is None:
             options["scale"] = (q.shape[-1] + qv.shape[-1]) ** -0.5
+    if out is not None:
+        options["out_dtype"] = dtype_of_out(out, q, v_cache, options.get("out_dtype"))
     given_q = max_seqlen_q
     if cu_seqlens_q is None:
         if max_seqlen_q is not None:
@@ -110,7 +119,7 @@ def validate_cached(
         problem = problem._replace(seq_new=new.k.shape[1])
     check_values(problem)
     lengths = None if given_q is None else (given_q, problem.seq_k)
-    return with_mods(problem, lengths, bias, mask_mod, score_mod, block_mask, new if problem.seq_new else None)
+    return with_mods(problem, lengths, bias, mask_mod, score_mod, block_mask, out, new if problem.seq_new else None)
 
 
 def validate_either(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Call:

@@ -1,21 +1,25 @@
-"""Checks of the arguments that only `kvcache_attention` has."""
+"""Checks of the arguments that only `kvcache_attention` and `write_cache` have."""
 
 import numbers
 
 import torch
 from torch import Tensor
 
+from attnkern.api.validation.options import Descale, check_descale
 from attnkern.api.validation.tensors import (
+    INDEX_DTYPES,
     INPUT_DTYPES,
+    broadcasts_to,
     check_axes,
     check_heads,
     check_page_table,
     check_per_sequence,
     check_qv,
     check_tensor,
+    check_writable,
     fits_queries,
 )
-from attnkern.problem import NewTokens, Problem
+from attnkern.problem import CacheWrite, NewTokens, Problem
 from attnkern.semantics import dtypes
 
 _NAMES = ("k_cache", "v_cache")
@@ -78,11 +82,7 @@ def checked_new_tokens(problem: Problem, k_new: Tensor | None, v_new: Tensor | N
 
 def _checked_new(name: str, new: Tensor, cache_name: str, cache: Tensor, problem: Problem, rows: int | None) -> Tensor:
     check_tensor(name, new, problem.q, INPUT_DTYPES)
-    new = _autocast_to(new, cache.dtype)
-    if new.dtype != cache.dtype and (
-        cache.dtype not in dtypes.FP8_DTYPES or new.dtype in (*dtypes.FP8_DTYPES, torch.float64)
-    ):
-        raise TypeError(f"{name} has dtype {new.dtype}; expected {cache.dtype}, the dtype of {cache_name}")
+    new = _storable(name, new, cache_name, cache)
     if rows is None:
         rows = new.shape[1] if new.ndim == 4 else problem.seq_q
     tokens = (problem.seq_q,) if problem.is_packed else (problem.batch, rows)
@@ -90,9 +90,63 @@ def _checked_new(name: str, new: Tensor, cache_name: str, cache: Tensor, problem
         raise ValueError(f"{name} has shape {tuple(new.shape)}; expected {expected}")
     if any(stride == 0 and size > 1 for size, stride in zip(cache.shape, cache.stride(), strict=True)):
         raise ValueError(f"{cache_name} has strides {cache.stride()}; expected no expanded axis, since it is written")
+    return new[None] if problem.is_packed else new
+
+
+def _storable(name: str, new: Tensor, cache_name: str, cache: Tensor) -> Tensor:
+    new = _autocast_to(new, cache.dtype)
+    if new.dtype != cache.dtype and (
+        cache.dtype not in dtypes.FP8_DTYPES or new.dtype in (*dtypes.FP8_DTYPES, torch.float64)
+    ):
+        raise TypeError(f"{name} has dtype {new.dtype}; expected {cache.dtype}, the dtype of {cache_name}")
     if new.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires grad; expected a detached tensor, since a cache passes no gradient")
-    return new[None] if problem.is_packed else new
+    return new
+
+
+def checked_write(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+    k_descale: Descale | None,
+    v_descale: Descale | None,
+) -> CacheWrite:
+    check_tensor("k_cache", k_cache, dtypes=INPUT_DTYPES)
+    if k_cache.ndim != 4:
+        raise ValueError(f"k_cache has shape {tuple(k_cache.shape)}; expected [pages, page_size, kv_heads, dim]")
+    check_tensor("v_cache", v_cache, k_cache, (k_cache.dtype,), "k_cache")
+    if v_cache.shape[:-1] != k_cache.shape[:-1]:
+        raise ValueError(f"v_cache has shape {tuple(v_cache.shape)}; expected that of k_cache, but for the head dim")
+    check_tensor("slots", slots, k_cache, INDEX_DTYPES, "k_cache")
+    if slots.ndim != 1:
+        raise ValueError(f"slots has shape {tuple(slots.shape)}; expected [tokens]")
+    k, k_tensor, k_number = _checked_rows("k", k, k_cache, slots.shape[0], k_descale)
+    v, v_tensor, v_number = _checked_rows("v", v, v_cache, slots.shape[0], v_descale)
+    return CacheWrite(k_cache, v_cache, k, v, slots, k_tensor, v_tensor, k_number, v_number)
+
+
+def _checked_rows(
+    name: str, rows: Tensor, cache: Tensor, tokens: int, descale: Descale | None
+) -> tuple[Tensor, Tensor | None, float | None]:
+    """With their descale as a tensor or as a number, if they are to be divided by one."""
+    cache_name, descale_name, per_row = f"{name}_cache", f"{name}_descale", (tokens, cache.shape[2])
+    check_writable(cache_name, cache)
+    check_tensor(name, rows, cache, INPUT_DTYPES, "k_cache")
+    if rows.shape != (expected := (*per_row, cache.shape[3])):
+        raise ValueError(f"{name} has shape {tuple(rows.shape)}; expected [tokens, kv_heads, dim] = {expected}")
+    rows = _storable(name, rows, cache_name, cache)
+    if descale is not None:
+        check_descale(descale_name, descale, cache, "k_cache")
+    if isinstance(descale, Tensor) and not broadcasts_to(descale.shape, per_row):
+        raise ValueError(
+            f"{descale_name} has shape {tuple(descale.shape)}; expected one that broadcasts to "
+            f"[tokens, kv_heads] = {per_row}"
+        )
+    if descale is None or rows.dtype == cache.dtype:
+        return rows, None, None
+    return (rows, descale.expand(per_row), None) if isinstance(descale, Tensor) else (rows, None, float(descale))
 
 
 def _autocast_to(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -22,12 +22,13 @@ def with_mods(
     mask_mod: Any,
     score_mod: Any,
     block_mask: Any,
+    out: Tensor | None,
     new: NewTokens | None = None,
 ) -> Call:
     slopes = problem.alibi_slopes
     learns_slopes = slopes is not None and slopes.requires_grad and torch.is_grad_enabled() and not problem.is_cached
     if bias is None and mask_mod is None and score_mod is None and block_mask is None and not learns_slopes:
-        return Call(problem, None, new)
+        return Call(problem, None, new, out)
     lengths = lengths or (problem.longest_q, problem.seq_k)
     for name, mod in (("mask_mod", mask_mod), ("score_mod", score_mod)):
         if mod is not None and (isinstance(mod, Tensor) or not callable(mod)):
@@ -44,7 +45,7 @@ def with_mods(
     if learns_slopes:
         problem, score_mod = problem._replace(alibi_slopes=None), _after_alibi(problem, score_mod)
     # A new Problem: torch 2.11 cannot carry the result of `_replace` across a graph break, which a mod may cause.
-    return Call(Problem(*problem), UserMods(bias, mask_mod, score_mod, grid), new)
+    return Call(Problem(*problem), UserMods(bias, mask_mod, score_mod, grid), new, out)
 
 
 def _after_alibi(problem: Problem, score_mod: Any) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from attnkern import _torch
-from attnkern.api.validation.tensors import check_per_head, check_tensor
+from attnkern.api.validation.tensors import check_per_head, check_tensor, check_writable
 from attnkern.mods.ir.traced import MaskMod, ScoreMod
 from attnkern.problem import Problem, default_out_dtype
 from attnkern.semantics import dtypes
@@ -38,6 +38,7 @@ class Options(TypedDict, total=False):
     k_descale: Descale | None
     v_descale: Descale | None
     out_dtype: torch.dtype | None
+    out: Tensor | None
     deterministic: bool
     variant: str | None
 
@@ -94,7 +95,18 @@ def with_options(
     )
 
 
-OPTIONS = (*(with_options.__kwdefaults__ or ()), "bias", "mask_mod", "score_mod", "block_mask")
+OPTIONS = (*(with_options.__kwdefaults__ or ()), "out", "bias", "mask_mod", "score_mod", "block_mask")
+
+
+def dtype_of_out(out: Tensor, q: Tensor, v: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
+    """Checks `out` against `q` and `v`, as the caller gave them."""
+    check_tensor("out", out, q, (*_OUT_DTYPES, torch.float64) if q.dtype == torch.float64 else _OUT_DTYPES)
+    if out_dtype is not None and out_dtype != out.dtype:
+        raise ValueError(f"out_dtype is {out_dtype!r}; expected None, or {out.dtype}, the dtype of out")
+    if out.shape != (expected := (*q.shape[:-1], v.shape[-1])):
+        raise ValueError(f"out has shape {tuple(out.shape)}; expected {expected}: that of q, with the head dim of v")
+    check_writable("out", out)
+    return out.dtype
 
 
 def longest(name: str, value: int, tokens: int) -> int:
@@ -118,15 +130,21 @@ def _is_negative_when_traced(value: int) -> bool:
     return False
 
 
-def _descale(side: str, descale: Descale, tensor: Tensor, shape: tuple[int, int]) -> Tensor:
-    name = f"{side}_descale"
+def check_descale(name: str, descale: Descale, tensor: Tensor, owner: str = "q") -> None:
+    """All but its shape."""
     if tensor.dtype not in dtypes.FP8_DTYPES:
         raise ValueError(f"{name} is given for {tensor.dtype} values; expected None, since only fp8 has descales")
+    if isinstance(descale, Tensor):
+        check_tensor(name, descale, tensor, (torch.float32,), owner)
+    elif _finite(name, descale) < 0:
+        raise ValueError(f"{name} is {descale}; expected at least 0")
+
+
+def _descale(side: str, descale: Descale, tensor: Tensor, shape: tuple[int, int]) -> Tensor:
+    name = f"{side}_descale"
+    check_descale(name, descale, tensor)
     if not isinstance(descale, Tensor):
-        if _finite(name, descale) < 0:
-            raise ValueError(f"{name} is {descale}; expected at least 0")
         return tensor.new_full((), float(descale), dtype=torch.float32).expand(shape)
-    check_tensor(name, descale, tensor, (torch.float32,))
     if descale.shape not in ((), (1,), shape):
         raise ValueError(f"{name} has shape {tuple(descale.shape)}; expected a scalar or [batch, kv_heads] = {shape}")
     return descale.expand(shape)

@@ -10,8 +10,10 @@ INPUT_DTYPES = (*_DTYPES, *dtypes.FP8_DTYPES)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 
-def check_tensor(name: str, value: object, q: Tensor | None = None, dtypes: tuple[torch.dtype, ...] = _DTYPES) -> None:
-    """That it is dense, has one of `dtypes`, and is on the device of `q` if that is given."""
+def check_tensor(
+    name: str, value: object, q: Tensor | None = None, dtypes: tuple[torch.dtype, ...] = _DTYPES, owner: str = "q"
+) -> None:
+    """That it is dense, has one of `dtypes`, and is on the device of `q` if that is given. `owner` names `q`."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor")
     if value.is_nested or value.layout != torch.strided:
@@ -19,7 +21,25 @@ def check_tensor(name: str, value: object, q: Tensor | None = None, dtypes: tupl
     if value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}; expected one of {', '.join(map(str, dtypes))}")
     if q is not None and value.device != q.device:
-        raise ValueError(f"{name} is on device {value.device}; expected {q.device}, the device of q")
+        raise ValueError(f"{name} is on device {value.device}; expected {q.device}, the device of {owner}")
+
+
+def check_writable(name: str, tensor: Tensor) -> None:
+    """No two elements share their memory if each axis steps over all of those with smaller strides."""
+    axes = [(stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+    overlaps = any(stride == 0 for stride, _ in axes)
+    # Sorting would cost a graph its range of sizes.
+    if not torch.compiler.is_compiling():
+        extent = 1
+        for stride, size in sorted(axes):
+            overlaps = overlaps or stride < extent
+            extent += (size - 1) * stride
+    if overlaps and tensor.numel() != 0:
+        raise ValueError(
+            f"{name} has strides {tensor.stride()}; expected axes that do not overlap, since it is written"
+        )
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires grad; expected a detached tensor, since it is written")
 
 
 def checked_qkv(q: Tensor, k: Tensor, v: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, Tensor, Tensor]:

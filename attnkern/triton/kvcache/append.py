@@ -51,9 +51,14 @@ def append_tokens(
 def _quantised(tile: tl.tensor, descales: "PerHead | None", request: tl.tensor, head: tl.tensor) -> tl.tensor:
     if descales is not None:
         offset = request.to(tl.int64) * descales.sequence_stride + head.to(tl.int64) * descales.head_stride
-        descale = tl.load(descales.base + offset)
-        tile = tl.where(descale == 0, 0.0, tl.div_rn(tile.to(tl.float32), descale))
+        tile = descaled(tile, tl.load(descales.base + offset))
     return tile
+
+
+@triton.jit
+def descaled(tile: tl.tensor, descale: tl.tensor) -> tl.tensor:
+    """What an fp8 cache is to hold, before it is rounded."""
+    return tl.where(descale == 0, 0.0, tl.div_rn(tile.to(tl.float32), descale))
 
 
 def plan(problem: Problem, new: NewTokens) -> Plan[None]:

@@ -5,7 +5,7 @@ from functools import partial
 import triton
 import triton.language as tl
 
-from attnkern.problem import Problem, Result
+from attnkern.problem import Problem, Result, has_aligned_rows
 from attnkern.triton.block_sparse.device import in_steps, key_at, listed_blocks
 from attnkern.triton.block_sparse.host import listed_mods
 from attnkern.triton.common.dropout import Dropout, gain_of, kept, stream_of
@@ -20,7 +20,7 @@ from attnkern.triton.common.softmax import finish, store_stats, update_row_max, 
 from attnkern.triton.config import tables
 from attnkern.triton.runtime.arguments import dropout_of, page_table_of, scoring_of, settings_arguments
 from attnkern.triton.runtime.launch import Card, Launch, Plan
-from attnkern.triton.runtime.tensors import block_width, least_width, new_target, source_of
+from attnkern.triton.runtime.tensors import block_width, can_address, least_width, new_target, source_of
 from attnkern.triton.scheduler.device import Schedule, in_cache, is_spare, step_count, tile_at
 from attnkern.triton.scheduler.host import SIZE_PARAMETERS, schedule_tiles
 from attnkern.triton.split_kv.launch import short_launches
@@ -105,11 +105,11 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
     listed = listed_mods(problem, card, schedule, settings.rows, settings.keys)
     # TMA stores from shared memory, and the settings leave room only for a tile like that of Q.
     stores_by_tma = use_tma and problem.result_dtype == problem.q.dtype
-    out = (
-        new_target(problem.q, (*problem.q.shape[:3], problem.dim_v), use_tma=True)
-        if stores_by_tma
-        else problem.new_out()
-    )
+    if stores_by_tma and problem.out is None:
+        out = new_target(problem.q, (*problem.q.shape[:3], problem.dim_v), use_tma=True)
+    else:
+        out = problem.new_out()
+        stores_by_tma = stores_by_tma and can_address(out) and has_aligned_rows(out)
     lse, stats = problem.new_lse(), problem.new_stats() if problem.return_stats else None
     least = least_width(problem)
     source = partial(source_of, use_tma=use_tma, is_packed=problem.is_packed, least=least)
@@ -134,4 +134,4 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
     }
     launch = Launch(portable_forward, schedule.programs, arguments)
     launches = (*schedule.preparation, *listed.launches, launch, *short_launches(problem, card, Result(out, lse)))
-    return Plan(launches, lambda: Result(out.contiguous(), lse, stats))
+    return Plan(launches, lambda: Result(out if out is problem.out else out.contiguous(), lse, stats))

@@ -44,4 +44,5 @@ def backward(run: Callable[[Problem, Outcome], Gradients], problem: Problem, out
 
 def _widened(problem: Problem) -> Problem:
     qv = None if problem.qv is None else problem.qv.float()
-    return problem._replace(q=problem.q.float(), k=problem.k.float(), v=problem.v.float(), qv=qv, out_dtype=None)
+    q, k, v = problem.q.float(), problem.k.float(), problem.v.float()
+    return problem._replace(q=q, k=k, v=v, qv=qv, out_dtype=None, out=None)
