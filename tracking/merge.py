@@ -94,20 +94,21 @@ def _merge_file(target: Path, paths: Sequence[Path], problems: list[str]) -> Non
     _merge_machine(target.parent, paths, problems)
     before, after = _readings(held) if held else {}, _readings(merged)
     changed = sum(reading != before.get(key) for key, reading in after.items())
-    is_same = held and (held.rows.keys(), held.setups, held.missing) == (
-        merged.rows.keys(),
-        merged.setups,
-        merged.missing,
-    )
+    is_same = held and _beside_readings(held) == _beside_readings(merged)
     if changed or not is_same:
-        merged.write(target)
+        # The notes first, so that no carried value is ever without its mark.
         merged.write_notes(target)
+        merged.write(target)
     summary = f"{files.shown(target)}: {changed} of {len(after)} readings are new, from {len(paths)} file(s)"
     print(terminal_text(summary))
 
 
 def _readings(result: ResultFile) -> dict[Any, Any]:
     return {(name, point): reading for name, row in result.rows.items() for point, reading in row.readings.items()}
+
+
+def _beside_readings(result: ResultFile) -> tuple[Any, ...]:
+    return result.rows.keys(), result.setups, result.missing, result.package, result.traces
 
 
 def _read_target(target: Path, problems: list[str]) -> ResultFile | None:

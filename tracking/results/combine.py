@@ -59,8 +59,13 @@ def _row(name: str, rows: Sequence[Row]) -> Row:
 def _reading(one: Reading, other: Reading) -> Reading:
     if one.samples and other.samples and one.samples != other.samples:
         return Reading.of_samples(_samples(one.samples, other.samples), max(one.number or 1, other.number or 1))
-    # A value beats a failure. A figure without samples, such as an error, has room for one value: the worse.
-    return max(one, other, key=lambda each: (each.value is not None, bool(each.samples), each.value or 0, str(each)))
+    return max(one, other, key=_worth)
+
+
+def _worth(reading: Reading) -> tuple[bool, bool, bool, float, str]:
+    """A measured value beats a carried one, and that a failure. Of two without samples, such as errors, the worse."""
+    has_value = reading.value is not None
+    return has_value, not reading.carried_from, bool(reading.samples), reading.value or 0, str(reading)
 
 
 def _samples(one: list[float], other: list[float]) -> list[float]:
@@ -78,6 +83,11 @@ def _samples(one: list[float], other: list[float]) -> list[float]:
 def _add_notes(merged: ResultFile, sources: Sequence[ResultFile]) -> None:
     setups = {json.dumps(setup, sort_keys=True): setup for source in sources for setup in source.setups}
     merged.setups = [setups[key] for key in sorted(setups)]
+    merged.package = max((source.package for source in sources if source.package), default=None)
+    merged.launches = {key: launch for source in sources for key, launch in source.launches.items()}
+    # The last of a point's traces stays. Only one that was measured has results.
+    traces = (item for source in sources for item in source.traces.items())
+    merged.traces = dict(sorted(traces, key=lambda item: (bool(item[1].results), str(item))))
     outcomes, readings = _outcomes(merged), Counter(name.rpartition(".")[0] for name in merged.rows)
     candidates = defaultdict(list)
     for source in sources:

@@ -16,10 +16,14 @@ from typing import Any, NamedTuple, Self, TypeVar
 from benchmarks.harness.sets import Point
 from tracking import SetupError
 from tracking.files import to_json, write_atomically
+from tracking.results import fingerprint
+from tracking.results.fingerprint import Launch, Trace
 
 MACHINE_FILE = "machine.json"
 # The formats that tracking/ reads and writes.
-RESULT_VERSION, BENCHMARKS_VERSION, MACHINE_VERSION, NOTES_FORMAT = 2, 2, 1, 1
+RESULT_VERSION, BENCHMARKS_VERSION, MACHINE_VERSION, NOTES_FORMAT = 2, 2, 1, 2
+# What format 2 added to the notes. Older ones are read as if they had these, and are written as format 2.
+_SINCE_FORMAT_1: dict[str, Any] = {"package": None, "carried": {}, "traces": {}, "launches": {}, "kernels": {}}
 
 # Far beyond any measurement, and close enough to 1 that products and quotients of figures stay finite.
 _SMALLEST_TIME, _LARGEST = 1e-15, 1e18
@@ -58,6 +62,8 @@ class Reading(NamedTuple):
     number: int | None = None
     repeat: int | None = None
     samples: list[float] | None = None
+    # The commit at which it was measured, if that is another. The samples stay there, so none is counted twice.
+    carried_from: str | None = None
 
     @classmethod
     def of_samples(cls, samples: Sequence[float], number: int = 1) -> Self:
@@ -66,7 +72,11 @@ class Reading(NamedTuple):
         median, statistics = compute_stats(samples, number)
         # asv rounds its statistics to five digits. A median of two such samples has six.
         spread = (float(f"{statistics[name]:.5g}") for name in _STATISTICS[:4])
-        return cls._make((float(f"{median:.7g}"), *spread, number, len(samples), list(samples)))
+        return cls._make((float(f"{median:.7g}"), *spread, number, len(samples), list(samples), None))
+
+    def carried(self, commit: str) -> Self:
+        """As another commit holds it, given the one that holds it now."""
+        return self._replace(samples=None, carried_from=self.carried_from or commit)
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -75,7 +85,7 @@ class Reading(NamedTuple):
         return (low, high) if low and high and _SMALLEST_TIME <= low <= high <= _LARGEST else None
 
 
-_UNMEASURED = tuple(map(json.dumps, Reading(math.nan)))
+_UNMEASURED = tuple(map(json.dumps, Reading(math.nan)[: len(_POINT_COLUMNS)]))
 
 
 @dataclass
@@ -141,7 +151,10 @@ class ResultFile:
     setups: list[dict[str, Any]] = field(default_factory=list)
     # The status and reason of each skipped or failed point, by "forward.Gpu(headline-1024, fa4)".
     missing: dict[str, dict[str, str]] = field(default_factory=dict)
-    damaged_notes: Damaged | None = None  # if so, `setups` and `missing` are empty
+    package: str | None = None  # git's hash of the package's tree
+    traces: dict[str, Trace] = field(default_factory=dict)  # by point, as `missing` is
+    launches: dict[str, Launch] = field(default_factory=dict)  # by id. A carried point's may be in another file
+    damaged_notes: Damaged | None = None  # if so, the notes' fields are empty
     # The benchmarks whose rows a History has dropped, since today's suites measure them otherwise.
     outdated: frozenset[str] = frozenset()
 
@@ -180,7 +193,8 @@ class ResultFile:
         if not os.path.lexists(path := notes_path(self.path)):
             return
         try:
-            with _loaded(path, "format", NOTES_FORMAT) as notes:
+            with _loaded(path, "format", NOTES_FORMAT, oldest=1) as stored:
+                notes = _SINCE_FORMAT_1 | stored
                 setups = [_expect(dict, setup) for setup in _expect(list, notes["setups"])]
                 json.dumps(setups, ensure_ascii=False, allow_nan=False).encode()
                 missing = {
@@ -188,13 +202,43 @@ class ResultFile:
                     _text(point): {"status": _text(why["status"]), "reason": _encodable(_expect(str, why["reason"]))}
                     for point, why in notes["missing"].items()
                 }
-            self.setups, self.missing = setups, missing
+                package = None if notes["package"] is None else _hash(notes["package"], "package")
+                origins = {
+                    (point, _text(method)): _hash(commit, "carried commit")
+                    for commit, points in notes["carried"].items()
+                    for point, methods in points.items()
+                    for method in _expect(list, methods)
+                }
+                self.traces, self.launches = fingerprint.from_stored(notes)
         except Damaged as error:
             self.damaged_notes = error
+            return
+        self.setups, self.missing, self.package = setups, missing, package
+        for row, point, key in self._places() if origins else ():
+            # The notes may lag behind a point that was then measured.
+            if key in origins and (reading := row.readings[point]).value is not None and not reading.samples:
+                row.readings[point] = reading.carried(origins[key])
 
     def write_notes(self, result_path: Path) -> None:
-        notes = {"format": NOTES_FORMAT, "setups": self.setups, "missing": self.missing}
-        write_atomically(notes_path(result_path), to_json(notes))
+        carried: dict[str, dict[str, list[str]]] = {}
+        for row, point, (name, method) in sorted(self._places(), key=lambda place: place[2]):
+            if origin := row.readings[point].carried_from:
+                carried.setdefault(origin, {}).setdefault(name, []).append(method)
+        tables: dict[str, dict[str, Any]] = {"missing": self.missing, "carried": carried}
+        tables |= fingerprint.to_stored(self.traces, self.launches)
+        # An entry a line, which is compact and still makes a short diff.
+        lines = [f'"format": {NOTES_FORMAT}', f'"package": {json.dumps(self.package)}']
+        lines.append(f'"setups": {json.dumps(self.setups, sort_keys=True)}')
+        for name, table in tables.items():
+            entries = (f"\n  {json.dumps(key)}: {to_json(table[key], compact=True)}" for key in sorted(table))
+            lines.append(f'"{name}": {{{",".join(entries)}}}')
+        write_atomically(notes_path(result_path), "{", ",\n ".join(lines), "}\n")
+
+    def _places(self) -> Iterator[tuple[Row, Point, tuple[str, str]]]:
+        """Of each reading, with the names that the notes have for its point and its method."""
+        for name, row in self.rows.items():
+            suite, _, method = name.rpartition(".")
+            yield from ((row, point, (point_name(suite, *point), method)) for point in row.readings)
 
 
 def read(path: Path) -> ResultFile:
@@ -205,8 +249,7 @@ def read(path: Path) -> ResultFile:
             raise KeyError(absent[0])
         for text in (result.machine, result.environment, *result.params.values()):
             _text(text)
-        if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", result.commit):
-            raise ValueError("its commit is not a hash")
+        _hash(result.commit, "commit")
         # asv's site has a directory for each.
         for key, value in result.params.items():
             if not re.fullmatch(r"\w[\w.+-]*", key) or len(f"{key}{value}".encode()) >= 200:
@@ -295,11 +338,11 @@ def _row(name: str, columns: dict[str, Any]) -> Row:
     least = _SMALLEST_TIME if is_never_zero(name) else 0
     # Most slots hold NaN, which alone differs from itself.
     for index in [index for index, value in enumerate(table[0]) if value == value]:
-        reading = Reading(None) if table[0][index] is None else Reading._make(column[index] for column in table)
+        reading = Reading(None) if table[0][index] is None else Reading(*(column[index] for column in table))
         if reading.value is not None and not least <= _number(reading.value) <= _LARGEST:
             raise ValueError(f"{name} has the impossible value {reading.value:.3g}")
         # math.isnan raises for what is not a number.
-        if any(map(math.isnan, [*(entry for entry in reading[1:-1] if entry is not None), *(reading.samples or ())])):
+        if any(map(math.isnan, [*(entry for entry in reading[1:-2] if entry is not None), *(reading.samples or ())])):
             raise ValueError(f"{name} has samples or statistics that are not numbers")
         row.readings[points[index]] = reading
     return row
@@ -307,7 +350,8 @@ def _row(name: str, columns: dict[str, Any]) -> Row:
 
 def _entries(reading: Reading | None) -> Sequence[str]:
     """As JSON. Only the samples, which come last, hold commas."""
-    return to_json(reading, compact=True)[1:-1].split(",", len(reading) - 1) if reading else _UNMEASURED
+    count = len(_POINT_COLUMNS)
+    return to_json(reading[:count], compact=True)[1:-1].split(",", count - 1) if reading else _UNMEASURED
 
 
 def _in_order(names: set[str], order: Sequence[str]) -> tuple[str, ...]:
@@ -315,13 +359,13 @@ def _in_order(names: set[str], order: Sequence[str]) -> tuple[str, ...]:
 
 
 @contextlib.contextmanager
-def _loaded(path: Path, format_key: str, known_format: int) -> Iterator[dict[str, Any]]:
+def _loaded(path: Path, format_key: str, known_format: int, oldest: int | None = None) -> Iterator[dict[str, Any]]:
     """Yields the file's object. Whatever goes wrong in taking it apart becomes Damaged."""
     try:
         if not (text := path.read_bytes().decode("utf-8-sig")).strip():
             raise ValueError("it is empty")
         data = _expect(dict, json.loads(text))
-        if _number(data[format_key]) != known_format:
+        if _number(data[format_key]) not in range(oldest or known_format, known_format + 1):
             reason = f"it has format {data[format_key]}, and this version of tracking/ reads {known_format}"
             raise Damaged(path, reason, may_be_whole=True)
         yield data
@@ -355,6 +399,12 @@ def _number(value: Any) -> float:
 def _text(value: Any) -> str:
     """JSON can spell half a surrogate pair, which no page or terminal can be given."""
     _expect(str, value).encode()
+    return value
+
+
+def _hash(value: Any, what: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", value):
+        raise ValueError(f"its {what} is not a hash")
     return value
 
 

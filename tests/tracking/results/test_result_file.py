@@ -99,7 +99,7 @@ def test_saving_a_point_turns_no_other_case_into_text(tmp_path, monkeypatch):
     )
     result.rows[SECONDS].put(("headline-1024", "fa2"), Reading.of_samples([1.0, 2.0, 3.0]))
     result.write(path)
-    assert [data.repeat for data in converted if isinstance(data, Reading)] == [10, 3]
+    assert [Reading(*data).repeat for data in converted if isinstance(data, tuple)] == [10, 3]
     assert len(result_file.read(path).readings[SECONDS]) == 3
 
 
@@ -249,10 +249,10 @@ def test_a_shard_goes_on_from_its_own_file_and_from_what_is_merged(tmp_path, mon
     assert len(left(again=True)) == 4
 
 
-@pytest.mark.parametrize(("suffix", "text"), [(".notes", '{"format": 2}'), (".json", '{"version": 3}')])
+@pytest.mark.parametrize(("suffix", "text"), [(".notes", '{"format": 3}'), (".json", '{"version": 3}')])
 def test_a_file_of_a_later_format_is_not_overwritten(tmp_path, suffix, text):
     measurements = [(point(), readings(point(), random.Random(0)))]
     (path := store(tmp_path, measurements).with_suffix(suffix)).write_text(text)
-    with pytest.raises(SetupError, match=r"has format [23]"):
+    with pytest.raises(SetupError, match="has format 3"):
         store(tmp_path, measurements)
     assert path.read_text() == text
