@@ -24,6 +24,8 @@ _MOST_DEVIATION = 0.11
 # Runs to each side of a step that are looked at to see whether the reference made it.
 _NEARBY = 5
 KINDS = ("status", "time", "memory", "error", "compile")
+# The launches settle these. The host's code has a part in the others.
+LAUNCH_KINDS = ("time", "compile")
 
 
 class Shift(NamedTuple):
@@ -39,7 +41,9 @@ class Shift(NamedTuple):
 
 class _Curve(NamedTuple):
     figure: Figure
+    # A carried value is no new sample, so each entry is a measurement: the first and last run that hold it.
     runs: list[int]
+    last_runs: list[int]
     logs: list[float]
 
 
@@ -67,6 +71,9 @@ class Judge:
         for first, last, verdict in _classify(found, floor):
             size = last.after - first.before
             noise = max(floor * (2 if verdict == "gradual" else 1), last.noise)
+            since, run = curve.last_runs[first.at - 1], curve.runs[last.at]
+            if self._by_point[key].is_unchanged(since, run, by_launches=True):
+                verdict = "noise"
             if verdict != "noise" and self._reference_moved(key, curve, first, last, floor):
                 verdict = "reference"
             if verdict != "noise" and self._host_moved(key, curve, first, last):
@@ -76,8 +83,8 @@ class Judge:
             undone = None if verdict == "noise" else next(undoing, None)
             yield Shift(
                 curve.figure.name,
-                curve.runs[first.at - 1],
-                curve.runs[last.at],
+                since,
+                run,
                 math.exp(first.before),
                 math.exp(last.after),
                 math.expm1(noise),
@@ -140,8 +147,11 @@ class Judge:
 def _curve(series: Series, suite: Suite) -> _Curve | None:
     """The best figure of time that was read twice."""
     for figure in suite.figures:
-        if figure.kind in ("ratio", "time") and len(values := series.values(figure.name)) > 1:
-            return _Curve(figure, list(values), [math.log(value) for value in values.values()])
+        if figure.kind in ("ratio", "time") and len(groups := series.measurements(figure.name)) > 1:
+            values, by_run = series.values(figure.name), series.readings[figure.name]
+            # Samples may have been added to the measured one since it was carried.
+            logs = [math.log(values[max(runs, key=lambda run: by_run[run].repeat or 0)]) for runs in groups]
+            return _Curve(figure, [runs[0] for runs in groups], [runs[-1] for runs in groups], logs)
     return None
 
 
@@ -240,6 +250,6 @@ def _of_exact_figure(key: Key, series: Series, figure: Figure) -> Iterator[Chang
         if sign := rules.direction(before, after, floor):
             later = itertools.islice(values, index + 2, None)
             undone = next((at for at, now in later if rules.direction(before, now, floor) != sign), None)
-            yield Change(
-                key, figure.kind, sign > 0, Shift(figure.name, since, run, before, after, floor, "real", undone)
-            )
+            is_noise = series.is_unchanged(since, run, by_launches=figure.kind in LAUNCH_KINDS)
+            shift = Shift(figure.name, since, run, before, after, floor, "noise" if is_noise else "real", undone)
+            yield Change(key, figure.kind, sign > 0, shift)

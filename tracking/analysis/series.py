@@ -1,5 +1,7 @@
 """Turns result files, which go by commit, into a series for each point, and finds the run that stands for it today."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -8,6 +10,7 @@ from benchmarks.harness.suite import NOT_INSTALLED
 from tracking.analysis import rates
 from tracking.analysis.variants import PEERS
 from tracking.results import result_file
+from tracking.results.fingerprint import Trace
 from tracking.results.result_file import Reading, ResultFile, point_name
 
 Kind = Literal["time", "ratio", "memory", "error", "compile"]
@@ -110,6 +113,8 @@ class Series:
     readings: dict[str, dict[int, Reading]] = field(default_factory=dict)  # by figure and run; none is a failure
     # A run may have both: where the reference cannot run a case, only the ratio is skipped.
     absences: dict[int, Absence] = field(default_factory=dict)
+    traces: dict[int, Trace] = field(default_factory=dict)  # by run
+    files: Sequence[ResultFile] = field(default=(), repr=False, compare=False)  # of every run
 
     @property
     def measured(self) -> list[int]:
@@ -117,6 +122,23 @@ class Series:
 
     def values(self, figure: str) -> dict[int, float]:
         return {run: found.value for run, found in self.readings.get(figure, {}).items() if found.value is not None}
+
+    def carried_from(self, run: int) -> str | None:
+        """The commit at which the run's values were measured, if that is another."""
+        found = (by_run[run].carried_from for by_run in self.readings.values() if run in by_run)
+        return next(filter(None, found), None)
+
+    def measurements(self, figure: str) -> list[list[int]]:
+        """The runs that have the figure. Neighbours that share one measurement, by carrying, are in one list."""
+        by_run = self.readings.get(figure, {})
+        groups = itertools.groupby(by_run, key=lambda run: by_run[run].carried_from or self.files[run].commit)
+        return [list(runs) for _, runs in groups]
+
+    def is_unchanged(self, since: int, run: int, *, by_launches: bool) -> bool:
+        """Whether both runs launched the same or, where that is not known or not enough, had the same package."""
+        if by_launches and since in self.traces and run in self.traces:
+            return self.traces[since].fingerprint == self.traces[run].fingerprint
+        return self.files[since].package is not None and self.files[since].package == self.files[run].package
 
     def outcomes(self) -> list[tuple[int, Absence | None]]:
         """Each run that tried the point, with None if it gave values and nothing failed."""
@@ -135,7 +157,7 @@ def outdated_suites(result: ResultFile) -> set[str]:
 
 def gather(runs: list[ResultFile], suites: dict[str, Suite]) -> dict[Key, Series]:
     """The points that some run tried, in the suites' order. Those that today's axes lack are left out, as asv does."""
-    by_point = {Key(suite.name, *point): Series() for suite in suites.values() for point in suite.points}
+    by_point = {Key(suite.name, *point): Series(files=runs) for suite in suites.values() for point in suite.points}
     by_note = {point_name(*key): key for key in by_point}
     for run, result in enumerate(runs):
         failed = set()
@@ -148,6 +170,8 @@ def gather(runs: list[ResultFile], suites: dict[str, Suite]) -> dict[Key, Series
                     failed.add(key)
                 else:
                     by_point[key].readings.setdefault(figure, {})[run] = reading
+        for name in result.traces.keys() & by_note.keys():
+            by_point[by_note[name]].traces[run] = result.traces[name]
         outdated = outdated_suites(result)
         notes = {by_note[name]: note for name, note in result.missing.items() if name in by_note}
         for key, note in notes.items():

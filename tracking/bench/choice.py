@@ -10,9 +10,9 @@ from benchmarks.harness.cases import CASES, Case, Pass, case_named
 from benchmarks.harness.sets import DEFAULT, GRIDS, PASS_NAMES, suite_for
 from tracking import SetupError
 from tracking.files import ROOT
+from tracking.git import PACKAGE
 from tracking.options import unknown
 from tracking.runner import shards
-from tracking.runner.checkout import PACKAGE
 from tracking.runner.points import Point, benchmarks_of, select, unmatched
 
 _READINGS = ("track_seconds", "track_ratio", "track_error")

@@ -121,7 +121,8 @@ def from_stored(notes: Mapping[str, Any]) -> tuple[dict[str, Trace], dict[str, L
     """Raises KeyError, TypeError or AttributeError unless the tables have the shape that `to_stored` gives them."""
     kernels = {
         key: Kernel(
-            *(_of(str, kernel[field]) for field in ("name", "code")),
+            _of(str, kernel["name"]),
+            _of(str, kernel["code"]),
             _scalars(kernel["settings"]),
             *(_of(int | None, kernel[field]) for field in _RESOURCES),
         )

@@ -11,10 +11,9 @@ from typing import IO
 
 from tracking import files, git
 from tracking.files import ROOT, STATE
+from tracking.git import PACKAGE
 from tracking.runner import shards
 from tracking.runner.interpreter import interpreter
-
-PACKAGE = "attnkern"
 
 
 def directory() -> Path:

@@ -16,7 +16,7 @@ import torch
 from benchmarks.harness import measure
 from benchmarks.harness.sets import GRIDS
 from benchmarks.harness.suite import Skip
-from tracking.runner.checkout import PACKAGE
+from tracking.git import PACKAGE
 from tracking.runner.points import Action, Missing, Point, Readings, all_missing
 from tracking.runner.supervised import connect
 
