@@ -50,7 +50,7 @@ class Timing(NamedTuple):
 
 def prepare(case: AnyCase, variant: str, device: str, pass_: Pass) -> None:
     """Compiles and checks, which other processes may be doing at the same time. `timing` needs the machine alone."""
-    if device == "cuda" and _fills_the_card(case, variant):
+    if device == "cuda" and fills_the_card(case, variant):
         return
     # What does not fit beside the other processes is tried again when they are idle.
     with contextlib.suppress(torch.OutOfMemoryError):
@@ -90,7 +90,7 @@ def timing(case: AnyCase, variant: str, device: str, pass_: Pass) -> Timing:
 
 def check_alone(case: AnyCase, variant: str, device: str, pass_: Pass) -> None:
     """As `prepare`, for a call that is timed with no reference or baseline beside it."""
-    if device == "cuda" and _fills_the_card(case, variant):
+    if device == "cuda" and fills_the_card(case, variant):
         return
     with contextlib.suppress(torch.OutOfMemoryError):
         _error(case, variant, device, pass_ is not Pass.FORWARD)
@@ -172,7 +172,7 @@ def _wait_for_autograd() -> None:
     torch.autograd.grad(nothing.clone(), nothing, nothing.detach())
 
 
-def _fills_the_card(case: AnyCase, variant: str) -> bool:
+def fills_the_card(case: AnyCase, variant: str) -> bool:
     """Eager FlexAttention holds several float32 copies of the scores. It refuses a case that cannot fit at all."""
     if variant != "flex_eager" or not isinstance(case, Case):
         return False
