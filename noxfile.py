@@ -148,6 +148,12 @@ def gate(session: nox.Session) -> None:
     _tool(session, "tracking.gate")
 
 
+@nox.session(venv_backend=_backend("networkx"), reuse_venv=True)
+def why(session: nox.Session) -> None:
+    """Show what differs between the kernels of two commits or environments: times, settings, resources and SASS."""
+    _tool(session, "tracking.why")
+
+
 @nox.session(venv_backend=_backend(*_RUNTIME), reuse_venv=True)
 def tune(session: nox.Session) -> None:
     """Sweep the launch settings on this card, and with --write store those that are faster."""

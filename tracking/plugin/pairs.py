@@ -29,8 +29,8 @@ class Side(NamedTuple):
 
 
 def stored(results: Path) -> list[Stored]:
-    names = ((path, *path.stem.split("-", 1)) for path in sorted(results.glob("*/*-*.json")))
-    return [Stored(path.parent.name, environment, commit, path) for path, commit, environment in names]
+    names = {path: path.stem.partition("-") for path in sorted(results.glob("*/*-*.json"))}
+    return [Stored(path.parent.name, environment, commit, path) for path, (commit, _, environment) in names.items()]
 
 
 def choose(text: str, files: Sequence[Stored]) -> Side:

@@ -21,7 +21,7 @@ from tracking.runner.points import Action, Missing, Point, Readings, all_missing
 from tracking.runner.supervised import connect
 
 
-class _OnlyFrom:
+class OnlyFrom:
     """Finds the package in one directory or not at all. An editable install would fill gaps from today's tree."""
 
     def __init__(self, package_root: str) -> None:
@@ -37,7 +37,7 @@ class _OnlyFrom:
 
 
 def serve(connection: Connection, package_root: str) -> None:
-    sys.meta_path.insert(0, _OnlyFrom(package_root))
+    sys.meta_path.insert(0, OnlyFrom(package_root))
     while True:
         action, point, arguments = connection.recv()
         connection.send(None)  # The point's timeout starts now.
