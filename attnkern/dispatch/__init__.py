@@ -66,6 +66,7 @@ def execute(
         problem = given_out.with_out(problem, out)
     # The choice comes first, so that a call that is refused leaves the cache as it was.
     backend = backends.select(problem, variant)
+    problem = _with_sizes_for(backend, problem)
     if new is not None:
         (_append_op if torch.compiler.is_compiling() else _append_replayed)(backend.name, *new, *fields_of(problem))
     if problem.dropout_p:
@@ -79,6 +80,14 @@ def execute(
     if not problem.return_lse:
         return out
     return out, result.lse.squeeze(0) if problem.is_packed else result.lse
+
+
+def _with_sizes_for(backend: Backend, problem: Problem) -> Problem:
+    """Only the plans of kernels take the `Size`s of a recording. Generated functions and block lists do not."""
+    if torch.compiler.is_compiling() or not replay.is_recording():
+        return problem
+    takes_sizes = problem.mods is None and not problem.is_empty and backend.is_replayable
+    return problem if takes_sizes else replay.with_fixed_sizes(problem)
 
 
 # Only a trace tells what a mod does, so a call that has one is replayed from here on.
@@ -109,10 +118,10 @@ def _register(backend: Backend) -> tuple[Ops, Ops]:
 
     def ops(name: str, is_named: bool) -> Ops:
         def forward(problem: Problem) -> Result:
-            return _run_pass(backend, given_out.forward, is_named, problem)
+            return _run_pass(backend, given_out.forward, is_named, _with_sizes_for(backend, problem))
 
         def backward(problem: Problem, outcome: Outcome) -> Gradients:
-            return _run_pass(backend, _backward, is_named, problem, outcome)
+            return _run_pass(backend, _backward, is_named, _with_sizes_for(backend, problem), outcome)
 
         return Ops(name, forward, backward, is_replayable=backend.is_replayable, reads_stats=backend.reads_stats)
 
@@ -150,7 +159,7 @@ def _run_pass(backend: Backend, run_on: Callable[..., Any], is_named: bool, *arg
 
 
 def _append(variant: str, k_new: Tensor, v_new: Tensor, *fields: Any) -> None:
-    problem = Problem(*fields)
+    problem = _with_sizes_for(BACKENDS[variant], Problem(*fields))
     BACKENDS[variant].append(problem, NewTokens(k_new, v_new))
     # Autograd cannot see a kernel's writes, and may have saved the cache for some other gradient.
     replay.as_one_step(torch.autograd.graph.increment_version, (problem.k, problem.v))

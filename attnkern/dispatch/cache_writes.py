@@ -27,7 +27,7 @@ def _write(*fields: Any) -> None:
     if IS_INSTALLED and call.k.device.type == backends.KERNEL_DEVICE and slots.can_run(call):
         slots.plan(call).run(call.k)
     else:
-        paged_kv.write_slots(call)
+        paged_kv.write_slots(replay.with_fixed_sizes(call))
     # Autograd cannot see a kernel's writes, and may have saved the cache for some other gradient.
     replay.as_one_step(torch.autograd.graph.increment_version, (call.k_cache, call.v_cache))
 

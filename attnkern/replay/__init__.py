@@ -2,19 +2,48 @@
 
 Both depend only on the call's signature. So once a signature has come up a few times, what the call asks of PyTorch and
 Triton is recorded, and later calls repeat just that on their own tensors. A recording holds no tensor.
+
+Calls that differ only in their sizes are a family. Its recordings leave open the sizes that have been seen to vary, and
+give a replay for any that pass their guards.
 """
 
 import functools
 from collections.abc import Callable, Hashable
+from itertools import chain
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from attnkern._torch import is_profiled
-from attnkern.replay.recorder import as_one_step, asked, is_recording, looked_up, record
-from attnkern.replay.signature import signature_of
+from attnkern.replay.family import Family
+from attnkern.replay.recorder import (
+    as_constant,
+    as_launch,
+    as_one_step,
+    asked,
+    is_recording,
+    looked_up,
+    plain,
+    record,
+    with_fixed_sizes,
+)
+from attnkern.replay.script import Replay
+from attnkern.replay.signature import Signature, signature_of
+from attnkern.replay.sizes import Size
 
-__all__ = ["as_one_step", "asked", "forget", "is_recording", "looked_up", "replayed"]
+__all__ = [
+    "Size",
+    "as_constant",
+    "as_launch",
+    "as_one_step",
+    "asked",
+    "forget",
+    "is_recording",
+    "looked_up",
+    "plain",
+    "replayed",
+    "with_fixed_sizes",
+]
 
 # Recording takes as long as several calls, and many a shape comes up only once or twice.
 CALLS_BEFORE_RECORDING = 2
@@ -23,8 +52,9 @@ MOST_SIGNATURES = 2048
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
-_replays: dict[Hashable, Callable[..., Any]] = {}
+_replays: dict[Hashable, Replay] = {}
 _calls_so_far: dict[Hashable, int] = {}
+_families: dict[Hashable, Family] = {}
 
 
 def replayed(
@@ -45,9 +75,8 @@ def replayed(
         is_barred = (in_place_of is not None and is_profiled()) or (unless and unless(keywords))
         if is_barred or (signature := signature_of(arguments, keywords)) is None:
             return (function if is_recording() else watched)(*arguments, **keywords)
-        key = (function, signature)
-        if (replay := _replays.get(key)) is None:
-            return _count_or_record(key, function, arguments, keywords)
+        if (replay := _replays.get((function, signature))) is None:
+            return _call_with_new_signature(function, signature, arguments, keywords)
         result = replay(*arguments, *keywords.values())
         return function(*arguments, **keywords) if result is NotImplemented else result
 
@@ -60,21 +89,46 @@ def forget() -> None:
     """For when something that is in no signature changes what a call would launch."""
     _replays.clear()
     _calls_so_far.clear()
+    _families.clear()
 
 
-def _count_or_record(
-    key: Hashable, function: Callable[..., _Result], arguments: tuple[Any, ...], keywords: dict[str, Any]
+def _call_with_new_signature(
+    function: Callable[..., _Result], signature: Signature, arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> _Result:
+    key, (others, groups) = (function, signature), signature
+    kin, sizes = (function, others, *map(len, groups)), tuple(chain.from_iterable(groups))
+    known = _families.get(kin)
+    if (family := Family(sizes) if known is None else known.including(sizes)) is not known:
+        _keep(_families, kin, family)
+    if callable(found := family.find(sizes)):
+        _keep(_replays, key, found)
+        result = found(*arguments, *keywords.values())
+        return function(*arguments, **keywords) if result is NotImplemented else result
+
     calls = _calls_so_far.get(key, 0)
-    # What made a recording invalid may have passed, so it is tried again after twice as many calls.
-    waits, rest = divmod(calls, CALLS_BEFORE_RECORDING)
-    if waits.bit_count() == 1 and not rest:
-        result, replay = record(function, arguments, keywords)
+    if found is not None and _is_due(found.calls):
+        result, recording = record(function, arguments, keywords, family.varying)
+    elif _is_due(calls):
+        result, recording = record(function, arguments, keywords)
     else:
-        result, replay = function(*arguments, **keywords), None
-    if not calls and len(_calls_so_far) >= MOST_SIGNATURES:
-        forget()
-    _calls_so_far[key] = calls + 1
-    if replay is not None:
-        _replays[key] = replay
+        result, recording = function(*arguments, **keywords), None
+    _keep(_calls_so_far, key, calls + 1)
+    if found is not None:
+        found.calls += 1
+    if recording is not None:
+        _keep(_replays, key, recording.for_sizes(sizes))
+        if found is not None and recording.is_general:
+            family.add(found, recording.for_sizes)
     return result
+
+
+def _is_due(calls: int) -> bool:
+    """What made a recording invalid may have passed, so it is tried again after twice as many calls."""
+    waits, rest = divmod(calls, CALLS_BEFORE_RECORDING)
+    return waits.bit_count() == 1 and not rest
+
+
+def _keep(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(table) >= MOST_SIGNATURES and key not in table:
+        table.clear()
+    table[key] = value

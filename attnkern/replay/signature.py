@@ -1,6 +1,7 @@
 """Everything on which the checks and the plan of a call may depend: all but its tensors' values and addresses."""
 
-from collections.abc import Hashable
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -10,40 +11,51 @@ from attnkern._torch import current_device, is_intercepted
 from attnkern.mods.ir.program import Program
 from attnkern.mods.ir.traced import BlockGrid, TracedMods
 from attnkern.problem import ALIGNMENT, CacheWrite, NewTokens, Outcome, Problem
+from attnkern.replay.layouts import Layout
+from attnkern.replay.script import with_items
 
 # Elsewhere the host does the work itself, and has no time to save.
 DEVICE_TYPE = "cuda"
 _TENSORS = frozenset((Tensor, torch.nn.Parameter))
-_CONSTANTS = frozenset((bool, int, float, str, torch.dtype, type(None), Program))
+_CONSTANTS = frozenset((bool, float, str, torch.dtype, Program))
 _SEQUENCES = frozenset((tuple, list, Problem, CacheWrite, NewTokens, Outcome, TracedMods, BlockGrid))
 # With more, a call is most likely a mistake, such as a list that holds itself.
 _MOST_VALUES = 256
 
+# All that is no size, and then the sizes: each tensor's shape and strides, and each integer.
+Signature = tuple[Hashable, tuple[Sequence[int], ...]]
 
-def signature_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable | None:
+
+def signature_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Signature | None:
     """None if the call must not be replayed."""
     if is_intercepted():
         return None
     # With their types, since 1, 1.0 and True are equal and do not pass the same checks.
     parts: list[Any] = [*keywords]
+    sizes: list[Sequence[int]] = []
     values, tensors, addresses = [*arguments, *keywords.values()], [], []
     for value in values:
         kind = type(value)
-        if kind in _CONSTANTS:
+        if value is None:
+            parts.append(None)
+        elif kind in _CONSTANTS:
             parts += (kind, value)
         elif kind in _TENSORS:
             try:
                 address = value.data_ptr()
-                parts += (value.shape, value.stride(), value.dtype, value.device, value.requires_grad)
+                sizes += (value.shape, value.stride())
             except RuntimeError:  # sparse, nested or batched
                 return None
             # The dispatcher gives lazy zeros and lazy negations their values.
             if not address or value.is_neg():
                 return None
-            # Triton specialises a kernel on it, and TMA asks for it.
-            parts.append(address % ALIGNMENT)
+            # Triton specialises a kernel on the alignment, and TMA asks for it.
+            parts += (Tensor, value.dtype, value.device, value.requires_grad, address % ALIGNMENT)
             tensors.append(value)
             addresses.append(address)
+        elif kind is int:
+            parts.append(int)
+            sizes.append((value,))
         elif kind in _SEQUENCES and len(values) + len(value) <= _MOST_VALUES:
             parts += (kind, len(value))
             values += value
@@ -54,7 +66,27 @@ def signature_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashab
     if len(set(addresses)) < len(addresses):
         parts += (_repeats(addresses), _repeats(list(map(id, tensors))))
     autocast = torch.is_autocast_enabled(DEVICE_TYPE) and torch.get_autocast_dtype(DEVICE_TYPE)
-    return (*parts, autocast, torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled())
+    return (*parts, autocast, torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()), tuple(sizes)
+
+
+def with_sizes_mapped(
+    given: Sequence[Any], change: Callable[[int, int], Any], layouts: dict[int, Layout]
+) -> Sequence[Any]:
+    """Has `change(place, size)` replace each size, in the order of the signature. Those of tensors go to `layouts`."""
+    places = itertools.count()
+    values, starts = list(given), {}
+    for index, value in enumerate(values):
+        if type(value) in _TENSORS:
+            shape, strides = (tuple(change(next(places), n) for n in each) for each in (value.shape, value.stride()))
+            layouts[id(value)] = Layout(shape, strides)
+        elif type(value) is int:
+            values[index] = change(next(places), value)
+        elif type(value) in _SEQUENCES:
+            starts[index] = len(values)
+            values += value
+    for index, start in reversed(starts.items()):
+        values[index] = with_items(values[index], values[start : start + len(values[index])])
+    return values[: len(given)]
 
 
 def _is_current(device: torch.device) -> bool:

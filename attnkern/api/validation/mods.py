@@ -9,6 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from attnkern.api.validation.tensors import INDEX_DTYPES, broadcasts_to, check_tensor
 from attnkern.mods.ir.traced import UserMods, grid_of
 from attnkern.problem import Call, NewTokens, Problem
+from attnkern.replay import with_fixed_sizes
 
 _BIAS_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool)
 # The queries and the keys of the longest sequence. A caller's max_seqlen may be larger than its Problem's.
@@ -29,6 +30,8 @@ def with_mods(
     learns_slopes = slopes is not None and slopes.requires_grad and torch.is_grad_enabled() and not problem.is_cached
     if bias is None and mask_mod is None and score_mod is None and block_mask is None and not learns_slopes:
         return Call(problem, None, new, out)
+    if not torch.compiler.is_compiling():
+        problem, lengths = with_fixed_sizes((problem, lengths))
     lengths = lengths or (problem.longest_q, problem.seq_k)
     for name, mod in (("mask_mod", mask_mod), ("score_mod", score_mod)):
         if mod is not None and (isinstance(mod, Tensor) or not callable(mod)):

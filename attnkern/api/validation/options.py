@@ -11,6 +11,7 @@ from attnkern import _torch
 from attnkern.api.validation.tensors import check_per_head, check_tensor, check_writable
 from attnkern.mods.ir.traced import MaskMod, ScoreMod
 from attnkern.problem import Problem, default_out_dtype
+from attnkern.replay import Size
 from attnkern.semantics import dtypes
 
 _FLOAT32 = torch.finfo(torch.float32)
@@ -113,7 +114,7 @@ def longest(name: str, value: int, tokens: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
         raise TypeError(f"{name} is {value!r}; expected an integer")
     is_symbolic = isinstance(value, torch.SymInt)
-    value = value if is_symbolic else int(value)
+    value = value if is_symbolic or isinstance(value, Size) else int(value)
     if _is_negative_when_traced(value) if is_symbolic or torch.compiler.is_compiling() else value < 0:
         raise ValueError(f"{name} is {value}; expected at least 0")
     return torch.sym_min(value, tokens) if is_symbolic else min(value, tokens)

@@ -12,8 +12,7 @@ import triton
 import triton.language as tl
 
 from attnkern.problem import Gradients, Outcome, Problem
-from attnkern.replay import as_one_step
-from attnkern.semantics.stats import may_have_empty_rows, zero_empty_rows
+from attnkern.semantics.stats import may_have_empty_rows
 from attnkern.triton.block_sparse.device import in_steps, key_at, listed_blocks
 from attnkern.triton.block_sparse.host import listed_mods
 from attnkern.triton.common.dropout import Dropout, gain_of, kept, stream_of
@@ -230,7 +229,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persi
     delta = None if problem.sinks is None else problem.new_lse()
     q, d_out = problem.q, outcome.d_out
     if may_have_empty_rows(problem):
-        q, d_out = as_one_step(zero_empty_rows, q, d_out, outcome.stats)
+        q, d_out = gradients.without_empty_rows(q, d_out, outcome.stats)
     inputs = (q, problem.k, problem.v, d_out)
     # Whatever needs a copy is copied once, for both kernels.
     q, k, v, d_out = map(tensors.readable, inputs) if use_tma else inputs

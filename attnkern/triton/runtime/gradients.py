@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from attnkern.problem import Gradients, Problem
-from attnkern.replay import as_one_step
-from attnkern.semantics.stats import sink_terms
+from attnkern.replay import as_one_step, layouts
+from attnkern.semantics.stats import sink_terms, zero_empty_rows
 from attnkern.triton.common.softmax_backward import Scales
 from attnkern.triton.runtime import tensors
 from attnkern.triton.runtime.arguments import score_unit
@@ -25,6 +25,17 @@ def scales_of(problem: Problem) -> Scales:
     # dS can overflow float16 where dQ and dK do not. A scale far from the usual ones would make it underflow instead.
     early = min(max(abs(problem.scale), _LEAST_EARLY_SCALE), 1.0)
     return Scales(early, problem.scale / early)
+
+
+def without_empty_rows(q: Tensor, d_out: Tensor, stats: Tensor) -> tuple[Tensor, Tensor]:
+    """`zero_empty_rows`, with the layout of the copies stated, so that a replay knows it at any length."""
+    q_copy, d_out_copy = as_one_step(_contiguous_without_empty_rows, q, d_out, stats)
+    q_strides, d_out_strides = (layouts.contiguous(tensor.shape).strides for tensor in (q, d_out))
+    return q_copy.as_strided(q.shape, q_strides), d_out_copy.as_strided(d_out.shape, d_out_strides)
+
+
+def _contiguous_without_empty_rows(q: Tensor, d_out: Tensor, stats: Tensor) -> list[Tensor]:
+    return [copy.contiguous() for copy in zero_empty_rows(q, d_out, stats)]
 
 
 def group_splits(problem: Problem, keys: int, resident: int) -> int:

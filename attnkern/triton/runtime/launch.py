@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attnkern import replay
 from attnkern.triton._compat import COMPILE_OPTIONS, INTERPRETED
+from attnkern.triton.runtime.specialisation import guarded_arguments
 
 
 class Card(NamedTuple):
@@ -43,19 +44,19 @@ def bind_context() -> None:
     this_thread.has_context = True
 
 
-def launcher(kernel: triton.compiler.CompiledKernel, programs: int) -> Callable[..., None]:
-    """For the current device. It takes every argument of the kernel, constants too, by position."""
-    with_hooks = kernel[programs, 1, 1]  # This also loads the kernel.
+def launcher(kernel: triton.compiler.CompiledKernel) -> Callable[..., None]:
+    """For the current device. It takes the number of programs, and every argument of the kernel by position."""
+    kernel[1, 1, 1]  # This loads the kernel.
     run, function, metadata, device = kernel.run, kernel.function, kernel.packed_metadata, torch.cuda.current_device()
     current_stream, knobs = triton.runtime.driver.active.get_current_stream, triton.knobs.runtime
 
-    def launch(*arguments: Any) -> None:
+    def launch(programs: int, *arguments: Any) -> None:
         if not this_thread.has_context:
             bind_context()
         # Profilers add to a chain of hooks, or put a function in its place.
         before, after = knobs.launch_enter_hook, knobs.launch_exit_hook
         if getattr(before, "calls", before) or getattr(after, "calls", after):
-            with_hooks(*arguments)
+            kernel[programs, 1, 1](*arguments)
         else:
             run(programs, 1, 1, current_stream(device), function, metadata, None, None, None, *arguments)
 
@@ -79,7 +80,7 @@ class Launch(NamedTuple):
         if not (INTERPRETED or this_thread.has_context):
             bind_context()
         if replay.is_recording():
-            replay.as_one_step(self._launcher(), *(self.arguments[name] for name in self.kernel.arg_names))
+            self._record()
         else:
             self.kernel[(self.programs,)](**COMPILE_OPTIONS, **self.arguments)
         if self.then is not None:
@@ -88,8 +89,16 @@ class Launch(NamedTuple):
     def compile(self) -> triton.compiler.CompiledKernel:
         return self.kernel.run(grid=(self.programs,), warmup=True, **COMPILE_OPTIONS, **self.arguments)
 
+    def _record(self) -> None:
+        arguments = guarded_arguments(self.kernel, self.arguments)
+        plain = Launch(self.kernel, replay.plain(self.programs), {n: replay.plain(x) for n, x in arguments.items()})
+        replay.as_launch(plain._launcher, self.programs, *(arguments[name] for name in self.kernel.arg_names))
+
     def _launcher(self) -> Callable[..., None]:
-        return self.kernel[(self.programs,)] if INTERPRETED else launcher(self.compile(), self.programs)
+        if not INTERPRETED:
+            return launcher(self.compile())
+        kernel = self.kernel
+        return lambda programs, *arguments: kernel[(programs,)](*arguments)
 
 
 class Plan(NamedTuple, Generic[Results]):

@@ -6,8 +6,7 @@ from functools import partial
 import torch
 
 from attnkern.problem import Gradients, Outcome, Problem
-from attnkern.replay import as_one_step
-from attnkern.semantics.stats import may_have_empty_rows, zero_empty_rows
+from attnkern.semantics.stats import may_have_empty_rows
 from attnkern.triton.block_sparse.host import listed_mods
 from attnkern.triton.config import tables
 from attnkern.triton.hopper.backward import workspace
@@ -62,7 +61,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     zeroes_rows = problem.mods is not None or problem.cu_seqlens_q is not problem.cu_seqlens_k
     q, d_out = problem.q, outcome.d_out
     if may_have_empty_rows(problem) and not zeroes_rows:
-        q, d_out = as_one_step(zero_empty_rows, q, d_out, outcome.stats)
+        q, d_out = gradients.without_empty_rows(q, d_out, outcome.stats)
     d_out, scales = tensors.readable(d_out), gradients.scales_of(problem)
 
     by_block = {
