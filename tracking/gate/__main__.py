@@ -15,6 +15,7 @@ from rich.progress import Progress
 
 from benchmarks.harness import sets
 from tracking import SetupError
+from tracking.analysis import accepted
 from tracking.analysis.rules import GATE_COMPILED, GATE_PERCENT
 from tracking.analysis.variants import is_ours
 from tracking.gate import table, trial, verdicts
@@ -49,6 +50,7 @@ def _main(argv: Sequence[str]) -> int:
         os.environ.pop("GIT_DIR", None)
     try:
         base, head = side_named(options.base), side_named(options.head)
+        meant = accepted.between(base.commit, head.commit)
         python = interpreter()
         points = gated_points(options.set or chosen_set(), python.device, options.bench)
         checkout.lock_device()
@@ -63,6 +65,7 @@ def _main(argv: Sequence[str]) -> int:
         parser.exit(2, f"{parser.prog}: {error}\n")
     except KeyboardInterrupt:
         parser.exit(130, f"{parser.prog}: interrupted\n")
+    findings = [verdicts.unless_accepted(finding, meant, python.machine_name) for finding in findings]
     labels = {"base": base.label(beside=head), "head": head.label(beside=base)}
     print(table.report(findings, **labels, machine=python.machine_name, threshold=threshold))
     if failing := {finding.verdict for finding in findings if finding.verdict.is_regression}:

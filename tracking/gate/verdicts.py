@@ -4,9 +4,9 @@ import enum
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tracking.analysis import rules
+from tracking.analysis import accepted, rules
 from tracking.gate.trial import Figure, Outcome, is_timed
 from tracking.runner.points import Missing
 
@@ -22,6 +22,7 @@ class Verdict(enum.Enum):
     LOST = "no longer runs"
     WORSE = "worse"
     UNSETTLED = "unsettled"
+    ACCEPTED = "accepted"
     BETTER = "better"
     NEW = "new"
     SAME = "same"
@@ -68,6 +69,20 @@ def judge(figure: Figure, trials: Sequence[Outcome], threshold: float) -> Findin
         return _judge_count(figure, base[0], head[0], rules.GATE_COMPILED[benchmark.rpartition(".")[2]])
     whole = [(base, head) for base, head in trials if not isinstance(base, Missing) and not isinstance(head, Missing)]
     return _judge_times(figure, whole, threshold)
+
+
+def unless_accepted(finding: Finding, entries: Sequence[accepted.Entry], machine: str) -> Finding:
+    """A failure is never accepted."""
+    point = finding.figure[0]
+    if finding.verdict is Verdict.WORSE:
+        kind, rise = "time" if is_timed(point) else "compile", math.inf if finding.change is None else finding.change
+    elif finding.verdict is Verdict.LOST:
+        kind, rise = "skip", 0.0
+    else:
+        return finding
+    names = point.suite, point.case, point.variant
+    entry = next((entry for entry in entries if entry.covers(names, machine, kind, rise)), None)
+    return replace(finding, verdict=Verdict.ACCEPTED, reason=entry.reason) if entry else finding
 
 
 def needs_repeat(finding: Finding) -> bool:

@@ -14,8 +14,9 @@ from asv.console import log
 from asv.repo import get_repo
 
 from tracking import SetupError, files, git
+from tracking.analysis import accepted
 from tracking.plugin import site
-from tracking.publish import charts, dashboard
+from tracking.publish import charts, dashboard, diffs
 from tracking.results import history
 from tracking.text import terminal_text
 
@@ -32,24 +33,52 @@ def publish(conf: Any, range_spec: str | None = None, pull: bool = True) -> None
         raise util.UserError(f"Cannot publish to {html_dir}: the site needs a directory apart from {results_dir}.")
     if not importlib.util.find_spec("plotly"):
         raise util.UserError("The dashboard needs Plotly: `pip install plotly`.")
-    everything = history.load(Path(conf.repo), results_dir)
+    root = Path(conf.repo)
+    everything, *_ = branches = list(history.load_branches(root, results_dir, conf.branches).values())
+    entries = {branch.branch: _accepted(branch, root) for branch in branches}
     for left_out in everything.damaged:
         log.warning(terminal_text(f"Skipping {left_out.path}, which is damaged: {left_out.reason}"))
     for left_out in everything.off_branch:
         log.warning(terminal_text(f"Leaving out {left_out.path}: {left_out.reason}"))
     repo = get_repo(conf)
-    chosen = everything if range_spec is None else everything.only(set(git.commits_in(range_spec, Path(conf.repo))))
+    if range_spec is not None:
+        hashes = set(git.commits_in(range_spec, root))
+        branches = [branch.only(hashes) for branch in branches]
+    # asv's default is "#".
+    commit_url = conf.show_commit_url if str(conf.show_commit_url).startswith(("https://", "http://")) else ""
 
     try:
         with _staged(html_dir) as staging:
-            log.info(f"Publishing {len(chosen.results)} result files")
-            site.write_site(chosen, staging, conf, repo)
-            dashboard.write(chosen, staging)
+            log.info(f"Publishing {len({result.path for each in branches for result in each.results})} result files")
+            site.write_site(branches, staging, conf, repo)
+            data = dashboard.write(branches[0], staging, dashboard.Extras(branches[1:], entries, commit_url))
+            if not commit_url:
+                diffs.write(dashboard.suspects(data), root, staging)
             # The charts are tracked, so a look at a range must not redraw them.
             charts.write(everything, staging)
     except OSError as error:
         raise util.UserError(f"Cannot publish to {html_dir}: {error}") from None
+    if range_spec is None:
+        _name_idle_entries(root, dashboard.used_entries(data))
     log.info(f"Open {html_dir / 'dashboard.html'}, or serve asv's pages with `asv preview`")
+
+
+def _accepted(branch: history.History, root: Path) -> list[accepted.Entry]:
+    return accepted.on_line(accepted.load(root, branch.branch), branch.positions, branch.branch, root)
+
+
+def _name_idle_entries(root: Path, used: set[int]) -> None:
+    """No error: the gate sees steps that are too small for the dashboard, and commits that were never measured."""
+    for entry in accepted.load(root):
+        if entry.number in used:
+            continue
+        if entry.commit:
+            why = f"no stored regression of commit {entry.commit[:8]} fits its names, kind and at_most"
+        else:
+            why = (
+                f"this clone has no commit {entry.named}" if entry.named else "it is not committed, and names no commit"
+            )
+        log.warning(f"{accepted.FILE}, entry {entry.number}, accepts nothing on the dashboard: {why}.")
 
 
 @contextlib.contextmanager

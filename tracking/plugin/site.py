@@ -3,7 +3,9 @@
 asv's graphs would work through every slot of every commit, and most are empty. Its feed would depend on the clock.
 """
 
+import dataclasses
 import functools
+import graphlib
 import html
 import itertools
 import math
@@ -11,7 +13,7 @@ import re
 import shutil
 import statistics
 import urllib.parse
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,7 +31,6 @@ from tracking.results import result_file
 from tracking.results.history import Commit, History
 from tracking.results.result_file import MACHINE_VERSION, Reading
 
-_BRANCH = "HEAD"
 # By page: before what a link to the dashboard goes. Without a network, the first page leads to the second.
 _LINKS = {
     "index.html": ('<li id="nav-li-graphdisplay">', '<li><a href="dashboard.html">Dashboard</a></li>\n'),
@@ -93,10 +94,11 @@ class SparseGraphs(GraphSet):
             yield summary
 
 
-def write_site(history: History, html_dir: Path, conf: Any, repo: Any) -> None:
+def write_site(branches: Sequence[History], html_dir: Path, conf: Any, repo: Any) -> None:
     """A commit's revision is its place in the history. asv would count the commits of every branch in the clone."""
     _copy_pages(html_dir)
-    graphs = _graphs(history)
+    history = _joined(branches)
+    graphs = _graphs(branches, history.positions)
     graphs.save(html_dir)
 
     class RegressionsWithSubjects(Regressions):
@@ -128,23 +130,34 @@ def _copy_pages(html_dir: Path) -> None:
             shutil.copyfile(source, html_dir / source.name)
 
 
-def _graphs(history: History) -> SparseGraphs:
-    keys = sorted({key for result in history.results for key in result.params})
+def _joined(branches: Sequence[History]) -> History:
+    """All their commits, each after those that it follows on some branch."""
+    order: graphlib.TopologicalSorter[Commit] = graphlib.TopologicalSorter()
+    for branch in branches:
+        for index, commit in enumerate(branch.commits):
+            order.add(commit, *branch.commits[max(0, index - 1) : index])
+    results = [result for branch in branches for result in branch.results]
+    return dataclasses.replace(branches[0], commits=list(order.static_order()), results=results)
+
+
+def _graphs(branches: Sequence[History], revisions: dict[str, int]) -> SparseGraphs:
+    keys = sorted({key for branch in branches for result in branch.results for key in result.params})
     graphs: dict[tuple[str, str], SparseGraph] = {}
-    for result in history.results:
-        params = {key: _label(result.params[key]) if key in result.params else None for key in keys}
-        params["branch"] = _BRANCH
-        directory = SparseGraph.get_file_path(params, "")
-        for name, readings in result.readings.items():
-            if (name, directory) not in graphs:
-                graphs[name, directory] = SparseGraph(history.benchmarks[name], params)
-            graphs[name, directory].add(history.positions[result.commit], readings)
+    for branch in branches:
+        for result in branch.results:
+            params = {key: _label(result.params[key]) if key in result.params else None for key in keys}
+            params["branch"] = _label(branch.branch)
+            directory = SparseGraph.get_file_path(params, "")
+            for name, readings in result.readings.items():
+                if (name, directory) not in graphs:
+                    graphs[name, directory] = SparseGraph(branch.benchmarks[name], params)
+                graphs[name, directory].add(revisions[result.commit], readings)
     return SparseGraphs(graphs[key] for key in sorted(graphs))
 
 
 def _index(history: History, graphs: SparseGraphs, conf: Any, repo: Any) -> dict[str, Any]:
     combinations = list({str(graph.params): graph.params for _, graph in graphs}.values())
-    params: dict[str, set[str | None]] = {"branch": {_BRANCH}, "machine": set()}
+    params: dict[str, set[str | None]] = {"branch": {_label(history.branch)}, "machine": set()}
     for combination in combinations:
         for key, value in combination.items():
             params.setdefault(key, set()).add(value)

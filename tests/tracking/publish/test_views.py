@@ -23,7 +23,7 @@ from tests.tracking.synthetic import CPU, GPU, Synthetic
 from tracking.analysis import rates
 from tracking.publish import dashboard as publishing
 
-VIEWS = ("overview", "changes", "standing", "curves", "lengths", "flex", "missing")
+VIEWS = ("overview", "changes", "compare", "standing", "curves", "lengths", "flex", "missing")
 
 
 def number(text):
@@ -46,7 +46,7 @@ def filters(dashboard):
 def test_the_first_view_names_the_commits_to_blame(dashboard, story):
     failure, slowdown = dashboard.show().rows("culprits")
     assert (failure["commit"], first_line(failure["Worst change"])) == (story.hashes[LAST], "now fails")
-    assert slowdown["Commit"] == f"{story.hashes[SLOWER][:8]} {MARKUP}"
+    assert first_line(slowdown["Commit"]) == f"{story.hashes[SLOWER][:8]} {MARKUP}"
     assert slowdown["Case"] == f"headline-4096\n{SUITE}, and 1 more"
     assert [row["Variant"] for row in dashboard.rows("summary")] == ["hopper", "default"]
     assert dashboard.page.get_by_role("link", name="asv's own site").get_attribute("href") == "index.html"
@@ -57,9 +57,9 @@ def test_changes_are_ranked_with_their_commit_or_range(dashboard, story):
     assert [number(row["Change"]) for row in (large, small)] == pytest.approx([25, 10], abs=0.5)
     assert number(large["Against the noise"]) == pytest.approx(9, abs=0.2)
     (gain,) = dashboard.rows("gains")
-    assert f"2 commits in {story.hashes[WIDEST][:8]}..{story.hashes[FASTER][:8]}" in gain["Commit"]
+    assert gain["Commit"] == f"{story.hashes[WIDEST][:8]}..{story.hashes[FASTER][:8]}\nOne of 2 commits"
     dashboard.page.locator("#gains summary").click()
-    assert dashboard.page.locator("#gains li").nth(1).inner_text().endswith(f"Change {UNMEASURED}")
+    assert dashboard.page.locator("#gains li").nth(1).inner_text().endswith(f"Change {UNMEASURED} diff")
 
 
 def test_standing_divides_ratios_though_the_peer_ran_on_a_slower_host(dashboard, story):
@@ -87,7 +87,7 @@ def test_standing_sums_up_and_flatters_nobody(dashboard):
     mean, worst = map(number, summary["vs cuDNN"].split("\n"))
     assert (mean, worst) == pytest.approx((1.1 / 1.25 ** (1 / 8), 1.1 / 1.25), abs=0.008)
     (window,) = dashboard.show(view="standing", case="window-4096").rows("standing")
-    assert window["vs reference"].endswith("cuDNN†")
+    assert window["vs cuDNN†"].endswith("cuDNN†")
     (failing,) = dashboard.show(view="standing", case="headline-4096", variant="triton_tma").rows("standing")
     assert failing["Time"] == "failed"
     assert dashboard.show(view="standing", suite="decode.Gpu").rows("standing")[0]["Throughput"].endswith(" GB/s")

@@ -14,9 +14,18 @@ function addressOf(changes, base = []) {
   return `#${filters}`;
 }
 
+function withoutPages(filters) {
+  return [...filters].filter(([name]) => !name.endsWith("-page"));
+}
+
+function machineFilters(machine) {
+  const branch = BRANCHES.length > 1 ? machine?.branch : null;
+  return { branch, machine: machine?.name, environment: machine?.environment };
+}
+
 /** It names the machine, since the one that the page opens on changes as results come in. */
 function viewAddress(machine, view, filters = {}) {
-  return addressOf({ view, machine: machine?.name, environment: machine?.environment, ...filters });
+  return addressOf({ view, ...machineFilters(machine), ...filters });
 }
 
 function curveAddress(point, filters = {}) {

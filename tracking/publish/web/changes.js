@@ -6,6 +6,7 @@ const KIND_NAMES = new Map([
   ["memory", "Memory"],
   ["error", "Error"],
   ["compile", "Compile figures"],
+  ["other", "All but time"],
 ]);
 const STATUS_CHANGES = new Map([
   ["failed", "now fails"],
@@ -13,18 +14,37 @@ const STATUS_CHANGES = new Map([
   ["works", "works again"],
 ]);
 
+// What the overview's tiles count.
+const LISTS = new Map([
+  ["open", "Open regressions"],
+  ["accepted", "Accepted regressions"],
+  ["gains", "Gains that still hold"],
+]);
+
+function isOnList(change, list) {
+  return { open: change.isOpen, accepted: change.accepted !== null, gains: change.holds && !change.isWorse }[list];
+}
+
+function isOfKind(change, kind) {
+  return kind === null || (kind === "other" ? change.kind !== "time" : change.kind === kind);
+}
+
 function changesView(machine, controls) {
   const ours = machine.points.filter((point) => point.isOurs);
   const points = new Set(filterByPoint(controls, ours, namesOfPoint));
   const kind = controls.select("kind", "Figure", [...KIND_NAMES], { all: "All figures" });
-  const run = controls.commit(machine, "Commit", [...machine.commits.keys()], "All commits");
+  const list = controls.select("list", "List", [...LISTS], { all: "All changes" });
+  const isBlamed = chooseBlame(machine, controls);
   if (machine.commits.length < 2) return card("No changes yet", "", onlyOneCommit());
 
   const changes = machine.changes.filter(
     (change) =>
-      points.has(change.point) && (kind === null || change.kind === kind) && (run === null || change.run === run),
+      points.has(change.point) &&
+      isOfKind(change, kind) &&
+      (list === null || isOnList(change, list)) &&
+      (isBlamed === null || isBlamed(change)),
   );
-  const isFiltered = points.size < ours.length || kind !== null || run !== null;
+  const isFiltered = points.size < ours.length || [kind, list, isBlamed].some((filter) => filter !== null);
   const section = (name, title, rows, aside) => {
     const none = empty(
       `None ${isFiltered ? "with these filters" : `in ${counted(machine.commits.length, "measured commit")}`}.`,
@@ -33,29 +53,36 @@ function changesView(machine, controls) {
     return card(`${title} (${rows.length})`, aside, content);
   };
   const counting = changes.filter((change) => change.counts);
+  const accepted = counting.filter((change) => change.accepted !== null);
   return [
-    section(
-      "regressions",
-      "Regressions",
-      counting.filter((change) => change.isWorse),
-      "Those that still hold come first: failures, then times, then other figures",
-    ),
-    timeline(
-      machine,
-      counting.filter((change) => change.kind === "time"),
-    ),
-    section(
-      "gains",
-      "Gains",
-      counting.filter((change) => !change.isWorse),
-      "",
-    ),
-    section(
-      "dismissed",
-      "Not counted",
-      changes.filter((change) => !change.counts),
-      "Steps that another host could cause, or that the reference made",
-    ),
+    [null, "open"].includes(list) &&
+      section(
+        "regressions",
+        "Regressions",
+        counting.filter((change) => change.isWorse && change.accepted === null),
+        "Those that still hold come first: failures, then times, then other figures",
+      ),
+    (list === "accepted" || accepted.length > 0) &&
+      section("accepted", "Accepted", accepted, ["Meant, for the reasons in ", el("code", DATA.acceptedFile)]),
+    list === null &&
+      timeline(
+        machine,
+        counting.filter((change) => change.kind === "time"),
+      ),
+    [null, "gains"].includes(list) &&
+      section(
+        "gains",
+        "Gains",
+        counting.filter((change) => !change.isWorse),
+        "",
+      ),
+    list === null &&
+      section(
+        "dismissed",
+        "Not counted",
+        changes.filter((change) => !change.counts),
+        "Steps that another host could cause, or that the reference made",
+      ),
   ];
 }
 
@@ -72,7 +99,7 @@ function changeTable(controls, name, changes, pageSize = name === "regressions" 
     { title: "Change", cell: (change) => [changeBadge(change), el("small", changeDetail(change))] },
     {
       title: "Case",
-      cell: (change) => [caseLink(change.point, changeAddress(change)), el("small", change.point.suite.name)],
+      cell: (change) => caseCell(change.point, changeAddress(change)),
       sort: (change) => change.point.case.name,
     },
     {
@@ -80,12 +107,14 @@ function changeTable(controls, name, changes, pageSize = name === "regressions" 
       cell: (change) => variantLabel(change.point.variant.name),
       sort: (change) => change.point.variant.name,
     },
-    { title: "Commit", style: "prose", cell: culprit, sort: (change) => change.run },
+    { title: "Commit", style: "prose", cell: blameCell, sort: (change) => change.run },
+    ...differencesColumns(changes),
     { title: "Against the noise", cell: againstNoise },
-    { title: "Since then", cell: sinceThen },
+    name === "accepted"
+      ? { title: "Reason", style: "prose", cell: (change) => el("bdi", change.accepted) }
+      : { title: "Since then", cell: sinceThen },
   ];
-  const attributes = (change) => ({ "data-commit": change.point.machine.commits[change.run].hash });
-  return table(controls, name, columns, changes, { pageSize, attributes });
+  return table(controls, name, columns, changes, { pageSize, attributes: blameAttributes });
 }
 
 function changeBadge(change) {
@@ -96,33 +125,13 @@ function changeBadge(change) {
 }
 
 function changeDetail({ kind, point, run, figure, before, after }) {
-  if (kind === "status")
-    return el("span", { title: point.absences.get(run)?.reason }, clipped(point.absences.get(run)?.reason ?? "", 48));
-  return `${figure.label}: ${quantity(figure, before)} → ${quantity(figure, after)}`;
-}
-
-/** The commit, or all those since the point was last measured. */
-function culprit({ point, since, run }) {
-  const [old, found] = [point.machine.commits[since], point.machine.commits[run]];
-  const count = found.index - old.index;
-  if (count === 1) return commitLabel(found);
-  const list = el("ul");
-  const toggle = () =>
-    fill(
-      list,
-      COMMITS.slice(old.index + 1, found.index + 1)
-        .reverse()
-        .map((commit) => el("li", commitLabel(commit))),
-    );
-  return [
-    commitLabel(found),
-    el(
-      "details",
-      { toggle },
-      el("summary", `or another of the ${count} commits in ${old.short}..${found.short}`),
-      list,
-    ),
-  ];
+  if (kind === "status") {
+    const reason = point.absences.get(run)?.reason ?? "";
+    return reason.length > 48
+      ? el("details.why", el("summary", clipped(reason, 32)), el("small", el("bdi", reason)))
+      : reason;
+  }
+  return [`${figure.label}: `, el("span.whole", `${quantity(figure, before)} → ${quantity(figure, after)}`)];
 }
 
 function againstNoise({ kind, verdict, before, after, noise, figure }) {
@@ -132,19 +141,20 @@ function againstNoise({ kind, verdict, before, after, noise, figure }) {
   if (verdict === "host") return ["The host changed", el("small", "SDPA's own time moved more")];
   const multiple = Math.abs(Math.log(after / before)) / Math.log1p(noise);
   const remarks = [
-    `noise ±${percent(noise)}`,
+    `±${percent(noise)}`,
     verdict === "gradual" && "in small steps",
     figure.kind === "time" && "no reference",
   ];
-  const text = verdict === "noise" ? "Within it" : `${multiple.toFixed(1)}× the noise`;
-  return [text, el("small", remarks.filter(Boolean).join(", "))];
+  const text = verdict === "noise" ? "Within it" : `${multiple.toFixed(1)}× noise`;
+  return [el("span.whole", text), el("small", remarks.filter(Boolean).join(", "))];
 }
 
-function sinceThen({ point, undone, counts }) {
+function sinceThen({ point, undone, counts, accepted }) {
   if (!counts) return nothing("Not counted");
   const { commits } = point.machine;
   if (undone !== null) return [el("span.faint", "Undone"), el("small", "by ", hashLabel(commits[undone]))];
-  return ["Still holds", el("small", "at ", hashLabel(commits[point.triedRuns.at(-1)]))];
+  if (accepted !== null) return statusBadge({ status: "accepted", reason: accepted });
+  return [el("span.whole", "Still holds"), el("small", "at ", hashLabel(commits[point.triedRuns.at(-1)]))];
 }
 
 /** Each step in time as a mark above or below its commit. */
@@ -163,14 +173,13 @@ function timeline(machine, changes) {
     x: own.map((change) => placeOf(machine.commits[change.run])),
     y: own.map((change) => 100 * (change.after / change.before - 1)),
     customdata: own.map(changeAddress),
-    hovertext: own.map(({ point, run, before, after }) => {
-      const { short, subject } = machine.commits[run];
-      return hoverText(
-        `${signedPercent(before, after)} time: ${variant.name}`,
-        `${point.suite.name} ${point.case.name}`,
-        `${short} ${subject}`,
-      );
-    }),
+    hovertext: own.map((change) =>
+      hoverText(
+        `${signedPercent(change.before, change.after)} time: ${variant.name}`,
+        `${change.point.suite.name} ${change.point.case.name}`,
+        blameText(change),
+      ),
+    ),
   }));
   const yaxis = axis("Change in time", {
     ticksuffix: "%",
@@ -179,7 +188,7 @@ function timeline(machine, changes) {
     zerolinecolor: themeColour("faint"),
   });
   const legend = { orientation: "h", x: 0, y: 1, yanchor: "bottom" };
-  const layout = { xaxis: settings, yaxis, showlegend: true, legend };
+  const layout = { xaxis: settings, yaxis, shapes: tagLines(machine.commits), showlegend: true, legend };
   return card(
     "Steps in time",
     "Above the line is slower. Click a mark for its curve",

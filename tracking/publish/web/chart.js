@@ -50,6 +50,28 @@ function commitAxis(commits) {
   return { settings: axis("", settings), placeOf, labelHeight: isLevel ? 0 : hasRoom ? 140 : 30 };
 }
 
+/** A line at each tag. That of a commit which the axis lacks stands between its neighbours. */
+function tagLines(commits) {
+  const colour = themeColour("faint");
+  const tagged = COMMITS.slice(commits[0].index, commits.at(-1).index + 1).filter((commit) => commit.tags.length);
+  return tagged.map((commit) => {
+    const place = commits.findIndex((each) => each.index >= commit.index);
+    const x = commits[place] === commit ? place : place - 0.5;
+    const text = plain(clipped(commit.tags.join(", "), 30));
+    return {
+      type: "line",
+      layer: "below",
+      yref: "paper",
+      y0: 0,
+      y1: 1,
+      x0: x,
+      x1: x,
+      line: { color: colour, width: 1, dash: "dot" },
+      label: { text, textposition: "end", yanchor: "bottom", font: { size: 11, color: colour } },
+    };
+  });
+}
+
 /** The look of a variant's line. A peer's is dotted, with diamonds. */
 function lineStyle(variant, isCrowded = false) {
   const { colour, peer } = variant;
@@ -86,6 +108,22 @@ function chart(description, traces, layout, height = 420) {
   return element;
 }
 
+/** A picture leaves the page behind, so it gets a title, a legend and the name of the machine. */
+function savePicture(element) {
+  const title = element.getAttribute("aria-label");
+  const subtitle = [...byId("machines").querySelectorAll("select")].map((menu) => menu.selectedOptions[0].text);
+  const layout = {
+    ...structuredClone(element.layout),
+    title: { text: plain(title), subtitle: { text: plain(subtitle.join(", ")) }, x: 0.01, font: { size: 15 } },
+    showlegend: true,
+    legend: {},
+    margin: { ...element.layout.margin, t: 96 },
+  };
+  const size = { width: 1200, height: element.clientHeight + 70, scale: 2 };
+  const filename = title.replace(/[^\w.]+/g, "-").slice(0, 100);
+  return Plotly.downloadImage({ data: element.data, layout }, { format: "png", filename, ...size });
+}
+
 async function drawCharts() {
   for (const element of drawnCharts.splice(0)) Plotly.purge(element);
   const charts = waitingCharts.splice(0);
@@ -106,8 +144,9 @@ async function drawCharts() {
       hovermode: "closest",
       hoverlabel: { align: "left", bgcolor: background, bordercolor: themeColour("faint"), font },
     };
+    const save = { name: "save", title: "Save as PNG", icon: Plotly.Icons.camera, click: savePicture };
     // The buttons are listed, since one of Plotly's own would upload the chart.
-    const modeBarButtons = [["zoom2d", "pan2d", "resetScale2d", "toImage"]];
+    const modeBarButtons = [["zoom2d", "pan2d", "resetScale2d", save]];
     Plotly.newPlot(element, traces, { ...common, ...layout }, { responsive: true, displaylogo: false, modeBarButtons });
     element.on("plotly_click", ({ points: [{ customdata }] }) => customdata && location.assign(customdata));
     drawnCharts.push(element);

@@ -7,17 +7,16 @@ const MOST_MARKS = 120;
 
 function curvesView(machine, controls) {
   if (!machine.points.length) return card("No curves yet", "", noTimes(machine));
-  const suite = SUITES.get(controls.select("suite", "Suite", unique(machine.points.map((point) => point.suite.name))));
-  const byCase = grouped(
-    machine.points.filter((point) => point.suite === suite),
-    (point) => point.case.name,
-  );
+  const suite = controls.suite(machine.points);
+  const inSuite = machine.points.filter((point) => point.suite === suite);
+  const byCase = grouped(inSuite, (point) => point.case.name);
   const [fullest] = sortedBy(
     [...byCase.keys()],
     (name) => byCase.get(name).reduce((sum, point) => sum + point.runs.length, 0),
     -1,
   );
-  const points = byCase.get(controls.select("case", "Case", [...byCase.keys()], { fallback: fullest }));
+  const resolve = () => inSuite.find(controls.askedCase(inSuite))?.case.name;
+  const points = byCase.get(controls.select("case", "Case", [...byCase.keys()], { fallback: fullest, resolve }));
   const case_ = points[0].case;
 
   const names = [...suite.figures.keys()].flatMap((name) =>
@@ -33,7 +32,7 @@ function curvesView(machine, controls) {
       ["log", "Logarithmic"],
     ]) === "log";
   const runs = unique(points.flatMap((point) => point.triedRuns)).sort((a, b) => a - b);
-  const marked = controls.commit(machine, "Mark a commit", runs, "None");
+  const marked = controls.run(machine, "Mark a commit", runs, "None");
   const chosen = controls.variants(
     points.map((point) => point.variant.name),
     nearTheBest(points, figure),
@@ -62,8 +61,9 @@ function curvesView(machine, controls) {
     card(
       case_.name,
       case_.shape,
+      latestSpeeds(shown),
       plot,
-      hasValues && curveKey(figure, case_),
+      hasValues && curveKey(figure, case_, shown),
       absent > 0 && note(`This case is missing from ${counted(absent, "other measured commit")}. `, why),
     ),
     changes.some((change) => change.counts) &&
@@ -80,6 +80,18 @@ function curvesView(machine, controls) {
   ];
 }
 
+/** A ratio is to the reference, so the curves alone do not say how two of them stand. */
+function latestSpeeds(shown) {
+  const ours = shown.filter((point) => point.isOurs);
+  const [point] = ours.length === 1 ? ours : ofDefaultVariants(ours);
+  if (!point || point.latest === null) return null;
+  const { speeds } = standingRow(point);
+  const items = shown
+    .filter(({ variant }) => speeds.has(variant.name))
+    .map(({ variant }) => el("li", speedBadge(speeds.get(variant.name).speed), ` against ${variant.peer}`));
+  return items.length > 0 && el("ul.speeds", el("li.faint", `Latest speed of ${point.variant.name}:`), items);
+}
+
 function lastWithout(machine, runs) {
   const held = new Set(runs);
   return machine.commits.findLast((_, run) => !held.has(run));
@@ -94,19 +106,21 @@ function nearTheBest(points, figure) {
   return (near.some((point) => point.isOurs) ? near : points).map((point) => point.variant.name);
 }
 
-function curveKey(figure, case_) {
+function curveKey(figure, case_, points) {
   const isTimed = ["ratio", "time", "rate"].includes(figure.kind);
   return note(
     `${figure.kind === "rate" ? "Higher" : "Lower"} is better. `,
     isTimed && "A band is the 99% confidence interval of one run. ",
     ["time", "rate"].includes(figure.kind) && "This figure also moves with the host and its clocks. ",
     figure.name === "ratio" && case_.plainerReference && "The reference runs a plainer call than this case. ",
+    points.some((point) => point.carried.size) && "A hollow mark is carried from a commit that ran the same. ",
     "A ring marks a step that counts; along the bottom, × is a failure and ○ a skip.",
   );
 }
 
 function curveChart(machine, points, figure, { runs, marked, isLog, steps }) {
-  const { settings, placeOf, labelHeight } = commitAxis(runs.map((run) => machine.commits[run]));
+  const commits = runs.map((run) => machine.commits[run]);
+  const { settings, placeOf, labelHeight } = commitAxis(commits);
   const largest = Math.max(
     ...points.map((point) => point.runs.reduce((most, run) => Math.max(most, point.value(figure.name, run)), 0)),
   );
@@ -128,10 +142,15 @@ function curveChart(machine, points, figure, { runs, marked, isLog, steps }) {
       rangemode: ["ratio", "time", "rate"].includes(figure.kind) ? "normal" : "tozero",
     }),
     yaxis2: { domain: [0, 0.1], type: "category", visible: false, fixedrange: true },
-    shapes: marked === null ? [] : [markedColumn(runs.indexOf(marked))],
+    shapes: [...tagLines(commits), ...(marked === null ? [] : [markedColumn(runs.indexOf(marked))])],
     annotations: marked === null ? [] : [markedLabel(machine.commits[marked], runs.indexOf(marked), runs.length)],
   };
-  return chart(`${figure.label} over commits`, traces, layout, 400 + labelHeight);
+  return chart(
+    `${points[0].suite.name} ${points[0].case.name}: ${figure.label} over commits`,
+    traces,
+    layout,
+    400 + labelHeight,
+  );
 }
 
 function markedColumn(place) {
@@ -174,10 +193,15 @@ function lineTrace(point, { figure, size, x }) {
   const readings = runs.map((run) => point.reading(figure.name, run));
   const hover = ({ value, low, high }, run) => {
     const interval = low < high ? ` (${quantity(figure, low)} to ${quantity(figure, high)})` : "";
-    return commitHover(point, run, `${point.variant.name}: ${quantity(figure, value)}${interval}`);
+    const carried = point.carried.has(run) && `Carried from ${point.carried.get(run)}, and not measured again`;
+    return commitHover(point, run, `${point.variant.name}: ${quantity(figure, value)}${interval}`, carried);
   };
+  const style = lineStyle(point.variant, point.runs.length > MOST_MARKS);
+  const { colour } = point.variant;
+  const color = runs.map((run) => (point.carried.has(run) ? themeColour("card") : colour));
   return {
-    ...lineStyle(point.variant, point.runs.length > MOST_MARKS),
+    ...style,
+    marker: point.carried.size ? { ...style.marker, color, line: { color: colour, width: 1.5 } } : style.marker,
     x: runs.map(x),
     y: readings.map((reading) => reading && reading.value / size),
     hovertext: readings.map((reading, index) => reading && hover(reading, runs[index])),
@@ -210,6 +234,7 @@ function bandTraces(point, { figure, size, x }) {
       // A lone point's band has no area, and shows as its outline.
       line: { color: tint, width: banded.some((stretch) => stretch.length > 1) ? 1 : 12 },
       hoverinfo: "skip",
+      showlegend: false,
     },
   ];
 }
@@ -227,6 +252,7 @@ function ringTrace(steps, { figure, size, x }) {
       color: steps.map((step) => themeColour(step.isWorse ? "bad" : "good")),
     },
     hoverinfo: "skip",
+    showlegend: false,
   };
 }
 
@@ -236,6 +262,7 @@ function absenceTrace(point, { figure, x }) {
     ...lineStyle(point.variant),
     mode: "markers",
     yaxis: "y2",
+    showlegend: !point.has(figure.name),
     x: absences.map(([run]) => x(run)),
     y: absences.map(() => plain(point.variant.name)),
     marker: {
@@ -254,7 +281,8 @@ function curveTable(machine, controls, points, figure, runs, marked) {
     const reading = point.reading(figure.name, run);
     if (!reading) return statusBadge(machine.whyMissing(point.suite, point.case.name, point.variant.name, run));
     const { value, low, high } = reading;
-    return [quantity(figure, value), low < high && el("small", `±${percent((high - low) / 2 / value)}`)];
+    const interval = low < high && el("small", `±${percent((high - low) / 2 / value)}`);
+    return [quantity(figure, value), interval, carriedNote(point, run)];
   };
   const columns = [
     {

@@ -12,14 +12,15 @@ function flexView(machine, controls) {
       "",
       flexHint("Neither flex_eager nor flex_inductor has been measured on this machine. "),
     );
-  const suite = SUITES.get(controls.select("suite", "Suite", unique(tried.map((point) => point.suite.name))));
+  const suite = controls.suite(tried);
   const all = unique(tried.filter((point) => point.suite === suite).map((point) => point.case)).map((case_) =>
     flexRow(machine, suite, case_),
   );
   const familyOf = (row) => row.case.family ?? row.case.name;
   const families = unique(all.map(familyOf));
-  const fallback = all.length > MOST_BARS / 2 ? families[0] : "all";
-  const family = controls.select("family", "Cases", [["all", "All cases"], ...families], { fallback });
+  const asked = all.find(controls.askedCase(all));
+  const fallback = asked ? familyOf(asked) : all.length > MOST_BARS / 2 ? families[0] : "all";
+  const family = controls.select("family", "Cases", [["all", "All cases"], ...families], { fallback, drops: ["case"] });
   const rows = all.filter((row) => ["all", familyOf(row)].includes(family));
 
   const speedUps = rows.map((row) => row.speedUp).filter(Boolean);
@@ -53,7 +54,7 @@ function flexHint(why) {
 function flexRow(machine, suite, case_) {
   const points = FLEX_VARIANTS.map((name) => machine.point(suite.name, case_.name, name));
   const [eager, inductor] = points.map((point) => point?.value("ratio"));
-  return { case: case_, points, speedUp: eager && inductor ? eager / inductor : null };
+  return { suite, case: case_, points, speedUp: eager && inductor ? eager / inductor : null };
 }
 
 /** Within one family the length says enough. */
@@ -94,7 +95,7 @@ function flexRateChart(rows) {
   if (!traces.some((trace) => trace.x.length)) return empty("Neither variant has a time here. The table says why.");
   const legend = { orientation: "h", x: 0, y: 1, yanchor: "bottom" };
   return chart(
-    "Throughput of eager and inductor",
+    `${rows[0].suite.name}: throughput of eager and inductor`,
     traces,
     { xaxis, yaxis: axis(rows[0].case.unit ?? ""), showlegend: true, legend },
     360,
@@ -111,7 +112,7 @@ function speedUpChart(rows) {
     times,
   );
   return chart(
-    "Speed-up of inductor over eager",
+    `${rows[0].suite.name}: speed-up of inductor over eager`,
     [trace],
     { xaxis, yaxis: axis("Eager's time ÷ inductor's", { ticksuffix: "×" }), bargap: 0.45 },
     360,

@@ -9,16 +9,13 @@ function lengthsView(machine, controls) {
       empty("No case whose name ends in its length has been timed on this machine."),
     );
   const lengthsOf = (points) => unique(points.map((point) => point.case.length)).sort((a, b) => a - b);
-  const suite = controls.select("suite", "Suite", unique(rated.map((point) => point.suite.name)));
-  const families = grouped(
-    rated.filter((point) => point.suite.name === suite),
-    (point) => point.case.family,
-  );
+  const suite = controls.suite(rated);
+  const inSuite = rated.filter((point) => point.suite === suite);
+  const families = grouped(inSuite, (point) => point.case.family);
   const [longest] = sortedBy([...families.keys()], (name) => lengthsOf(families.get(name)).length, -1);
-  const family = controls.select("family", "Cases", [...families.keys()], { fallback: longest });
-  const names = SUITES.get(suite).variants.filter((name) =>
-    families.get(family).some((point) => point.variant.name === name),
-  );
+  const fallback = inSuite.find(controls.askedCase(inSuite))?.case.family ?? longest;
+  const family = controls.select("family", "Cases", [...families.keys()], { fallback, drops: ["case"] });
+  const names = suite.variants.filter((name) => families.get(family).some((point) => point.variant.name === name));
   const chosen = controls.variants(names);
   const points = sortedBy(
     families.get(family).filter((point) => chosen.includes(point.variant.name)),
@@ -76,7 +73,7 @@ function lengthChart(points, unit, lengths) {
     yaxis: axis(unit, { range: [0, 1.08 * top], exponentformat: "none" }),
     shapes: limit ? [levelLine(limit.rate, `Measured limit: ${digits(limit.rate)} ${unit} (${limit.case})`)] : [],
   };
-  return chart(`${unit} against length`, traces, layout, 460);
+  return chart(`${points[0].suite.name} ${points[0].case.family}: ${unit} against length`, traces, layout, 460);
 }
 
 function lengthTable(machine, controls, points, variants) {

@@ -11,6 +11,14 @@ const VIEWS = byName([
       "Times are judged by their ratio to a reference that ran in the same rounds. A step counts if it is larger than the noise, both within a run and from one run to the next.",
   },
   {
+    name: "compare",
+    tab: "Compare",
+    title: "Two commits, environments or machines",
+    build: compareView,
+    intro: () =>
+      "Lower is better. A change counts if it passes both the floor of its figure and the two 99% confidence intervals together.",
+  },
+  {
     name: "standing",
     tab: "Standing",
     title: "Standing against peers",
@@ -59,19 +67,30 @@ function overviewIntro({ commits }) {
 }
 
 /** A filter that no longer fits after the reader changed another is dropped in silence. One from a link is reported. */
-function go(address, { typing = false } = {}) {
+function go(address, { typing = false, kept } = {}) {
   const isSameSearch = typing && history.state?.typing;
   history[isSameSearch ? "replaceState" : "pushState"]({ typing }, "", address);
-  const { accepted, refused } = show({ isFromLink: false, typing });
+  const { accepted, refused } = show({ isFromLink: false, kept });
   if (refused.length) history.replaceState({ typing }, "", `#${accepted}`);
 }
 
-function chooseMachine(controls) {
-  const name = controls.select("machine", "Machine", unique(MACHINES.map((machine) => machine.name)));
-  const own = MACHINES.filter((machine) => machine.name === name);
-  const options = own.map(({ environment }) => [environment, environment.replace(/^checkout-/, "")]);
-  const environment = controls.select("environment", "Environment", options);
-  return own.find((machine) => machine.environment === environment);
+/** The suite and the case go along to the next view, and past one that lacks them. */
+function tabs(machine, current, kept) {
+  return [...VIEWS.values()].map((view) => {
+    const href = viewAddress(machine, view.name, kept);
+    const click = (event) => {
+      if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+      event.preventDefault();
+      go(href, { kept });
+      scrollTo(0, 0);
+    };
+    return el("a", { id: `tab-${view.name}`, href, click, "aria-current": view === current ? "page" : null }, view.tab);
+  });
+}
+
+function keptFilters({ asked, refused }) {
+  const valueOf = (name) => (refused.some(([each]) => each === name) ? null : asked.get(name));
+  return { suite: valueOf("suite"), case: valueOf("case") };
 }
 
 function noResults(controls) {
@@ -98,24 +117,16 @@ function notices(machine, view, refused) {
   ];
 }
 
-function show({ isFromLink, typing = false }) {
+function show({ isFromLink, kept }) {
   const focused = document.activeElement;
   const controls = new Controls(currentFilters(), go);
   const view = controls.read("view", (name) => VIEWS.get(name)) ?? VIEWS.get("overview");
   const machine = MACHINES.length ? chooseMachine(controls) : null;
   const machineControls = controls.take();
-  fill(byId("view"), machine ? view.build(machine, controls) : noResults(controls));
-  if (!typing) {
-    fill(byId("machines"), machineControls);
-    fill(byId("filters"), controls.take());
-  }
-  const tab = (each) =>
-    el(
-      "a",
-      { id: `tab-${each.name}`, href: viewAddress(machine, each.name), "aria-current": each === view ? "page" : null },
-      each.tab,
-    );
-  fill(byId("tabs"), [...VIEWS.values()].map(tab));
+  fill(byId("view"), machine ? view.build(machine, controls, machineControls) : noResults(controls));
+  refill(byId("machines"), machineControls);
+  refill(byId("filters"), controls.take());
+  fill(byId("tabs"), tabs(machine, view, kept ?? keptFilters(controls)));
   fill(byId("title"), view.title);
   fill(byId("intro"), machine && view.intro(machine));
   fill(byId("notices"), notices(machine, view, isFromLink ? controls.refused : []));
@@ -124,6 +135,7 @@ function show({ isFromLink, typing = false }) {
     machine?.setup.length > 0 && `Last measured with: ${machine.setup.map((entry) => entry.join(" ")).join(" · ")}`,
   );
   document.title = `${view.title} · attnkern performance`;
+  fitTables();
   drawCharts();
   // The element that had the focus has been made anew, or is gone with its view.
   if (focused !== document.body) (byId(focused.id) ?? byId("title")).focus({ preventScroll: true });
@@ -138,6 +150,9 @@ addEventListener("hashchange", () => {
     scrollTo(0, 0);
   }
 });
+addEventListener("resize", fitTables);
+// An opened reason takes room.
+addEventListener("toggle", fitTables, { capture: true });
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => show({ isFromLink: false }));
 history.replaceState({}, "");
 show({ isFromLink: true });

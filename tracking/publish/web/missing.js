@@ -1,9 +1,9 @@
 // Why a point has no value, and which files were left out.
 
-const STATUSES = ["failed", "skipped", "other version", "not measured", "not in the set"];
+const STATUSES = ["failed", "skipped", "stopped", "other version", "not measured", "not in the set"];
 
 function missingView(machine, controls) {
-  const run = controls.commit(machine, "Commit", [...machine.commits.keys()], "The latest try of each point");
+  const run = controls.run(machine, "Commit", [...machine.commits.keys()], "Today");
   const tried = new Set(machine.points.map((point) => point.suite));
   const suites = [...SUITES.values()].filter((suite) => tried.has(suite) || machine.devices.includes(suite.device));
   const all = suites.flatMap((suite) =>
@@ -45,24 +45,21 @@ function missingRow(machine, [suiteName, caseName, variant], asked) {
   const point = machine.point(suiteName, caseName, variant);
   const run = asked ?? point?.triedRuns.at(-1) ?? null;
   const hasValues = point?.runs.includes(run);
-  if (hasValues && !point.absences.has(run)) return null;
-  return {
-    suiteName,
-    caseName,
-    variant,
-    point,
-    run,
-    hasValues,
-    ...machine.whyMissing(SUITES.get(suiteName), caseName, variant, run),
-  };
+  const row = { suiteName, caseName, variant, point, run };
+  const why = (at) => machine.whyMissing(SUITES.get(suiteName), caseName, variant, at);
+  if (!hasValues || point.absences.has(run)) return { ...row, hasValues, ...why(run) };
+  const last = machine.commits.length - 1;
+  if (asked !== null || run === last) return null;
+  const later = counted(last - run, "later measured commit");
+  return { ...row, status: "stopped", reason: `Its curve ends here: no run of ${later} tried it. ${why(last).reason}` };
 }
 
 function missingTable(machine, controls, rows) {
   const columns = [
-    { title: "Status", cell: (row) => [statusBadge(row), row.hasValues && el("small", "only some figures")] },
+    { title: "Status", cell: (row) => [statusLabel(row.status), row.hasValues && el("small", "only some figures")] },
     {
       title: "Case",
-      cell: (row) => [row.point ? caseLink(row.point) : row.caseName, el("small", row.suiteName)],
+      cell: (row) => [row.point ? caseLink(row.point) : row.caseName, el("small", breakable(row.suiteName))],
       sort: (row) => row.caseName,
     },
     { title: "Variant", cell: (row) => variantLabel(row.variant), sort: (row) => row.variant },
@@ -98,7 +95,7 @@ function damagedCard(controls) {
 function straysCard(controls) {
   const why = DATA.isShallow
     ? "This clone is shallow: git fetch --unshallow brings their commits"
-    : "Amending or rebasing a commit leaves its results behind";
+    : "Neither their commits nor their package are on a published branch";
   return (
     DATA.offBranch.length > 0 &&
     card(`Results of other commits (${DATA.offBranch.length})`, why, fileTable(controls, "off-branch", DATA.offBranch))

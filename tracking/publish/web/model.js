@@ -1,13 +1,16 @@
 // The data that `dashboard.py` wrote, linked up. A run is an index into one machine's measured commits, oldest first.
 
 const DATA = JSON.parse(byId("data").textContent);
+// Each branch has its own stretch of these, oldest first.
 const COMMITS = DATA.commits.map(([hash, subject, date], index) => ({
   hash,
   short: hash.slice(0, 8),
   subject,
   date,
   index,
+  tags: DATA.tags[hash] ?? [],
 }));
+const BRANCHES = unique(DATA.machines.map((machine) => machine.branch));
 const VARIANTS = byName(DATA.variants);
 const SUITES = byName(
   DATA.suites.map((suite) => ({ ...suite, cases: byName(suite.cases), figures: byName(suite.figures) })),
@@ -46,6 +49,7 @@ class Point {
     this.runs = stored.runs;
     this.latest = stored.latest;
     this.limit = stored.limit;
+    this.carried = new Map(stored.carried);
     this.figures = new Map(Object.entries(stored.figures));
     this.absences = new Map(
       stored.absences.map(([run, status, reason]) => [run, { status, reason: DATA.reasons[reason] }]),
@@ -91,11 +95,13 @@ class Point {
   }
 }
 
-/** One machine with one environment. Only its results share a curve. */
+/** One machine with one environment, on one branch. Only its results share a curve. */
 class Machine {
   constructor(stored) {
     this.name = stored.name;
     this.environment = stored.environment;
+    this.branch = stored.branch;
+    this.torch = stored.torch;
     this.devices = stored.devices;
     this.setup = stored.setup;
     this.commits = stored.runs.map((index) => COMMITS[index]);
@@ -105,7 +111,10 @@ class Machine {
     this.changes = stored.changes.map((change) => {
       const point = this.points[change.point];
       const counts = change.verdict === "real" || change.verdict === "gradual";
-      return { ...change, point, counts, figure: point.suite.figures.get(change.figure) };
+      const holds = counts && change.undone === null;
+      const isOpen = holds && change.isWorse && change.accepted === null;
+      const suspects = change.suspects.map((index) => COMMITS[index]);
+      return { ...change, point, counts, holds, isOpen, suspects, figure: point.suite.figures.get(change.figure) };
     });
   }
 

@@ -1,28 +1,22 @@
 // The first view: which commits made something worse, and where the default variant stands.
 
 function overviewView(machine, controls) {
-  const counting = machine.changes.filter((change) => change.counts);
-  const regressions = counting.filter((change) => change.isWorse);
-  const holding = regressions.filter((change) => change.undone === null);
+  const regressions = machine.changes.filter((change) => change.counts && change.isWorse && change.accepted === null);
   const failing = machine.points.filter((point) => point.absences.get(point.triedRuns.at(-1))?.status === "failed");
-  const slowdowns = holding.filter((change) => change.kind === "time");
-  const gains = counting.filter((change) => !change.isWorse && change.kind === "time" && change.undone === null);
-  const tile = (count, tone, text, view, filters) =>
-    el(
-      "a.card.tile",
-      { href: viewAddress(machine, view, filters) },
-      el(`strong.${count ? tone : "faint"}`, count),
-      text,
-    );
+  const listTile = (list, kind, tone, text) => {
+    const { length } = machine.changes.filter((change) => isOnList(change, list) && isOfKind(change, kind));
+    return tile(length, tone, text, viewAddress(machine, "changes", { list, kind }));
+  };
   const rows = ofDefaultVariants(standingPoints(machine)).map(standingRow);
   const more = (view, text) => el("a", { href: viewAddress(machine, view) }, text);
   return [
     el(
       "div.tiles",
-      tile(slowdowns.length, "bad", "Slowdowns that still hold", "changes", { kind: "time" }),
-      tile(holding.length - slowdowns.length, "bad", "Other regressions that hold", "changes"),
-      tile(gains.length, "good", "Speed-ups that still hold", "changes", { kind: "time" }),
-      tile(failing.length, "bad", "Failing points", "missing", { status: "failed" }),
+      listTile("open", "time", "bad", "Open slowdowns"),
+      listTile("open", "other", "bad", "Other open regressions"),
+      listTile("accepted", null, "warn", "Accepted regressions"),
+      listTile("gains", "time", "good", "Speed-ups that still hold"),
+      tile(failing.length, "bad", "Failing points", viewAddress(machine, "missing", { status: "failed" })),
     ),
     card(
       "Commits that made something worse",
@@ -38,48 +32,53 @@ function overviewView(machine, controls) {
   ];
 }
 
-/** A row for each commit, with its highest-ranked regression. */
+/** A row for each commit or range, with its highest-ranked regression. */
 function culpritTable(machine, controls, regressions) {
   if (machine.commits.length < 2) return onlyOneCommit();
   if (!regressions.length)
     return empty(
-      `None: nothing got worse by more than the noise in ${counted(machine.commits.length, "measured commit")}.`,
+      `None: in ${counted(machine.commits.length, "measured commit")}, nothing got worse by more than the noise`,
+      machine.changes.some((change) => change.accepted !== null) ? " but what was accepted." : ".",
     );
   const where = ([worst, ...others]) => {
-    const address = viewAddress(machine, "changes", { commit: machine.commits[worst.run].short });
+    const address = viewAddress(machine, "changes", { commit: blameName(worst) });
     return [
       caseLink(worst.point, changeAddress(worst)),
       el(
         "small",
-        worst.point.suite.name,
+        breakable(worst.point.suite.name),
         others.length > 0 && [", ", el("a", { href: address }, `and ${others.length} more`)],
       ),
     ];
   };
+  const groups = [...grouped(regressions, (change) => blameName(change)).values()];
   const columns = [
-    { title: "Commit", style: "prose", cell: ([worst]) => culprit(worst) },
+    { title: "Commit", style: "prose", cell: ([worst]) => blameCell(worst) },
     { title: "Worst change", cell: ([worst]) => [changeBadge(worst), el("small", changeDetail(worst))] },
     { title: "Case", cell: where },
     { title: "Variant", cell: ([worst]) => variantLabel(worst.point.variant.name) },
+    ...differencesColumns(
+      groups.map(([worst]) => worst),
+      ([worst]) => worst,
+    ),
     { title: "Against the noise", cell: ([worst]) => againstNoise(worst) },
     { title: "Since then", cell: ([worst]) => sinceThen(worst) },
   ];
-  const attributes = ([worst]) => ({ "data-commit": machine.commits[worst.run].hash });
-  return table(controls, "culprits", columns, [...grouped(regressions, (change) => change.run).values()], {
-    pageSize: 6,
-    attributes,
-  });
+  return table(controls, "culprits", columns, groups, { pageSize: 6, attributes: ([worst]) => blameAttributes(worst) });
 }
 
 function otherMachines(current) {
   const line = (machine) => {
-    const count = machine.changes.filter((change) => change.counts && change.isWorse && change.undone === null).length;
-    const link = el("a", { href: viewAddress(machine, "overview") }, `${machine.name}, ${machine.environment}`);
+    const count = machine.changes.filter((change) => change.isOpen).length;
+    const name = [BRANCHES.length > 1 && machine.branch, machine.name, shortEnvironment(machine.environment)];
+    const base = sideFilters({ machine, run: null }, "base-");
     return el(
       "li",
-      link,
+      el("a", { href: viewAddress(machine, "overview") }, name.filter(Boolean).join(", ")),
       `: ${counted(machine.commits.length, "commit")}, `,
-      el(count ? "span.bad" : "span", counted(count, "regression")),
+      el(count ? "span.bad" : "span", counted(count, "open regression")),
+      ". ",
+      el("a", { href: viewAddress(current, "compare", { ...base, commit: LATEST }) }, "Compare"),
     );
   };
   return (

@@ -3,13 +3,14 @@
 const STATUS_TONES = new Map([
   ["failed", "bad"],
   ["skipped", "warn"],
+  ["accepted", "warn"],
 ]);
 
 function variantLabel(name) {
   const { colour, peer } = VARIANTS.get(name);
   const swatch = el(peer ? "span.swatch.peer" : "span.swatch");
   swatch.style.background = colour;
-  return [swatch, name];
+  return el("span.variant", swatch, el("span", breakable(name)));
 }
 
 function hashLabel(commit) {
@@ -18,17 +19,29 @@ function hashLabel(commit) {
 
 /** <bdi> keeps a subject that is written from right to left from reordering what stands beside it. */
 function commitLabel(commit) {
-  return [hashLabel(commit), " ", el("bdi", clipped(commit.subject, 200))];
+  const tags = commit.tags.map((tag) => [el("bdi.tag", tag), " "]);
+  return [hashLabel(commit), " ", tags, el("bdi", clipped(commit.subject, 200))];
 }
 
 function caseLink(point, address = curveAddress(point)) {
   return el("a", { href: address, title: point.case.shape }, point.case.name);
 }
 
+function caseCell(point, address) {
+  return [caseLink(point, address), el("small", breakable(point.suite.name))];
+}
+
+/** A click, a tap or a key opens the reason. */
 function statusBadge({ status, reason }) {
-  const element = badge(status, STATUS_TONES.get(status) ?? "faint");
-  element.title = reason;
-  return element;
+  return el("details.why", el("summary", { title: reason }, statusLabel(status)), el("small", el("bdi", reason)));
+}
+
+function statusLabel(status) {
+  return badge(status, STATUS_TONES.get(status) ?? "faint");
+}
+
+function tile(count, tone, text, href) {
+  return el("a.card.tile", { href }, el(`strong.${count ? tone : "faint"}`, count.toLocaleString("en-US")), text);
 }
 
 function nothing(why) {
@@ -78,4 +91,29 @@ function namesOfPoint(point) {
 
 function noneMatch(machine, view) {
   return empty("Nothing matches these filters. ", el("a", { href: viewAddress(machine, view) }, "Clear them"));
+}
+
+/** Menus of the branch, if there are several, the machine and the environment. They open on those of `near`. */
+function chooseMachine(controls, prefix = "", near = null) {
+  let left = MACHINES;
+  const narrow = (name, label, valueOf, textOf = (value) => value) => {
+    const values = unique(left.map(valueOf));
+    const fallback = near && values.includes(valueOf(near)) ? valueOf(near) : undefined;
+    const options = values.map((value) => [value, textOf(value)]);
+    const chosen = controls.select(prefix + name, label, options, { fallback });
+    left = left.filter((machine) => valueOf(machine) === chosen);
+  };
+  if (BRANCHES.length > 1) narrow("branch", "Branch", (machine) => machine.branch);
+  narrow("machine", "Machine", (machine) => machine.name);
+  narrow("environment", "Environment", (machine) => machine.environment, shortEnvironment);
+  return left[0];
+}
+
+function shortEnvironment(name) {
+  return name.replace(/^checkout-/, "");
+}
+
+function carriedNote(point, run) {
+  const source = point.carried.get(run);
+  return source && el("small.carried", "carried from ", el("code", source));
 }

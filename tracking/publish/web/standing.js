@@ -2,6 +2,8 @@
 // same rounds as that reference, so it does not matter that they come from different runs.
 
 const REFERENCE = "reference";
+// What a suite calls the kernel that users get. A suite with none of these pins another kernel.
+const DEFAULT_VARIANTS = ["default", "hopper", "torch"];
 const PEER_NAMES = [...DATA.variants.filter((variant) => variant.peer).map((variant) => variant.name), REFERENCE];
 
 function standingView(machine, controls) {
@@ -18,10 +20,11 @@ function standingView(machine, controls) {
   );
   const variants = [["all", "All variants and peers"], ...unique(inSuite.map((point) => point.variant.name)).sort()];
   const variant = controls.select("variant", "Variant", variants, { all: "Each suite's default variant" });
+  const defaults = ofDefaultVariants(inSuite);
   const chosen =
-    variant === null
-      ? ofDefaultVariants(inSuite)
-      : inSuite.filter((point) => ["all", point.variant.name].includes(variant));
+    variant === null && defaults.length
+      ? defaults
+      : inSuite.filter((point) => [null, "all", point.variant.name].includes(variant));
   const rows = chosen.filter((point) => isCase(point.case.name)).map(standingRow);
   if (!rows.length) return card("Standing", "", noneMatch(machine, "standing"));
   return [
@@ -47,28 +50,27 @@ function standingPoints(machine) {
 }
 
 function ofDefaultVariants(points) {
-  return [
-    ...grouped(
-      points.filter((point) => point.isOurs),
-      (point) => point.suite,
-    ).values(),
-  ].flatMap((own) => {
+  const ours = points.filter(
+    (point) => point.isOurs && DEFAULT_VARIANTS.some((name) => point.suite.variants.includes(name)),
+  );
+  return [...grouped(ours, (point) => point.suite).values()].flatMap((own) => {
     const names = own.map((point) => point.variant.name);
-    const name = ["default", "hopper", "torch"].find((each) => names.includes(each)) ?? names[0];
+    // On a card without `hopper`, the next in the suite's order is the default.
+    const name = DEFAULT_VARIANTS.slice(0, 2).find((each) => names.includes(each)) ?? names[0];
     return own.filter((point) => point.variant.name === name);
   });
 }
 
 /** `speeds` maps a peer to `{speed, run, label}`. The reference stands under its own name if it does the same work. */
 function standingRow(point) {
-  const [speeds, ratio, { reference }] = [new Map(), point.value("ratio"), point.suite];
-  if (ratio !== null) {
+  const [speeds, ratio, reference] = [new Map(), point.value("ratio"), point.case.reference ?? point.suite.reference];
+  if (ratio !== null && reference) {
     for (const name of PEER_NAMES) {
       const peer = point.beside(name);
       if (peer?.value("ratio")) speeds.set(name, { speed: peer.value("ratio") / ratio, run: peer.latest });
     }
     const against = { speed: 1 / ratio, run: point.latest };
-    if (point.case.plainerReference) speeds.set(REFERENCE, { ...against, label: `${reference.label}†` });
+    if (point.case.plainerReference) speeds.set(REFERENCE, { ...against, label: `${shortName(reference.label)}†` });
     else if (PEER_NAMES.includes(reference.peer)) speeds.set(reference.peer, against);
     else speeds.set(REFERENCE, { ...against, label: reference.label });
     speeds.delete(point.variant.name);
@@ -77,12 +79,27 @@ function standingRow(point) {
   return { point, speeds, share: rate && point.limit ? rate / point.limit.rate : null };
 }
 
+function shortName(peer) {
+  return peer.replace("FlashAttention-", "FA").replace("compiled FlexAttention", "Flex").replace("compiled ", "");
+}
+
+/** Whom these rows face in the reference's column. */
+function referenceNames(rows) {
+  return unique(rows.map((row) => row.speeds.get(REFERENCE)?.label).filter(Boolean));
+}
+
+/** Our curve beside the peer's. */
+function versusAddress(point, peers) {
+  return curveAddress(point, { variant: [point.variant.name, ...peers.filter((name) => point.beside(name))] });
+}
+
 function peerColumns(rows, cell, sort) {
+  const [reference, ...others] = referenceNames(rows);
+  const titleOf = (name) =>
+    name !== REFERENCE ? shortName(VARIANTS.get(name).peer) : others.length ? "others" : reference;
   return PEER_NAMES.filter((name) => rows.some((row) => row.speeds.has(name))).map((name) => ({
-    title:
-      name === REFERENCE
-        ? "vs reference"
-        : `vs ${VARIANTS.get(name).peer.replace("FlashAttention-", "FA").replace("compiled FlexAttention", "Flex")}`,
+    title: `vs ${titleOf(name)}`,
+    key: name === REFERENCE ? "vs_reference" : undefined,
     hint: `Speed against ${VARIANTS.get(name)?.peer ?? "a reference that is no peer on this case"}. Above 1 is faster`,
     style: "number",
     cell: (row) => cell(row, name),
@@ -103,21 +120,20 @@ function standingSummary(machine, controls, rows, pageSize) {
     const [worst] = sortedBy(own, (row) => row.speeds.get(peer).speed, 1);
     const link = el(
       "a",
-      { href: curveAddress(worst.point), title: worst.point.case.name },
-      `worst ${times(worst.speeds.get(peer).speed)}`,
+      { href: versusAddress(worst.point, [peer]), title: worst.point.case.name },
+      own.length > 1 ? `worst ${times(worst.speeds.get(peer).speed)}` : "1 case",
     );
-    const isPlainer = peer === REFERENCE && own.some((row) => row.point.case.plainerReference);
     return [
       speedBadge(mean(group, peer)),
-      isPlainer && "†",
-      el("small", own.length > 1 ? [link, ` of ${own.length}`] : "1 case"),
+      el("small", link, own.length > 1 && ` of\u00a0${own.length}`),
+      peer === REFERENCE && el("small", breakable(referenceNames(own).join(", "))),
     ];
   };
   const suiteLink = ([{ point }]) =>
     el(
       "a",
       { href: viewAddress(machine, "standing", { suite: point.suite.name, variant: point.variant.name }) },
-      point.suite.name,
+      breakable(point.suite.name),
     );
   const cases = (group) => {
     const failing = group.filter((row) => row.point.fails).length;
@@ -159,11 +175,13 @@ function standingTable(controls, rows) {
   });
   const timeOf = (point) => [...point.suite.figures.values()].find((each) => each.kind === "time").name;
   const time = ({ point }) =>
-    point.fails ? statusBadge(point.absences.get(point.latest)) : figureCell(point, timeOf(point));
+    point.fails
+      ? statusBadge(whyNoneToday(point.machine, point.suite, point.case.name, point.variant.name))
+      : figureCell(point, timeOf(point));
   const columns = [
     {
       title: "Case",
-      cell: ({ point }) => [caseLink(point), el("small", point.suite.name)],
+      cell: ({ point, speeds }) => caseCell(point, versusAddress(point, [...speeds.keys()])),
       sort: ({ point }) => point.case.name,
     },
     {
@@ -184,7 +202,7 @@ function standingTable(controls, rows) {
     figure("Error", "error", "Relative L2 error against float64"),
     {
       title: "Commit",
-      cell: ({ point }) => hashLabel(point.machine.commits[point.latest]),
+      cell: ({ point }) => [hashLabel(point.machine.commits[point.latest]), carriedNote(point, point.latest)],
       sort: ({ point }) => point.latest,
     },
   ];
@@ -197,14 +215,14 @@ function speedCell({ point, speeds }, peer) {
     const { speed, run, label } = speeds.get(peer);
     return [
       speedBadge(speed),
-      el("small", label ?? (run !== point.latest && ["peer at ", hashLabel(machine.commits[run])])),
+      el("small", label ? breakable(label) : run !== point.latest && ["peer at ", hashLabel(machine.commits[run])]),
     ];
   }
   if (point.value("ratio") === null)
     return nothing("Without a ratio to a reference, times from different runs cannot be compared");
   if (!suite.variants.includes(peer) || peer === point.variant.name) return nothing("Not a peer on this case");
   const { status, reason } = whyNoneToday(machine, suite, point.case.name, peer);
-  return nothing(`${status}: ${reason}`);
+  return STATUS_TONES.has(status) ? statusBadge({ status, reason }) : nothing(`${status}: ${reason}`);
 }
 
 function shareCell({ point, share }) {

@@ -1,11 +1,14 @@
 // Tables that sort and turn pages. Only one page is ever built, so thousands of rows cost nothing.
 
+// In pixels: room for a speed or a short hash.
+const LEAST_COLUMN = 60;
+
 /**
- * A column is `{title, cell(row), style, hint, sort(row)}`; the last three may be left out. `name` is the table's id,
- * and begins its filters in the URL. `start` is a row whose page is shown first, and which is marked.
+ * A column is `{title, cell(row), style, hint, sort(row), key}`; the last four may be left out. `name` is the table's
+ * id, and begins its filters in the URL. `start` is a row whose page is shown first, and which is marked.
  */
 function table(controls, name, columns, rows, { pageSize = 50, start = null, attributes = () => ({}) } = {}) {
-  const keyOf = (column) => column.title.toLowerCase().replace(/[^a-z0-9]+/g, "_");
+  const keyOf = (column) => column.key ?? column.title.toLowerCase().replace(/[^a-z0-9]+/g, "_");
   const order = controls.read(`${name}-sort`, (text) => {
     const column = columns.find((each) => each.sort && keyOf(each) === text.replace(/^-/, ""));
     return column && { column, sign: text.startsWith("-") ? -1 : 1 };
@@ -39,7 +42,12 @@ function table(controls, name, columns, rows, { pageSize = 50, start = null, att
     );
   const turn = (text, to) => {
     const exists = to >= 1 && to <= pages;
-    const click = () => exists && controls.change({ [`${name}-page`]: to });
+    const click = () => {
+      if (!exists) return;
+      controls.change({ [`${name}-page`]: to });
+      const top = byId(name).closest(".card");
+      if (top.getBoundingClientRect().top < 0) top.scrollIntoView();
+    };
     return el("button", { id: `${name}-${text.toLowerCase()}`, "aria-disabled": !exists, click }, text);
   };
   const count = `${first + 1}–${first + shown.length} of ${counted(rows.length, "row")}`;
@@ -50,6 +58,19 @@ function table(controls, name, columns, rows, { pageSize = 50, start = null, att
     ),
     pages > 1 && el("div.pager", count, turn("Previous", page - 1), turn("Next", page + 1)),
   ];
+}
+
+/** No column may be cut off, so each table gets the first of the style sheet's layouts that fits. */
+function fitTables() {
+  for (const frame of document.querySelectorAll(".scroll")) {
+    const numbers = frame.querySelectorAll("th.number").length;
+    const canBand = numbers >= 4 && frame.clientWidth / numbers >= LEAST_COLUMN;
+    frame.style.setProperty("--numbers", numbers);
+    for (const layout of innerWidth > 640 ? ["", "tight", canBand ? "tight banded" : "stacked"] : ["stacked"]) {
+      frame.firstChild.className = layout;
+      if (frame.scrollWidth <= frame.clientWidth) break;
+    }
+  }
 }
 
 /** Rows without a value come last in either direction. */
