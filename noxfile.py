@@ -136,6 +136,12 @@ def bench(session: nox.Session) -> None:
     _tool(session, "tracking.bench")
 
 
+@nox.session(venv_backend=_backend("rich"), reuse_venv=True)
+def cliffs(session: nox.Session) -> None:
+    """Look among seeded random calls for those on which the default kernel is slow."""
+    _tool(session, "tracking.cliffs")
+
+
 @nox.session(venv_backend="none")
 def report(session: nox.Session) -> None:
     """Write stored times as CSV, one file a pass."""

@@ -16,6 +16,14 @@ class Cpu(timed.OnCpu):
     params = grid.axes
 
 
+class DimsGpu(timed.OnGpu):
+    """Head dims 64 and 256."""
+
+    version = "1"
+    grid = sets.DECODE_DIMS_GPU
+    params = grid.axes
+
+
 class Fp8Gpu(timed.OnGpu):
     """bf16 queries on an fp8 cache."""
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +14,11 @@ from benchmarks.harness.inputs import PACKING, Inputs, key_owners, make_output_g
 from benchmarks.harness.oracles import cache_oracle, gradient_oracle, oracle
 from benchmarks.harness.oracles.mod_oracle import Origin
 from benchmarks.harness.passes import make_call
+from benchmarks.harness.peers import settings_of
 
 _CHECKED_ROWS = 64
+# A gigabyte in float64. A whole prefill is never sampled, since its stored error is that of all its rows.
+_SCORES_OF_A_SAMPLED_CHUNK = 1 << 27
 # The slowest call that is measured takes well under a second.
 _HUNG_AFTER_SECONDS = 20.0
 _DROPOUT_SEED = 0
@@ -41,7 +44,14 @@ class _Part(NamedTuple):
 
 def output_error(case: Case, variant: str, inputs: Inputs) -> float:
     """The relative L2 error of the output. Raises AssertionError if the output is wrong."""
-    out = _finished(make_call(variant, inputs, Pass.FORWARD), inputs)
+    return max(_dense_error(case, out, inputs) for out in _outputs(variant, inputs))
+
+
+def _outputs(variant: str, inputs: Inputs) -> Iterator[Tensor]:
+    return (_finished(call, inputs) for call in settings_of(make_call(variant, inputs, Pass.FORWARD)))
+
+
+def _dense_error(case: Case, out: Tensor, inputs: Inputs) -> float:
     q, k, v, options = inputs
     if not case.is_packed and case.mod is None:
         options = {name: value for name, value in options.items() if name != "deterministic"}
@@ -57,10 +67,17 @@ def output_error(case: Case, variant: str, inputs: Inputs) -> float:
 
 def cached_error(case: CacheCase, variant: str, inputs: Inputs) -> float:
     """The same on a cache, over the first and last requests and those with the most and fewest keys and queries."""
-    out = _finished(make_call(variant, inputs, Pass.FORWARD), inputs)
     extremes = {counts.index(extreme(counts)) for counts in (case.keys, case.queries) for extreme in (min, max)}
     q, k, v, options = inputs
-    return cache_oracle.check(out, None, q, k, v, requests={0, case.batch - 1, *extremes}, **options)
+    chosen = {0, case.batch - 1, *extremes}
+    rows = {
+        index: checked_rows(queries)
+        for index in chosen
+        if (queries := case.queries[index]) < case.keys[index]
+        and queries * case.keys[index] * case.heads >= _SCORES_OF_A_SAMPLED_CHUNK
+    }
+    outs = _outputs(variant, inputs)
+    return max(cache_oracle.check(out, None, q, k, v, requests=chosen, rows=rows, **options) for out in outs)
 
 
 def gradient_error(case: Case, variant: str, inputs: Inputs) -> float:

@@ -37,6 +37,11 @@ class Inputs(NamedTuple):
         return "cache_seqlens" in self.options
 
     @property
+    def is_latent(self) -> bool:
+        """Whether V is the first columns of K."""
+        return self.k.data_ptr() == self.v.data_ptr()
+
+    @property
     def has_mods(self) -> bool:
         return any(name in self.options for name in MODS)
 
@@ -63,11 +68,22 @@ def _normal(size: tuple[int, ...], dtype: str, generator: torch.Generator) -> Te
     return torch.randn(size, generator=generator, device=generator.device, dtype=getattr(torch, dtype))
 
 
+def _shared_options(case: AnyCase, generator: torch.Generator) -> dict[str, Any]:
+    options: dict[str, Any] = {"causal": True} if case.causal else {}
+    if case.left is not None:
+        options["window"] = (case.left, None)
+    if case.softcap is not None:
+        options["softcap"] = case.softcap
+    if case.sinks:
+        options["sinks"] = _normal((case.heads,), "float32", generator)
+    return options
+
+
 def _uncached(case: Case, generator: torch.Generator) -> Inputs:
     device = generator.device
 
-    def normal(*size: int, dtype: str = case.dtype) -> Tensor:
-        return _normal(size, dtype, generator)
+    def normal(*size: int) -> Tensor:
+        return _normal(size, case.dtype, generator)
 
     def tokens(lengths: tuple[int, ...]) -> tuple[int, ...]:
         if case.is_packed:
@@ -77,15 +93,9 @@ def _uncached(case: Case, generator: torch.Generator) -> Inputs:
     q = normal(*tokens(case.lengths), case.heads, case.dim)
     k = normal(*tokens(case.key_lengths), case.kv_heads, case.dim)
     v = normal(*tokens(case.key_lengths), case.kv_heads, case.dim_v)
-    options: dict[str, Any] = {"causal": True} if case.causal else {}
-    if case.left is not None:
-        options["window"] = (case.left, None)
-    if case.softcap is not None:
-        options["softcap"] = case.softcap
+    options = _shared_options(case, generator)
     if case.alibi:
         options["alibi_slopes"] = torch.exp2(-8 * torch.arange(1, case.heads + 1, device=device) / case.heads)
-    if case.sinks:
-        options["sinks"] = normal(case.heads, dtype="float32")
     if case.dropout_p:
         options["dropout_p"] = case.dropout_p
     if case.deterministic:
@@ -114,8 +124,7 @@ def _cached(case: CacheCase, generator: torch.Generator) -> Inputs:
     q = _normal((*tokens, case.heads, case.dim), case.dtype, generator)
     cached = [keys - queries * case.writes for queries, keys in zip(case.queries, case.keys, strict=True)]
     options: dict[str, Any] = {"cache_seqlens": torch.tensor(cached, dtype=torch.int32, device=device)}
-    if case.causal:
-        options["causal"] = True
+    options |= _shared_options(case, generator)
     if case.is_packed:
         options |= {"cu_seqlens_q": offsets_of(case.queries, device), "max_seqlen_q": max(case.queries)}
     if case.writes:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -75,17 +76,27 @@ def checked(case: AnyCase, variant: str, device: str, pass_: Pass) -> Checked:
 def timing(case: AnyCase, variant: str, device: str, pass_: Pass) -> Timing:
     checked(case, variant, device, pass_)  # A wrong result is never a time.
     inputs_of = _shared_inputs(device)
-    calls = {"measured": make_call(variant, inputs_of(case), pass_)}
+    clean_l2 = isinstance(case, CacheCase)
+    time = functools.partial(timer.side_by_side, device=device, head_start=_head_start(pass_), clean_l2=clean_l2)
+    calls = {"measured": _fastest(make_call(variant, inputs_of(case), pass_), time)}
     if reference := _reference(case, inputs_of(case.for_reference), pass_):
         calls["reference"] = reference
     if baseline := case.baseline:
-        calls["baseline"] = make_call(variant, inputs_of(baseline), pass_)
+        calls["baseline"] = _fastest(make_call(variant, inputs_of(baseline), pass_), time)
     if isinstance(case, CacheCase) and case.beside_copy:
         calls["copy"] = _copy(case.bytes_moved, device)
-    clean_l2 = isinstance(case, CacheCase)
-    samples = timer.side_by_side(calls, device=device, head_start=_head_start(pass_), clean_l2=clean_l2)
+    samples = time(calls)
     baseline_seconds = [seconds * case.flops / baseline.flops for seconds in samples["baseline"]] if baseline else None
     return Timing(samples["measured"], samples.get("reference"), baseline_seconds, samples.get("copy"))
+
+
+def _fastest(call: peers.Call, time: Callable[..., dict[str, list[float]]]) -> timer.Call:
+    """Of a peer's settings. It is chosen in rounds of its own, so that the samples do not hold the luck that won."""
+    calls = {str(index): each for index, each in enumerate(peers.settings_of(call))}
+    if len(calls) == 1:
+        return call
+    samples = time(calls, rounds=len(calls))
+    return calls[min(samples, key=lambda name: statistics.median(samples[name]))]
 
 
 def check_alone(case: AnyCase, variant: str, device: str, pass_: Pass) -> None:

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.harness import peers, subject
+from benchmarks.harness import kernels, peers, subject
 from benchmarks.harness.cases import Pass
 from benchmarks.harness.inputs import Inputs, make_output_gradient
-from benchmarks.harness.peers import cache as cache_peers
 
 
 def make_call(variant: str, inputs: Inputs, pass_: Pass) -> Callable[[], Any]:
@@ -34,5 +33,6 @@ def make_call(variant: str, inputs: Inputs, pass_: Pass) -> Callable[[], Any]:
 
 
 def _forward(variant: str, inputs: Inputs) -> peers.Call:
-    others = cache_peers.PEERS if inputs.is_cached else peers.PEERS
-    return others[variant](inputs) if variant in others else subject.attention(variant, inputs)
+    if variant in kernels.PEERS:
+        return kernels.peer_function(variant, is_cached=inputs.is_cached)(inputs)
+    return subject.attention(variant, inputs)

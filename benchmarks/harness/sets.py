@@ -12,6 +12,7 @@ from benchmarks.harness import cases
 from benchmarks.harness.cases import Pass, case_named
 from benchmarks.harness.cases import cache as cache_cases
 from benchmarks.harness.cases import prefill as prefill_cases
+from benchmarks.harness.cases import serving as serving_cases
 from benchmarks.harness.cases.cache import CacheCase
 from benchmarks.harness.cases.dtypes import ITEMSIZE
 from benchmarks.harness.cases.limits import LIMITS
@@ -97,7 +98,7 @@ _GPU_CASES = (*cases.HEADLINE, *cases.FLASH, *cases.GROUPED, *cases.HEAD_DIMS, *
 FORWARD_GPU = Grid(
     device="cuda",
     cases=_GPU_CASES,
-    variants=(*_KERNELS, "flex_inductor", "flex_eager", "torch", "cudnn", "fa2", "fa4"),
+    variants=(*_KERNELS, "flex_inductor", "flex_eager", "torch", "cudnn", "fa2", "fa4", "fa3"),
     default=(
         cross(
             ("headline-1024", "headline-4096", "headline-16384"),
@@ -179,7 +180,7 @@ COMPILED_BACKWARD_SM90 = Grid(
 )
 
 # A result file has a slot for every case and variant of every figure, so these axes of variants are short.
-_CACHE_PEERS = ("cudnn", "fa2", "fa4", "flex")
+_CACHE_PEERS = ("cudnn", "fa2", "fa4", "flex", "fa3")
 
 DECODE_GPU = Grid(
     device="cuda",
@@ -187,6 +188,8 @@ DECODE_GPU = Grid(
     variants=(DEFAULT, "split_kv", "hopper", *_CACHE_PEERS),
     default=cross(("decode-32on8-b1-32768", "decode-32on8-b16-4096"), [DEFAULT]),
 )
+
+DECODE_DIMS_GPU = Grid(device="cuda", cases=tuple(cache_cases.DECODE_DIMS), variants=(*_WITH_FA4, "fa2", "fa3"))
 
 DECODE_FP8_GPU = Grid(
     device="cuda",
@@ -206,9 +209,20 @@ APPEND_GPU = Grid(
 PAGED_GPU = Grid(
     device="cuda",
     cases=tuple(cache_cases.PAGED),
-    variants=(DEFAULT, "triton", "fa4", "flex"),
+    variants=(DEFAULT, "triton", "fa4", "flex", "fa3"),
     default=cross(["page16-decode-32on8-b16-4096"], [DEFAULT]),
 )
+
+SERVING_GPU = Grid(
+    device="cuda",
+    cases=(*serving_cases.SERVING, *serving_cases.DRAWN),
+    variants=(DEFAULT, "fa3"),
+    # They share their heads with the other default points on a cache, and so most of their kernels.
+    default=cross(("serve-one-long", "serve-uneven", "serve-uneven-and-chunk"), [DEFAULT]),
+)
+
+SERVING_LATENT_GPU = Grid(device="cuda", cases=tuple(serving_cases.LATENT), variants=(DEFAULT, "fa3", "flash_mla"))
+GENERATE_GPU = _grid(serving_cases.PROMPTS, (DEFAULT,))
 
 FP8_GPU = Grid(
     device="cuda",
@@ -308,6 +322,7 @@ GRIDS = {
     "packed.BackwardCpu": PACKED_BACKWARD_CPU,
     "decode.Gpu": DECODE_GPU,
     "decode.Cpu": DECODE_CPU,
+    "decode.DimsGpu": DECODE_DIMS_GPU,
     "decode.Fp8Gpu": DECODE_FP8_GPU,
     "decode.Fp8Cpu": DECODE_FP8_CPU,
     "decode.BandwidthGpu": DECODE_BANDWIDTH_GPU,
@@ -315,6 +330,9 @@ GRIDS = {
     "append.Cpu": APPEND_CPU,
     "paged.Gpu": PAGED_GPU,
     "paged.Cpu": PAGED_CPU,
+    "serving.Gpu": SERVING_GPU,
+    "serving.LatentGpu": SERVING_LATENT_GPU,
+    "generate.Gpu": GENERATE_GPU,
     "dtypes.Fp8Gpu": FP8_GPU,
     "dtypes.PairsGpu": DTYPE_PAIRS_GPU,
     "dtypes.Cpu": DTYPES_CPU,

@@ -44,6 +44,12 @@ def compiled_kernels(variant: str, inputs: Inputs, pass_: Pass) -> tuple[Any, ..
         raise Skip(str(refusal)) from None
 
 
+def transformers_name() -> str:
+    """Registers the package with transformers, and returns its `attn_implementation`."""
+    _find("attnkern.compat.huggingface", "register")()
+    return "attnkern"
+
+
 def _entry_point(inputs: Inputs) -> Any:
     if inputs.is_cached:
         return _find("attnkern", "kvcache_attention")
@@ -64,7 +70,7 @@ def _find(module_name: str, name: str) -> Any:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         # A module that is there but imports something missing is broken, not old.
-        if error.name != module_name:
+        if not f"{module_name}.".startswith(f"{error.name}."):
             raise
         raise Skip(f"this commit has no module {module_name}") from None
     if not hasattr(module, name):

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from benchmarks.harness import cases
-from benchmarks.harness.cases import cache, grammar, mods, prefill
+from benchmarks.harness.cases import cache, grammar, mods, prefill, serving
 from benchmarks.harness.cases.cache import CacheCase
 from benchmarks.harness.cases.dense import Case
 from benchmarks.harness.cases.dtypes import DTYPES
@@ -17,6 +17,7 @@ from tracking.analysis import rules, series
 from tracking.files import ROOT
 from tracking.results import result_file
 
+_MOST_LISTED = 14
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -88,7 +89,7 @@ def _groups() -> dict[str, str]:
     """For each case, the name of the smallest public dictionary that holds it: the one to which a case is added."""
     found = {
         name: named
-        for module in (cases, cache, prefill)
+        for module in (cases, cache, prefill, serving)
         for name, named in vars(module).items()
         if isinstance(named, dict) and not name.startswith("_") and named.keys() <= cases.CASES.keys()
     }
@@ -106,7 +107,7 @@ def _families(kind: type) -> str:
         if isinstance(case, kind):
             first, *others = name.split("-")
             stem = "" if first in DTYPES else re.sub(r"\d.*", "", first)
-            families[_GROUP_OF[name], stem, len(others)].append(name)
+            families[_GROUP_OF[name], stem, len(others) * (name not in serving.SERVING)].append(name)
     rows = []
     for (group, *_), names in families.items():
         columns = zip(*(_columns(cases.CASES[name]) for name in names), strict=True)
@@ -118,15 +119,19 @@ def _families(kind: type) -> str:
 
 def _pattern(names: Sequence[str]) -> str:
     """As a shell would expand it, though not every combination need be a case."""
-    places = (list(dict.fromkeys(words)) for words in zip(*(name.split("-") for name in names), strict=True))
+    cuts = min(name.count("-") for name in names)
+    places = (list(dict.fromkeys(words)) for words in zip(*(name.split("-", cuts) for name in names), strict=True))
     return code(["-".join(words[0] if len(words) == 1 else f"{{{_listed(words)}}}" for words in places)])
 
 
 def _listed(values: Sequence[object]) -> str:
     """Numbers are sorted, and a long run that doubles shows only how it begins and ends."""
     if not all(str(value).isdigit() for value in values):
-        return distinct(values)
+        words = list(dict.fromkeys(values))
+        return distinct(words if len(words) < _MOST_LISTED else [words[0], "…", words[-1]])
     numbers = sorted({int(str(value)) for value in values})
+    if len(numbers) >= _MOST_LISTED:
+        return f"{numbers[0]} to {numbers[-1]}"
     doubles = len(numbers) > 4 and all(2 * small == large for small, large in itertools.pairwise(numbers))
     return distinct([*numbers[:3], "…", numbers[-1]] if doubles else numbers)
 
@@ -137,7 +142,7 @@ def _columns(case: cases.AnyCase) -> list[Sequence[object]]:
     if isinstance(case, CacheCase):
         lengths, other_dtype = [case.queries, case.keys], case.cache_dtype
         options |= {"full": not case.causal, f"page{case.page_size}": case.page_size}
-        options |= {"mla": case.latent, "write": case.writes}
+        options |= {"mla": case.latent, "write": case.writes, f"window{case.left}": case.left}
     else:
         lengths, other_dtype = [(case.seq,)], case.out_dtype or case.dtype
         options |= {"full": not (case.causal or case.mod), f"window{case.left}": case.left, "mod": case.mod}

@@ -154,7 +154,9 @@ def variants() -> str:
         passes = (r"forward\.(SplitKv)?Gpu", r"backward\.Gpu")
         return ", ".join(_one(speeds(suite, f"^{case}$", variant=variant), "#.2g") or "-" for suite in passes)
 
-    shown = [name for name in (*GRIDS["forward.Gpu"].variants, "split_kv") if name not in ("hopper", "cudnn", "fa4")]
+    shown = [
+        name for name in (*GRIDS["forward.Gpu"].variants, "split_kv") if name not in ("hopper", "cudnn", "fa4", "fa3")
+    ]
     rows = ((PEERS.get(name) or code([name]), *(cell(name, case) for case in names)) for name in shown)
     return _table(("Against cuDNN: forward, backward", *(code([name]) for name in names)), rows)
 

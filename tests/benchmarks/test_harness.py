@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 
-from benchmarks.harness import checks, measure, peers, sets, timer
+from benchmarks.harness import checks, kernels, measure, peers, sets, timer
 from benchmarks.harness.cases import CASES, Pass, shape
 from benchmarks.harness.cases.limits import LIMITS
 from benchmarks.harness.inputs import make_inputs
@@ -50,16 +50,18 @@ def test_sdpa_computes_the_same_function_with_grouped_heads():
     assert oracle.check(peers.sdpa(inputs)(), None, inputs.q, inputs.k, inputs.v, **inputs.options) < 0.01
 
 
-@pytest.mark.parametrize("peer", peers.PEERS)
+@pytest.mark.parametrize("peer", [name for name, peer in kernels.PEERS.items() if peer.uncached])
 def test_a_peer_never_drops_an_option(peer):
     with pytest.raises(Skip, match="alibi_slopes"):
-        peers.PEERS[peer](make_inputs(dataclasses.replace(shape(1, 2, 8, 16), alibi=True), "cpu"))
+        kernels.peer_function(peer, is_cached=False)(
+            make_inputs(dataclasses.replace(shape(1, 2, 8, 16), alibi=True), "cpu")
+        )
 
 
 @pytest.mark.parametrize("peer", ["cudnn", "fa2"])
 def test_a_gpu_peer_never_falls_back(peer):
     with pytest.raises(Skip, match="does not take these tensors"):
-        peers.PEERS[peer](make_inputs(shape(1, 2, 8, 64), "cpu"))
+        kernels.peer_function(peer, is_cached=False)(make_inputs(shape(1, 2, 8, 64), "cpu"))
 
 
 @pytest.mark.parametrize(("clean_l2", "flush"), [(False, "write"), (True, "read")])

@@ -9,13 +9,14 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from benchmarks import mods as mod_suites
-from benchmarks.harness import checks, measure, peers, subject, timer
+from benchmarks.harness import checks, measure, subject, timer
 from benchmarks.harness.cases import CASES, Pass, shape
 from benchmarks.harness.cases.mods import CUSTOM_MASKS, FLEX_MODS, PAGES
 from benchmarks.harness.inputs import make_inputs
 from benchmarks.harness.peers import compiled_flex
 from benchmarks.harness.suite import Skip
 from tests.support.machine import ON_GPU
+from tests.support.planted import plant_peer
 
 MODS = FLEX_MODS | {f"custom-{name}": mod for name, mod in CUSTOM_MASKS.items()}
 
@@ -58,7 +59,7 @@ def test_a_call_that_drops_a_mod_is_never_timed(monkeypatch, name, dropped, pass
     def faulty(inputs):
         return subject.attention("torch", inputs._replace(options=inputs.options | {dropped: None, "causal": True}))
 
-    monkeypatch.setitem(peers.PEERS, "faulty", faulty)
+    plant_peer(monkeypatch, "faulty", faulty)
     monkeypatch.setattr(timer, "side_by_side", lambda *_, **__: pytest.fail("it was timed"))
     with pytest.raises(AssertionError, match=r"\[batch"):
         measure.timing(small(name), "faulty", "cpu", pass_)
@@ -74,9 +75,7 @@ def test_pages_behind_a_mask_are_shuffled_counted_and_checked(monkeypatch):
     assert 0 < measure.checked(case, "torch", "cpu", Pass.BACKWARD).error < 0.02
 
     in_order = {"mask_mod": lambda b, h, q_idx, kv_idx: q_idx // 128 == kv_idx // 128}
-    monkeypatch.setitem(
-        peers.PEERS, "faulty", lambda given: subject.attention("torch", given._replace(options=in_order))
-    )
+    plant_peer(monkeypatch, "faulty", lambda given: subject.attention("torch", given._replace(options=in_order)))
     with pytest.raises(AssertionError, match=r"\[batch"):
         measure.checked(case, "faulty", "cpu", Pass.BACKWARD)
 

@@ -16,6 +16,7 @@ from benchmarks.harness.inputs import make_inputs
 from benchmarks.harness.oracles import oracle
 from benchmarks.harness.passes import make_call
 from benchmarks.harness.suite import Skip
+from tests.support.planted import plant_peer
 
 DENSE = dataclasses.replace(shape(3, 4, 40, 16), kv_heads=2)
 DOCUMENTS = dataclasses.replace(DENSE, batch=6, variation=1.5)
@@ -29,7 +30,7 @@ pytestmark = pytest.mark.usefixtures("afresh")
 
 def plant(monkeypatch, change):
     """Adds the peer "faulty": the torch variant on changed inputs."""
-    monkeypatch.setitem(peers.PEERS, "faulty", lambda inputs: subject.attention("torch", change(inputs)))
+    plant_peer(monkeypatch, "faulty", lambda inputs: subject.attention("torch", change(inputs)))
     monkeypatch.setattr(timer, "side_by_side", lambda *_, **__: pytest.fail("it was timed"))
 
 
@@ -93,7 +94,7 @@ def test_variants_and_peers_agree_on_unusual_shapes(case, variant, pass_):
 def test_a_mask_at_the_top_left_is_never_timed(monkeypatch, case):
     sdpa = torch.nn.functional.scaled_dot_product_attention
     plant(monkeypatch, None)
-    monkeypatch.setitem(peers.PEERS, "faulty", peers.sdpa)
+    plant_peer(monkeypatch, "faulty", peers.sdpa)
     monkeypatch.setattr(
         peers, "scaled_dot_product_attention", lambda *a, **_: sdpa(*a[:3], None, 0, True, enable_gqa=True)
     )
@@ -169,7 +170,7 @@ def test_the_checked_pieces_keep_the_options(options):
 @pytest.mark.parametrize(("pass_", "forwards"), [(Pass.BACKWARD, 1), (Pass.BOTH, 3)])
 def test_only_a_training_call_repeats_the_forward_pass(monkeypatch, pass_, forwards):
     calls = []
-    monkeypatch.setitem(peers.PEERS, "counted", lambda inputs: lambda: calls.append(1) or peers.sdpa(inputs)())
+    plant_peer(monkeypatch, "counted", lambda inputs: lambda: calls.append(1) or peers.sdpa(inputs)())
     call = make_call("counted", make_inputs(DENSE, "cpu"), pass_)
     assert [len(call()) for _ in range(3)] == [3, 3, 3]
     assert len(calls) == forwards

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.harness import cases, checks, measure, peers, subject, timer
+from benchmarks.harness import cases, checks, kernels, measure, subject, timer
 from benchmarks.harness.cases import CASES, Pass, shape
 from benchmarks.harness.cases import cache as cache_cases
 from benchmarks.harness.cases.cache import E4M3, E5M2, CacheCase
@@ -16,6 +16,7 @@ from benchmarks.harness.inputs import make_inputs
 from benchmarks.harness.passes import make_call
 from benchmarks.harness.peers import cache as cache_peers
 from benchmarks.harness.suite import Skip
+from tests.support.planted import plant_peer
 
 DECODE = CacheCase(queries=(1, 1, 1), keys=(40, 40, 40), heads=4, kv_heads=2, dim=16, dim_v=16)
 APPEND = replace(DECODE, queries=(4, 4, 4))
@@ -38,7 +39,7 @@ OURS_ONLY = {
     "writes-mixed": replace(MIXED, writes=True, page_size=16),
 }
 LATENT = replace(DECODE, kv_heads=1, dim=24, latent=True)
-EVERY = CONTIGUOUS | PAGED | OURS_ONLY | {"latent": LATENT}
+EVERY = CONTIGUOUS | PAGED | OURS_ONLY | {"latent": LATENT, "window": replace(MIXED, left=3, page_size=16)}
 
 
 def each(named):
@@ -57,7 +58,8 @@ def visible(case, inputs):
         keys = cached + queries * ("k_new" in inputs.options)
         for query in range(queries):
             for key in range(keys):
-                if key <= query + keys - queries or not inputs.options.get("causal"):
+                behind = query + keys - queries - key
+                if (behind >= 0 or not case.causal) and (case.left is None or behind <= case.left):
                     column, slot = divmod(key, inputs.k.shape[1])
                     yield (request if table is None else int(table[request, column])), slot
 
@@ -98,7 +100,7 @@ def test_the_mixed_batch_has_248_decodes_of_the_eight_lengths_and_8_prefills():
 
 
 def test_no_two_cases_share_a_name():
-    assert len(CASES) == len(cases._WITHOUT_A_CACHE) + len(cache_cases.CACHE_CASES)
+    assert len(CASES) == len(cases._WITHOUT_A_CACHE) + len(cache_cases.CACHE_CASES) + len(cases.SERVING_CASES)
 
 
 @each(CONTIGUOUS | PAGED | OURS_ONLY)
@@ -126,7 +128,7 @@ def test_another_dtype_is_checked_when_packed(monkeypatch, name):
     def unmasked(inputs):
         return subject.attention("torch", inputs._replace(options=inputs.options | {"causal": False}))
 
-    monkeypatch.setitem(peers.PEERS, "faulty", unmasked)
+    plant_peer(monkeypatch, "faulty", unmasked)
     with pytest.raises(AssertionError, match=r"out\[batch"):
         measure.checked(case, "faulty", "cpu", Pass.FORWARD)
 
@@ -173,7 +175,7 @@ def test_a_wrong_result_is_never_timed(monkeypatch, case, corrupt):
     def faulty(inputs):
         return subject.attention("torch", inputs._replace(options=inputs.options | corrupt(inputs.options)))
 
-    monkeypatch.setitem(cache_peers.PEERS, "faulty", faulty)
+    plant_peer(monkeypatch, "faulty", faulty)
     monkeypatch.setattr(timer, "side_by_side", lambda *_, **__: pytest.fail("it was timed"))
     with pytest.raises(AssertionError, match=r"request \d"):
         measure.timing(case, "faulty", "cpu", Pass.FORWARD)
@@ -204,17 +206,17 @@ def test_flex_lists_the_pages_of_each_request():
         assert row.nonzero().flatten().tolist() == sorted(pages[:count])
 
 
-@pytest.mark.parametrize("peer", cache_peers.PEERS)
+@pytest.mark.parametrize("peer", ["cudnn", "fa2", "fa4", "flash_mla", "flex", "sdpa"])
 @each(OURS_ONLY)
 def test_a_peer_never_drops_an_option(peer, case):
     with pytest.raises(Skip, match=r"is not called with .*(descale|k_new)"):
-        cache_peers.PEERS[peer](make_inputs(case, "cpu"))
+        kernels.peer_function(peer, is_cached=True)(make_inputs(case, "cpu"))
 
 
 @pytest.mark.parametrize("peer", ["cudnn", "fa2"])
 def test_a_gpu_peer_never_falls_back(peer):
     with pytest.raises(Skip, match="does not take these tensors"):
-        cache_peers.PEERS[peer](make_inputs(DECODE, "cpu"))
+        kernels.peer_function(peer, is_cached=True)(make_inputs(DECODE, "cpu"))
 
 
 @pytest.mark.parametrize(("error", "outcome"), [(AssertionError, Skip), (torch.OutOfMemoryError,) * 2])

@@ -40,6 +40,8 @@ pytestmark = pytest.mark.usefixtures("afresh")
         ("b2-h16-s1024-causal-sinks", "bf16-dim128-sinks"),
         ("b256-h8-s1129-d64-causal-cv0.5", "packed-cv0.5"),
         ("b8-h32-kv8-s1024-k2048-e4m3-out=fp32", "e4m3-to-fp32-full-32on8x128-1024on2048"),
+        ("b8-h16-s4096-causal-dropout0.125", "dropout-4096"),
+        ("h8-kv2-1on530-64on64-1on123-1on34-causal-page16", "small-page16-mixed"),
         ("b8-h16-s512-mod=prefix_lm", "mod-prefix_lm-512"),
         ("b16-h32-kv8-k4096-decode-causal-page16", "page16-decode-32on8-b16-4096"),
         ("b16-h5-kv1-s4-k1024-cache=e4m3", "fp8kv-decode4-5on1-b16-1024"),
@@ -72,7 +74,16 @@ def test_a_shape_can_say_what_a_named_case_says(words, name):
         ("b2-h8-s64-cv3", "cannot reach a coefficient of variation of 3 in a batch of 2"),
         ("b200-h8-s1-cv3", "too short to vary"),
         ("h8-s64-causal-mod=rel", "a mod is not measured with causal"),
-        ("h8-s64-page16-window8", "a cache is not measured with window"),
+        ("h8-s64-page16-alibi", "a cache is not measured with alibi"),
+        ("h8-s6to2-k64-cache", "N is over M"),
+        ("h8-s1to4", "words for a cache"),
+        ("h8-9on8-page16", "fewer keys than queries"),
+        ("h8-0x1on8-page16", "'0x1on8' is not a word"),
+        ("h8-999999999x1on8-page16", "the batch is over 65536"),
+        ("h8-b2-1on8-page16", "lacks the number of queries"),
+        ("h8-s4-1on8", "QonK replaces"),
+        ("h8-s64-dropout1", "below 1"),
+        ("h8-s64-k9-dropout0.5", "only on a dense batch"),
         ("h8-s64-k32-cache", "fewer keys than queries"),
         ("h8-s64-cache=fp16", "a cache has the dtype of q"),
         ("h8-s64-mla-v512", "v cannot be wider than k"),
@@ -102,7 +113,7 @@ def random_shapes(count, options):
 
 SIZES = ["kv2", "k1", "k7", "k20", "v4", "causal", "window0", "window3", "cv0.5", "fp32", "e4m3", "out=fp32"]
 OTHERS = ["alibi", "sinks", "softcap2", "deterministic", "mod=document", "mod=alibi", "fp16", "out=fp16"]
-ON_A_CACHE = ["cache", "page4", "write", "mla", "cache=e5m2"]
+ON_A_CACHE = ["cache", "page4", "write", "mla", "cache=e5m2", "packed", "2x3on9"]
 
 
 def test_flops_and_bytes_agree_with_brute_force():

@@ -2,17 +2,12 @@
 
 import zlib
 
+from benchmarks.harness import kernels
 from benchmarks.harness.sets import DEFAULT, GRIDS
 from tracking.analysis.rates import LIMIT_SUITES
 
 # Other people's kernels, and how a reader knows them.
-PEERS = {
-    "cudnn": "cuDNN",
-    "fa2": "FlashAttention-2",
-    "fa4": "FlashAttention-4",
-    "flex": "compiled FlexAttention",
-    "sdpa": "SDPA",
-}
+PEERS = {name: peer.label for name, peer in kernels.PEERS.items()}
 
 # Each can be seen on white and on near black.
 _COLOURS = {
@@ -26,11 +21,7 @@ _COLOURS = {
     "flex_inductor": "#d4a106",
     "flex_eager": "#a0694b",
     "torch": "#5c7cba",
-    "cudnn": "#5fa000",
-    "fa2": "#868e96",
-    "fa4": "#d92d3a",
-    "flex": "#b07aa1",
-    "sdpa": "#5fa000",
+    **{name: peer.colour for name, peer in kernels.PEERS.items()},
 }
 _SPARE = ("#3d8f8f", "#c2703d", "#7a6ff0", "#9a9a2e", "#c75b7a", "#4f9bd9")
 

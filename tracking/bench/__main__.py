@@ -14,7 +14,7 @@ from rich.console import Console
 
 from benchmarks.harness.cases import grammar
 from tracking import SetupError, options
-from tracking.bench import table
+from tracking.bench import standing, table
 from tracking.bench.choice import Choice, cases_named, variants_named
 from tracking.files import ROOT
 from tracking.publish import spreadsheet
@@ -22,7 +22,7 @@ from tracking.runner import checkout, pool, shards
 from tracking.runner.interpreter import interpreter
 from tracking.runner.points import Point, Readings, chosen_set, first_missing, has_failed, regex
 from tracking.runner.pool import Progress
-from tracking.text import duration, say
+from tracking.text import duration, say, terminal_text
 
 _INTERRUPTED = 130
 _UNLIMITED_WIDTH = 10_000
@@ -66,7 +66,7 @@ def _choice(given: argparse.Namespace) -> Choice:
     return choice
 
 
-def _measure(points: Sequence[Point], measured: dict[Point, Readings]) -> None:
+def measure(points: Sequence[Point], measured: dict[Point, Readings]) -> None:
     """Fills `measured` as it goes, so that an interruption leaves something to show."""
     checkout.lock_device()
     progress = Progress(len(points), say)
@@ -106,13 +106,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
             say(f"Shard {given.shard} has none of the chosen points.")
             return 0
         try:
-            _measure([dataclasses.replace(point, timeout=given.timeout or point.timeout) for point in points], measured)
+            measure([dataclasses.replace(point, timeout=given.timeout or point.timeout) for point in points], measured)
         except KeyboardInterrupt:
             say(f"Interrupted after {len(measured)} of {len(points)} points.")
             status = _INTERRUPTED
         is_terminal = sys.stdout.isatty()
         console = Console(force_terminal=is_terminal, width=None if is_terminal else _UNLIMITED_WIDTH, highlight=False)
         table.show(console, measured, interpreter().machine_name)
+        for line in standing.summary(standing.standings(measured)):
+            print(terminal_text(line))
         if given.csv:
             _write_csv(measured, given.csv, given.tag)
     except (SetupError, OSError) as error:

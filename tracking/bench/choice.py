@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from benchmarks.harness.cases import CASES, Case, Pass, case_named
+from benchmarks.harness.kernels import PEERS
 from benchmarks.harness.sets import DEFAULT, GRIDS, PASS_NAMES, suite_for
 from tracking import SetupError
 from tracking.files import ROOT
@@ -73,10 +74,10 @@ class Choice(NamedTuple):
             and (not self.variants or point.variant in self.variants)
             and (not self.passes or GRIDS[point.suite].pass_ in self.passes)
         ]
-        return _points([(point.suite, point.case, point.variant) for point in chosen])
+        return points_of([(point.suite, point.case, point.variant) for point in chosen])
 
     def _crossed(self, device: str, say: Callable[[str], None]) -> list[Point]:
-        return _points(
+        return points_of(
             [
                 (suite, case, variant)
                 for case in self.cases or _QUICK_CASES[device]
@@ -111,10 +112,10 @@ def cases_named(names: Sequence[str]) -> list[str]:
 
 
 def variants_named(names: Sequence[str]) -> list[str]:
-    known = sorted({variant for grid in GRIDS.values() for variant in grid.variants})
+    known = sorted({*PEERS, *(variant for grid in GRIDS.values() for variant in grid.variants)})
     for name in names:
         # A variant that is still being written is on no suite's axis yet.
-        sources = (path.read_text(encoding="utf-8") for path in (ROOT / PACKAGE).rglob("variants.py"))
+        sources = (path.read_text(encoding="utf-8") for path in (ROOT / PACKAGE).rglob("backends.py"))
         if name not in known and not any(f'"{name}"' in source for source in sources):
             raise unknown("variant or peer", name, known)
     return list(dict.fromkeys(names))
@@ -124,10 +125,16 @@ def _usual_variants(case_name: str, device: str) -> tuple[str, ...]:
     case = case_named(case_name)
     if isinstance(case, Case) and case.mod is not None:
         return DEFAULT, "flex"
-    return (DEFAULT, "cudnn", "fa2") if device == "cuda" else (DEFAULT, "sdpa")
+    if device == "cpu":
+        return DEFAULT, "sdpa"
+    if isinstance(case, Case):
+        return DEFAULT, "cudnn", "fa2"
+    if case.latent:
+        return DEFAULT, "fa3", "flash_mla"
+    return (DEFAULT, "fa3") if case.page_size else (DEFAULT, "cudnn", "fa2", "fa3")
 
 
-def _points(labels: Sequence[tuple[str, str, str]]) -> list[Point]:
+def points_of(labels: Sequence[tuple[str, str, str]]) -> list[Point]:
     """With the readings that the table shows. Suites that time nothing are left out."""
     benchmarks = {suite: benchmarks_of(suite) for suite in {suite for suite, _, _ in labels}}
     points = []

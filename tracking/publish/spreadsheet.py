@@ -23,7 +23,8 @@ COLUMNS = (
 )
 _METHODS = {"cuda": "cuda-events-cold-l2-median", "cpu": "wall-clock-one-thread-median"}
 # Which entry of a setup gives the version of a variant or peer. The others are compiled by Triton.
-_LIBRARIES = {"cudnn": "cudnn", "fa4": "fa4"} | dict.fromkeys(("fa2", "sdpa", "torch", "flex_eager"), "torch")
+_LIBRARIES = {name: name for name in ("cudnn", "fa3", "fa4", "flash_mla")}
+_LIBRARIES |= dict.fromkeys(("fa2", "efficient", "sdpa", "torch", "flex_eager"), "torch")
 
 
 class Run(NamedTuple):

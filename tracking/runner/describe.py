@@ -34,9 +34,16 @@ def describe(packages: Sequence[str] = ()) -> dict[str, Any]:
             "driver": _driver(),
             "cuda": torch.version.cuda,
             "cudnn": torch.backends.cudnn.version(),
-            "fa4": next((found.version for found in importlib.metadata.distributions(name="flash-attn-4")), None),
+            "fa4": _installed("flash-attn-4"),
+            "fa3": _installed("vllm", "flash-attn-3"),
+            "flash_mla": _installed("flash-mla", "sgl-flash-mla"),
         }
     return setup
+
+
+def _installed(*names: str) -> str | None:
+    """The version of the first of these distributions that is there."""
+    return next((found.version for name in names for found in importlib.metadata.distributions(name=name)), None)
 
 
 def version(library: ModuleType) -> str:

@@ -17,6 +17,7 @@ _PREFILL_CHECK_BYTES = 5 << 30
 _BLOCK_MASK_BYTES = 1 << 30
 _LIMIT_BYTES = 3 << 30
 _LONG_PREFILL = 4096
+_FLOAT64_COPIES = 4
 
 
 def group(point: Point) -> tuple[str, ...]:
@@ -60,6 +61,8 @@ def gpu_bytes(point: Point) -> int:
         largest = case.for_reference.bytes_held
         # Every query of a request is checked, so a long prefill needs more room than a decode.
         check = _PREFILL_CHECK_BYTES if max(case.queries) >= _LONG_PREFILL else _OUTPUT_CHECK_BYTES
+        # The oracle holds several float64 copies of a request's keys and values.
+        check += _FLOAT64_COPIES * 8 * max(case.keys) * case.kv_heads * case.dim
         return largest + _FORWARD_COPIES * case.bytes_held + check
     tensors = case.elements * max(_BYTES_PER_ELEMENT, ITEMSIZE[case.dtype])
     if GRIDS[point.suite].pass_ is not Pass.FORWARD:

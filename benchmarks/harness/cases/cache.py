@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from benchmarks.harness.cases.dense import Case, keys_in_band, packed, pairs_in_band
 from benchmarks.harness.cases.dtypes import E4M3 as E4M3
 from benchmarks.harness.cases.dtypes import E5M2 as E5M2
 from benchmarks.harness.cases.dtypes import ITEMSIZE, result_itemsize
@@ -27,7 +28,13 @@ class CacheCase:
     dtype: str = "bfloat16"
     cache_dtype: str = "bfloat16"
     causal: bool = True
+    # How many keys to the left of its own a query sees.
+    left: int | None = None
+    softcap: float | None = None
+    sinks: bool = False
     page_size: int | None = None
+    # The queries lie end to end even if every request has as many, as an engine passes them.
+    packs_queries: bool = False
     # MLA: V is a view of the first `dim_v` columns of K.
     latent: bool = False
     # The call writes the keys and values of its queries to the cache.
@@ -43,7 +50,11 @@ class CacheCase:
 
     @property
     def is_packed(self) -> bool:
-        return len(set(self.queries)) > 1
+        return self.packs_queries or len(set(self.queries)) > 1
+
+    @property
+    def requests(self) -> tuple[tuple[int, int], ...]:
+        return tuple(zip(self.queries, self.keys, strict=True))
 
     @property
     def baseline(self) -> "CacheCase | None":
@@ -55,23 +66,28 @@ class CacheCase:
         return None if self.cache_dtype == "bfloat16" else replace(self, dtype="bfloat16", cache_dtype="bfloat16")
 
     @property
-    def for_reference(self) -> "CacheCase":
+    def for_reference(self) -> "CacheCase | Case":
         """Without what the reference lacks."""
+        plain = replace(self, left=None, softcap=None, sinks=False)
         if self.page_size is None and ITEMSIZE[self.cache_dtype] == 2 and not self.writes:
-            return self
-        return replace(self, page_size=None, dtype="bfloat16", cache_dtype="bfloat16", writes=False)
+            return plain
+        if self.with_baseline or not (self.is_packed or len(set(self.keys)) > 1):
+            return replace(plain, page_size=None, dtype="bfloat16", cache_dtype="bfloat16", writes=False)
+        # Packed keys: a contiguous cache would give every request the room of the longest.
+        heads = {name: getattr(self, name) for name in ("heads", "kv_heads", "dim", "dim_v", "causal")}
+        return packed(self.requests, **heads, with_baseline=False)
 
     @property
     def flops(self) -> int:
         """The two matrix products, over visible pairs only."""
-        pairs = sum(queries * keys for queries, keys in zip(self.queries, self.keys, strict=True))
-        hidden = sum(queries * (queries - 1) // 2 for queries in self.queries) if self.causal else 0
-        return 2 * self.heads * (pairs - hidden) * (self.dim + self.dim_v)
+        pairs = sum(pairs_in_band(*request, self.causal, self.left) for request in self.requests)
+        return 2 * self.heads * pairs * (self.dim + self.dim_v)
 
     @property
     def bytes_moved(self) -> int:
         """q and the keys in use are read once, and the output and new keys written once. Indices are left out."""
-        return self._bytes_with(sum(self.keys) + (sum(self.queries) if self.writes else 0))
+        seen = sum(keys_in_band(*request, self.left) for request in self.requests)
+        return self._bytes_with(seen + (sum(self.queries) if self.writes else 0))
 
     @property
     def bytes_held(self) -> int:
@@ -105,6 +121,10 @@ _MODELS = {
         for heads, kv_heads in ((5, 1), (8, 2), (16, 2), (16, 16), (24, 8), (28, 4), (32, 8), (40, 8), (64, 8))
     },
     "32on32d96": _model(32, 32, 96),
+    **{
+        f"{heads}on{kv_heads}d{dim}": _model(heads, kv_heads, dim)
+        for heads, kv_heads, dim in ((64, 8, 64), (32, 8, 64), (16, 8, 256), (16, 2, 256))
+    },
     **{f"mla{heads}": replace(_model(heads, 1, 576), dim_v=512, latent=True) for heads in (16, 128)},
 }
 
@@ -133,6 +153,11 @@ _MODEL_DECODES = {
 }
 
 DECODE = _LONG | _MODEL_DECODES | _TRITONBENCH
+DECODE_DIMS = {
+    name: case
+    for model in ("64on8d64", "32on8d64", "16on8d256", "16on2d256")
+    for name, case in _decodes(model, (1, 32768), (16, 1024), (64, 4096)).items()
+}
 FP8_CACHE = {f"fp8kv-{name}": replace(case, cache_dtype=E4M3) for name, case in (_LONG | _TRITONBENCH).items()}
 BANDWIDTH = {
     f"bandwidth-{model}-b64-8192": replace(even(model, 64, 1, 8192), beside_copy=True) for model in ("mla16", "32on8")
@@ -215,7 +240,7 @@ PREFILL_KERNELS = {
 }
 
 CACHE_CASES = (
-    (DECODE | FP8_CACHE | BANDWIDTH | APPEND | PAGED | PAGED_PREFILL | FP16_DECODE | FP16_APPEND)
+    (DECODE | DECODE_DIMS | FP8_CACHE | BANDWIDTH | APPEND | PAGED | PAGED_PREFILL | FP16_DECODE | FP16_APPEND)
     | (SMALL_DECODE | SMALL_FP8_CACHE | SMALL_APPEND | SMALL_PAGED)
     | (DECODE_KERNELS | PREFILL_KERNELS)
 )

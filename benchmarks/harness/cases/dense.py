@@ -5,7 +5,9 @@ import math
 import random
 import statistics
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from benchmarks.harness.cases.dtypes import E4M3, E5M2, ITEMSIZE, result_itemsize
 from benchmarks.harness.cases.mods import DOCUMENT, PAGES, Mod, triangle
@@ -39,6 +41,8 @@ class Case:
     variation: float | None = None
     # Those lengths are normal, and not log-normal.
     normal_lengths: bool = False
+    # Packs sequences with these numbers of queries and keys. `seq` and `seq_k` are the largest.
+    listed: tuple[tuple[int, int], ...] = ()
     # Takes the place of `causal` and the other options.
     mod: Mod | None = None
     # The same call with `causal=True` in place of the mod is timed in the same rounds, and FlexAttention is not.
@@ -48,7 +52,7 @@ class Case:
 
     @property
     def is_packed(self) -> bool:
-        return self.variation is not None
+        return self.variation is not None or bool(self.listed)
 
     @property
     def has_documents(self) -> bool:
@@ -67,11 +71,11 @@ class Case:
     @property
     def lengths(self) -> tuple[int, ...]:
         """The queries of each sequence."""
-        return self._lengths_around(self.seq)
+        return tuple(queries for queries, _ in self.listed) or self._lengths_around(self.seq)
 
     @property
     def key_lengths(self) -> tuple[int, ...]:
-        return self._lengths_around(self.seq_k or self.seq)
+        return tuple(keys for _, keys in self.listed) or self._lengths_around(self.seq_k or self.seq)
 
     @property
     def baseline(self) -> "Case | None":
@@ -98,29 +102,23 @@ class Case:
         """In the forward pass q and the keys that some query sees are read once, and the output is written once."""
         query = self.dim * ITEMSIZE[self.dtype] + self.dim_v * result_itemsize(self.dtype, self.out_dtype)
         key = (self.dim + self.dim_v) * ITEMSIZE[self.dtype]
-        seen = sum(map(self._visible_keys, self.lengths, self.key_lengths))
-        return self.batch * self.seq * self.heads * query + seen * self.kv_heads * key
+        seen = sum(keys_in_band(*lengths, self.left) for lengths in zip(self.lengths, self.key_lengths, strict=True))
+        return sum(self.lengths) * self.heads * query + seen * self.kv_heads * key
+
+    @property
+    def bytes_held(self) -> int:
+        return self.elements * ITEMSIZE[self.dtype]
 
     @property
     def elements(self) -> int:
         """In q, k, v and the output together."""
-        rows = self.seq * self.heads + (self.seq_k or self.seq) * self.kv_heads
-        return self.batch * rows * (self.dim + self.dim_v)
+        return (sum(self.lengths) * self.heads + sum(self.key_lengths) * self.kv_heads) * (self.dim + self.dim_v)
 
     def visible_pairs(self, queries: int, keys: int | None = None) -> int:
         """In one sequence."""
         if self.mod is not None:
             return self.mod.visible_pairs(queries)
-        keys = keys or queries
-
-        def at_least_behind(distance: int) -> int:
-            return triangle(keys - distance) - triangle(keys - queries - distance)
-
-        outside_the_window = 0 if self.left is None else at_least_behind(self.left + 1)
-        return (at_least_behind(0) if self.causal else queries * keys) - outside_the_window
-
-    def _visible_keys(self, queries: int, keys: int) -> int:
-        return keys if self.left is None else min(keys, queries + self.left)
+        return pairs_in_band(queries, keys or queries, self.causal, self.left)
 
     def _lengths_around(self, mean: int) -> tuple[int, ...]:
         if self.has_documents:
@@ -130,8 +128,26 @@ class Case:
         return document_lengths(self.batch, mean, self.variation, normal=self.normal_lengths)
 
 
+def pairs_in_band(queries: int, keys: int, causal: bool, left: int | None) -> int:
+    def at_least_behind(distance: int) -> int:
+        return triangle(keys - distance) - triangle(keys - queries - distance)
+
+    outside_the_window = 0 if left is None else at_least_behind(left + 1)
+    return (at_least_behind(0) if causal else queries * keys) - outside_the_window
+
+
+def keys_in_band(queries: int, keys: int, left: int | None) -> int:
+    """Those that some query sees."""
+    return keys if left is None else min(keys, queries + left)
+
+
 def shape(batch: int, heads: int, seq: int, dim: int, *, causal: bool = True) -> Case:
     return Case(batch=batch, heads=heads, kv_heads=heads, seq=seq, dim=dim, dim_v=dim, causal=causal)
+
+
+def packed(listed: Sequence[tuple[int, int]], **fields: Any) -> Case:
+    seq, seq_k = map(max, zip(*listed, strict=True))
+    return Case(batch=len(listed), seq=seq, seq_k=seq_k, listed=tuple(listed), **fields)
 
 
 @functools.cache

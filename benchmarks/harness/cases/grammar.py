@@ -1,11 +1,11 @@
 """Reads a case from words joined by dashes, as in `b4-h32-kv8-s4096-d128-causal`."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from benchmarks.harness.cases.cache import CacheCase
-from benchmarks.harness.cases.dense import Case
+from benchmarks.harness.cases.dense import Case, document_lengths, packed
 from benchmarks.harness.cases.dtypes import DTYPES, E4M3, E5M2
 from benchmarks.harness.cases.mods import FLEX_MODS
 
@@ -16,22 +16,29 @@ A shape is words joined by dashes, in any order, as in b4-h32-kv8-s4096-d128-cau
   dN vN           head dim of q and k (128), and of v (the same)
   DTYPE           {", ".join(DTYPES)}; bf16 by default
   causal, full    a mask that aligns at the bottom right, or none (the default)
-Without a cache:
   windowN         a query sees at most N keys to its left
-  softcapX, alibi, sinks, deterministic, out=DTYPE
-  cvX             packed sequences, whose lengths have the mean sN and this coefficient of variation
+  softcapX, sinks
+  cvX             log-normal lengths with this coefficient of variation: packed sequences, or the keys of a cache
+  QonK, NxQonK    one more sequence, or N, of Q queries on K keys, as in 63x1on500-1on120000. It may be repeated
+Without a cache:
+  alibi, deterministic, dropoutX, out=DTYPE
   mod=NAME        {", ".join(FLEX_MODS)}
 On a cache, which each of these words asks for:
   cache, decode   sN queries, or one, on kN keys
   pageN           shuffled pages of N tokens
   cache=DTYPE     e4m3 or e5m2 keys and values
   write           the call also writes the keys and values of its queries
-  mla             v is the first vN columns of k"""
+  mla             v is the first vN columns of k
+Also on a cache:
+  sNtoM           drafts: the requests have N, N + 1, ... M queries in turn
+  packed          the queries lie end to end, even if every request has as many"""
 
 # A case lists the length of every sequence, so a larger batch would take long even to refuse.
 _LARGEST_BATCH = 1 << 16
 _WORD = re.compile(r"([a-z]+)(?:=(.*)|([0-9.]+))?", re.DOTALL)
-_SHARED = ("b", "h", "kv", "s", "k", "d", "v", "dtype", "mask")
+_COUNT = "([1-9][0-9]{0,8})"
+_LISTED, _RANGE = re.compile(f"(?:{_COUNT}x)?{_COUNT}on{_COUNT}"), re.compile(f"s{_COUNT}to{_COUNT}")
+_SHARED = ("b", "h", "kv", "s", "k", "d", "v", "dtype", "mask", "window", "softcap", "sinks", "cv", "QonK")
 _ON_A_CACHE = ("cache", "decode", "page", "write", "mla")
 _WITH_A_MOD = ("b", "h", "kv", "s", "d", "v", "dtype", "mod")
 
@@ -42,13 +49,20 @@ def parse(name: str) -> Case | CacheCase:
     """Raises ValueError, which says what is wrong."""
     words: Words = {}
     for word in name.split("-"):
+        if match := _LISTED.fullmatch(word):
+            words.setdefault("QonK", []).append(tuple(map(int, match.groups("1"))))
+            continue
+        if match := _RANGE.fullmatch(word):
+            word, words["sNtoM"] = f"s{match[1]}", int(match[2])
         key, value = _read(word)
         _require(key not in words, f"{word!r} says again what an earlier word has said")
         words[key] = value
     _require("h" in words, "it lacks the number of heads, as in h32")
     _require(words["h"] % words.get("kv", words["h"]) == 0, "the query heads are not a multiple of the KV heads")
-    _require(words.get("b", 1) <= _LARGEST_BATCH, f"the batch is over {_LARGEST_BATCH}")
-    _require("s" in words or "decode" in words, "it lacks the number of queries, as in s4096")
+    batch = words.get("b", 1) + sum(count for count, _, _ in words.get("QonK", ()))
+    _require(batch <= _LARGEST_BATCH + ("QonK" in words), f"the batch is over {_LARGEST_BATCH}")
+    is_all_listed = "QonK" in words and words.keys().isdisjoint(("b", "k", "cv"))
+    _require("s" in words or "decode" in words or is_all_listed, "it lacks the number of queries, as in s4096")
     return _cached(words) if any(key in words for key in _ON_A_CACHE) else _uncached(words)
 
 
@@ -60,43 +74,65 @@ def is_meant_as_a_shape(name: str) -> bool:
 def _uncached(words: Words) -> Case:
     if "mod" in words:
         _require_only(words, _WITH_A_MOD, "a mod")
-    case = Case(
-        batch=words.get("b", 1),
-        seq=words["s"],
-        seq_k=None if words.get("k") == words["s"] else words.get("k"),
-        out_dtype=words.get("out"),
-        left=words.get("window"),
-        softcap=words.get("softcap"),
-        alibi="alibi" in words,
-        sinks="sinks" in words,
-        deterministic="deterministic" in words,
-        variation=words.get("cv"),
-        mod=words.get("mod"),
-        **_shared(words),
-    )
-    shortest = min(*case.lengths, *case.key_lengths)
-    _require(shortest > 0, "its sequences are too short to vary so much")
+    _require(words.keys().isdisjoint(("sNtoM", "packed")), "sNtoM and packed are words for a cache")
+    fields: Words = _shared(words) | {
+        "out_dtype": words.get("out"),
+        "alibi": "alibi" in words,
+        "deterministic": "deterministic" in words,
+        "dropout_p": words.get("dropout", 0.0),
+        "mod": words.get("mod"),
+    }
+    if "QonK" in words:
+        _require(words.keys().isdisjoint(("b", "s", "k", "cv")), "without a cache, QonK replaces b, s, k and cv")
+        case = packed(_listed(words), **fields)
+    else:
+        seq_k = None if words.get("k") == words["s"] else words.get("k")
+        case = Case(batch=words.get("b", 1), seq=words["s"], seq_k=seq_k, variation=words.get("cv"), **fields)
+    _require(min(*case.lengths, *case.key_lengths) > 0, "its sequences are too short to vary so much")
+    _require(case.dropout_p < 1, "dropout takes a number below 1")
+    is_square = not case.is_packed and case.seq_k is None
+    _require(is_square or not case.dropout_p, "dropout is measured only on a dense batch with as many keys as queries")
     return case
 
 
 def _cached(words: Words) -> CacheCase:
-    _require_only(words, (*_SHARED, *_ON_A_CACHE), "a cache")
+    _require_only(words, (*_SHARED, *_ON_A_CACHE, "sNtoM", "packed"), "a cache")
     _require("k" in words or "decode" not in words, "it lacks the number of keys, as in k4096")
-    shared, batch, queries = _shared(words), words.get("b", 1), words.get("s", 1)
-    keys, cache_dtype = words.get("k", queries), words.get("cache") or shared["dtype"]
-    _require(queries <= keys, "a cache holds the keys of its queries, so it cannot have fewer keys than queries")
+    shared = _shared(words)
+    cache_dtype = words.get("cache") or shared["dtype"]
+    requests = [*(_drawn(words) if "s" in words or "decode" in words else ()), *_listed(words)]
+    fits = all(queries <= keys for queries, keys in requests)
+    _require(fits, "a cache holds the keys of its queries, so it cannot have fewer keys than queries")
     is_narrower = cache_dtype in (E4M3, E5M2) and shared["dtype"] not in (E4M3, E5M2)
     _require(cache_dtype == shared["dtype"] or is_narrower, "a cache has the dtype of q, or fp8 beside a wider q")
     _require("mla" not in words or shared["dim_v"] <= shared["dim"], "with mla, v cannot be wider than k")
+    queries, keys = zip(*requests, strict=True)
     return CacheCase(
-        queries=(queries,) * batch,
-        keys=(keys,) * batch,
+        queries=queries,
+        keys=keys,
         cache_dtype=cache_dtype,
         page_size=words.get("page"),
+        packs_queries="packed" in words,
         latent="mla" in words,
         writes="write" in words,
         **shared,
     )
+
+
+def _drawn(words: Words) -> Iterable[tuple[int, int]]:
+    """The queries and keys of the `b` requests."""
+    batch, fewest = words.get("b", 1), words.get("s", 1)
+    most: int = words.get("sNtoM") or fewest
+    _require(fewest <= most, "in sNtoM, N is over M")
+    # The keys are shuffled, so the queries need not be.
+    queries, mean = [fewest + index % (most - fewest + 1) for index in range(batch)], words.get("k") or most
+    if "cv" not in words or mean < most:
+        return zip(queries, [mean] * batch, strict=True)
+    return zip(queries, map(max, queries, document_lengths(batch, mean, words["cv"])), strict=True)
+
+
+def _listed(words: Words) -> list[tuple[int, int]]:
+    return [(queries, keys) for count, queries, keys in words.get("QonK", ()) for _ in range(count)]
 
 
 def _shared(words: Words) -> dict[str, Any]:
@@ -108,6 +144,9 @@ def _shared(words: Words) -> dict[str, Any]:
         "dim_v": words.get("v", dim),
         "dtype": words.get("dtype", "bfloat16"),
         "causal": words.get("mask") == "causal",
+        "left": words.get("window"),
+        "softcap": words.get("softcap"),
+        "sinks": "sinks" in words,
         "with_baseline": False,
     }
 
@@ -117,7 +156,7 @@ def _read(word: str) -> tuple[str, Any]:
         return "dtype", DTYPES[word]
     if word in ("causal", "full"):
         return "mask", word
-    if word in ("alibi", "sinks", "deterministic", "cache", "decode", "write", "mla"):
+    if word in ("alibi", "sinks", "deterministic", "cache", "decode", "write", "mla", "packed"):
         return word, None
     match = _WORD.fullmatch(word)
     if match is None or match[1] not in _VALUES:
@@ -149,7 +188,7 @@ def _one_of(choices: Mapping[str, Any]) -> _Value:
 _VALUES: dict[str, _Value] = {
     **dict.fromkeys(("b", "h", "kv", "s", "k", "d", "v", "page"), _whole(1)),
     "window": _whole(0),
-    **dict.fromkeys(("softcap", "cv"), ("a number above 0", _positive)),
+    **dict.fromkeys(("softcap", "cv", "dropout"), ("a number above 0", _positive)),
     **dict.fromkeys(("out", "cache"), _one_of(DTYPES)),
     "mod": _one_of(FLEX_MODS),
 }

@@ -5,7 +5,7 @@ Nothing here imports the package under test, so no commit grades itself.
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +38,7 @@ def check(
     cache_seqlens: Tensor,
     *,
     requests: Iterable[int] | None = None,
+    rows: Mapping[int, Tensor] | None = None,
     page_table: Tensor | None = None,
     k_new: Tensor | None = None,
     v_new: Tensor | None = None,
@@ -50,7 +51,8 @@ def check(
 
     The arguments are those of `kvcache_attention`, with the caches as they are after the call. Right means what it
     does in `oracle.check`, that the new tokens are in the cache, and that a request with a bad length, offset or page
-    gives NaN. With `requests`, the others are only checked for NaN and infinity.
+    gives NaN. With `requests`, the others are only checked for NaN and infinity. So are the other queries of a request
+    that has an entry in `rows`.
     """
     options = {name: value for name, value in options.items() if name not in _HINTS}
     out_dtype = oracle.result_dtype(q, options.get("out_dtype"))
@@ -59,7 +61,8 @@ def check(
         oracle.check_form("lse", lse, (*q.shape[:-3], q.shape[-2], q.shape[-3]), torch.float32, q.device)
     every = locate(q, k_cache, cache_seqlens, page_table, k_new, cu_seqlens_q, options.get("window"), cache_leftpad)
     chosen = set(range(len(every)) if requests is None else (index % len(every) for index in requests))
-    distances = []
+    # Once for all: each answer from a GPU that other processes share can take milliseconds.
+    is_finite, distances = bool(oracle.widened(out).isfinite().all()), []
     for index, request in enumerate(every):
         own = options | {name: _row_of(options.get(name), index) for name in _PER_REQUEST}
         own["origin"] = request.origin
@@ -76,15 +79,15 @@ def check(
                 queries = q[request.rows][None]
                 if qv is not None:
                     queries, k = torch.cat([queries, qv[request.rows][None]], 3), torch.cat([k, v], 3)
-                distances.append(oracle.measure(*result, queries, k, v, **own))
-            else:
+                distances.append(oracle.measure(*result, queries, k, v, rows=(rows or {}).get(index), **own))
+            elif not is_finite:
                 oracle.require(bool(oracle.widened(result[0]).isfinite().all()), "out holds NaN or infinity")
         except AssertionError as error:
             raise AssertionError(f"request {index}, which sees {request.seen.shape[1]} keys: {error}") from None
     if cu_seqlens_q is not None:
         offsets = _repaired(cu_seqlens_q.tolist(), q.shape[0])
-        for rows in (slice(0, offsets[0]), slice(offsets[-1], None)):
-            _check_outside(*_cut(out, lse, (rows,)), options.get("sinks"))
+        for outside in (slice(0, offsets[0]), slice(offsets[-1], None)):
+            _check_outside(*_cut(out, lse, (outside,)), options.get("sinks"))
     exact = math.hypot(*(distance.exact for distance in distances))
     return math.hypot(*(distance.error for distance in distances)) / max(exact, torch.finfo(torch.float32).tiny)
 

@@ -5,12 +5,18 @@ import functools
 import importlib
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
+from torch.backends.cuda import (
+    SDPAParams,
+    can_use_cudnn_attention,
+    can_use_efficient_attention,
+    can_use_flash_attention,
+)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -27,6 +33,20 @@ _PLANNING_SECONDS = 2e-3
 _refusals: dict[Hashable, str] = {}
 
 
+@dataclass(frozen=True)
+class Settings:
+    """One call under each setting that a user would try. All are checked, and the fastest is timed."""
+
+    calls: Sequence[Call]
+
+    def __call__(self) -> Tensor:
+        return self.calls[0]()
+
+
+def settings_of(call: Call) -> Sequence[Call]:
+    return call.calls if isinstance(call, Settings) else [call]
+
+
 def cudnn(inputs: Inputs) -> Call:
     if inputs.is_packed:
         return _packed_cudnn(inputs)
@@ -38,6 +58,11 @@ def fa2(inputs: Inputs) -> Call:
     if inputs.is_packed or is_shifted(inputs):
         return _fa2_op(inputs)
     return _sdpa("FlashAttention-2", inputs, SDPBackend.FLASH_ATTENTION, can_use_flash_attention)
+
+
+def efficient(inputs: Inputs) -> Call:
+    """SDPA's only fused kernel for fp32 on a GPU."""
+    return _sdpa("Memory-efficient SDPA", inputs, SDPBackend.EFFICIENT_ATTENTION, can_use_efficient_attention)
 
 
 def sdpa(inputs: Inputs) -> Call:
@@ -64,9 +89,6 @@ def flex(inputs: Inputs) -> Call:
     return compiled_flex.flex(inputs)
 
 
-PEERS: dict[str, Callable[[Inputs], Call]] = {"cudnn": cudnn, "fa2": fa2, "fa4": fa4, "flex": flex, "sdpa": sdpa}
-
-
 def gpu_reference(inputs: Inputs) -> str:
     """cuDNN, unless it would have to read its mask from memory. PyTorch never gives it packed sequences."""
     return "fa2" if inputs.is_packed or is_shifted(inputs) else "cudnn"
@@ -91,6 +113,19 @@ def tried(name: str, call: Callable[[], _Result]) -> Callable[[], _Result]:
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
         raise Skip(f"{name} does not take these tensors: {reason}") from None
     return call
+
+
+def taken(name: str, calls: Sequence[Call]) -> Settings:
+    """The settings that the library takes. It is skipped only if it refuses them all."""
+    found, refusals = [], []
+    for call in calls:
+        try:
+            found.append(tried(name, call))
+        except Skip as refusal:
+            refusals.append(refusal)
+    if not found:
+        raise refusals[0]
+    return Settings(found)
 
 
 def fa4_module() -> Any:
@@ -205,6 +240,12 @@ def _sdpa_on_each_document(inputs: Inputs) -> Call:
     documents = zip(*(tensor[None].split(lengths, dim=1) for tensor, lengths in sides), strict=True)
     calls = [sdpa(Inputs(q, k, v, {"causal": inputs.options.get("causal", False)})) for q, k, v in documents]
     return lambda: torch.cat([call() for call in calls], dim=1).squeeze(0)
+
+
+def require_hopper(name: str) -> None:
+    """A library that finds no kernel for the card may end the process."""
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9:
+        raise Skip(f"{name} runs only on Hopper")
 
 
 def require_options(name: str, inputs: Inputs, *known: str) -> None:

@@ -3,7 +3,6 @@
 Where every request fills its cache, a peer gets plain keys and values and reads no lengths: its fastest way.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -84,9 +83,6 @@ def sdpa(inputs: Inputs) -> Call:
     requests = zip(q.flatten(0, -3).split(_queries(inputs)), k, v, options["cache_seqlens"].tolist(), strict=True)
     calls = [peers.sdpa(Inputs(rows[None], ks[None, :end], vs[None, :end], mask)) for rows, ks, vs, end in requests]
     return lambda: torch.cat([call() for call in calls], dim=1).view(*q.shape[:-1], -1)
-
-
-PEERS: dict[str, Callable[[Inputs], Call]] = {"cudnn": cudnn, "fa2": fa2, "fa4": fa4, "flex": flex, "sdpa": sdpa}
 
 
 def gpu_reference(inputs: Inputs) -> str:
