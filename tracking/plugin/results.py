@@ -1,9 +1,11 @@
 """asv's result files, made safe to stop and to add to."""
 
+import glob
 import itertools
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +14,17 @@ from asv.console import log
 from asv.results import Results
 
 from benchmarks.harness import sets
-from tracking import files
+from tracking import files, git
 from tracking.results import result_file
 from tracking.results.result_file import MACHINE_FILE, MACHINE_VERSION, Damaged, Reading, ResultFile, Row, axes_of
-from tracking.runner import shards
-from tracking.runner.points import Missing, Point, Readings, first_missing
+from tracking.runner import carrying, shards
+from tracking.runner.points import Missing, Point, Readings, Traced, first_missing
 from tracking.text import terminal_text
 
 Benchmark = dict[str, Any]  # an entry of benchmarks.json
 
+# The notes of a large set take long to write, and a lost trace costs only a measurement at the next commit.
+_SECONDS_BETWEEN_TRACES = 10.0
 _stock_get_result_value = Results.get_result_value
 
 
@@ -50,15 +54,19 @@ class StoredResults(Results):
         self._merged = ResultFile(Path(), {})  # what results/ holds, when this is a shard's file
         # asv loads earlier results exactly when it means to save. So a dry run leaves this None.
         self.path: Path | None = None
+        self._directories: list[Path] = []  # that have this machine's results
+        self._notes_written_at, self._has_unsaved_traces = -math.inf, False
 
     def load_data(self, result_dir: str) -> None:
         self.path = Path(result_dir, self._filename)
+        self._directories = [self.path.parent]
         if shard := shards.chosen_shard():
             try:
                 self._merged = result_file.read(self.path) if self.path.exists() else self._merged
             except Damaged as error:
                 log.warning(terminal_text(f"{error}. Its points count as not measured."))
             self.path = shard.directory / self._filename
+            self._directories.append(self.path.parent)
             write_json(str(self.path.with_name(MACHINE_FILE)), {"machine": self.params["machine"]}, MACHINE_VERSION)
         self._lock = files.lock_result_file(self.path)
         try:
@@ -74,6 +82,8 @@ class StoredResults(Results):
 
     def save(self, result_dir: str) -> None:
         """asv is done with the commit. Each point was saved as it came."""
+        if self._has_unsaved_traces:
+            self._write_notes()
         if self.path is not None:
             self._lock.close()
 
@@ -104,40 +114,79 @@ class StoredResults(Results):
             self.file.rows[name] = Row(benchmark["version"])
         self.file.rows[name].widen((case for case, _ in points), order[1], order)
 
-    def record(self, point: Point, readings: Readings, setup: dict[str, Any]) -> None:
-        key, news, changed = (point.case, point.variant), {}, False
+    def others(self) -> list[ResultFile]:
+        """Of this machine and environment, whether or not git still has their commits."""
+        pattern = "?" * 8 + glob.escape(Path(self._filename).name[8:])
+        found = carrying.stored(path for directory in self._directories for path in sorted(directory.glob(pattern)))
+        packages = git.packages(file.commit for file in found)
+        others = (file for file in found if file.commit != self.file.commit)
+        return [replace(file, package=packages.get(file.commit, file.package)) for file in others]
+
+    def has_tried(self, point: Point) -> bool:
+        """Whether it was skipped or failed at this very commit."""
+        return str(point) in self.file.missing or str(point) in self._merged.missing
+
+    def record(self, point: Point, readings: Readings, setup: dict[str, Any], traced: Traced | None = None) -> None:
+        has_new_values, has_new_notes = self._put(point, readings, setup, traced)
+        if self.path is not None and has_new_values:
+            self.file.write(self.path)
+        # The first write also drops the marks of carried values that `asv rm` has removed.
+        is_due = has_new_values and time.monotonic() > self._notes_written_at + _SECONDS_BETWEEN_TRACES
+        if has_new_notes or is_due:
+            self._write_notes()
+
+    def record_carried(self, carried: Iterable[carrying.Carried], setup: dict[str, Any]) -> None:
+        """At once, and the notes first: no carried value is ever stored without its mark."""
+        changes = [self._put(each.point, each.readings, setup, each.traced) for each in carried]
+        if self.path is not None and changes:
+            self._write_notes()
+            self.file.write(self.path)
+
+    def _write_notes(self) -> None:
+        if self.path is not None:
+            self.file.write_notes(self.path)
+        self._notes_written_at, self._has_unsaved_traces = time.monotonic(), False
+
+    def _put(self, point: Point, readings: Readings, setup: dict[str, Any], traced: Traced | None) -> tuple[bool, bool]:
+        """Returns whether the values changed, and whether anything in the notes did beside a trace."""
+        key, news, changed, marks_changed = (point.case, point.variant), {}, False, False
         for name, reading in readings.items():
             row = self.file.rows[name]
             stored = row.readings.get(key)
             if not isinstance(reading, Missing):
                 new: Reading | None = _with_reading(stored, reading)
-            elif stored and stored.value is not None:
+            elif stored and stored.value is not None and not (stored.carried_from and reading.status == "failed"):
                 continue
             else:
                 new = Reading(None) if reading.status == "failed" else None
             news[name] = reading
             # A point that is skipped once more should leave a committed file as it is.
             if new != stored or row.started_at is None:
+                marks_changed |= bool(stored and stored.carried_from)
                 row.put(key, new)
                 row.started_at, changed = int(time.time() * 1000), True
-        if self.path is not None and changed:
-            self.file.write(self.path)
-        if self.path is not None and news:
-            self._note(self.path, point, first_missing(news), setup)
+        held = self.file.traces.get(str(point))
+        # A carried trace has no results, and must not take the place of one that has.
+        if traced and traced.trace != held and (traced.trace.results or not (held and held.results)):
+            self.file.traces[str(point)], self._has_unsaved_traces = traced.trace, True
+            self.file.launches |= traced.launches
+        return changed, bool(news) and (self._note(point, first_missing(news), setup) or marks_changed)
 
-    def _note(self, path: Path, point: Point, missing: Missing | None, setup: dict[str, Any]) -> None:
+    def _note(self, point: Point, missing: Missing | None, setup: dict[str, Any]) -> bool:
         # Results are committed, and which card this is or where this clone lies is nobody's business.
         setup = {key: value for key, value in setup.items() if key != "gpu_uuid"}
         note = missing and {"status": missing.status, "reason": missing.reason.replace(f"{files.ROOT}/", "")}
         if setup in self.file.setups and self.file.missing.get(str(point)) == note:
-            return
+            return False
         self.file.setups += [setup] * (setup not in self.file.setups)
         self.file.missing.pop(str(point), None)
         self.file.missing |= {str(point): note} if note else {}
-        self.file.write_notes(path)
+        return True
 
 
 def _with_reading(stored: Reading | None, reading: Any) -> Reading:
+    if isinstance(reading, Reading):
+        return reading
     if not isinstance(reading, dict):
         return Reading(reading)
     return Reading.of_samples([*((stored and stored.samples) or ()), *reading["samples"]], reading["number"])

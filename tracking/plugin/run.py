@@ -1,6 +1,5 @@
 """`asv run`: which points are measured, and what is printed of them."""
 
-import contextlib
 import functools
 import itertools
 import re
@@ -20,9 +19,9 @@ from tracking import SetupError, files, git
 from tracking.plugin.environment import interpreter_of, package_root
 from tracking.plugin.results import StoredResults
 from tracking.results import result_file
-from tracking.runner import checkout, pool, shards
-from tracking.runner.interpreter import interpreter
-from tracking.runner.points import Missing, Point, Readings, as_regex, chosen_set, first_missing, has_failed
+from tracking.runner import carrying, checkout, pool, shards
+from tracking.runner.interpreter import Interpreter, interpreter
+from tracking.runner.points import Missing, Point, Readings, Traced, as_regex, chosen_set, first_missing, has_failed
 from tracking.runner.pool import Progress
 from tracking.text import terminal_text
 
@@ -97,7 +96,7 @@ def run_benchmarks(
         log.info("Points that were measured before are kept; --append-samples measures them again.")
     elif not wanted:
         log.info(f"Shard {shards.chosen_shard()} has none of the selected points.")
-    failed = measure(benchmarks, env, results, todo, (extra_params or {}).get("timeout"))
+    failed = measure(benchmarks, env, results, todo, (extra_params or {}).get("timeout"), afresh=append_samples)
     for name in benchmarks:
         results.errcode[name] = int(name in failed)
         stored = results.readings(benchmarks[name])
@@ -118,21 +117,35 @@ def unmeasured(
 
 
 def measure(
-    benchmarks: Any, env: Environment, results: StoredResults, todo: Selection, timeout: float | None = None
+    benchmarks: Any,
+    env: Environment,
+    results: StoredResults,
+    todo: Selection,
+    timeout: float | None = None,
+    *,
+    afresh: bool = False,
 ) -> set[str]:
     """Records each point as it comes. Returns the benchmarks that had a failure."""
     python, root = interpreter_of(env), package_root(env)
     checkout.lock_device()
     for name in filter(todo.get, todo):
         results.add_points(benchmarks[name], todo[name])
+    # The working tree need not be the commit that its results are stored under.
+    is_commit = root != files.ROOT
+    if is_commit:
+        results.file.package = git.packages([results.commit_hash]).get(results.commit_hash)
+    points = _points(benchmarks, todo, timeout)
+    workers = pool.Pool(points, python, root, pool.worker_limit(python))
     failed: set[str] = set()
     steps = 0
-    if points := _points(benchmarks, todo, timeout):
-        progress = Progress(len(points), _say)
-        with contextlib.closing(pool.measure(points, python, root, on_prepared=progress.prepared)) as measurements:
-            for point, readings in measurements:
+    with pool.stopping([workers]):
+        if points and is_commit and not afresh:
+            points = _not_carried(points, benchmarks, results, workers, python)
+        if points:
+            progress = Progress(len(points), _say)
+            for point, readings in pool.measure_on(workers, points, python, "prepare and trace", progress.prepared):
                 readings = {name: _checked(name, reading) for name, reading in readings.items()}
-                results.record(point, readings, python.setup)
+                results.record(point, readings, python.setup, _trace_of(point, readings, workers))
                 count = progress.finished(point)
                 # asv's percentage expects a step for each benchmark.
                 while steps < len(benchmarks) * progress.done // progress.total:
@@ -144,6 +157,37 @@ def measure(
     for _ in range(steps, len(benchmarks)):
         log.step()
     return failed
+
+
+def _not_carried(
+    points: list[Point], benchmarks: Any, results: StoredResults, workers: pool.Pool, python: Interpreter
+) -> list[Point]:
+    """Records what can be carried over from other commits, and returns the rest."""
+
+    def trace(chosen: list[Point]) -> dict[Point, Traced | Missing | None]:
+        _say(f"Fingerprinting {len(chosen)} point{'s' * (len(chosen) != 1)}")
+        return carrying.trace_all(workers, python, chosen)
+
+    versions = {name: benchmark["version"] for name, benchmark in benchmarks.items()}
+    sources = carrying.Sources(results.commit_hash, results.others(), versions, python.setup)
+    untried = [point for point in points if not results.has_tried(point)]
+    carried = carrying.carry(untried, results.file.package, sources, trace)
+    results.record_carried(carried, python.setup)
+    if carried:
+        origins = ", ".join(sorted({origin[:8] for each in carried for origin in each.origins or [each.source.commit]}))
+        _say(f"Carried {len(carried)} of {len(points)} points over from {origins}; --append-samples measures them.")
+    done = {each.point for each in carried}
+    return [point for point in points if point not in done]
+
+
+def _trace_of(point: Point, readings: Readings, workers: pool.Pool) -> Traced | None:
+    """Only of a point that passed its check, since later commits are held against it."""
+    if has_failed(readings) or all(isinstance(reading, Missing) for reading in readings.values()):
+        return None
+    if isinstance(traced := carrying.trace_alone(workers, point), Missing):
+        log.warning(terminal_text(f"{point} has no fingerprint, so the next commit measures it too: {traced.reason}"))
+        return None
+    return traced
 
 
 def refuse_shard(command: str) -> None:

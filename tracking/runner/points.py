@@ -5,11 +5,12 @@ import functools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from benchmarks.harness import sets
 from tracking import SetupError
 from tracking.files import ROOT
+from tracking.results.fingerprint import Launch, Trace
 from tracking.results.result_file import point_name, read_benchmarks
 
 
@@ -35,8 +36,13 @@ class Missing:
     output: str = ""  # the traceback, and whatever else the worker printed
 
 
-# asv prepares a point and measures it. The gate checks it, and holds its call while it asks for bursts.
-Action = Literal["prepare", "measure", "check", "hold", "burst", "release"]
+class Traced(NamedTuple):
+    trace: Trace
+    launches: dict[str, Launch]  # by id
+
+
+# asv traces a point, prepares it and measures it. The gate checks it, and holds its call while it asks for bursts.
+Action = Literal["trace", "trace alone", "prepare", "prepare and trace", "measure", "check", "hold", "burst", "release"]
 # By benchmark: a number, its samples, or Missing. Empty after an action that went well and measures nothing.
 Readings = dict[str, Any]
 

@@ -62,23 +62,34 @@ def measure(
     package_root: Path,
     on_prepared: Callable[[Point], None] = lambda _: None,
 ) -> Generator[tuple[Point, Readings], None, None]:
-    """Yields each point as soon as it is known.
-
-    Importing, compiling and checking take most of the time, so the workers do that all at once. After each phase of
-    it the points that are ready are measured one at a time, each by the worker that prepared it.
-    """
+    """Yields each point as soon as it is known."""
     pool = Pool(points, python, package_root, worker_limit(python))
     with stopping([pool]):
-        while pool.has_work:
-            ready = {}
-            for _, point, readings in prepare([pool], "prepare", python, seconds=_PHASE_SECONDS):
-                if readings:
-                    yield point, readings
-                else:
-                    ready[point] = pool.worker_of[point]
-                    on_prepared(point)
-            for point in filter(ready.__contains__, points):
-                yield point, ready[point].call("measure", point)
+        yield from measure_on(pool, points, python, "prepare", on_prepared)
+
+
+def measure_on(
+    pool: "Pool",
+    points: Sequence[Point],
+    python: Interpreter,
+    preparation: Action,
+    on_prepared: Callable[[Point], None],
+) -> Iterator[tuple[Point, Readings]]:
+    """Importing, compiling and checking take most of the time, so the workers do that all at once.
+
+    After each phase of it the points that are ready are measured one at a time, each by the worker that prepared it.
+    """
+    pool.assign(points)
+    while pool.has_work:
+        ready = {}
+        for _, point, readings in prepare([pool], preparation, python, seconds=_PHASE_SECONDS):
+            if readings:
+                yield point, readings
+            else:
+                ready[point] = pool.worker_of[point]
+                on_prepared(point)
+        for point in filter(ready.__contains__, points):
+            yield point, ready[point].call("measure", point)
 
 
 def worker_limit(python: Interpreter) -> int:
@@ -100,15 +111,25 @@ class Pool:
 
     def __init__(self, points: Sequence[Point], python: Interpreter, package_root: Path, limit: int) -> None:
         self.gpu_bytes = {point: estimates.gpu_bytes(point) for point in points}
+        count = min(limit, len(set(map(estimates.group, points))))
+        # A process starts with its first request.
+        self._queues: dict[WorkerProcess, list[Point]] = {WorkerProcess(python, package_root): [] for _ in range(count)}
+        self.worker_of: dict[Point, WorkerProcess] = {}
+        self.assign(points)
+
+    def assign(self, points: Sequence[Point]) -> None:
+        """Makes these the points that are yet to come. A group stays with the worker that has compiled for it."""
         groups = defaultdict(list)
         # Large points go first, and small ones then fill the room that is left.
         for point in sorted(points, key=self.gpu_bytes.__getitem__, reverse=True):
             groups[estimates.group(point)].append(point)
-        self._groups = deque(sorted(groups.values(), key=len, reverse=True))
-        self._queues: dict[WorkerProcess, list[Point]] = {
-            WorkerProcess(python, package_root): [] for _ in range(min(limit, len(groups)))
-        }
-        self.worker_of: dict[Point, WorkerProcess] = {}
+        self._groups: deque[list[Point]] = deque()
+        self._queues = {worker: [] for worker in self._queues}
+        for group in sorted(groups.values(), key=len, reverse=True):
+            if worker := next(filter(None, map(self.worker_of.get, group)), None):
+                self._queues[worker] += group
+            else:
+                self._groups.append(group)
 
     @property
     def workers(self) -> list[WorkerProcess]:

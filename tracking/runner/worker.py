@@ -13,12 +13,16 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import measure
+from benchmarks.harness import measure, timed
 from benchmarks.harness.sets import GRIDS
 from benchmarks.harness.suite import Skip
+from tracking.analysis.variants import is_ours
 from tracking.git import PACKAGE
 from tracking.runner.points import Action, Missing, Point, Readings, all_missing
 from tracking.runner.supervised import connect
+
+# On any other device a time is the host's, which a fingerprint says nothing of.
+_TRACED_DEVICE = "cuda"
 
 
 class OnlyFrom:
@@ -55,12 +59,29 @@ def serve(connection: Connection, package_root: str) -> None:
 
 def _answer(action: Action, point: Point, *arguments: int) -> Readings:
     suite = _suite(point.suite)
+    if action == "prepare and trace":
+        if not (readings := _answer("prepare", point)):
+            _answer("trace", point)  # The answer is kept until the point is measured.
+        return readings
+    if action in ("trace", "trace alone"):
+        return _trace(suite, point, is_alone=action == "trace alone")
     if action == "measure":
         return {name: _read(getattr(suite, name.rpartition(".")[2]), point) for name in point.benchmarks}
     # A suite that times nothing is checked by being prepared.
     owner = _alternation(point.suite) if action != "prepare" and hasattr(suite, "track_seconds") else None
     value = _read(getattr(owner, action) if owner else suite.prepare, point, *arguments)
     return {} if value is None else dict.fromkeys(point.benchmarks, value)
+
+
+def _trace(suite: Any, point: Point, *, is_alone: bool) -> Readings:
+    is_device_time = isinstance(suite, timed.Timed) and suite.grid.device == _TRACED_DEVICE
+    if not is_ours(point.suite, point.variant) or not (is_device_time or point.suite.startswith("compiled.")):
+        return {}
+    from tracking.runner import tracing  # The other points need no Triton.
+
+    traced = tracing.trace(point, is_alone=is_alone)
+    # In a list, since a Missing among the readings would have this worker replaced.
+    return {} if traced is None else {"trace": [traced]}
 
 
 def _read(method: Callable[..., Any], point: Point, *arguments: int) -> Any:

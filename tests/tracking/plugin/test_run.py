@@ -167,6 +167,8 @@ def test_a_real_kernel_is_compiled_even_where_the_interpreter_is_on(scratch):
     assert 16 << 10 <= shared <= 227 << 10
     assert instructions > 200
     assert spills >= 0
+    (kernel,) = scratch.notes(commit)["kernels"].values()
+    assert (kernel["registers"], kernel["spill_bytes"], kernel["shared_bytes"]) == (registers, spills, shared)
 
 
 def test_the_working_tree_is_measured_and_not_stored(scratch):
