@@ -20,6 +20,16 @@ STATE = ROOT / ".asv"
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
+def make_directory(directory: Path) -> None:
+    """For output, before the work that would be lost without it."""
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SetupError(f"cannot make the directory {directory}: {error.strerror}") from None
+    if not os.access(directory, os.W_OK):
+        raise SetupError(f"cannot write in {directory}")
+
+
 def write_atomically(path: Path, *texts: str) -> None:
     """Whenever the process dies, the file holds either its old text or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 import subprocess
 import sys
@@ -68,6 +69,21 @@ def test_a_shape_of_ones_own_is_timed_in_the_working_tree_and_nothing_is_stored(
     assert "[4/4]" in done.stderr and "nox >" in done.stderr
     assert not re.search(r"nox >|\[4/4\]|\x1b", done.stdout)
     assert not scratch.git("status", "--short", "results")
+
+
+@pytest.mark.slow
+def test_each_timed_point_gets_a_trace_and_our_kernels_their_ir(scratch):
+    scratch.commit_real()
+    arguments = ("h2-s64-d64", "--variants", "default,sdpa", "--trace", "traces", "--ir", "ir")
+    scratch.nox("bench", *arguments, ATTNKERN_BENCH_WORKERS="1")
+
+    for variant in ("default", "sdpa"):
+        trace = json.loads((scratch.path / f"traces/h2-s64-d64-{variant}-forward.json").read_text())
+        assert [event.get("name") for event in trace["traceEvents"]].count(variant) == 5
+    (directory,) = (scratch.path / "ir").iterdir()
+    assert directory.name == "h2-s64-d64-default-forward"
+    assert {path.suffix for path in directory.iterdir()} >= {".ttgir", ".llir", ".ptx", ".sass"}
+    assert any("HGMMA" in path.read_text() for path in directory.glob("*.sass"))
 
 
 def test_variants_stand_side_by_side_and_a_failure_fails_the_command(outcomes, capsys, tmp_path):
@@ -162,7 +178,7 @@ def test_shards_hold_every_point_once(choice):
         (["--set", "huge"], "invalid choice"),
         (["--timeout", "nan"], "not a positive number"),
         (["-b", "("], "not a regular expression"),
-        (["--csv", __file__], "cannot make the directory"),
+        *(([option, __file__], "cannot make the directory") for option in ("--csv", "--trace", "--ir")),
     ],
 )
 def test_a_mistake_is_named_before_the_machine_is_asked(monkeypatch, capsys, arguments, message):

@@ -13,12 +13,16 @@ from pathlib import Path
 from rich.console import Console
 
 from benchmarks.harness.cases import grammar
+from benchmarks.harness.sets import GRIDS, PASS_NAMES
 from tracking import SetupError, options
+from tracking.analysis.rates import LIMIT_SUITES
+from tracking.analysis.variants import is_ours
 from tracking.bench import standing, table
 from tracking.bench.choice import Choice, cases_named, variants_named
-from tracking.files import ROOT
+from tracking.files import ROOT, make_directory
 from tracking.publish import spreadsheet
 from tracking.runner import checkout, pool, shards
+from tracking.runner.inspection import Inspector, Target, Unavailable, file_name
 from tracking.runner.interpreter import interpreter
 from tracking.runner.points import Point, Readings, chosen_set, first_missing, has_failed, regex
 from tracking.runner.pool import Progress
@@ -45,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--timeout", type=_seconds, metavar="SECONDS", help="a point's time limit (default: its suite's)")
     add("--csv", type=Path, metavar="DIR", help="also write the CSV of `nox -s report` there")
     add("--tag", default="working-tree", help="for the CSV's column of that name")
+    add("--trace", type=Path, metavar="DIR", help="write a profiler trace of each timed point there")
+    add("--ir", type=Path, metavar="DIR", help="write the IR, PTX and SASS of our Triton kernels there")
     return parser
 
 
@@ -91,6 +97,36 @@ def _write_csv(measured: table.Measured, destination: Path, tag: str) -> None:
         say(f"Wrote {path}")
 
 
+def _inspect(measured: table.Measured, traces: Path | None, ir: Path | None) -> bool:
+    """In a process of its own, since the profiler slows every later launch. False if something failed to be written."""
+    inspector, is_whole = Inspector(interpreter(), ROOT), True
+    # Several suites may time one call.
+    calls = {
+        Target(point.case, point.variant, GRIDS[point.suite].pass_): point
+        for point in measured
+        if point.suite not in LIMIT_SUITES.values() and not has_failed(measured[point])
+    }
+    try:
+        for target, point in calls.items():
+            name = file_name(target.case, target.variant, PASS_NAMES[target.pass_])
+            try:
+                if traces and table.figure(point, measured[point], "seconds"):
+                    # The process runs in another directory.
+                    inspector.call("trace", target, str(traces.resolve() / f"{name}.json"))
+                    say(f"Wrote {traces / name}.json")
+                # Without a GPU, a kernel that was skipped can still be compiled.
+                if ir and is_ours(point.suite, point.variant):
+                    listing = inspector.call("listing", target)
+                    listing.write(ir / name)
+                    say(f"Wrote {ir / name}" if listing.codes else f"{point} launches no kernel through Triton")
+            except Unavailable as error:
+                say(f"{point}: {error}")
+                is_whole &= error.why.status != "failed"
+    finally:
+        inspector.stop()
+    return is_whole
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     given = parser.parse_intermixed_args(arguments)
@@ -100,6 +136,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         choice = _choice(given)
         if given.csv:
             spreadsheet.prepare(given.csv)
+        for directory in filter(None, (given.trace, given.ir)):
+            make_directory(directory)
         # The lock of a processor is named after it.
         os.environ[shards.SHARD_VARIABLE] = str(given.shard or "")
         if not (points := choice.points(interpreter().device, say)):
@@ -117,6 +155,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(terminal_text(line))
         if given.csv:
             _write_csv(measured, given.csv, given.tag)
+        if (given.trace or given.ir) and not status:
+            status = int(not _inspect(measured, given.trace, given.ir))
     except (SetupError, OSError) as error:
         options.fail(error)
     except KeyboardInterrupt:

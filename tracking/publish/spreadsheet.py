@@ -4,7 +4,6 @@ import csv
 import io
 import itertools
 import json
-import os
 import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -15,6 +14,7 @@ from uuid import UUID
 from benchmarks.harness.sets import GRIDS, PASS_NAMES
 from tracking import SetupError
 from tracking.analysis import rates
+from tracking.files import make_directory
 from tracking.text import csv_text
 
 COLUMNS = (
@@ -63,12 +63,7 @@ def prepare(destination: Path) -> Path:
     if str(destination) == "-":
         raise SetupError("this CSV needs a directory, since stdout has the table")
     directory = destination.parent if destination.suffix == ".csv" else destination
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise SetupError(f"cannot make the directory {directory}: {error.strerror}") from None
-    if not os.access(directory, os.W_OK):
-        raise SetupError(f"cannot write in {directory}")
+    make_directory(directory)
     return directory
 
 
