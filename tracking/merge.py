@@ -16,7 +16,7 @@ from tracking.results import result_file
 from tracking.results.combine import combine
 from tracking.results.result_file import MACHINE_FILE, MACHINE_VERSION, Damaged, ResultFile, notes_path
 from tracking.runner.shards import SHARDS
-from tracking.text import say, terminal_text
+from tracking.text import quiet_on_closed_pipe, say, terminal_text
 
 _RESULT_FILE = re.compile(r"[0-9a-f]{8}-.+\.json")
 _LONGEST_ENVIRONMENT = 127  # in a file's name; asv hashes a longer one
@@ -139,6 +139,7 @@ def _merge_machine(directory: Path, paths: Sequence[Path], problems: list[str]) 
         files.write_atomically(target, text)
 
 
+@quiet_on_closed_pipe()
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nox -s merge --", description="Adds other results to results/.")
     parser.add_argument(

@@ -50,6 +50,8 @@ def unknown(kind: str, name: str, known: Collection[str]) -> SetupError:
 
 def fail(error: SetupError | OSError) -> NoReturn:
     """Exits as argparse does for a mistake, without its page of usage."""
+    if isinstance(error, BrokenPipeError):
+        raise error
     print("error:", "\n".join(map(terminal_text, str(error).splitlines())), file=sys.stderr)
     sys.exit(2)
 

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import signal
 import sys
 import uuid
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from tracking.files import ROOT, shown
 from tracking.publish import spreadsheet
 from tracking.results import result_file
 from tracking.results.result_file import Reading, ResultFile
-from tracking.text import say, terminal_text
+from tracking.text import quiet_on_closed_pipe, say, terminal_text
 
 _SECONDS = ".track_seconds"
 
@@ -115,6 +114,7 @@ def _times(result: ResultFile, passes: Sequence[Pass], tag: str | None) -> list[
     return times
 
 
+@quiet_on_closed_pipe()
 def main(arguments: Sequence[str] | None = None, root: Path = ROOT) -> int:
     given = _parser(root).parse_intermixed_args(arguments)
     try:
@@ -142,5 +142,4 @@ def main(arguments: Sequence[str] | None = None, root: Path = ROOT) -> int:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `head` may close the pipe.
     sys.exit(main())

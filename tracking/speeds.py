@@ -13,6 +13,7 @@ from tracking.analysis import rates
 from tracking.analysis.variants import default_kernel
 from tracking.results.result_file import Damaged, ResultFile, read
 from tracking.runner.points import regex
+from tracking.text import quiet_on_closed_pipe
 
 Figures = dict[Point, float | None]  # None is a failure
 
@@ -177,6 +178,7 @@ def _sections(arguments: argparse.Namespace) -> list[str]:
     ]
 
 
+@quiet_on_closed_pipe()
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m tracking.speeds", description="Print the stored speeds of each timed suite: higher is faster."

@@ -1,8 +1,11 @@
 """What the commands print: tables, and subjects, labels and reasons that stay text whatever reads them."""
 
+import contextlib
+import os
 import re
+import signal
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 # Line breaks, escape sequences, and the marks that reorder text.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]+")
@@ -19,6 +22,20 @@ def terminal_text(text: str) -> str:
 def say(line: str) -> None:
     """On stderr, so that a table on stdout can be piped."""
     print(terminal_text(line), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def quiet_on_closed_pipe() -> Iterator[None]:
+    """Around a command, since `head` may close its stdout. SIGPIPE would also end it when a worker dies."""
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
 
 
 def markdown_text(text: str) -> str:

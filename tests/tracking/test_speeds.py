@@ -1,11 +1,17 @@
 """`python -m tracking.speeds`, on made-up results."""
 
 import itertools
+import os
 import re
+import subprocess
+import sys
 from ast import literal_eval
 from pathlib import Path
 
+import pytest
+
 from benchmarks.harness.cases import CASES
+from tests.tracking.synthetic import ROOT, Synthetic
 from tracking.results.result_file import Reading, ResultFile, Row
 from tracking.speeds import against_the_best, overall, table, tables
 
@@ -106,3 +112,17 @@ def test_a_decode_prints_bytes_a_second_and_a_prefill_flops():
         "TFLOP/s": "500.0",
         "GB/s": "2000.0",
     }
+
+
+@pytest.mark.parametrize("command", ["tracking.speeds", "tracking.tune --list", "asv show", "tracking.bench --help"])
+def test_a_command_ends_quietly_when_nobody_reads_its_output(command, tmp_path):
+    module, *arguments = command.split()
+    pytest.importorskip(module)
+    if module == "tracking.speeds":
+        arguments += Synthetic(tmp_path, 1).measure(suites=["forward.Gpu"])
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing) as closed:
+        options = {"stdout": closed, "stderr": subprocess.PIPE, "env": os.environ | {"PYTHONUNBUFFERED": ""}}
+        done = subprocess.run([sys.executable, "-m", module, *arguments], cwd=ROOT, **options)
+    assert (done.returncode, done.stderr) == (141, b"")

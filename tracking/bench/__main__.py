@@ -26,7 +26,7 @@ from tracking.runner.inspection import Inspector, Target, Unavailable, file_name
 from tracking.runner.interpreter import interpreter
 from tracking.runner.points import Point, Readings, chosen_set, first_missing, has_failed, regex
 from tracking.runner.pool import Progress
-from tracking.text import duration, say, terminal_text
+from tracking.text import duration, quiet_on_closed_pipe, say, terminal_text
 
 _INTERRUPTED = 130
 _UNLIMITED_WIDTH = 10_000
@@ -127,6 +127,7 @@ def _inspect(measured: table.Measured, traces: Path | None, ir: Path | None) -> 
     return is_whole
 
 
+@quiet_on_closed_pipe()
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     given = parser.parse_intermixed_args(arguments)

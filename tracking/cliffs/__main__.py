@@ -16,7 +16,7 @@ from tracking.bench.table import figure
 from tracking.cliffs import draws, report
 from tracking.runner.interpreter import interpreter
 from tracking.runner.points import Point, Readings, has_failed
-from tracking.text import say, terminal_text
+from tracking.text import quiet_on_closed_pipe, say, terminal_text
 
 _INTERRUPTED = 130
 _MOST_DRAWS = 10_000
@@ -58,6 +58,7 @@ def _points(given: argparse.Namespace, peers: Sequence[str], device: str) -> lis
     return [dataclasses.replace(point, index=index) for index, point in enumerate([*limits, *calls])]
 
 
+@quiet_on_closed_pipe()
 def main(arguments: Sequence[str] | None = None) -> int:
     given = _parser().parse_intermixed_args(arguments)
     measured: dict[Point, Readings] = {}

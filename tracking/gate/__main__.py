@@ -24,6 +24,7 @@ from tracking.runner import checkout
 from tracking.runner.interpreter import DoesNotLoad, interpreter
 from tracking.runner.points import Missing, Point, benchmarks_of, chosen_set, regex, select, unmatched
 from tracking.sides import GRAMMAR, side_named
+from tracking.text import quiet_on_closed_pipe
 
 # Most points need no repeat, so the first trial is the short one.
 _FIRST_ROUNDS, _LATER_ROUNDS = 16, 32
@@ -31,6 +32,7 @@ _FIRST_ROUNDS, _LATER_ROUNDS = 16, 32
 UNTESTABLE, ABORT = 125, 128
 
 
+@quiet_on_closed_pipe()
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:

@@ -19,7 +19,7 @@ from asv.results import Results
 
 from tracking import SetupError
 from tracking.plugin import compare, environment, find, publish, results, run, show
-from tracking.text import terminal_text
+from tracking.text import quiet_on_closed_pipe, terminal_text
 
 ASV_VERSION = "0.6.6"
 
@@ -41,7 +41,7 @@ def setup() -> None:
     Show._print_results = show.print_results
     Profile.run = run.refuse_profile
     for command in Command.__subclasses__():
-        command.run_from_conf_args = as_user_errors()(command.run_from_conf_args)
+        command.run_from_conf_args = quiet_on_closed_pipe()(as_user_errors()(command.run_from_conf_args))
 
 
 @contextlib.contextmanager
@@ -49,6 +49,8 @@ def as_user_errors() -> Iterator[None]:
     """Around a whole command. Further in, asv would take a UserError for a commit that does not build."""
     try:
         yield
+    except BrokenPipeError:
+        raise
     except (SetupError, OSError) as error:
         raise util.UserError("\n".join(map(terminal_text, str(error).splitlines()))) from None
     except util.ProcessError as error:

@@ -26,8 +26,11 @@ _MANIFEST, _STAGING = ".published", ".published-next"
 _TRACKED_CHARTS = files.ROOT / "html" / charts.DIRECTORY
 
 
-def publish(conf: Any, range_spec: str | None = None, pull: bool = True) -> None:
-    """Stands in for asv's, which deletes the directory before it reads anything. A local repository needs no pull."""
+def publish(conf: Any, range_spec: str | None = None, pull: bool = True) -> int:
+    """Stands in for asv's, which deletes the directory before it reads anything. A local repository needs no pull.
+
+    The status is 1 if the site lacks a damaged file.
+    """
     html_dir, results_dir = Path(conf.html_dir).resolve(), Path(conf.results_dir).resolve()
     if results_dir.is_relative_to(html_dir) or html_dir.is_relative_to(results_dir):
         raise util.UserError(f"Cannot publish to {html_dir}: the site needs a directory apart from {results_dir}.")
@@ -61,6 +64,7 @@ def publish(conf: Any, range_spec: str | None = None, pull: bool = True) -> None
     if range_spec is None:
         _name_idle_entries(root, dashboard.used_entries(data))
     log.info(f"Open {html_dir / 'dashboard.html'}, or serve asv's pages with `asv preview`")
+    return int(bool(everything.damaged))
 
 
 def _accepted(branch: history.History, root: Path) -> list[accepted.Entry]:

@@ -12,7 +12,7 @@ import triton
 from attnkern.backend import Capability
 from tracking import SetupError, files, options
 from tracking.files import shown
-from tracking.text import say
+from tracking.text import quiet_on_closed_pipe, say
 from tracking.tune import report
 from tracking.tune.candidates import chosen_candidates, chosen_points, chosen_rows
 from tracking.tune.rows import store
@@ -22,6 +22,7 @@ from tracking.tune.workers import OLDEST, Workers, has_gpu, this_machine
 _INTERRUPTED = 130
 
 
+@quiet_on_closed_pipe()
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:

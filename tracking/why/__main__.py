@@ -17,7 +17,7 @@ from tracking.runner import checkout
 from tracking.runner.inspection import Action, Inspector, Target, Unavailable, file_name
 from tracking.runner.interpreter import interpreter
 from tracking.sides import GRAMMAR, side_named
-from tracking.text import say, terminal_text
+from tracking.text import quiet_on_closed_pipe, say, terminal_text
 from tracking.why import counters, loops, report
 from tracking.why.report import Observed
 
@@ -26,6 +26,7 @@ _ROUNDS = 16
 _INTERRUPTED = 130
 
 
+@quiet_on_closed_pipe()
 def main(arguments: Sequence[str] | None = None) -> int:
     given, status = _parser().parse_intermixed_args(arguments), 0
     try:

@@ -135,7 +135,7 @@ def test_damaged_files_are_named_skipped_and_left_as_they_are(origin, clone):
         path.write_bytes(text)
     before = contents(clone / "results")
 
-    output = publish(clone)
+    output = publish(clone, status=1)
     page = (clone / "html/dashboard.html").read_text(encoding="utf-8")
     assert all(output.count(path.name) == 1 and path.name in page for path in damage) and "\x1b[2J" not in output
     assert contents(clone / "results") == before
