@@ -18,7 +18,9 @@ from tracking.results import result_file
 
 WORKFLOW = yaml.safe_load((ROOT / ".github/workflows/performance.yml").read_text())
 # One point stands for the default set.
-NARROWED = """asv() { if [ "$1" = run ]; then set -- "$@" -b "forward.Cpu.*256', 'torch'"; fi; python -m asv "$@"; }\n"""
+NARROWED = (
+    """asv() { if [ "$1" = run ]; then set -- "$@" -b "forward.Cpu.*256', 'torch'"; fi; python -m asv "$@"; }\n"""
+)
 
 
 def run_job(name, scratch, before=""):
