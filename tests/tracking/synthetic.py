@@ -13,12 +13,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.harness.sets import GRIDS, SET_NAMES
-from tracking.analysis import rates
+from tracking.analysis import rates, series
 from tracking.results import history, result_file
+from tracking.results.fingerprint import Kernel, Launch, Trace, fingerprint
 
 ROOT = Path(__file__).resolve().parents[2]
 FIRST_DATE = 1_700_000_000
 GPU, CPU = "Synthetic-GPU", "Synthetic-CPU"
+HOPPER = series.Key("forward.Gpu", "headline-4096", "hopper")
+RATIO = "forward.Gpu.track_ratio"
 COLUMNS = [
     *("result", "params", "version", "started_at", "duration", "stats_ci_99_a", "stats_ci_99_b"),
     *("stats_q_25", "stats_q_75", "stats_number", "stats_repeat", "samples", "profile"),
@@ -153,6 +156,42 @@ class Synthetic:
                     ],
                 )
         return plans
+
+
+class Project(Synthetic):
+    """A commit for each letter, which is the content of its package."""
+
+    def __init__(self, path, packages):
+        super().__init__(path, 1)
+        (path / "attnkern").mkdir()
+        self.hashes = []
+        for package in packages:
+            self.commit(package)
+
+    def commit(self, package):
+        (self.path / "attnkern/__init__.py").write_text(package)
+        self.git("add", "attnkern")
+        self.git("commit", "--allow-empty", f"--message=Change {len(self.hashes)}")
+        self.hashes.append(self.git("rev-parse", "HEAD"))
+
+    def store(self, indices=None, slower_from=None, blocks=None, steps=(), **options):
+        """`blocks` has the BLOCK_N that each of those commits launches."""
+        steps = steps if slower_from is None else [*steps, Step(slower_from, *HOPPER, 1.2)]
+        results = [*map(result_file.read, self.measure(indices, suites=[HOPPER.suite], steps=steps, **options))]
+        for result, block in zip(results, blocks or (), strict=False):
+            launch = Launch(Kernel("forward", f"code {block}", {"BLOCK_N": block}), (132, 1, 1), {})
+            result.traces[result_file.point_name(*HOPPER)] = Trace(fingerprint([launch]), (launch.id,))
+            result.launches[launch.id] = launch
+            result.write_notes(result.path)
+        return results
+
+    def carry(self, source, indices):
+        for result in self.store(indices):
+            for name, row in source.rows.items():
+                for point, reading in row.readings.items():
+                    result.rows[name].put(point, reading.carried(source.commit))
+            result.write(result.path)
+            result.write_notes(result.path)
 
 
 def read_column(path, benchmark, column="result"):

@@ -44,6 +44,10 @@ def test_a_commit_that_changes_nothing_passes_and_a_working_tree_that_doubles_th
     assert re.findall(r"^- (\S+\(.*\)) takes", text, re.MULTILINE) == ["forward.Cpu(small-causal-1024, torch)"]
     assert scratch.git("status", "--short") == "M attnkern/__init__.py"
 
+    (scratch.path / "accepted.toml").write_text('[[regression]]\ncase = "*-1024"\nreason = "Twice as sure"')
+    verdicts, text = gate(scratch, status=0)
+    assert verdicts["small-causal-1024"] == "accepted" and "Twice as sure" in text
+
 
 def test_a_gate_that_compares_nothing_does_not_pass(scratch):
     scratch.commit_fake()

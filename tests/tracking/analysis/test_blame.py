@@ -2,61 +2,22 @@
 
 import pytest
 
-from tests.tracking.synthetic import Step, Synthetic
+from tests.tracking.synthetic import HOPPER, RATIO, Project
 from tracking.analysis import blame, regressions, series
 from tracking.results import history, result_file
-from tracking.results.fingerprint import Kernel, Launch, Trace, fingerprint
-
-HOPPER = series.Key("forward.Gpu", "headline-4096", "hopper")
-RATIO = "forward.Gpu.track_ratio"
 
 
-class Project(Synthetic):
-    """A commit for each letter, which is the content of its package."""
-
-    def __init__(self, path, packages):
-        super().__init__(path, 1)
-        (path / "attnkern").mkdir()
-        self.hashes = []
-        for package in packages:
-            self.commit(package)
-
-    def commit(self, package):
-        (self.path / "attnkern/__init__.py").write_text(package)
-        self.git("add", "attnkern")
-        self.git("commit", "--allow-empty", f"--message=Change {len(self.hashes)}")
-        self.hashes.append(self.git("rev-parse", "HEAD"))
-
-    def store(self, indices=None, slower_from=None, blocks=None, **options):
-        """`blocks` has the BLOCK_N that each of those commits launches."""
-        steps = [] if slower_from is None else [Step(slower_from, *HOPPER, 1.2)]
-        results = [*map(result_file.read, self.measure(indices, suites=[HOPPER.suite], steps=steps, **options))]
-        for result, block in zip(results, blocks or (), strict=False):
-            launch = Launch(Kernel("forward", f"code {block}", {"BLOCK_N": block}), (132, 1, 1), {})
-            result.traces[result_file.point_name(*HOPPER)] = Trace(fingerprint([launch]), (launch.id,))
-            result.launches[launch.id] = launch
-            result.write_notes(result.path)
-        return results
-
-    def carry(self, source, indices):
-        for result in self.store(indices):
-            for name, row in source.rows.items():
-                for point, reading in row.readings.items():
-                    result.rows[name].put(point, reading.carried(source.commit))
-            result.write(result.path)
-            result.write_notes(result.path)
-
-    def blamed(self):
-        """Each change's verdict, its suspects as indices of commits, and its differences."""
-        found = self.load()
-        (runs,), known = found.series.values(), series.read_suites(found.benchmarks)
-        by_point = series.gather(runs, known)
-        changes = (change for change in regressions.ranked(by_point, known) if change.key == HOPPER)
-        blames = ((change.shift.verdict, blame.of(change, by_point[HOPPER], runs, found)) for change in changes)
-        return [
-            (verdict, [self.hashes.index(found.commits[at].hash) for at in suspects], differences)
-            for verdict, (suspects, differences) in blames
-        ]
+def blamed(project):
+    """Each change's verdict, its suspects as indices of commits, and its differences."""
+    found = project.load()
+    (runs,), known = found.series.values(), series.read_suites(found.benchmarks)
+    by_point = series.gather(runs, known)
+    changes = (change for change in regressions.ranked(by_point, known) if change.key == HOPPER)
+    blames = ((change.shift.verdict, blame.of(change, by_point[HOPPER], runs, found)) for change in changes)
+    return [
+        (verdict, [project.hashes.index(found.commits[at].hash) for at in suspects], differences)
+        for verdict, (suspects, differences) in blames
+    ]
 
 
 @pytest.mark.parametrize(
@@ -65,16 +26,16 @@ class Project(Synthetic):
 def test_without_fingerprints_the_package_is_the_evidence(tmp_path, packages, verdict, suspects):
     project = Project(tmp_path, packages)
     project.store([0, 4], slower_from=4)
-    assert project.blamed() == [(verdict, suspects, [])]
+    assert blamed(project) == [(verdict, suspects, [])]
 
 
 def test_a_step_between_equal_launches_is_noise_and_one_between_others_names_the_setting(tmp_path):
     project = Project(tmp_path, "abcd")
     project.store(slower_from=2, blocks=[128, 128, 128, 128])
-    assert project.blamed() == [("noise", [], [])]
+    assert blamed(project) == [("noise", [], [])]
 
     project.store(slower_from=2, blocks=[128, 128, 64, 64])
-    ((verdict, suspects, differences),) = project.blamed()
+    ((verdict, suspects, differences),) = blamed(project)
     assert (verdict, suspects, differences[0]) == ("real", [2], ("forward", "BLOCK_N", 128, 64))
 
 
@@ -86,7 +47,7 @@ def test_carried_values_are_no_samples(tmp_path):
         result.rows[RATIO].put(HOPPER[1:], result_file.Reading.of_samples([0.95 * value, 1.05 * value] * 5))
     project.carry(first, range(20))
     project.carry(last, range(20, 40))
-    assert project.blamed() == []
+    assert blamed(project) == []
 
 
 def test_a_value_carried_from_a_later_commit_puts_the_step_where_the_package_changed(tmp_path):
@@ -94,7 +55,7 @@ def test_a_value_carried_from_a_later_commit_puts_the_step_where_the_package_cha
     first, last = project.store([1, 4], slower_from=4)
     project.carry(first, [0])
     project.carry(last, [2, 3])
-    assert project.blamed() == [("real", [2], [])]
+    assert blamed(project) == [("real", [2], [])]
 
 
 @pytest.mark.parametrize("rewrite", ["amend", "rebase", "squash", "merge"])
@@ -119,7 +80,7 @@ def test_results_follow_the_package(tmp_path, rewrite):
     assert (found.results[-1].commit, reading.carried_from) == (head, tip.commit)
     assert reading.value == tip.readings[RATIO][HOPPER[1:]].value
     assert len(found.off_branch) == (rewrite in ("squash", "merge"))
-    ((_, suspects, differences),) = project.blamed()
+    ((_, suspects, differences),) = blamed(project)
     assert (suspects, differences[0].what) == ([project.hashes.index(head)], "BLOCK_N")
 
 

@@ -2,9 +2,10 @@
 
 import contextlib
 import os
+import re
 import shutil
 from pathlib import Path
-from urllib.parse import urlencode
+from urllib.parse import parse_qs, urlencode
 
 import pytest
 
@@ -50,9 +51,9 @@ class Dashboard:
         self.url, self.faults = Path(html_file).resolve().as_uri(), []
         self.page = browser.new_page(offline=True, viewport={"width": 1280, "height": 900})
         self.page.set_default_timeout(_PATIENCE)
-        self.page.on(
-            "request", lambda request: request.url.split("#")[0] == self.url or self.faults.append(request.url)
-        )
+        # Plotly draws a picture by way of a blob.
+        own = (self.url, "blob:")
+        self.page.on("request", lambda request: request.url.startswith(own) or self.faults.append(request.url))
         self.page.on("console", lambda message: message.type == "error" and self.faults.append(message.text))
         self.page.on("pageerror", lambda error: self.faults.append(error.stack))
         self.page.on("dialog", lambda dialog: (self.faults.append(dialog.message), dialog.dismiss()))
@@ -92,6 +93,18 @@ def opened(browser, html_file):
     with contextlib.closing(dashboard.page):
         yield dashboard
     assert not dashboard.faults, dashboard.faults
+
+
+def number(text):
+    return float(re.search(r"\d[\d,]*\.?\d*(e-\d+)?", text)[0].replace(",", ""))
+
+
+def first_line(text):
+    return text.split("\n")[0]
+
+
+def filters(dashboard):
+    return parse_qs(dashboard.settled().page.evaluate("location.hash")[1:])
 
 
 def regressions_on_page(html_file, **filters):

@@ -1,11 +1,11 @@
 """What each view shows, and how a reader moves between them."""
 
 import re
-from urllib.parse import parse_qs
 
 import pytest
 
 from tests.tracking.publish import browser as browsing
+from tests.tracking.publish.browser import filters, first_line, number
 from tests.tracking.publish.story import (
     DAMAGED,
     FASTER,
@@ -26,21 +26,9 @@ from tracking.publish import dashboard as publishing
 VIEWS = ("overview", "changes", "compare", "standing", "curves", "lengths", "flex", "missing")
 
 
-def number(text):
-    return float(re.search(r"\d[\d,]*\.?\d*(e-\d+)?", text)[0].replace(",", ""))
-
-
-def first_line(text):
-    return text.split("\n")[0]
-
-
 def stored(story, commit, figure, case, variant, suite=SUITE):
     (result,) = (each for each in story.load().results if (each.commit, each.machine) == (story.hashes[commit], GPU))
     return result.readings[f"{suite}.track_{figure}"][case, variant].value
-
-
-def filters(dashboard):
-    return parse_qs(dashboard.settled().page.evaluate("location.hash")[1:])
 
 
 def test_the_first_view_names_the_commits_to_blame(dashboard, story):
@@ -239,3 +227,94 @@ def test_a_page_without_results_says_how_to_get_some(browser, tmp_path):
     publishing.write(Synthetic(tmp_path, 1).load(), tmp_path)
     with browsing.opened(browser, tmp_path / "dashboard.html") as dashboard:
         assert all("Nothing has been measured" in dashboard.show(view=view).text() for view in VIEWS)
+
+
+def test_standing_opens_on_the_default_kernel_and_its_worst_case_leads_to_both_curves(dashboard):
+    page = dashboard.show(view="standing", **{"standing-sort": "vs_cudnn"}).page
+    rows = dashboard.rows("standing")
+    assert {row["Variant"] for row in rows} <= {"hopper", "default"}
+    assert (first_line(rows[0]["Case"]), number(rows[0]["vs cuDNN"])) == ("headline-4096", 0.88)
+    assert "vs reference" not in rows[0]
+
+    worst = page.locator("#summary tr", has_text=SUITE).locator("td[data-label='vs FA4'] a")
+    speed = worst.inner_text().removeprefix("worst ")
+    worst.click()
+    assert dashboard.settled().traces().keys() >= {"hopper", "fa4"}
+    assert f"{speed} against FlashAttention-4" in dashboard.text(".speeds")
+
+
+def test_a_curve_that_stops_early_says_why(dashboard, story):
+    (row,) = dashboard.show(view="missing", suite=SUITE, case="headline-128", variant="cudnn").rows("missing")
+    assert (row["Status"], row["Commit"]) == ("stopped", story.hashes[WIDEST][:8])
+    assert "no run of 2 later measured commits" in row["Why"] and "ATTNKERN_BENCH_SET=large" in row["Why"]
+
+
+def test_typing_in_a_closed_menu_finds_the_whole_name(dashboard):
+    menu = dashboard.show(view="missing").page.get_by_label("Suite")
+    menu.press_sequentially("backward")
+    assert filters(dashboard)["suite"] == ["backward.Gpu"] == [menu.input_value()]
+
+
+@pytest.mark.parametrize("width", [768, 1024, 1280])
+def test_no_column_is_cut_off(dashboard, width):
+    page, size = dashboard.page, dashboard.page.viewport_size
+    page.set_viewport_size({"width": width, "height": 900})
+    try:
+        for view in VIEWS:
+            dashboard.show(view=view, variant="all" * (view == "standing"))
+            cut = "(frames) => frames.filter((frame) => frame.scrollWidth > frame.clientWidth).length"
+            assert page.locator(".scroll").count() and not page.locator(".scroll").evaluate_all(cut), view
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+    finally:
+        page.set_viewport_size(size)
+
+
+@pytest.mark.parametrize(
+    ("tile", "table", "count"),
+    [("Open slowdowns", "regressions", 2), ("Speed-ups that still hold", "gains", 1), ("Failing points", "missing", 1)],
+)
+def test_a_tile_leads_to_what_it_counts(dashboard, tile, table, count):
+    link = dashboard.show().page.locator(".tile", has_text=tile)
+    assert number(link.inner_text()) == count
+    link.click()
+    assert len(dashboard.settled().rows(table)) == count
+
+
+def test_the_next_page_starts_at_its_top_and_the_next_view_keeps_the_case(dashboard):
+    page = dashboard.show(view="standing", suite=SUITE, variant="all").page
+    page.locator("#standing-next").click()
+    assert 0 <= page.locator("#standing tbody tr").first.bounding_box()["y"] < 300
+
+    dashboard.show(view="standing", suite=SUITE, case="gqa-4096")
+    for view in ("overview", "curves"):
+        page.locator(f"#tab-{view}").click()
+    assert filters(dashboard).items() >= {"suite": [SUITE], "case": ["gqa-4096"]}.items()
+    assert page.evaluate("scrollY") == 0 and dashboard.text("#view h3 >> nth=0").startswith("gqa-4096")
+
+
+def test_a_key_opens_the_reason_for_a_skip(dashboard):
+    skip = dashboard.show(view="flex").page.locator("#flex details").first
+    assert "would not fit" not in skip.inner_text()
+    skip.locator("summary").press("Enter")
+    assert "the scores would not fit" in skip.inner_text()
+
+
+def test_a_saved_picture_has_a_legend_and_names_its_case(dashboard):
+    page = dashboard.show(view="curves", case="headline-4096", variant=["hopper", "cudnn"]).page
+    # Text cannot be read from a PNG, so the same figure is drawn as SVG too.
+    page.evaluate(
+        """() => {
+            const download = Plotly.downloadImage;
+            Plotly.downloadImage = (figure, options) => {
+                Plotly.downloadImage = download;
+                window.saved = Plotly.toImage(figure, {...options, format: "svg", imageDataOnly: true});
+                return download(figure, options);
+            };
+        }"""
+    )
+    with page.expect_download() as saving:
+        page.locator("[data-title='Save as PNG']").click()
+    assert saving.value.path().read_bytes().startswith(b"\x89PNG")
+    picture = page.evaluate("window.saved")
+    assert re.findall(r'class="legendtext"[^>]*>([^<]*)', picture) == ["hopper", "cudnn"]
+    assert "headline-4096" in picture and GPU in picture
