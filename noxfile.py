@@ -120,7 +120,7 @@ def lint(session: nox.Session) -> None:
 
 @nox.session(venv_backend=_backend("asv"), reuse_venv=True)
 def measure(session: nox.Session) -> None:
-    """Measure HEAD and store the results: `asv run` with --set and --shard I/N."""
+    """Measure HEAD and store the results: `asv run` with --set, --shard, --cases and --kernel."""
     _tool(session, "tracking.measure")
 
 

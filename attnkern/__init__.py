@@ -4,6 +4,7 @@ from attnkern.api.attention import attention, explain, variants, varlen_attentio
 from attnkern.api.kvcache import kvcache_attention, write_cache
 from attnkern.api.merge import merge_attention
 from attnkern.backend import Unsupported
+from attnkern.dispatch.call_log import record
 
 __all__ = [
     "Unsupported",
@@ -11,6 +12,7 @@ __all__ = [
     "explain",
     "kvcache_attention",
     "merge_attention",
+    "record",
     "variants",
     "varlen_attention",
     "write_cache",

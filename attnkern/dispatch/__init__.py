@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnkern import _torch, replay
 from attnkern.backend import Backend, Unsupported
-from attnkern.dispatch import backends, given_out
+from attnkern.dispatch import backends, call_log, given_out
 from attnkern.dispatch.backends import BACKENDS
 from attnkern.dispatch.ops import PROBLEM_TYPES, Ops, define, fields_of, pin_offset
 from attnkern.mods.ir.traced import UserMods
@@ -30,8 +30,8 @@ def replayed(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, 
 
 
 def _cannot_be_replayed(keywords: dict[str, Any]) -> bool:
-    """A mod must be traced first, checks go by what tensors hold, and Flex would compile again under the recorder."""
-    if keywords.get("mask_mod") is not None or keywords.get("score_mod") is not None:
+    """A mod must be traced first, checks and logs read tensors, and Flex would compile again under the recorder."""
+    if call_log.open_logs or keywords.get("mask_mod") is not None or keywords.get("score_mod") is not None:
         return True
     variant = keywords.get("variant")
     is_flex = isinstance(variant, str) and variant.startswith("flex")
@@ -40,6 +40,9 @@ def _cannot_be_replayed(keywords: dict[str, Any]) -> bool:
 
 def run(call: Call, variant: str | None) -> Tensor | tuple[Tensor, Tensor]:
     problem, mods, new, out = call
+    # In this order, so that no compiled graph has a guard on the logs.
+    if not torch.compiler.is_compiling() and call_log.open_logs:
+        call_log.add(call)
     if mods is None:
         return execute(problem, variant, new, out)
     if not torch.compiler.is_dynamo_compiling():

@@ -1,10 +1,18 @@
-"""The kernels that are not the package's. One row makes a peer known to every tool. This must not import torch."""
+"""The kernels that are not the package's: peers, a row each, and the user's own. This must not import torch."""
 
+import os
 import pkgutil
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from benchmarks.harness.suite import Skip
+
+# `--kernel` reaches the workers through it.
+KERNELS_VARIABLE = "ATTNKERN_BENCH_KERNELS"
+# It becomes a key of stored results, and asv's pages show it unescaped.
+VARIANT_NAME = re.compile(r"[A-Za-z]\w{0,63}", re.ASCII)
+_FUNCTION = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
 
 class Peer(NamedTuple):
@@ -33,3 +41,23 @@ def peer_function(name: str, *, is_cached: bool) -> Callable[[Any], Any]:
     if (path := peer.cached if is_cached else peer.uncached) is None:
         raise Skip(f"{peer.label} is not called {'on' if is_cached else 'without'} a cache")
     return pkgutil.resolve_name(f"{__package__}.{path}")
+
+
+def outside() -> dict[str, str]:
+    """The "module:function" of each outside kernel, by name. Raises ValueError, which says what is wrong."""
+    found: dict[str, str] = {}
+    for entry in filter(None, map(str.strip, os.environ.get(KERNELS_VARIABLE, "").split(","))):
+        name, _, function = entry.partition("=")
+        if not VARIANT_NAME.fullmatch(name) or not _FUNCTION.fullmatch(function) or ".py:" in function:
+            raise ValueError(
+                f"{entry!r} is not a kernel; expected NAME=module:function, as in mine=my_kernel:attention,"
+                " with the module in this repository or on PYTHONPATH"
+            )
+        if found.setdefault(name, function) != function:
+            raise ValueError(f"two kernels are named {name!r}")
+    return found
+
+
+def top_module(name: str) -> str:
+    """The top-level module or package of an outside kernel."""
+    return re.split("[.:]", outside()[name])[0]

@@ -1,5 +1,7 @@
-"""Turns a forward call of a variant or peer into the call of a pass."""
+"""Turns a forward call of a variant, a peer or an outside kernel into the call of a pass."""
 
+import inspect
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch import Tensor
 from benchmarks.harness import kernels, peers, subject
 from benchmarks.harness.cases import Pass
 from benchmarks.harness.inputs import Inputs, make_output_gradient
+from benchmarks.harness.suite import NotInCommit, Skip
 
 
 def make_call(variant: str, inputs: Inputs, pass_: Pass) -> Callable[[], Any]:
@@ -35,4 +38,39 @@ def make_call(variant: str, inputs: Inputs, pass_: Pass) -> Callable[[], Any]:
 def _forward(variant: str, inputs: Inputs) -> peers.Call:
     if variant in kernels.PEERS:
         return kernels.peer_function(variant, is_cached=inputs.is_cached)(inputs)
+    if variant in kernels.outside():
+        return _outside(variant, inputs)
     return subject.attention(variant, inputs)
+
+
+def _outside(name: str, inputs: Inputs) -> peers.Call:
+    """What the function lacks is a skip: an option, a backward pass, or whatever it raises NotImplementedError for."""
+    q, k, v, options = inputs
+    try:
+        function = pkgutil.resolve_name(kernels.outside()[name])
+    except NotInCommit as error:
+        raise Skip(f"this commit has no module {error.name}") from None
+    try:
+        inspect.signature(function).bind(q, k, v, **options)
+    except TypeError as error:
+        raise Skip(f"{name} does not take this call: {error}") from None
+    except ValueError:
+        pass  # A compiled extension need not have a signature.
+
+    def call() -> Tensor:
+        try:
+            out = function(q, k, v, **options)
+        except NotImplementedError as refusal:
+            raise Skip(f"{name} does not take this call: {refusal}") from None
+        except TypeError as error:
+            # It may hand its `**options` on.
+            if not any(f"unexpected keyword argument {option!r}" in str(error) for option in options):
+                raise
+            raise Skip(f"{name} does not take this call: {error}") from None
+        if not isinstance(out, Tensor):
+            raise TypeError(f"{name} returned a {type(out).__name__}; expected the output tensor alone")
+        if q.requires_grad and not out.requires_grad:
+            raise Skip(f"{name} has no backward pass")
+        return out
+
+    return call

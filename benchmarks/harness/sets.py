@@ -354,6 +354,8 @@ GRIDS = {
     "limits.Cpu": LIMITS_CPU,
     **FULL_GRIDS,
 }
+# Any other variant, such as an outside kernel, may change while the package stays the same.
+LISTED_VARIANTS = frozenset(variant for grid in GRIDS.values() for variant in grid.variants)
 
 
 def suite_for(case_name: str, pass_: Pass, device: str) -> str:

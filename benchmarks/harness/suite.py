@@ -13,6 +13,10 @@ class Skip(Exception):
     """This point cannot exist here, and the message says why. Any other exception is a failure."""
 
 
+class NotInCommit(ModuleNotFoundError):
+    """A module that is taken from the commit being measured, which lacks it."""
+
+
 class Samples(TypedDict):
     """The form in which asv takes repeated measurements, to give them a median and a confidence interval."""
 

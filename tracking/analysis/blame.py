@@ -26,7 +26,7 @@ def of(change: Change, series: Series, runs: Sequence[ResultFile], history: Hist
     for before, after in itertools.pairwise(at for at, _ in series.outcomes() if since <= at <= run):
         if not series.is_unchanged(before, after, by_launches=by_launches):
             span = range(history.positions[runs[before].commit] + 1, history.positions[runs[after].commit] + 1)
-            suspects += [position for position in span if _changes_package(history, position)] or span
+            suspects += [at for at in span if series.is_outside or _changes_package(history, at)] or span
     old, new = (_launches(series, at, history) for at in (since, run))
     return Blame(suspects, fingerprint.differences(old, new) if old and new else [])
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from benchmarks.harness.sets import GRIDS, Point
+from benchmarks.harness.sets import GRIDS, LISTED_VARIANTS, Point
 from benchmarks.harness.suite import NOT_INSTALLED
 from tracking.analysis import rates
 from tracking.analysis.variants import PEERS
@@ -30,8 +30,8 @@ class Figure(NamedTuple):
 
 def split_name(benchmark: str) -> tuple[str, str]:
     """The suite and the figure's name."""
-    suite, _, method = benchmark.rpartition(".")
-    return suite, method.removeprefix("track_")
+    suite, method = result_file.split_name(benchmark)
+    return suite, SECONDS if method.startswith(("time_", "timeraw_")) else method.removeprefix("track_")
 
 
 def figure_of(benchmark: str, unit: str) -> Figure:
@@ -115,6 +115,7 @@ class Series:
     absences: dict[int, Absence] = field(default_factory=dict)
     traces: dict[int, Trace] = field(default_factory=dict)  # by run
     files: Sequence[ResultFile] = field(default=(), repr=False, compare=False)  # of every run
+    is_outside: bool = False  # its kernel may change while the package stays the same
 
     @property
     def measured(self) -> list[int]:
@@ -136,9 +137,10 @@ class Series:
 
     def is_unchanged(self, since: int, run: int, *, by_launches: bool) -> bool:
         """Whether both runs launched the same or, where that is not known or not enough, had the same package."""
-        if by_launches and since in self.traces and run in self.traces:
+        if (by_launches or self.is_outside) and since in self.traces and run in self.traces:
             return self.traces[since].fingerprint == self.traces[run].fingerprint
-        return self.files[since].package is not None and self.files[since].package == self.files[run].package
+        package = self.files[since].package
+        return not self.is_outside and package is not None and package == self.files[run].package
 
     def outcomes(self) -> list[tuple[int, Absence | None]]:
         """Each run that tried the point, with None if it gave values and nothing failed."""
@@ -157,7 +159,8 @@ def outdated_suites(result: ResultFile) -> set[str]:
 
 def gather(runs: list[ResultFile], suites: dict[str, Suite]) -> dict[Key, Series]:
     """The points that some run tried, in the suites' order. Those that today's axes lack are left out, as asv does."""
-    by_point = {Key(suite.name, *point): Series(files=runs) for suite in suites.values() for point in suite.points}
+    keys = (Key(suite.name, *point) for suite in suites.values() for point in suite.points)
+    by_point = {key: Series(files=runs, is_outside=key.variant not in LISTED_VARIANTS) for key in keys}
     by_note = {point_name(*key): key for key in by_point}
     for run, result in enumerate(runs):
         failed = set()

@@ -18,7 +18,16 @@ from tracking import SetupError, options
 from tracking.analysis.rates import LIMIT_SUITES
 from tracking.analysis.variants import is_ours
 from tracking.bench import standing, table
-from tracking.bench.choice import Choice, cases_named, variants_named
+from tracking.bench.choice import Choice
+from tracking.choice import (
+    CASE_HELP,
+    add_kernels,
+    case_files,
+    cases_named,
+    check_kernels,
+    outside_kernels,
+    variants_named,
+)
 from tracking.files import ROOT, make_directory
 from tracking.publish import spreadsheet
 from tracking.runner import checkout, pool, shards
@@ -40,10 +49,11 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("named", nargs="*", metavar="SHAPE", help="a case's name, a pattern such as 'headline-*', or a shape as below")
+    add("named", nargs="*", metavar="SHAPE", help=CASE_HELP)
     add("--shapes", "--cases", nargs="+", action="extend", default=[], metavar="SHAPE", help="the same")
     add("--variants", nargs="+", action="extend", default=[], metavar="NAME", help="variants and peers")
-    options.add_passes(parser, default="forward")
+    add_kernels(parser)
+    options.add_passes(parser, default="those of a file, or forward")
     options.add_set_and_shard(parser)
     add("-b", dest="patterns", type=regex, action="append", default=[], metavar="REGEX", help="as in asv")
     add("--timeout", type=_seconds, metavar="SECONDS", help="a point's time limit (default: its suite's)")
@@ -62,12 +72,15 @@ def _seconds(text: str) -> float:
 
 
 def _choice(given: argparse.Namespace) -> Choice:
-    cases = cases_named(names := options.listed([*given.named, *given.shapes]))
+    kernels, names = outside_kernels(given.kernel), options.listed([*given.named, *given.shapes])
+    variants, passes = variants_named(options.listed(given.variants)), options.passes_named(given.passes)
+    cases = cases_named(names, passes, lambda: interpreter().device)
     set_name = given.set
     if not set_name and (given.patterns or (given.shard and not cases)):
         set_name = chosen_set()
-    variants, passes = variants_named(options.listed(given.variants)), options.passes_named(given.passes)
-    choice = Choice(cases, variants, passes, set_name, given.shard, given.patterns, names)
+    # A kernel need not take every call of a file.
+    typed = [name for name in names if not case_files.is_file(name)]
+    choice = Choice(list(cases), variants, passes, set_name, given.shard, given.patterns, typed, cases, kernels)
     choice.check()
     return choice
 
@@ -139,6 +152,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             spreadsheet.prepare(given.csv)
         for directory in filter(None, (given.trace, given.ir)):
             make_directory(directory)
+        check_kernels(interpreter(), at_commits=False)
         # The lock of a processor is named after it.
         os.environ[shards.SHARD_VARIABLE] = str(given.shard or "")
         if not (points := choice.points(interpreter().device, say)):
@@ -152,8 +166,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         is_terminal = sys.stdout.isatty()
         console = Console(force_terminal=is_terminal, width=None if is_terminal else _UNLIMITED_WIDTH, highlight=False)
         table.show(console, measured, interpreter().machine_name)
-        for line in standing.summary(standing.standings(measured)):
-            print(terminal_text(line))
+        for kernel in (None, *choice.kernels):
+            for line in standing.summary(standing.standings(measured, kernel), kernel):
+                print(terminal_text(line))
         if given.csv:
             _write_csv(measured, given.csv, given.tag)
         if (given.trace or given.ir) and not status:

@@ -1,20 +1,17 @@
-"""Turns the names on the command line into points. Nothing here loads torch, so a typo is reported at once."""
+"""The points that bench times: cases crossed with variants, or a set that they narrow."""
 
 import fnmatch
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from benchmarks.harness.cases import CASES, Case, Pass, case_named
-from benchmarks.harness.kernels import PEERS
-from benchmarks.harness.sets import DEFAULT, GRIDS, PASS_NAMES, suite_for
+from benchmarks.harness.cases import Pass
+from benchmarks.harness.sets import DEFAULT, GRIDS, PASS_NAMES
 from tracking import SetupError
-from tracking.files import ROOT
-from tracking.git import PACKAGE
-from tracking.options import unknown
+from tracking.choice import joined, suites_of, timed_with, usual_variants
 from tracking.runner import shards
-from tracking.runner.points import Point, benchmarks_of, select, unmatched
+from tracking.runner.points import Point, benchmarks_of, in_set, select_among, unmatched
 
 _READINGS = ("track_seconds", "track_ratio", "track_error")
 _QUICK_CASES = {
@@ -33,6 +30,8 @@ class Choice(NamedTuple):
     shard: shards.Shard | None = None
     patterns: Sequence[re.Pattern[str]] = ()
     names: Sequence[str] = ()  # of the cases as they were typed: one may stand for many
+    passes_of: Mapping[str, Sequence[Pass]] = {}  # by case, where a file has named them
+    kernels: Sequence[str] = ()  # the outside ones, which join whatever variants are chosen
 
     def unmet(self, points: Sequence[Point]) -> list[str]:
         """What was asked for by name, and has none of these points."""
@@ -41,6 +40,7 @@ class Choice(NamedTuple):
         return [
             *(name for name in self.names if not fnmatch.filter(cases, name)),
             *(name for name in self.variants or (() if self.set_name else [DEFAULT]) if name not in variants),
+            *(name for name in self.kernels if name not in (*variants, *self.variants)),
             *(f"the {PASS_NAMES[pass_]} pass" for pass_ in self.passes if pass_ not in passes),
             *unmatched(self.patterns, points),
         ]
@@ -48,9 +48,7 @@ class Choice(NamedTuple):
     def check(self) -> None:
         """Each case must have one of the passes."""
         for case in self.cases if self.set_name is None else ():
-            refusals: list[str] = []
-            if not self._suites(case, "cpu", refusals.append):
-                raise SetupError(refusals[0])
+            suites_of(case, self._passes(case), "cpu")
 
     def points(self, device: str, say: Callable[[str], None]) -> list[Point]:
         """Only an empty shard gives none."""
@@ -67,11 +65,12 @@ class Choice(NamedTuple):
         return [point for point in points if point.case in cases]
 
     def _from_set(self, set_name: str, device: str) -> list[Point]:
+        held = in_set(set_name, device)
         chosen = [
             point
-            for point in select(set_name, device, self.patterns)
+            for point in select_among(joined(held, timed_with(held, self.kernels)), self.patterns)
             if (not self.cases or point.case in self.cases)
-            and (not self.variants or point.variant in self.variants)
+            and (not self.variants or point.variant in (*self.variants, *self.kernels))
             and (not self.passes or GRIDS[point.suite].pass_ in self.passes)
         ]
         return points_of([(point.suite, point.case, point.variant) for point in chosen])
@@ -81,57 +80,13 @@ class Choice(NamedTuple):
             [
                 (suite, case, variant)
                 for case in self.cases or _QUICK_CASES[device]
-                for suite in self._suites(case, device, say)
-                for variant in self.variants or _usual_variants(case, device)
+                for suite in suites_of(case, self._passes(case), device, say)
+                for variant in dict.fromkeys([*(self.variants or usual_variants(case, device)), *self.kernels])
             ]
         )
 
-    def _suites(self, case: str, device: str, refuse: Callable[[str], None]) -> list[str]:
-        suites = []
-        for pass_ in self.passes or (Pass.FORWARD,):
-            try:
-                suites.append(suite_for(case, pass_, device))
-            except ValueError as error:
-                refuse(str(error))
-        return suites
-
-
-def cases_named(names: Sequence[str]) -> list[str]:
-    """Named cases, patterns such as `headline-*`, and shapes."""
-    cases = []
-    for name in names:
-        if found := fnmatch.filter(CASES, name):
-            cases += found
-            continue
-        try:
-            case_named(name)
-        except ValueError as error:
-            raise SetupError(str(error)) from None
-        cases.append(name)
-    return list(dict.fromkeys(cases))
-
-
-def variants_named(names: Sequence[str]) -> list[str]:
-    known = sorted({*PEERS, *(variant for grid in GRIDS.values() for variant in grid.variants)})
-    for name in names:
-        # A variant that is still being written is on no suite's axis yet.
-        sources = (path.read_text(encoding="utf-8") for path in (ROOT / PACKAGE).rglob("backends.py"))
-        if name not in known and not any(f'"{name}"' in source for source in sources):
-            raise unknown("variant or peer", name, known)
-    return list(dict.fromkeys(names))
-
-
-def _usual_variants(case_name: str, device: str) -> tuple[str, ...]:
-    case = case_named(case_name)
-    if isinstance(case, Case) and case.mod is not None:
-        return DEFAULT, "flex"
-    if device == "cpu":
-        return DEFAULT, "sdpa"
-    if isinstance(case, Case):
-        return DEFAULT, "cudnn", "fa2"
-    if case.latent:
-        return DEFAULT, "fa3", "flash_mla"
-    return (DEFAULT, "fa3") if case.page_size else (DEFAULT, "cudnn", "fa2", "fa3")
+    def _passes(self, case: str) -> Sequence[Pass]:
+        return self.passes_of.get(case) or self.passes or [Pass.FORWARD]
 
 
 def points_of(labels: Sequence[tuple[str, str, str]]) -> list[Point]:

@@ -1,4 +1,4 @@
-"""The speed of the default kernel against the best peer that ran on each case."""
+"""The speed of the default kernel, or of an outside one, against the best peer that ran on each case."""
 
 import statistics
 from collections import defaultdict
@@ -13,20 +13,20 @@ from tracking.runner.points import Point, has_failed
 
 
 class Standing(NamedTuple):
-    point: Point  # of the default kernel
+    point: Point
     seconds: float | None  # None if it failed or was skipped
     peer: str | None  # None if no peer ran
     speed: float | None
     failed: bool
 
 
-def standings(measured: Measured) -> list[Standing]:
+def standings(measured: Measured, kernel: str | None = None) -> list[Standing]:
     by_case: dict[tuple[str, str], dict[str, Point]] = defaultdict(dict)
     for point in sorted(measured, key=lambda point: point.index):
         by_case[point.suite, point.case][point.variant] = point
     found = []
     for (suite, _), points in by_case.items():
-        if ours := points.get(DEFAULT) or points.get(default_kernel(suite)):
+        if ours := points.get(kernel) if kernel else points.get(DEFAULT) or points.get(default_kernel(suite)):
             speeds = {name: _speed(measured, ours, point) for name, point in points.items() if name in PEERS}
             speed, peer = min(((speed, name) for name, speed in speeds.items() if speed), default=(None, None))
             seconds = figure(ours, measured[ours], "seconds")
@@ -43,7 +43,7 @@ def _speed(measured: Measured, ours: Point, theirs: Point) -> float | None:
     return None
 
 
-def summary(found: Sequence[Standing]) -> list[str]:
+def summary(found: Sequence[Standing], kernel: str | None = None) -> list[str]:
     """A line for each pass. It counts the cases that are left out, which would otherwise flatter."""
     lines = []
     for pass_, name in PASS_NAMES.items():
@@ -53,8 +53,9 @@ def summary(found: Sequence[Standing]) -> list[str]:
         worst, peers = min(speeds, key=speeds.__getitem__), sorted({str(each.peer) for each in speeds})
         failures = sum(each.failed for each in in_pass)
         lines.append(
-            f"The default kernel against the best peer ({', '.join(peers)}), {name}, on {len(speeds)} of {len(in_pass)}"
-            f" cases: geometric mean {statistics.geometric_mean(speeds.values()):.3f},"
+            f"{kernel or 'The default kernel'} against the best peer ({', '.join(peers)}), {name},"
+            f" on {len(speeds)} of {len(in_pass)} cases:"
+            f" geometric mean {statistics.geometric_mean(speeds.values()):.3f},"
             f" worst {worst.speed:.3f} ({worst.point.case}, {worst.peer})"
             + f"; it failed on {failures}"
             * bool(failures)

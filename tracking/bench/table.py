@@ -54,7 +54,8 @@ def show(console: Console, measured: Measured, machine: str) -> None:
 
 def _fitting(points: Sequence[Point], width: int) -> Iterator[list[str]]:
     """As many variants at a time as the terminal has room for, so that no figure is cut."""
-    room = width - max(len(point.case) for point in points) - len("TFLOP/s") - 2 * _PADDING
+    # A shape that lists its sequences is folded.
+    room = width - min(width // 2, max(len(point.case) for point in points)) - len("TFLOP/s") - 2 * _PADDING
     group: list[str] = []
     for variant in dict.fromkeys(point.variant for point in points):
         if group and sum(max(len(name), _FIGURE_WIDTH) + _PADDING for name in (*group, variant)) > room:

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from benchmarks.harness import sets
-from tracking import SetupError
+from tracking import SetupError, choice
 from tracking.analysis import accepted
 from tracking.analysis.rules import GATE_COMPILED, GATE_PERCENT
 from tracking.analysis.variants import is_ours
@@ -22,7 +22,7 @@ from tracking.gate import table, trial, verdicts
 from tracking.gate.verdicts import Finding
 from tracking.runner import checkout
 from tracking.runner.interpreter import DoesNotLoad, interpreter
-from tracking.runner.points import Missing, Point, benchmarks_of, chosen_set, regex, select, unmatched
+from tracking.runner.points import Missing, Point, benchmarks_of, chosen_set, regex, select_among, unmatched
 from tracking.sides import GRAMMAR, side_named
 from tracking.text import quiet_on_closed_pipe
 
@@ -53,14 +53,15 @@ def _main(argv: Sequence[str]) -> int:
     try:
         base, head = side_named(options.base), side_named(options.head)
         meant = accepted.between(base.commit, head.commit)
-        python = interpreter()
-        points = gated_points(options.set or chosen_set(), python.device, options.bench)
+        own, python = choice.chosen_own(options), interpreter()
+        points = gated_points(options.set or chosen_set(), python.device, options.bench, own)
         checkout.lock_device()
         subjects = [trial.Subject(base.python, base.package_root("base"))]
         try:
             subjects.append(trial.Subject(head.python, head.package_root("head")))
         except DoesNotLoad as error:
             parser.exit(UNTESTABLE, f"{parser.prog}: {error}\n")
+        choice.check_kernels(head.python, at_commits=base.commit != head.commit)
         threshold = (options.threshold or GATE_PERCENT[python.device]) / 100
         findings = _gate(points, subjects, threshold)
     except (SetupError, OSError) as error:
@@ -75,20 +76,27 @@ def _main(argv: Sequence[str]) -> int:
     judged = [finding.figure[0] for finding in findings if finding.verdict.is_judged]
     if (unjudged := unmatched(options.bench, judged)) or not judged:
         parser.exit(2, f"{parser.prog}: no point of {' or '.join(unjudged) or 'the set'} runs on both sides\n")
+    if idle := sorted(
+        {point.variant for point in points if point.variant in own.kernels} - {at.variant for at in judged}
+    ):
+        parser.exit(2, f"{parser.prog}: no point of {idle[0]} runs on both sides\n")
     return 0
 
 
-def gated_points(set_name: str, device: str, patterns: Sequence[re.Pattern[str]]) -> list[Point]:
-    """The times of our own variants, and what the compiler reports of them."""
+def gated_points(
+    set_name: str, device: str, patterns: Sequence[re.Pattern[str]], own: choice.Own = choice.ONLY_THE_SET
+) -> list[Point]:
+    """The times of our variants and of outside kernels, and what the compiler reports of them."""
     points = []
-    for point in select(set_name, device, patterns):
+    for point in select_among(choice.points(own, set_name, device), patterns):
         known = benchmarks_of(point.suite)
         wanted = (f"{point.suite}.{method}" for method in ("track_seconds", *GATE_COMPILED))
         names = tuple(name for name in wanted if name in known)
         if names and is_ours(point.suite, point.variant):
             points.append(dataclasses.replace(point, benchmarks=names))
     if idle := unmatched(patterns, points):
-        raise SetupError(f"{idle[0]} selects nothing of the {set_name} set that is gated on {device}; see docs/gate.md")
+        where = "those cases" if own.cases else f"the {set_name} set"
+        raise SetupError(f"{idle[0]} selects nothing of {where} that is gated on {device}; see docs/gate.md")
     return points
 
 
@@ -128,6 +136,7 @@ def _parser() -> argparse.ArgumentParser:
         "-b", "--bench", action="append", default=[], type=regex, metavar="REGEX", help="as for `asv run`"
     )
     parser.add_argument("--set", choices=sets.SET_NAMES, help=f"of cases (default: {sets.SET_VARIABLE}, or default)")
+    choice.add_own(parser)
     parser.add_argument(
         "--threshold",
         type=_percent,

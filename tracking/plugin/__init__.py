@@ -7,6 +7,7 @@ import asv
 from asv import util
 from asv.commands import Command
 from asv.commands import run as run_command
+from asv.commands import show as show_command
 from asv.commands.asv_profiling import Profile
 from asv.commands.compare import Compare
 from asv.commands.continuous import Continuous
@@ -18,7 +19,7 @@ from asv.machine import Machine
 from asv.results import Results
 
 from tracking import SetupError
-from tracking.plugin import compare, environment, find, publish, results, run, show
+from tracking.plugin import compare, discovery, environment, find, publish, results, run, show
 from tracking.text import quiet_on_closed_pipe, terminal_text
 
 ASV_VERSION = "0.6.6"
@@ -35,6 +36,7 @@ def setup() -> None:
     run_command.Run.run = run.run
     Publish.run = publish.publish
     run_command.Results = results.StoredResults
+    run_command.Benchmarks = show_command.Benchmarks = discovery.Discovered
     Compare.run = compare.compare
     Continuous.run = compare.continuous
     Find.run = find.find

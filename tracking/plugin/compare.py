@@ -57,7 +57,7 @@ class Change(NamedTuple):
     @property
     def name(self) -> str:
         """As `-b` sees it."""
-        return f"{self.benchmark}{self.point!r}"
+        return result_file.reading_name(self.benchmark, self.point)
 
     @property
     def ratio(self) -> float | None:
@@ -103,7 +103,7 @@ def _without_drift(change: Change, found: Mapping[tuple[str, Point], Change]) ->
     """A time counts only if the ratio that judges it agrees."""
     if change.mark not in (WORSE, BETTER):
         return change
-    suite, _, method = change.benchmark.rpartition(".")
+    suite, method = result_file.split_name(change.benchmark)
     if not is_ours(suite, change.point[1]):
         return change._replace(mark=SAME)
     if not result_file.is_never_zero(change.benchmark):
@@ -243,7 +243,7 @@ def _print_comparison(
 def _lost(before: ResultFile, after: ResultFile, only: run.Selection | None) -> set[str]:
     """The points that had a value and have none now."""
     return {
-        result_file.point_name(name.rpartition(".")[0], case, variant)
+        result_file.point_name(result_file.split_name(name)[0], case, variant)
         for name, row in before.rows.items()
         for case, variant in row.measured - (after.rows[name].measured if name in after.rows else set())
         if only is None or (case, variant) in only.get(name, ())

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from asv import util
-from asv.benchmarks import Benchmarks
 from asv.commands.setup import Setup
 from asv.console import log
 from asv.machine import Machine
@@ -19,8 +18,9 @@ from tracking.analysis import rules
 from tracking.analysis.variants import is_ours
 from tracking.plugin import run
 from tracking.plugin.compare import BETTER, WORSE, Rule, shown
+from tracking.plugin.discovery import Discovered
 from tracking.plugin.results import StoredResults
-from tracking.results.result_file import Reading
+from tracking.results.result_file import Reading, reading_name, split_name
 from tracking.runner import checkout
 from tracking.runner.points import chosen_set
 from tracking.text import terminal_text
@@ -42,7 +42,7 @@ def find(conf: Any, range_spec: str, bench: str, invert: bool = False, skip_save
     env, *_ = Setup.run(conf=conf, env_spec=given.get("env_spec"))
     if not env.can_install_project():
         raise util.UserError("asv find measures commits, so it cannot use an existing environment.")
-    benchmarks = Benchmarks.discover(conf, repo, [env], commits[-1:], regex=patterns)
+    benchmarks = Discovered.discover(conf, repo, [env], commits[-1:], regex=patterns)
     if not benchmarks:
         raise util.UserError(f"No benchmark matches {bench!r}.")
     selected = run.selected(benchmarks, patterns)
@@ -58,9 +58,9 @@ def find(conf: Any, range_spec: str, bench: str, invert: bool = False, skip_save
         if not skip_save:
             results.load_data(conf.results_dir)
         # A point's other selected readings come from the same measurement.
-        points = {(name.rpartition(".")[0], point) for name, point in wanted}
+        points = {(split_name(name)[0], point) for name, point in wanted}
         todo = {
-            name: {point for point in chosen if (name.rpartition(".")[0], point) in points}
+            name: {point for point in chosen if (split_name(name)[0], point) in points}
             for name, chosen in selected.items()
         }
         env.install_project(conf, repo, commit)
@@ -76,7 +76,7 @@ def find(conf: Any, range_spec: str, bench: str, invert: bool = False, skip_save
         return 1
     (name, point), (first, before), (last, after) = found
     values = (shown(reading, benchmarks[name]["unit"]) if reading else "no value" for reading in (before, after))
-    log.info("{} went from {} to {}".format(f"{name}{point!r}", *values))
+    log.info("{} went from {} to {}".format(reading_name(name, point), *values))
     if after is None:
         log.info("It fails or is skipped from there on; the lines above say why.")
     if untested := commits[commits.index(first) + 1 : commits.index(last)]:
@@ -142,6 +142,6 @@ def _commits(range_spec: str) -> list[str]:
 def _best_keys(selected: run.Selection, bench: str) -> list[Key]:
     """Of all that the pattern selects: our own variants, and their ratios or else their times."""
     keys = [(name, point) for name, points in sorted(selected.items()) for point in sorted(points)]
-    keys = [(name, point) for name, point in keys if is_ours(name.rpartition(".")[0], point[1])] or keys
+    keys = [(name, point) for name, point in keys if is_ours(split_name(name)[0], point[1])] or keys
     endings = (bench, ".track_ratio", ".track_seconds", "")
     return next(filter(None, ([key for key in keys if key[0].endswith(ending)] for ending in endings)))

@@ -14,6 +14,7 @@ from asv.console import log
 from asv.results import Results
 
 from benchmarks.harness import sets
+from benchmarks.harness.cases import is_case
 from tracking import files, git
 from tracking.results import result_file
 from tracking.results.result_file import MACHINE_FILE, MACHINE_VERSION, Damaged, Reading, ResultFile, Row, axes_of
@@ -92,13 +93,15 @@ class StoredResults(Results):
 
     def check(self, benchmark: Benchmark) -> None:
         """Refuses to mix values that today's suites could not have made with theirs."""
-        for file in (self.file, self._merged):
+        # An ordinary benchmark's version is a hash of its code. As in asv, an edit has it measured anew.
+        for file in () if result_file.is_ordinary(benchmark["name"]) else (self.file, self._merged):
             if row := file.rows.get(benchmark["name"]):
-                known = itertools.product(*axes_of(benchmark)) if row.version == benchmark["version"] else ()
-                if row.measured.difference(known):
+                cases = set(axes_of(benchmark)[0])
+                is_current = row.version == benchmark["version"]
+                if not all(is_current and (case in cases or is_case(case)) for case, _ in row.measured):
                     raise util.UserError(
-                        f"{self._filename} holds values of {benchmark['name']} from another version, or for cases or "
-                        "variants that these suites lack. Measuring would drop them: use newer suites, --machine NAME, "
+                        f"{self._filename} holds values of {benchmark['name']} from another version, or for cases "
+                        "that these suites lack. Measuring would drop them: use newer suites, --machine NAME, "
                         "or `asv rm`."
                     )
 

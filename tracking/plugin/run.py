@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import math
 import re
 import statistics
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,10 +17,12 @@ from asv.console import log
 from asv.environment import Environment
 
 from benchmarks.harness import sets
-from tracking import SetupError, files, git
+from tracking import SetupError, choice, files, git
+from tracking.plugin import discovery
 from tracking.plugin.environment import interpreter_of, package_root
 from tracking.plugin.results import StoredResults
 from tracking.results import result_file
+from tracking.results.result_file import is_ordinary, reading_name, split_name
 from tracking.runner import carrying, checkout, pool, shards
 from tracking.runner.interpreter import Interpreter, interpreter
 from tracking.runner.points import Missing, Point, Readings, Traced, as_regex, chosen_set, first_missing, has_failed
@@ -34,6 +38,7 @@ def run(conf: Any, range_spec: str | list[str] | None = None, **options: Any) ->
     """Exits with 2 if a point failed, or if all that the run or one of its patterns selected was skipped."""
     # A typo should not wait for torch to load.
     chosen_set()
+    choice.chosen_own()
     shard = shards.chosen_shard()
     if options.get("profile"):
         refuse_profile()
@@ -84,6 +89,7 @@ def run_benchmarks(
     extra_params: dict[str, Any] | None = None,
     append_samples: bool = False,
     skip_failed: bool = False,
+    quick: bool = False,
     **_: Any,
 ) -> StoredResults:
     """Stands in for asv's loop, which starts a process for each reading of each point and saves only at the end.
@@ -96,12 +102,12 @@ def run_benchmarks(
         log.info("Points that were measured before are kept; --append-samples measures them again.")
     elif not wanted:
         log.info(f"Shard {shards.chosen_shard()} has none of the selected points.")
-    failed = measure(benchmarks, env, results, todo, (extra_params or {}).get("timeout"), afresh=append_samples)
+    failed = measure(benchmarks, env, results, todo, extra_params, afresh=append_samples, quick=quick)
     for name in benchmarks:
         results.errcode[name] = int(name in failed)
         stored = results.readings(benchmarks[name])
         for point in wanted.get(name, ()):
-            answered[f"{name}{point!r}"] = point in stored or answered.get(f"{name}{point!r}", False)
+            answered[reading_name(name, point)] = point in stored or answered.get(reading_name(name, point), False)
     return results
 
 
@@ -121,9 +127,10 @@ def measure(
     env: Environment,
     results: StoredResults,
     todo: Selection,
-    timeout: float | None = None,
+    attributes: dict[str, Any] | None = None,
     *,
     afresh: bool = False,
+    quick: bool = False,
 ) -> set[str]:
     """Records each point as it comes. Returns the benchmarks that had a failure."""
     python, root = interpreter_of(env), package_root(env)
@@ -134,10 +141,15 @@ def measure(
     is_commit = root != files.ROOT
     if is_commit:
         results.file.package = git.packages([results.commit_hash]).get(results.commit_hash)
-    points = _points(benchmarks, todo, timeout)
+    ordinary = {name: points for name, points in todo.items() if points and is_ordinary(name)}
+    points = _points(
+        benchmarks, {name: todo[name] for name in todo if not is_ordinary(name)}, (attributes or {}).get("timeout")
+    )
     workers = pool.Pool(points, python, root, pool.worker_limit(python))
     failed: set[str] = set()
-    steps = 0
+    # asv's percentage expects a step for each benchmark in each round. Its own runner takes those of its rounds.
+    rounds = {name: int((attributes or {}).get("rounds", entry.get("rounds", 1))) for name, entry in benchmarks.items()}
+    steps, total = 0, len(benchmarks) * max(rounds.values()) - sum(map(rounds.__getitem__, ordinary))
     with pool.stopping([workers]):
         if points and is_commit and not afresh:
             points = _not_carried(points, benchmarks, results, workers, python)
@@ -147,15 +159,22 @@ def measure(
                 readings = {name: _checked(name, reading) for name, reading in readings.items()}
                 results.record(point, readings, python.setup, _trace_of(point, readings, workers))
                 count = progress.finished(point)
-                # asv's percentage expects a step for each benchmark.
-                while steps < len(benchmarks) * progress.done // progress.total:
+                while steps < total * progress.done // progress.total:
                     log.step()
                     steps += 1
                 _report(benchmarks, results, count, point, readings)
                 if has_failed(readings):
                     failed.update(readings)
-    for _ in range(steps, len(benchmarks)):
+    for _ in range(steps, total):
         log.step()
+    for name, chosen in ordinary.items():
+        options = {"extra_params": attributes, "quick": quick}
+        for label, found in discovery.run_ordinary(benchmarks, name, chosen, env, options).items():
+            readings = {name: _checked(name, found)}
+            results.record(Point(name, 0, *label, (name,), math.inf), readings, python.setup)
+            if has_failed(readings):
+                log.error(terminal_text(f"{reading_name(name, label)} failed: {readings[name].reason}"))
+                failed.add(name)
     return failed
 
 
@@ -206,25 +225,31 @@ def checked_patterns(patterns: Sequence[str]) -> list[str]:
 
 
 def selected(benchmarks: Any, patterns: Sequence[str] = ()) -> Selection:
-    """The points that `--bench`, the set and the shard all select. Benchmarks without any are left out."""
-    python, set_name, wanted = interpreter(), chosen_set(), {}
+    """The points that `--bench`, the shard and the set or the user's own choice all select. No value is empty."""
+    python, set_name, own, shard = interpreter(), chosen_set(), choice.chosen_own(), shards.chosen_shard()
+    chosen, wanted = choice.points(own, set_name, python.device), {}
     for name, benchmark in benchmarks.items():
-        suite, _, method = name.rpartition(".")
-        if suite not in sets.GRIDS or not method.startswith("track_"):
-            raise util.UserError(f"{name} is not a track_ method of a suite in benchmarks.harness.sets.GRIDS.")
         labels = result_file.points_of(benchmark)
-        in_set = sets.GRIDS[suite].points(set_name, python.device)
-        wanted[name] = {labels[index] for index in benchmarks.benchmark_selection[name]} & in_set
-    names = [f"{name}{point!r}" for name, points in wanted.items() for point in points]
+        matched = {labels[index] for index in benchmarks.benchmark_selection[name] or [0]}
+        # An ordinary benchmark is in every set.
+        wanted[name] = (
+            matched if is_ordinary(name) and own.keeps_set else matched & chosen.get(split_name(name)[0], set())
+        )
+    names = [reading_name(name, point) for name, points in wanted.items() for point in points]
     for pattern in patterns or [""]:
         if not any(re.search(pattern, name) for name in names):
+            where = "those cases" if own.cases else f"the {set_name} set"
             raise SetupError(
-                f"No point of the {set_name} set for {python.machine_name} matches -b {pattern!r}. "
+                f"No point of {where} for {python.machine_name} matches -b {pattern!r}. "
                 f"See {sets.SET_VARIABLE} in docs/measuring.md."
             )
-    if shard := shards.chosen_shard():
-        cases = shard.cases(set_name, python.device)
-        wanted = {name: {point for point in points if point[0] in cases} for name, points in wanted.items()}
+    if shard:
+        weights = Counter(case for points in chosen.values() for case, _ in points)
+        cases = (
+            shards.split(weights, shard.total)[shard.number - 1] if own.cases else shard.cases(set_name, python.device)
+        )
+        for name, points in wanted.items():
+            wanted[name] = {at for at in points if (shard.number == 1 if is_ordinary(name) else at[0] in cases)}
     return {name: points for name, points in wanted.items() if points}
 
 

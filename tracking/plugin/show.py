@@ -1,5 +1,7 @@
 """`asv show COMMIT`. asv's own prints every case against every variant, and most of those cells are empty."""
 
+import itertools
+import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
@@ -24,10 +26,12 @@ def print_results(
     header = ["case", "variant", "value", *["99% interval", "samples"] * show_details]
     for machine, stock in found:
         result = result_file.read(Path(conf.results_dir, stock._filename))
-        for name in sorted(result.rows.keys() & benchmarks.keys()):
-            row, benchmark = result.rows[name], benchmarks[name]
-            points, unit = result_file.points_of(benchmark), benchmark["unit"]
-            chosen = [points[index] for index in benchmarks.benchmark_selection[name] if points[index] in row.readings]
+        for name in sorted(result.rows.keys() & benchmarks._all_benchmarks.keys()):
+            row, benchmark = result.rows[name], benchmarks._all_benchmarks[name]
+            # The file's axes, since those of the benchmark lack a user's cases and kernels.
+            points, unit = itertools.product(row.cases, row.variants), benchmark["unit"]
+            names = {at: result_file.reading_name(name, at) for at in points if at in row.readings}
+            chosen = [at for at in names if any(re.search(each, names[at]) for each in benchmarks.patterns or [""])]
             if chosen and row.version == benchmark["version"]:
                 lines = [[*at, shown(row.readings[at], unit), *_details(row.readings[at], unit)] for at in chosen]
                 print("\n" + terminal_text(f"{name} [{machine}/{result.environment}]{_date(row.started_at)}"))

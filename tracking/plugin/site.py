@@ -48,6 +48,7 @@ class SparseGraph(Graph):
     def __init__(self, benchmark: dict[str, Any], params: dict[str, str | None]) -> None:
         super().__init__(benchmark["name"], params)
         self._points = result_file.points_of(benchmark)
+        self._is_scalar = not benchmark["params"]
         self._indices = {point: index for index, point in enumerate(self._points)}
         self.values: dict[int, dict[int, float]] = {}  # by revision, then index
         self._curves: dict[int, list[tuple[int, float, float | None]]] = {}  # by index: revision, value and weight
@@ -62,10 +63,10 @@ class SparseGraph(Graph):
                 weight = 2 / (high - low) if high > low else None
                 self._curves.setdefault(index, []).append((revision, values[index], weight))
 
-    def get_steps(self) -> list[list[_Segment]]:
+    def get_steps(self) -> list[list[_Segment]] | list[_Segment]:
         if self._found is None:
             self._found = [_steps(self._curves.get(index, [])) for index in range(len(self._points))]
-        return self._found
+        return self._found[0] if self._is_scalar else self._found
 
     def save(self, html_dir: Path) -> None:
         measured = [revision for revision, values in self.values.items() if values]
@@ -75,7 +76,7 @@ class SparseGraph(Graph):
                 row: list[float | None] = [None] * len(self._points)
                 for index, value in values.items():
                     row[index] = value
-                rows.append((revision, row))
+                rows.append((revision, row[0] if self._is_scalar else row))
         util.write_json(html_dir / f"{self.path}.json", rows, compact=True)
 
 
@@ -233,7 +234,7 @@ def _write_feed(history: History, regressions: list[Any], path: Path, conf: Any)
     entries = []
     for name, _, graph_params, index, last, best, jumps in regressions:
         benchmark = history.benchmarks[name.partition("(")[0]]
-        point = next(itertools.islice(itertools.product(*benchmark["params"]), index, None))
+        point = next(itertools.islice(itertools.product(*benchmark["params"]), index or 0, None))
         query = graph_params | {f"p-{axis}": value for axis, value in zip(benchmark["param_names"], point, strict=True)}
         for good, bad, before, after in jumps:
             # `good` is None where one commit is to blame.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from benchmarks.harness.sets import GRIDS
-from tracking.results.result_file import Reading, ResultFile, Row, point_name
+from tracking.results.result_file import Reading, ResultFile, Row, point_name, split_name
 
 # The samples of one measurement. A file does not mark where one ends and the next begins.
 _ROUNDS = 10
@@ -43,7 +43,7 @@ def _version(held: Row | None, rows: Sequence[Row]) -> str:
 
 
 def _row(name: str, rows: Sequence[Row]) -> Row:
-    grid = GRIDS.get(name.rpartition(".")[0])
+    grid = GRIDS.get(split_name(name)[0])
     merged = Row(rows[0].version)
     merged.started_at = max((row.started_at for row in rows if row.started_at is not None), default=None)
     readings = defaultdict(list)
@@ -88,7 +88,7 @@ def _add_notes(merged: ResultFile, sources: Sequence[ResultFile]) -> None:
     # The last of a point's traces stays. Only one that was measured has results.
     traces = (item for source in sources for item in source.traces.items())
     merged.traces = dict(sorted(traces, key=lambda item: (bool(item[1].results), str(item))))
-    outcomes, readings = _outcomes(merged), Counter(name.rpartition(".")[0] for name in merged.rows)
+    outcomes, readings = _outcomes(merged), Counter(split_name(name)[0] for name in merged.rows)
     candidates = defaultdict(list)
     for source in sources:
         theirs = _outcomes(source)
@@ -110,5 +110,5 @@ def _outcomes(result: ResultFile) -> defaultdict[str, Counter[str]]:
     outcomes: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for name, row in result.rows.items():
         for point, reading in row.readings.items():
-            outcomes[point_name(name.rpartition(".")[0], *point)]["failure" if reading.value is None else "value"] += 1
+            outcomes[point_name(split_name(name)[0], *point)]["failure" if reading.value is None else "value"] += 1
     return outcomes

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.harness.cases import is_case
+from benchmarks.harness.kernels import VARIANT_NAME
+from benchmarks.harness.sets import LISTED_VARIANTS
 from tracking import git
 from tracking.files import ROOT
 from tracking.results import result_file
@@ -34,7 +37,7 @@ class History:
     commits: list[Commit]
     # In the order of `commits`, then by machine and environment. Their `readings` are of today's methods alone.
     results: list[ResultFile]
-    benchmarks: dict[str, dict[str, Any]]  # results/benchmarks.json, by name
+    benchmarks: dict[str, dict[str, Any]]  # results/benchmarks.json, by name, with the cases and kernels of users
     damaged: list[LeftOut]
     off_branch: list[LeftOut]  # whole files, of a package that no commit on that line has
     is_shallow: bool = False  # the clone lacks older commits
@@ -78,6 +81,7 @@ def load_branches(root: Path, results_dir: Path | None, branches: Iterable[str |
     lines = {branch or "HEAD": _first_parents(root, branch or "HEAD") for branch in branches}
     is_shallow, tags, benchmarks = git.is_shallow(root), git.tags(root), result_file.read_benchmarks(results_dir)
     whole, broken = result_file.read_all(results_dir)
+    benchmarks = _with_stored_points(benchmarks, whole)
     on_lines = {commit.hash for line in lines.values() for commit in line}
     packages = git.packages(on_lines | {result.commit for result in whole}, root)
 
@@ -108,6 +112,21 @@ def load_branches(root: Path, results_dir: Path | None, branches: Iterable[str |
     return {history.branch: history.only(history.positions) for history in histories}
 
 
+def _with_stored_points(benchmarks: dict[str, Any], results: Iterable[ResultFile]) -> dict[str, dict[str, Any]]:
+    cases: dict[str, set[str]] = defaultdict(set)
+    variants: dict[str, set[str]] = defaultdict(set)
+    for name, row in (item for result in results for item in result.rows.items()):
+        cases[result_file.split_name(name)[0]].update(row.cases)
+        variants[result_file.split_name(name)[0]].update(row.variants)
+
+    def widened(name: str) -> dict[str, Any]:
+        suite = result_file.split_name(name)[0]
+        known = filter(is_case, cases[suite]), filter(VARIANT_NAME.fullmatch, variants[suite])
+        return benchmarks[name] if result_file.is_ordinary(name) else result_file.widened(benchmarks[name], *known)
+
+    return {name: widened(name) for name in benchmarks}
+
+
 def _on_line(results: Iterable[ResultFile], line: Sequence[Commit], packages: dict[str, str]) -> list[ResultFile]:
     """Results follow the package's content, so those of a rewritten or merged commit go to one with the same package.
 
@@ -128,16 +147,21 @@ def _on_line(results: Iterable[ResultFile], line: Sequence[Commit], packages: di
 
 
 def _moved(result: ResultFile, commit: Commit, held: ResultFile | None) -> ResultFile:
-    """The result as that commit's, beneath whatever it holds already."""
+    """The result as that commit's, beneath whatever it holds already. An outside kernel may differ there, and stays."""
     header = result.header | {"commit_hash": commit.hash, "date": 1000 * commit.date}
-    held = held or replace(result, header=header, rows={})
+    held = held or replace(result, header=header, rows={}, missing={}, traces={})
     rows = dict(held.rows)
     for name, row in result.rows.items():
-        readings = {point: reading.carried(result.commit) for point, reading in row.readings.items()}
+        readings = {at: found.carried(result.commit) for at, found in row.readings.items() if at[1] in LISTED_VARIANTS}
         own = rows.get(name, Row(row.version))
         rows[name] = Row(row.version, started_at=own.started_at or row.started_at, readings=readings | own.readings)
         rows[name].widen((*row.cases, *own.cases), (*row.variants, *own.variants), (row.cases, row.variants))
-    return replace(held, rows=rows, missing=result.missing | held.missing, traces=result.traces | held.traces)
+    missing, traces = _of_listed(result.missing) | held.missing, _of_listed(result.traces) | held.traces
+    return replace(held, rows=rows, missing=missing, traces=traces)
+
+
+def _of_listed(notes: dict[str, Any]) -> dict[str, Any]:
+    return {point: note for point, note in notes.items() if point[:-1].rpartition(", ")[2] in LISTED_VARIANTS}
 
 
 def _has_its_own_name(result: ResultFile) -> bool:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
-from benchmarks.harness.sets import Point
+from benchmarks.harness.sets import DEFAULT, GRIDS, Point
 from tracking import SetupError
 from tracking.files import to_json, write_atomically
 from tracking.results import fingerprint
@@ -28,6 +28,7 @@ _SINCE_FORMAT_1: dict[str, Any] = {"package": None, "carried": {}, "traces": {},
 # Far beyond any measurement, and close enough to 1 that products and quotients of figures stay finite.
 _SMALLEST_TIME, _LARGEST = 1e-15, 1e18
 _YEAR_3000 = 32_503_680_000_000
+_NO_PARAMETERS = "no parameters"
 _STATISTICS = ("ci_99_a", "ci_99_b", "q_25", "q_75", "number", "repeat")
 _POINT_COLUMNS = ("result", *(f"stats_{name}" for name in _STATISTICS), "samples")
 _COLUMNS = ("result", "params", "version", "started_at", "duration", *_POINT_COLUMNS[1:], "profile")
@@ -237,7 +238,7 @@ class ResultFile:
     def _places(self) -> Iterator[tuple[Row, Point, tuple[str, str]]]:
         """Of each reading, with the names that the notes have for its point and its method."""
         for name, row in self.rows.items():
-            suite, _, method = name.rpartition(".")
+            suite, method = split_name(name)
             yield from ((row, point, (point_name(suite, *point), method)) for point in row.readings)
 
 
@@ -286,8 +287,9 @@ def read_benchmarks(results_dir: Path) -> dict[str, dict[str, Any]]:
             for entry in benchmarks.values():
                 for key in ("name", "unit", "version"):
                     _text(entry[key])
-                if len(_expect(list, entry["param_names"])) != len(axes_of(entry)):
+                if len(_expect(list, entry["param_names"])) != len(entry["params"]):
                     raise ValueError("an axis has no name")
+                axes_of(entry)
     except Damaged as error:
         raise SetupError(f"{error}. Restore it from git, or write it anew with `asv run -b just-discover`.") from None
     return benchmarks
@@ -298,6 +300,25 @@ def notes_path(result_file: Path) -> Path:
     return result_file.with_suffix(".notes")
 
 
+def is_ordinary(benchmark: str) -> bool:
+    """Whether it is written for asv alone, and not for the harness."""
+    suite, _, method = benchmark.rpartition(".")
+    return suite not in GRIDS or not method.startswith("track_")
+
+
+def split_name(benchmark: str) -> tuple[str, str]:
+    """The suite and the method. An ordinary benchmark has parameters of its own, and so is a suite by itself."""
+    suite, _, method = benchmark.rpartition(".")
+    return benchmark if is_ordinary(benchmark) else suite, method
+
+
+def reading_name(benchmark: str, point: Point) -> str:
+    """As `-b` sees it."""
+    if not is_ordinary(benchmark):
+        return f"{benchmark}{point!r}"
+    return benchmark if point[0] == _NO_PARAMETERS else f"{benchmark}({point[0]})"
+
+
 def point_name(suite: str, case: str, variant: str) -> str:
     """The point's key in the notes."""
     return f"{suite}({case}, {variant})"
@@ -305,14 +326,26 @@ def point_name(suite: str, case: str, variant: str) -> str:
 
 def is_never_zero(benchmark: str) -> bool:
     """Times and ratios, unlike counts and errors."""
-    return re.search(r"\.track_(\w*seconds|ratio\w*)$", benchmark) is not None
+    return re.search(r"\.(track_\w*seconds|track_ratio\w*|time(raw)?_\w*)$", benchmark) is not None
 
 
 def axes_of(benchmark: dict[str, Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The cases and the variants, for an entry of benchmarks.json or a row of results."""
+    """The cases and the variants, for an entry of benchmarks.json or a row of results.
+
+    Each combination of an ordinary benchmark's parameters is a case.
+    """
+    if "name" in benchmark and is_ordinary(benchmark["name"]):
+        combinations = itertools.product(*(map(_text, _expect(list, axis)) for axis in benchmark["params"]))
+        return tuple(", ".join(each) or _NO_PARAMETERS for each in combinations), (DEFAULT,)
     if len(axes := [_labels(tuple(_expect(list, axis))) for axis in benchmark["params"]]) != 2:
         raise ValueError("a benchmark's axes are not a case and a variant")
     return axes[0], axes[1]
+
+
+def widened(benchmark: dict[str, Any], cases: Iterable[str], variants: Iterable[str]) -> dict[str, Any]:
+    """With those at the end of its axes. A user's cases and kernels are in the results, and not in benchmarks.json."""
+    axes = zip(benchmark["params"], (cases, variants), strict=True)
+    return benchmark | {"params": [list(dict.fromkeys([*axis, *map(repr, sorted(added))])) for axis, added in axes]}
 
 
 def points_of(benchmark: dict[str, Any]) -> list[Point]:

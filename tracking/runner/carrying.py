@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.harness.sets import LISTED_VARIANTS
 from tracking.analysis import rules
 from tracking.analysis.rates import LIMIT_SUITES
 from tracking.analysis.variants import is_ours
@@ -59,7 +60,7 @@ class Sources:
         self._commit, self._versions, self._setup = commit, versions, setup
 
     def by_package(self, point: Point, package: str | None) -> Carried | None:
-        return next(self._offers(point, package), None) if package else None
+        return next(self._offers(point, package), None) if package and point.variant in LISTED_VARIANTS else None
 
     def by_trace(self, point: Point, traced: Traced) -> Carried | None:
         for offer in self._offers(point):

@@ -9,6 +9,7 @@ import tarfile
 from pathlib import Path
 from typing import IO
 
+from benchmarks.harness import kernels
 from tracking import files, git
 from tracking.files import ROOT, STATE
 from tracking.git import PACKAGE
@@ -22,16 +23,23 @@ def directory() -> Path:
 
 
 def export(commit: str, into: Path | None = None) -> Path:
-    """Leaves that commit's package in `into`, and nothing else of it: today's harness does the grading."""
+    """Leaves that commit's `measured_modules` in `into`, and nothing else of it: today's harness does the grading."""
     lock_device()
     into = into or directory()
     if into.exists():
         shutil.rmtree(into)
     into.mkdir(parents=True)
-    if git.output("ls-tree", commit, PACKAGE):
-        with tarfile.open(fileobj=io.BytesIO(git.output("archive", commit, PACKAGE))) as archive:
+    names = (name for module in measured_modules() for name in (module, f"{module}.py"))
+    if paths := git.text("ls-tree", "-z", "--name-only", commit, *names).split("\0")[:-1]:
+        with tarfile.open(fileobj=io.BytesIO(git.output("archive", commit, *paths))) as archive:
             archive.extractall(into, filter="data")
     return into
+
+
+def measured_modules() -> list[str]:
+    """What each commit brings: the package, and the top-level modules of those outside kernels that git tracks."""
+    modules = {kernels.top_module(name) for name in kernels.outside()} - {PACKAGE, "benchmarks", "tracking"}
+    return [PACKAGE, *(module for module in sorted(modules) if git.output("ls-files", module, f"{module}.py"))]
 
 
 @functools.cache

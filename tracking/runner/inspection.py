@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from benchmarks.harness.cases import Pass
 from tracking import SetupError
-from tracking.files import write_atomically
+from tracking.files import digest, write_atomically
 from tracking.results.fingerprint import Launch
 from tracking.runner.interpreter import Interpreter
 from tracking.runner.points import Missing
@@ -85,4 +85,5 @@ class Inspector(Supervised):
 
 
 def file_name(*parts: str) -> str:
-    return re.sub(r"[^\w.-]", "_", "-".join(parts))
+    """A shape may list more sequences than a file's name has room for."""
+    return re.sub(r"[^\w.-]", "_", "-".join(part if len(part) <= 100 else digest(part) for part in parts))

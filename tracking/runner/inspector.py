@@ -11,14 +11,16 @@ import tempfile
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 import triton
+from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher
 
-from benchmarks.harness import measure, subject, timer
+from benchmarks.harness import kernels, measure, subject, timer
 from benchmarks.harness.cases import Pass, case_named
 from benchmarks.harness.cases.cache import CacheCase
 from benchmarks.harness.inputs import Inputs, make_inputs
@@ -106,6 +108,8 @@ class Inspected:
 
     def _compiled(self) -> tuple[str, list[capture.Captured]]:
         """Dispatch needs a card, so the default is the first variant that compiles."""
+        if self._variant in kernels.outside():
+            return self._variant, self._compiled_outside()
         variants = [self._variant]
         if self._variant == DEFAULT:
             is_decode = isinstance(self._case, CacheCase) and self._case.is_limited_by_memory
@@ -119,6 +123,28 @@ class Inspected:
             except Skip as refusal:
                 refusals.append(str(refusal))
         raise Skip("; ".join(dict.fromkeys(refusals)))
+
+    def _compiled_outside(self) -> list[capture.Captured]:
+        """The function is called on CPU tensors, and each Triton launch in it only compiles."""
+
+        def refuse_to_tune() -> None:
+            raise Skip(f"{self._variant} uses Triton's autotuner, which needs a GPU")
+
+        target, run = GPUTarget("cuda", 90, warp_size=32), triton.JITFunction.run
+        driver = SimpleNamespace(
+            get_current_target=lambda: target,
+            get_current_device=lambda: target,
+            get_current_stream=lambda device: None,
+            get_benchmarker=refuse_to_tune,
+        )
+        triton.runtime.driver.set_active(driver)
+        with mock.patch.object(
+            triton.JITFunction, "run", lambda *given, **named: run(*given, **named | {"warmup": True})
+        ):
+            found = capture.compiled(make_call(self._variant, make_inputs(self._case, "cpu"), self._pass))
+        if not found:
+            raise Skip(f"{self._variant} launches no kernel through Triton on CPU tensors, and there is no GPU")
+        return found
 
     def _compile(self, variant: str, inputs: Inputs) -> None:
         for pass_ in (Pass.FORWARD, Pass.BACKWARD) if self._pass is Pass.BOTH else (self._pass,):

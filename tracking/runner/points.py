@@ -2,8 +2,9 @@
 
 import argparse
 import functools
+import itertools
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +12,7 @@ from benchmarks.harness import sets
 from tracking import SetupError
 from tracking.files import ROOT
 from tracking.results.fingerprint import Launch, Trace
-from tracking.results.result_file import point_name, read_benchmarks
+from tracking.results.result_file import point_name, read_benchmarks, split_name
 
 
 @dataclass(frozen=True)
@@ -66,17 +67,26 @@ def chosen_set() -> str:
         raise SetupError(str(error)) from None
 
 
+def in_set(set_name: str, device: str) -> dict[str, frozenset[sets.Point]]:
+    """By suite."""
+    return {suite: grid.points(set_name, device) for suite, grid in sets.GRIDS.items()}
+
+
 def select(set_name: str, device: str, patterns: Sequence[re.Pattern[str]] = ()) -> list[Point]:
-    """The set's points on that device. With patterns, only the readings that one of them finds, as with `-b`."""
+    return select_among(in_set(set_name, device), patterns)
+
+
+def select_among(chosen: Mapping[str, frozenset[sets.Point]], patterns: Sequence[re.Pattern[str]] = ()) -> list[Point]:
+    """`chosen` goes by suite. With patterns, only the readings that one of them finds, as with `-b`."""
     points = []
     for suite, grid in sets.GRIDS.items():
-        in_set = grid.points(set_name, device)
-        axes = ((case, variant) for case in grid.cases for variant in grid.variants)
-        benchmarks = benchmarks_of(suite) if in_set else {}
+        labels = chosen.get(suite, frozenset())
+        axes = dict.fromkeys([*itertools.product(*grid.axes), *sorted(labels)])
+        benchmarks = benchmarks_of(suite) if labels else {}
         for index, (case, variant) in enumerate(axes):
             names = tuple(
                 name
-                for name in (benchmarks if (case, variant) in in_set else ())
+                for name in (benchmarks if (case, variant) in labels else ())
                 if not patterns or any(pattern.search(f"{name}({case!r}, {variant!r})") for pattern in patterns)
             )
             if names:
@@ -92,7 +102,7 @@ def unmatched(patterns: Iterable[re.Pattern[str]], points: Collection[Point]) ->
 
 def as_regex(text: str) -> str:
     """A reading's whole name, as asv prints it, stands for itself. As a regular expression it would match nothing."""
-    return re.escape(text) if re.fullmatch(r"[\w.]+\('[\w.-]+', '\w+'\)", text) else text
+    return re.escape(text) if re.fullmatch(r"[\w.]+\('[\w.=-]+', '\w+'\)", text) else text
 
 
 def regex(text: str) -> re.Pattern[str]:
@@ -114,5 +124,5 @@ def benchmarks_of(suite: str) -> dict[str, dict[str, Any]]:
 def _discovered() -> dict[str, dict[str, dict[str, Any]]]:
     by_suite: dict[str, dict[str, dict[str, Any]]] = {}
     for name, benchmark in read_benchmarks(ROOT / "results").items():
-        by_suite.setdefault(name.rpartition(".")[0], {})[name] = benchmark
+        by_suite.setdefault(split_name(name)[0], {})[name] = benchmark
     return by_suite

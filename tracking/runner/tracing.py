@@ -1,15 +1,18 @@
 """In a worker: what a point launches and what it returns, without the cost of a check or a timing."""
 
 import functools
+import hashlib
+import importlib
 import math
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.harness import measure, subject
+from benchmarks.harness import kernels, measure, subject
 from benchmarks.harness.cases import AnyCase, Pass, case_named
 from benchmarks.harness.inputs import make_inputs
 from benchmarks.harness.passes import make_call
@@ -23,6 +26,7 @@ from tracking.runner.points import Missing, Point, Traced
 # By then the kernels are compiled, a mask's block lists are built, and the call is replayed.
 _WARM_CALLS = 3
 _MOST_OPERATORS = 8
+_LARGEST_SOURCE = 1 << 20
 _CHUNK, _SUMS = 1 << 22, 2
 
 
@@ -76,7 +80,22 @@ def _run(case: AnyCase, variant: str, device: str, pass_: Pass) -> Traced:
             raise RuntimeError("two calls launched different kernels")
         launches += (*map(_without_counters, first, second), *_briefly(capture.operators(call)))
         results += (Checksum(a == b, a[0], tuple(a[1:])) for a, b in zip(first_sums, second_sums, strict=True))
+    if variant in kernels.outside():
+        launches.append(_source(kernels.top_module(variant)))
     return _traced(launches, results, peak_bytes)
+
+
+@functools.cache
+def _source(name: str) -> Launch:
+    """An outside kernel may launch code that is neither Triton's nor PyTorch's, so its files count as a launch."""
+    module, hashed = importlib.import_module(name), hashlib.sha256()
+    folders = getattr(module, "__path__", ())
+    for path in sorted(path for folder in folders for path in Path(folder).rglob("*")) or [Path(str(module.__file__))]:
+        if path.is_file() and path.suffix != ".pyc":
+            stat = path.stat()
+            # A built library can take a gigabyte.
+            hashed.update(path.read_bytes() if stat.st_size <= _LARGEST_SOURCE else str(stat.st_mtime_ns).encode())
+    return Launch(Kernel(f"the files of {name}", hashed.hexdigest()[:12], {}), (), {})
 
 
 def _traced(launches: list[Launch], results: Sequence[Checksum] = (), peak_bytes: int | None = None) -> Traced:

@@ -15,9 +15,11 @@ import torch
 
 from benchmarks.harness import measure, timed
 from benchmarks.harness.sets import GRIDS
-from benchmarks.harness.suite import Skip
+from benchmarks.harness.suite import NotInCommit, Skip
 from tracking.analysis.variants import is_ours
+from tracking.files import ROOT
 from tracking.git import PACKAGE
+from tracking.runner.checkout import measured_modules
 from tracking.runner.points import Action, Missing, Point, Readings, all_missing
 from tracking.runner.supervised import connect
 
@@ -26,17 +28,19 @@ _TRACED_DEVICE = "cuda"
 
 
 class OnlyFrom:
-    """Finds the package in one directory or not at all. An editable install would fill gaps from today's tree."""
+    """Finds a commit's modules in one directory or not at all. Today's tree is on the path too, and would fill gaps."""
 
     def __init__(self, package_root: str) -> None:
         self._package_root = package_root
+        # The working tree need not be a git repository.
+        self._modules = [PACKAGE] if package_root == str(ROOT) else measured_modules()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name.partition(".")[0] != PACKAGE:
+        if name.partition(".")[0] not in self._modules:
             return None
         spec = PathFinder.find_spec(name, [self._package_root] if path is None else path)
         if spec is None:
-            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+            raise NotInCommit(f"No module named {name!r}", name=name)
         return spec
 
 

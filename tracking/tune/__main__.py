@@ -10,12 +10,15 @@ from functools import partial
 import triton
 
 from attnkern.backend import Capability
+from benchmarks.harness.cases import case_named
 from tracking import SetupError, files, options
+from tracking.choice import case_files
 from tracking.files import shown
 from tracking.text import quiet_on_closed_pipe, say
 from tracking.tune import report
 from tracking.tune.candidates import chosen_candidates, chosen_points, chosen_rows
 from tracking.tune.rows import store
+from tracking.tune.shapes import completed
 from tracking.tune.sweep import Findings, Sweep
 from tracking.tune.workers import OLDEST, Workers, has_gpu, this_machine
 
@@ -48,11 +51,16 @@ def _tune(arguments: argparse.Namespace) -> int:
     machine = this_machine()
     rows = chosen_rows(arguments.rows, machine.capability)
     candidates = chosen_candidates(rows, arguments.vary, arguments.max_candidates)
-    points = {row: chosen_points(row, arguments.shapes) for row in rows if candidates[row]}
+    names = options.listed(arguments.shapes)
+    typed = [name for name in names if not case_files.is_file(name)]
+    # A row passes over those calls of a file that are not its own. No row has a part in writing to a cache.
+    calls = (call for name in names if name not in typed for call in case_files.read(name, lambda: "cuda"))
+    shapes = [*typed, *(completed(case.replace("-write", ""), [f"v{case_named(case).dim_v}"]) for case, _ in calls)]
+    points = {row: chosen_points(row, shapes) for row in rows if candidates[row]}
     if not points:
         raise SetupError("--vary leaves nothing to try but the current settings")
     notes = {"card": machine.name, "triton": triton.__version__}
-    status, untimed, is_cut_short = 0, options.listed(arguments.shapes), False
+    status, untimed, is_cut_short = 0, typed, False
     with (
         # The lock that asv, the gate and the bench take.
         files.lock_card(f"card {machine.uuid}"),
@@ -93,7 +101,9 @@ def _parser() -> argparse.ArgumentParser:
     many = partial(add, nargs="+", action="extend", default=[])
     many("--vary", metavar="FIELD[=V,V]", help="change only these fields: to those values, or else by a step")
     add("--max-candidates", type=_count, metavar="N", help="only the N that change the fewest fields")
-    many("--shapes", metavar="SHAPE", help="time these, such as b2-h16-s3000-causal; the row adds head dims and dtype")
+    many(
+        "--shapes", metavar="SHAPE", help="as for bench, such as b2-h16-s3000-causal; the row adds head dims and dtype"
+    )
     add("--max-shapes", type=_count, metavar="N", help="time only the first N shapes that select the row")
     add("--margin", type=_positive, default=2.0, metavar="PERCENT", help="a winner gains more than this (default: 2)")
     add("--timeout", type=_positive, default=300.0, metavar="SECONDS", help="a candidate's time limit (default: 300)")

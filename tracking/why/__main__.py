@@ -8,10 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness.cases import Pass
-from benchmarks.harness.sets import DEFAULT, PASS_NAMES, suite_for
-from tracking import SetupError, options
-from tracking.bench.choice import cases_named, variants_named
+from benchmarks.harness.sets import DEFAULT, GRIDS, PASS_NAMES
+from tracking import SetupError, choice, options
 from tracking.gate.trial import Subject
 from tracking.runner import checkout
 from tracking.runner.inspection import Action, Inspector, Target, Unavailable, file_name
@@ -32,6 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         sides, targets = [side_named(given.base), side_named(given.head)], _targets(given)
         checkout.lock_device()
+        choice.check_kernels(sides[1].python, at_commits=sides[0].commit != sides[1].commit)
         subjects = [Subject(side.python, side.package_root(role)) for side, role in zip(sides, _ROLES, strict=True)]
         _print(f"Base: {sides[0].label(beside=sides[1])}\nHead: {sides[1].label(beside=sides[0])}")
         with _inspectors(subjects) as inspectors:
@@ -114,20 +113,15 @@ def _inspectors(subjects: Sequence[Subject]) -> Iterator[list[Inspector]]:
 
 
 def _targets(given: argparse.Namespace) -> list[Target]:
-    """Each case in those of the passes that it has, of which there must be one."""
-    variants, targets = variants_named(options.listed(given.variants)) or [DEFAULT], []
-    for case in cases_named(options.listed(given.cases)):
-        passes, refusals = [], []
-        for pass_ in options.passes_named(given.passes) or [Pass.FORWARD]:
-            try:
-                suite_for(case, pass_, "cuda")
-                passes.append(pass_)
-            except ValueError as error:
-                refusals.append(str(error))
-        if not passes:
-            raise SetupError(refusals[0])
-        targets += [Target(case, variant, pass_) for pass_ in passes for variant in variants]
-    return targets
+    """Without a GPU too, a model's calls have the sizes for one."""
+    named = [*choice.outside_kernels(given.kernel), *choice.variants_named(options.listed(given.variants))]
+    cases = choice.cases_named(options.listed(given.cases), options.passes_named(given.passes), lambda: "cuda")
+    return [
+        Target(case, variant, GRIDS[suite].pass_)
+        for case, passes in cases.items()
+        for suite in choice.suites_of(case, passes, "cuda")
+        for variant in dict.fromkeys(named or [DEFAULT])
+    ]
 
 
 def _named(target: Target) -> str:
@@ -148,9 +142,10 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("base", metavar="BASE", help="a side, as below")
     add("head", metavar="HEAD", help="another")
-    add("cases", nargs="+", metavar="CASE", help="whatever `nox -s bench` takes as a shape")
-    add("--variants", nargs="+", action="extend", default=[], metavar="NAME", help=f"(default: {DEFAULT})")
-    options.add_passes(parser, default="forward")
+    add("cases", nargs="+", metavar="CASE", help=choice.CASE_HELP)
+    add("--variants", nargs="+", action="extend", default=[], metavar="NAME", help=f"(default: --kernel, or {DEFAULT})")
+    choice.add_kernels(parser)
+    options.add_passes(parser, default="those of a file, or forward")
     add("--full", action="store_true", help="every kernel, loop, setting, source line and stall")
     add("--ir", type=Path, metavar="DIR", help="write each side's IR, PTX and SASS there")
     add("--no-counters", action="store_true", help="do not run Nsight Compute")

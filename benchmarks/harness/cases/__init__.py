@@ -2,6 +2,7 @@
 
 import difflib
 import enum
+import functools
 from dataclasses import replace
 
 from benchmarks.harness.cases import grammar
@@ -144,3 +145,12 @@ def case_named(name: str) -> AnyCase:
     close = difflib.get_close_matches(name, CASES)
     hint = f"; did you mean {' or '.join(close)}?" if close else "."
     raise ValueError(f"there is no case {name!r}{hint} A shape of your own reads like b4-h32-kv8-s4096-d128-causal")
+
+
+@functools.cache
+def is_case(name: str) -> bool:
+    try:
+        case_named(name)
+    except ValueError:
+        return False
+    return True
