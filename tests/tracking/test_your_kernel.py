@@ -16,9 +16,11 @@ from benchmarks.harness import kernels, measure
 from benchmarks.harness.cases import Pass, case_named
 from benchmarks.harness.suite import Skip
 from tests.tracking.publish import browser
+from tests.tracking.synthetic import HOPPER, Project
 from tracking import SetupError, choice
 from tracking.files import ROOT
 from tracking.gate.__main__ import gated_points
+from tracking.publish import dashboard
 from tracking.results import result_file
 from tracking.runner import tracing
 from tracking.runner.interpreter import interpreter
@@ -126,6 +128,7 @@ def test_the_guide_leads_to_a_curve(scratch):
     head, page = scratch.git("rev-parse", "HEAD"), scratch.path / "html/dashboard.html"
     blamed = {(row["commit"], row["suite"], row["variant"]) for row in browser.regressions_on_page(page)}
     assert blamed >= {(head, "forward.Cpu", "mine")} and {variant for *_, variant in blamed} == {"mine"}
+    assert "for _ in range(4)" in (scratch.path / f"html/diffs/{head}.html").read_text()
     assert re.search(rf"{PREFILL} +mine +\d", scratch.asv("show", "HEAD", "--bench", "seconds.*mine"))
 
     # Nor may the amended commit's times go to another commit with that package.
@@ -202,6 +205,18 @@ def test_a_kernel_joins_the_set_on_each_case_on_which_ours_are_timed():
     added = {(point.suite, point.case) for point in both if point.variant == "mine"}
     assert added == {(point.suite, point.case) for point in ours}
     assert [str(point) for point in both if point.variant != "mine"] == list(map(str, ours))
+
+
+def test_the_standing_keeps_the_sets_cases_beside_a_users_own(tmp_path):
+    project = Project(tmp_path, "a")
+    (result,) = project.store()
+    for row in result.rows.values():
+        row.widen([PREFILL], ["default"], (row.cases, row.variants))
+        row.put((PREFILL, "default"), row.readings[HOPPER[1:]])
+    result.write(result.path)
+    dashboard.write(project.load(), tmp_path)
+    with browser.chromium() as chromium, browser.opened(chromium, tmp_path / "dashboard.html") as page:
+        assert all(case in page.show(view="standing").text() for case in (PREFILL, HOPPER.case))
 
 
 @pytest.mark.slow

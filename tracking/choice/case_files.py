@@ -55,6 +55,8 @@ def read(name: str, device: Callable[[], str]) -> list[Call]:
         raise SetupError(f"cannot read {path.absolute()}: {error.strerror}") from None
     except UnicodeError:
         raise SetupError(f"cannot read {path}: it is not UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise SetupError(f"cannot read {path}: it is not JSON ({error})") from None
     except ValueError as error:
         raise SetupError(f"cannot read {path}: {error}") from None
     for kind, case, _ in calls:

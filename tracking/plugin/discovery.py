@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from asv import runner
 from asv.benchmarks import Benchmarks
+from asv.console import log
 from asv.environment import Environment
 
 from benchmarks.harness import sets
@@ -25,6 +26,7 @@ class Discovered(Benchmarks):
     def discover(
         cls, conf: Any, repo: Any, environments: list[Environment], commit_hash: list[str], regex: Sequence[str] = ()
     ) -> Self:
+        log.flush()  # Or what is said of the cases and kernels would join asv's last line.
         own = choice.chosen_own()
         chosen = choice.points(own, chosen_set(), interpreter().device) if own != choice.ONLY_THE_SET else {}
         for env in environments:

@@ -56,7 +56,7 @@ def publish(conf: Any, range_spec: str | None = None, pull: bool = True) -> int:
             site.write_site(branches, staging, conf, repo)
             data = dashboard.write(branches[0], staging, dashboard.Extras(branches[1:], entries, commit_url))
             if not commit_url:
-                diffs.write(dashboard.suspects(data), root, staging)
+                diffs.write(dashboard.suspects(data), root, staging, dashboard.outside_suspects(data))
             # The charts are tracked, so a look at a range must not redraw them.
             charts.write(everything, staging)
     except OSError as error:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from benchmarks.harness.cases import AnyCase, case_named
 from benchmarks.harness.cases.cache import CacheCase
 from benchmarks.harness.cases.dtypes import DTYPES
-from benchmarks.harness.sets import GRIDS, SET_NAMES
+from benchmarks.harness.sets import GRIDS, LISTED_VARIANTS, SET_NAMES
 from tracking import files
 from tracking.analysis import accepted, blame, rates, regressions, rules, series, variants
 from tracking.analysis.series import Key, Series, Suite
@@ -49,6 +49,17 @@ def write(history: History, html_dir: Path, extras: Extras | None = None) -> dic
 def suspects(data: dict[str, Any]) -> list[Commit]:
     """The commits whose diffs the page links to."""
     return sorted({data["commits"][index] for change in _changes(data) for index in change["suspects"]})
+
+
+def outside_suspects(data: dict[str, Any]) -> set[Commit]:
+    """Those of them that a step of an outside kernel may be due to."""
+    return {
+        data["commits"][index]
+        for machine in data["machines"]
+        for change in machine["changes"]
+        if machine["points"][change["point"]]["key"].variant not in LISTED_VARIANTS
+        for index in change["suspects"]
+    }
 
 
 def used_entries(data: dict[str, Any]) -> set[int]:

@@ -1,7 +1,7 @@
 """A page for each suspect of a step, with what it did to the package. They stand in for a host such as GitHub."""
 
 import html
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from tracking import git
@@ -28,17 +28,21 @@ span { display: block; }
 """
 
 
-def write(commits: Iterable[Commit], root: Path, html_dir: Path) -> None:
+def write(commits: Iterable[Commit], root: Path, html_dir: Path, whole: Container[Commit] = ()) -> None:
+    """Those in `whole` also show what they did outside the package."""
     (html_dir / DIRECTORY).mkdir(exist_ok=True)
     for commit in commits:
-        (html_dir / DIRECTORY / f"{commit.hash}.html").write_text(_page(commit, root), encoding="utf-8")
+        (html_dir / DIRECTORY / f"{commit.hash}.html").write_text(
+            _page(commit, root, commit in whole), encoding="utf-8"
+        )
 
 
-def _page(commit: Commit, root: Path) -> str:
+def _page(commit: Commit, root: Path, is_whole: bool) -> str:
     # Unlike `git show`, these run no diff program that the user has configured.
     body = git.text("rev-list", "-1", "--encoding=UTF-8", "--format=%b", commit.hash, root=root).partition("\n")[2]
     options = ("--patch", "--find-renames", "--full-index", "--root", "--no-commit-id", "--diff-merges=first-parent")
-    lines = git.text("diff-tree", *options, commit.hash, "--", git.PACKAGE, root=root).split("\n")
+    paths = (":!results", ":!html") if is_whole else (git.PACKAGE,)
+    lines = git.text("diff-tree", *options, commit.hash, "--", *paths, root=root).split("\n")
     patch = "".join(_line(line) for line in lines if line and not line.startswith("index "))
     title = html.escape(f"{commit.hash[:8]} {commit.subject}")
     patch = patch or f"It leaves {git.PACKAGE}/ as it was."

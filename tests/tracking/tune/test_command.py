@@ -88,6 +88,12 @@ def test_what_does_not_win(card, tuned, capsys, speeds, own_speed):
     assert "the current settings stay" in capsys.readouterr().out and _stored(tuned) is None
 
 
+def test_a_row_is_timed_on_those_calls_of_a_file_that_select_it(card, tmp_path, capsys):
+    (path := tmp_path / "calls.txt").write_text("h1-s64-d32\n2 forward h1-s1-k64-d128-cache-write\n")
+    assert card.tune({11: [1.1] * 2}, f"--shapes={path}") == 0
+    assert "1 candidates on 1 shapes" in capsys.readouterr().err
+
+
 def test_a_row_that_cannot_be_tuned_fails(card, capsys):
     assert card.tune({11: []}, "--shapes=h1-s64-d32") == 1
     assert "none of these shapes selects it" in capsys.readouterr().out

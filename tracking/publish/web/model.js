@@ -129,7 +129,7 @@ class Machine {
       return { status: absence.status, reason: absence.reason || "The notes beside the results give no reason." };
     const outdated = run === null ? [...this.outdated.values()] : [this.outdated.get(run) ?? []];
     const set = smallestSet(suite, caseName, variant);
-    if (!set) return { status: "not in the set", reason: "No set holds this point, so it is never run." };
+    if (!set) return { status: "not in the set", reason: "No set holds this point, so it is run only when named." };
     if (outdated.some((names) => names.includes(suite.name))) {
       return {
         status: "other version",

@@ -54,10 +54,12 @@ function ofDefaultVariants(points) {
     (point) => point.isOurs && DEFAULT_VARIANTS.some((name) => point.suite.variants.includes(name)),
   );
   return [...grouped(ours, (point) => point.suite).values()].flatMap((own) => {
-    const names = own.map((point) => point.variant.name);
+    const inSets = own.filter((point) => smallestSet(point.suite, point.case.name, point.variant.name));
+    const names = inSets.map((point) => point.variant.name);
     // On a card without `hopper`, the next in the suite's order is the default.
     const name = DEFAULT_VARIANTS.slice(0, 2).find((each) => names.includes(each)) ?? names[0];
-    return own.filter((point) => point.variant.name === name);
+    // A user's own cases run "default", whatever the suite calls it.
+    return own.filter((point) => point.variant.name === (point.beside(name) ? name : "default"));
   });
 }
 
