@@ -1,5 +1,6 @@
 """Attention kernels in Triton, Gluon and FlexAttention behind one function."""
 
+from attnkern import compat
 from attnkern.api.attention import attention, explain, variants, varlen_attention
 from attnkern.api.kvcache import kvcache_attention, write_cache
 from attnkern.api.merge import merge_attention
@@ -9,6 +10,7 @@ from attnkern.dispatch.call_log import record
 __all__ = [
     "Unsupported",
     "attention",
+    "compat",
     "explain",
     "kvcache_attention",
     "merge_attention",

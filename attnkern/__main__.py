@@ -1,9 +1,15 @@
-"""`python -m attnkern` prints the versions, the device, and which variants run there or why not."""
+"""`python -m attnkern` prints the versions, the device, and which variants run there or why not.
+
+`python -m attnkern run SCRIPT [ARGS]` runs a script with its attention on attnkern.
+"""
 
 import argparse
+import atexit
 import importlib.metadata
 import platform
+import runpy
 import sys
+from pathlib import Path
 
 import torch
 
@@ -19,8 +25,39 @@ _SHAPE = (1, 256, 2, 64)
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m attnkern", description=__doc__)
     parser.add_argument("--device", type=_device, help="such as cpu or cuda:1; by default the GPU, if there is one")
-    device = parser.parse_args(arguments).device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    summary = "run a Python script with its attention on attnkern, and then print where its calls went"
+    run = parser.add_subparsers(dest="command").add_parser(
+        "run", help=summary, description=summary, usage="python -m attnkern run [-m] SCRIPT [ARGS]"
+    )
+    run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module, as in python -m")
+    run.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="passed on as they are")
+    options = parser.parse_args(arguments)
+    if options.command is None:
+        return _describe(options.device or torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    if options.device is not None:
+        run.error("--device has no effect on a script")
+    if not options.words:
+        run.error("name a script")
+    if not (options.is_module or Path(options.words[0]).exists()):
+        run.error(f"there is no file {options.words[0]!r}")
+    _run(options.words, is_module=options.is_module)
+    return 0
 
+
+def _run(words: list[str], *, is_module: bool) -> None:
+    """As Python would. The switch stays on to the end, since threads may outlive the script."""
+    sys.argv = words
+    if not (is_module or sys.flags.safe_path):
+        sys.path[0] = str(Path(words[0]).resolve().parent)
+    switch = attnkern.compat.activate()
+    atexit.register(lambda: print(switch.report(), file=sys.stderr))
+    if is_module:
+        runpy.run_module(words[0], run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(words[0], run_name="__main__")
+
+
+def _describe(device: torch.device) -> int:
     _print_rows({"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}})
     _print_rows({"device": _described(device)})
     q = torch.zeros(_SHAPE, dtype=torch.bfloat16, device=device)

@@ -4,17 +4,22 @@ import contextlib
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import _C, Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 pytree = _pytree
+TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 OpOverload = torch._ops.OpOverload
 check = torch._check
@@ -53,6 +58,7 @@ _VMAP_KEYS = (
     "FuncTorchVmapMode",
     "FuncTorchBatched",
 )
+_scripted: list[Callable[..., Any]] = []
 _swap_frame_hook = _C._dynamo.eval_frame.set_eval_frame
 
 
@@ -68,6 +74,25 @@ def was_written(tensor: Tensor) -> bool:
 
 def graph_break(message: str) -> None:
     torch._dynamo.graph_break(msg=message)
+
+
+def called_when_traced(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would load Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@called_when_traced
+def is_exporting() -> bool:
+    """Dynamo of torch 2.11 would answer True in any graph."""
+    return torch.compiler.is_exporting()
+
+
+def script_as(function: Callable[..., Any], op: str) -> None:
+    """TorchScript then emits `op` for a call of `function`, and does not try to compile its source."""
+    torch.jit._builtins._register_builtin(function, op)
+    # Its table goes by address, so no other object may get this one.
+    _scripted.append(function)
 
 
 def has_dual_level() -> bool:

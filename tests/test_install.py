@@ -64,8 +64,11 @@ def _install_and_run_example(source, folder):
 
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     script = folder / "example.py"
-    script.write_text(f"{example}\nassert out.shape == q.shape and out.isfinite().all()\nprint(attnkern.__file__)")
+    script.write_text(
+        f"import flash_attn\n{example}\nassert out.shape == q.shape and out.isfinite().all()\nprint(attnkern.__file__)"
+    )
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(target), environment.get("PYTHONPATH")]))
-    printed = subprocess.check_output([sys.executable, script], cwd=folder, env=environment, text=True)
+    command = [sys.executable, "-m", "attnkern", "run", script]
+    printed = subprocess.check_output(command, cwd=folder, env=environment, text=True)
     assert Path(printed.splitlines()[-1]) == target / "attnkern" / "__init__.py"

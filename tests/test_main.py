@@ -62,3 +62,42 @@ def test_it_needs_neither_a_gpu_nor_triton():
     assert "no CUDA GPU" in rows["device"]
     assert rows["hopper"] == rows["triton"] == "cannot run: Triton is not installed"
     assert rows["torch"] == "runs (the default)"
+
+
+_SCRIPT = """
+import sys, torch, neighbour
+from flash_attn import flash_attn_func
+from torch.nn.functional import scaled_dot_product_attention
+
+print(__name__, *sys.argv[1:])
+q = torch.ones(1, 2, 4, 8)
+scaled_dot_product_attention(q, q, q), scaled_dot_product_attention(q, q, q), flash_attn_func(q, q, q)
+sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize("is_module", [False, True], ids=["script", "module"])
+def test_run_runs_a_script_as_python_does_and_counts_its_calls(tmp_path, is_module):
+    (tmp_path / "neighbour.py").touch()
+    (tmp_path / "train.py").write_text(_SCRIPT.replace("\n", "\r\n"), encoding="utf-8-sig")
+    script, folder = (["-m", "train"], tmp_path) if is_module else ([tmp_path / "train.py"], tmp_path.parent)
+    done = subprocess.run(
+        [sys.executable, "-m", "attnkern", "run", *script, "--device", "a b", "--", "-h"],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": str(Path(attnkern.__file__).parents[1])},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stdout) == (3, "__main__ --device a b -- -h\n"), done.stderr
+    assert done.stderr.splitlines()[-3:] == [
+        "attnkern: where attention ran",
+        "  2 calls of scaled_dot_product_attention: the original (the tensors are on cpu)",
+        "  1 call of flash_attn.flash_attn_func: attnkern's torch variant (the tensors are on cpu)",
+    ]
+
+
+@pytest.mark.parametrize(("words", "message"), [([], "name a script"), (["absent.py"], "there is no file 'absent.py'")])
+def test_run_needs_a_script(capsys, words, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", *words])
+    assert message in capsys.readouterr().err

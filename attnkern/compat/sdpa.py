@@ -15,6 +15,8 @@ from attnkern.semantics.dtypes import autocast_input
 __all__ = ["scaled_dot_product_attention"]
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# A SymFloat comes from code that Dynamo leaves closed, such as nn.MultiheadAttention.
+_AS_FLOAT = (bool, torch.SymFloat)
 
 
 def scaled_dot_product_attention(
@@ -54,7 +56,7 @@ def scaled_dot_product_attention(
     leading = _leading_shape(query, key, value, enable_gqa)
     seq_q, seq_k = query.shape[-2], key.shape[-2]
     top_left, bottom_right = is_causal, False
-    if _is_causal_bias(attn_mask):
+    if is_causal_bias(attn_mask):
         bottom_right = _is_bottom_right(attn_mask, is_causal, seq_q, seq_k)
         top_left, attn_mask = not bottom_right, None
     elif attn_mask is not None:
@@ -92,7 +94,7 @@ def _heads_in_batch(tensor: Tensor) -> Tensor:
 def _as_number(number: Any) -> Any:
     """PyTorch reads a tensor without axes wherever it wants a float."""
     is_number = isinstance(number, Tensor) and number.ndim == 0 and not number.requires_grad
-    return number.item() if is_number else float(number) if isinstance(number, bool) else number
+    return number.item() if is_number else float(number) if isinstance(number, _AS_FLOAT) else number
 
 
 def _check_options(dropout_p: float, is_causal: bool, enable_gqa: bool) -> None:
@@ -105,7 +107,7 @@ def _check_options(dropout_p: float, is_causal: bool, enable_gqa: bool) -> None:
         raise ValueError(f"dropout_p is {dropout_p}; expected 0 to 1")
 
 
-def _is_causal_bias(mask: object) -> bool:
+def is_causal_bias(mask: object) -> bool:
     # Importing the class would load Dynamo, which an eager call must not wait for.
     return type(mask) is not Tensor and hasattr(mask, "seq_len_kv")
 

@@ -1,0 +1,93 @@
+"""Puts our functions in the place of PyTorch's and FlashAttention's, and takes them out again.
+
+PyTorch's hook for flash kernels would reach only the calls that it gives to its flash backend: none with a mask, and
+none that cuDNN takes. So the functions themselves are replaced. Dynamo guards on them, and traces again after a change.
+"""
+
+import contextlib
+import sys
+import types
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch.nn import functional
+from torch.nn.attention import flex_attention, varlen
+
+from attnkern import _torch
+from attnkern.compat.switch import flash_modules, pytorch, routing
+from attnkern.compat.switch.routing import Route, stand_in
+
+Function = Callable[..., Any]
+
+
+class Switch:
+    """What `activate` returns. One that is made while another is on changes nothing, and shares that one's counts."""
+
+    def __init__(self) -> None:
+        self._undo = contextlib.ExitStack()
+        if not routing.is_on:
+            with contextlib.ExitStack() as undo:
+                routing.counts = Counter()
+                _install(undo)
+                self._undo = undo.pop_all()
+        self.counts: Counter[Route] = routing.counts
+
+    def remove(self) -> None:
+        self._undo.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+    def report(self) -> str:
+        """How many calls went where, and why."""
+        if not self.counts:
+            return "attnkern: no attention call was seen"
+        width = len(str(max(self.counts.values())))
+        lines = [f"  {count:{width}} {route.described(count)}" for route, count in self.counts.most_common()]
+        return "\n".join(["attnkern: where attention ran", *lines])
+
+
+def _install(undo: contextlib.ExitStack) -> None:
+    sdpa, flex = functional.scaled_dot_product_attention, flex_attention.flex_attention
+    multi_head = functional.multi_head_attention_forward
+    replacements: dict[Function, Function] = {
+        sdpa: stand_in(pytorch.scaled_dot_product_attention, pytorch.taking_causal_bias(sdpa)),
+        flex: stand_in(pytorch.flex_attention, flex),
+        varlen.varlen_attn: stand_in(pytorch.varlen_attn, varlen.varlen_attn),
+        multi_head: _renamed_for_dynamo(multi_head),
+        **flash_modules.provide(undo),
+    }
+    _torch.script_as(replacements[sdpa], "aten::scaled_dot_product_attention")
+    _rebind(replacements)
+    undo.callback(_rebind, {new: old for old, new in replacements.items()})
+    # In inference, the fast path of nn.MultiheadAttention and nn.TransformerEncoder calls no Python function.
+    undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+    torch.backends.mha.set_fastpath_enabled(False)
+    routing.is_on = True
+    undo.callback(setattr, routing, "is_on", False)
+
+
+def _renamed_for_dynamo(original: Function) -> Function:
+    """Dynamo does not look inside it. Under its own name, Inductor's cache on disk would mix up switched graphs."""
+
+    @torch.compiler.allow_in_graph
+    def multi_head_attention_forward(*arguments: Any, **keywords: Any) -> Any:
+        return original(*arguments, **keywords)
+
+    multi_head_attention_forward.__prepare_scriptable__ = lambda: original
+    return multi_head_attention_forward
+
+
+def _rebind(replacements: dict[Function, Function]) -> None:
+    """In every module, since `from module import function` makes a name of its own."""
+    by_id = {id(old): new for old, new in replacements.items()}
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), types.ModuleType) and not name.startswith(("torch._", "attnkern.")):
+            # `vars` would load a lazy module.
+            names = object.__getattribute__(module, "__dict__")
+            names.update({key: by_id[id(value)] for key, value in list(names.items()) if id(value) in by_id})

@@ -1,0 +1,116 @@
+"""Decides for each call between our function and the one that it replaced, and counts where the calls went."""
+
+import functools
+import inspect
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnkern import _torch
+from attnkern.backend import Unsupported
+from attnkern.dispatch import backends
+from attnkern.problem import Problem
+
+_PLAIN = (Tensor, torch.nn.Parameter, *_torch.TRACING_TENSORS)
+# The names under which the replaced functions take their values.
+_VALUES = ("value", "v_cache", "v", "kv", "qkv")
+
+
+class Route(NamedTuple):
+    function: str
+    is_ours: bool
+    reason: str | None  # why no kernel ran it
+    is_traced: bool  # by torch.compile. The runs of a graph are not seen
+
+    def described(self, count: int) -> str:
+        what = ("trace" if self.is_traced else "call") + "s" * (count != 1)
+        where = "attnkern's torch variant" if self.is_ours else "the original"
+        return f"{what} of {self.function}: " + (f"{where} ({self.reason})" if self.reason else "attnkern's kernels")
+
+
+is_on = False
+counts: Counter[Route] = Counter()
+
+
+def stand_in(
+    ours: Callable[..., Any], original: Callable[..., Any] | None, *, prefix: str = "", may_decode: bool = False
+) -> Callable[..., Any]:
+    """Without `may_decode`, head dims that only `split_kv` takes are left to the original: it is slow in prefill."""
+    name, parameters = prefix + ours.__name__, list(inspect.signature(ours).parameters)
+    query_name, value_name = parameters[0], next(each for each in _VALUES if each in parameters)
+    value_place = parameters.index(value_name)
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if not is_on:
+            return (ours if original is None else original)(*arguments, **keywords)
+        query = arguments[0] if arguments else keywords.get(query_name)
+        value = arguments[value_place] if len(arguments) > value_place else keywords.get(value_name)
+        reason = _objection(query, value, (*arguments, *keywords.values()), may_decode)
+        is_traced = torch.compiler.is_compiling() or isinstance(query, _torch.TRACING_TENSORS)
+        if original is None:
+            result = ours(*arguments, **keywords)
+            _count(name, True, reason, is_traced)
+            return result
+        if reason is None:
+            try:
+                result = ours(*arguments, **keywords)
+            except (Unsupported, TypeError, ValueError) as error:
+                # If the call is malformed, its caller gets the error that it expects.
+                reason = error.args[0]
+            else:
+                _count(name, True, None, is_traced)
+                return result
+        _count(name, False, reason, is_traced)
+        return original(*arguments, **keywords)
+
+    # Dynamo keeps its graphs, and counts them against a limit, by code object.
+    call.__code__ = call.__code__.replace(co_name=ours.__name__)
+    return functools.wraps(ours)(call)
+
+
+def _objection(query: Any, value: Any, arguments: Sequence[Any], may_decode: bool) -> str | None:
+    if _torch.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return "an exported graph should run without attnkern"
+    if not (isinstance(query, Tensor) and isinstance(value, Tensor) and query.ndim and value.ndim):
+        return "the query or the value is no tensor with axes"
+    if query.device.type != backends.KERNEL_DEVICE:
+        return f"the tensors are on {query.device.type}"
+    for tensor in arguments:
+        # A CausalBias has seq_len_kv.
+        if isinstance(tensor, Tensor) and type(tensor) not in _PLAIN and not hasattr(tensor, "seq_len_kv"):
+            return f"an argument is a {type(tensor).__name__}"
+    if query.is_nested or value.is_nested:
+        return "the tensors are nested"
+    dims = operator.index(query.size(-1)), operator.index(value.size(-1))
+    return _why_no_kernel(query.device, query.dtype, *dims, may_decode)
+
+
+@_torch.called_when_traced
+def _count(function: str, is_ours: bool, reason: str | None, is_traced: bool) -> None:
+    counts[Route(function, is_ours, reason and str(reason).partition("\n")[0], is_traced)] += 1
+
+
+@_torch.called_when_traced
+def _why_no_kernel(*kind: Any) -> str | None:
+    return _objections_of_kernels(*kind)
+
+
+@functools.cache
+def _objections_of_kernels(
+    device: torch.device, dtype: torch.dtype, dim: int, dim_v: int, may_decode: bool
+) -> str | None:
+    """Those of the kernel that has the fewest, for any call with such tensors."""
+    with _torch.without_dispatch_modes():
+        q, v = (torch.empty((0, 0, 1, size), dtype=dtype, device=device) for size in (dim, dim_v))
+    problem = Problem(q, q, v, None, None, None, None, 1.0, None, False)
+    refusals = [
+        (*backend.own_objections(problem), *backend.row_objections(problem))
+        for backend in backends.BACKENDS.values()
+        if backend.cards is not None and (may_decode or "backward" not in backend.lacks)
+    ]
+    fewest = min(refusals, key=len)
+    return "; ".join(fewest) or None
