@@ -1,5 +1,6 @@
 """Every difference between the versions of Triton, and every private name of it that the package uses."""
 
+import ast
 import contextlib
 import inspect
 import traceback
@@ -74,6 +75,19 @@ def cause_of(error: BaseException) -> str:
         error = error.__cause__
     message = " ".join((getattr(error, "error_message", None) or str(error)).split())
     return f"{type(error).__name__}: {message[:_MESSAGE_CHARACTERS]}"
+
+
+def settle_cache_key(function: Any) -> None:
+    """Hashes a kernel's callees before it, so that its key in Triton's cache on disk is the same in every process.
+
+    Triton counts a callee's constants only if another kernel has had it hashed already. A process that launched
+    its kernels in a new order would compile them all again.
+    """
+    if isinstance(function, triton.runtime.jit.JITCallable) and function.hash is None:
+        for node in ast.walk(function.parse()):
+            if isinstance(node, ast.Name) and node.id != function.__name__:
+                settle_cache_key(function.__globals__.get(node.id))
+        function.cache_key  # noqa: B018
 
 
 @contextlib.contextmanager

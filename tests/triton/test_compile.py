@@ -17,6 +17,7 @@ from attnkern.triton.config import tables
 from attnkern.triton.hopper.backward import workspace
 from benchmarks.harness.resources import most_usage
 from tests.support.cases import EVERY_OPTION, KERNELS, Case
+from tests.support.child import Child
 from tests.support.machine import INTERPRETED
 from tests.support.settings import SHARED_MEMORY, SM80, SM86, SM90, SM100, Row, backward_rows_for, rows_for, spill_limit
 
@@ -217,3 +218,15 @@ with pytest.raises(attnkern.Unsupported, match="Gluon.*warpgroup_mma"):
 """
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     subprocess.run([sys.executable, "-c", script], check=True, env=environment, cwd=Path(__file__).parents[2])
+
+
+def _cache_keys(variants):
+    q, k, v, _ = Case(1, 70).inputs("cpu")
+    with mock.patch("triton.JITFunction.run", lambda kernel, **arguments: kernel.cache_key):
+        return {variant: compile_attention(q, k, v, variant=variant) for variant in variants}
+
+
+def test_the_key_of_a_kernel_in_tritons_cache_ignores_which_kernels_came_before():
+    variants = ["hopper", "triton", "split_kv"]
+    with Child(TRITON_INTERPRET="0") as one, Child(TRITON_INTERPRET="0") as other:
+        assert one.call(_cache_keys, variants) == other.call(_cache_keys, variants[::-1])

@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from attnkern import replay
-from attnkern.triton._compat import COMPILE_OPTIONS, INTERPRETED
+from attnkern.triton._compat import COMPILE_OPTIONS, INTERPRETED, settle_cache_key
 from attnkern.triton.runtime.specialisation import guarded_arguments
 
 
@@ -82,11 +82,13 @@ class Launch(NamedTuple):
         if replay.is_recording():
             self._record()
         else:
+            settle_cache_key(self.kernel)
             self.kernel[(self.programs,)](**COMPILE_OPTIONS, **self.arguments)
         if self.then is not None:
             replay.as_one_step(self.then)
 
     def compile(self) -> triton.compiler.CompiledKernel:
+        settle_cache_key(self.kernel)
         return self.kernel.run(grid=(self.programs,), warmup=True, **COMPILE_OPTIONS, **self.arguments)
 
     def _record(self) -> None:
