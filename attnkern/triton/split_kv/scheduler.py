@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from attnkern.triton.common.paged_kv import Cache, cached_length, request_at
-from attnkern.triton.common.sequences import Offsets, Sequence, Span, clamped, dense_sequence, divide, is_real
+from attnkern.triton.common.sequences import Offsets, Sequence, clamped, dense_sequence, divide, is_real
 
 MOST_SHARING = tl.constexpr(128)  # entries
 
@@ -101,9 +101,7 @@ def sequence_at(
 ) -> Sequence:
     """Packed queries have one more entry at each end, for the tokens outside every request."""
     if cache is None:
-        _, queries, keys, poison = dense_sequence(entry, offsets.tokens, seq_k)
-        first = tl.cast(0, tl.int32) if left is None else tl.maximum(seq_k - queries.length - left, 0)
-        sequence = Sequence(entry, queries, Span(keys.batch, first, seq_k - first), poison)
+        sequence = dense_sequence(entry, offsets.tokens, seq_k)
     else:
         sequence = request_at(cache, offsets, entry if offsets.base is None else entry - 1, seq_k, left)
     return sequence
