@@ -5,6 +5,7 @@ from attnkern.api.attention import attention, explain, variants, varlen_attentio
 from attnkern.api.kvcache import kvcache_attention, write_cache
 from attnkern.api.merge import merge_attention
 from attnkern.backend import Unsupported
+from attnkern.dispatch import forward_ops
 from attnkern.dispatch.call_log import record
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "attention",
     "compat",
     "explain",
+    "forward_ops",
     "kvcache_attention",
     "merge_attention",
     "record",

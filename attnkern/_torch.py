@@ -27,10 +27,12 @@ is_profiled = _C._autograd._profiler_enabled
 is_under_transform = _C._are_functorch_transforms_active
 shares_storage: Callable[[Tensor, Tensor], bool] = _C._is_alias_of  # type: ignore[attr-defined]
 is_mapped = _C._functorch.is_functorch_wrapped_tensor
+is_batched = _C._functorch.is_batchedtensor
 is_forward_grad_enabled = _C._is_fwd_grad_enabled
 below_autograd = _C._AutoDispatchBelowAutograd
 without_function_mode = torch.overrides._pop_mode_temporarily
 without_dispatch_modes = _disable_current_modes
+without_dynamo = torch._compile._disable_dynamo
 without_torch_function = _C.DisableTorchFunction
 # The public functions take several times as long. A CPU build has neither.
 current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
@@ -68,6 +70,15 @@ def __getattr__(name: str) -> Any:
     return pkgutil.resolve_name(_LAZY[name])
 
 
+def ragged_axis(jagged: Any) -> int:
+    return jagged._ragged_idx
+
+
+def known_lengths(jagged: Any) -> tuple[int | None, int | None]:
+    """Of its shortest and its longest sequence, if it holds them. To compute them would wait for the GPU."""
+    return jagged._maybe_min_seqlen, jagged._maybe_max_seqlen
+
+
 def was_written(tensor: Tensor) -> bool:
     return tensor._version > 0
 
@@ -86,6 +97,21 @@ def called_when_traced(function: _Function) -> _Function:
 def is_exporting() -> bool:
     """Dynamo of torch 2.11 would answer True in any graph."""
     return torch.compiler.is_exporting()
+
+
+@called_when_traced
+def is_exporting_onnx() -> bool:
+    # The last question alone would import the exporter.
+    return (torch.compiler.is_exporting() or _C._is_tracing()) and torch.onnx.is_in_onnx_export()
+
+
+def requires_grad_inside(tensor: Tensor) -> bool:
+    """Under a transform, a tensor that needs a gradient may only wrap one that says so."""
+    if torch.compiler.is_dynamo_compiling():
+        return tensor.requires_grad
+    while is_mapped(tensor) and not tensor.requires_grad:
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
 
 
 def script_as(function: Callable[..., Any], op: str) -> None:

@@ -120,10 +120,16 @@ def why_no_gradient(problem: Problem) -> str | None:
 
 def _derivative_objections(problem: Problem) -> Iterator[str]:
     """The derivatives that no backend has. PyTorch would go on with a gradient of zero, or with none."""
-    # Under these transforms a tensor that needs a gradient does not say so.
-    if _torch.is_under_transform():
-        yield "it cannot run under a torch.func transform, such as vmap, grad or jvp"
+    if _torch.is_under_transform() and (problem.out is not None or problem.seq_new):
+        yield "it cannot write out or a cache under a torch.func transform, such as vmap or grad"
+    elif _torch.is_under_transform() and problem.mods is not None and problem.mods.opaque is not None:
+        yield f"{problem.mods.opaque.reason}, and so cannot run under a torch.func transform, such as vmap or grad"
     elif (reason := why_no_gradient(problem)) is not None and problem.needs_gradient:
         yield f"an input requires grad, and {reason}: use torch.no_grad()"
-    elif _torch.has_dual_level() and any(forward_ad.unpack_dual(t).tangent is not None for t in problem.tensors):
+    elif _torch.has_dual_level() and any(map(_has_tangent, problem.tensors)):
         yield "an input has a tangent and there is no forward-mode gradient: detach it"
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    """One that vmap hides is refused when the call runs."""
+    return not _torch.is_batched(tensor) and forward_ad.unpack_dual(tensor).tangent is not None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnkern import _torch
 from attnkern.mods.ir.traced import TracedMods, UserMods
 
 # Set to 1, it has the values of tensors checked, even if that means waiting for a GPU.
@@ -153,7 +154,11 @@ class Problem(NamedTuple):
 
     @property
     def needs_gradient(self) -> bool:
-        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)
+        if not torch.is_grad_enabled():
+            return False
+        if _torch.is_under_transform():
+            return any(_torch.requires_grad_inside(tensor) for tensor in self.tensors)
+        return any(tensor.requires_grad for tensor in self.tensors)
 
     @property
     def result_dtype(self) -> torch.dtype:

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from attnkern.api.attention import attention
+from attnkern import _torch
+from attnkern.api.attention import attention, varlen_attention
 from attnkern.api.validation.tensors import broadcasts_to
+from attnkern.dispatch import is_sharded
+from attnkern.flex.masks import causal
 from attnkern.semantics.dtypes import autocast_input
 
 __all__ = ["scaled_dot_product_attention"]
@@ -32,6 +35,8 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Attention with PyTorch's arguments and layout. The axes before `[seq, dim]` broadcast.
 
+    The three may also be jagged nested tensors, `[batch, heads, jagged, dim]`, without an `attn_mask`.
+
     Args:
         query: `[..., heads, seq_q, dim]`.
         key: `[..., key_heads, seq_k, dim]`.
@@ -48,8 +53,10 @@ def scaled_dot_product_attention(
         that sees no key is 0.
 
     Raises:
-        TypeError, ValueError: An argument is malformed, or is a nested tensor.
+        TypeError, ValueError: An argument is malformed.
     """
+    if isinstance(query, Tensor) and query.is_nested:
+        return _attend_jagged(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     query, key, value = _checked_inputs(query, key, value)
     dropout_p, scale = _as_number(dropout_p), _as_number(scale)
     _check_options(dropout_p, is_causal, enable_gqa)
@@ -80,11 +87,40 @@ def scaled_dot_product_attention(
         window = (None, seq_q - seq_k)
     # The output is laid out like the query. With each head as a batch entry, that takes no copy.
     is_by_head = query.is_contiguous()
-    if is_by_head and bias is None and k.shape[2] == q.shape[2] and key.is_contiguous() and value.is_contiguous():
+    may_join = is_by_head and bias is None and k.shape[2] == q.shape[2]
+    # A DTensor would be gathered.
+    if may_join and key.is_contiguous() and value.is_contiguous() and (type(q) is Tensor or not is_sharded(q)):
         q, k, v = _heads_in_batch(q), _heads_in_batch(k), _heads_in_batch(v)
     out = attention(q, k, v, window=window, scale=scale, bias=bias, dropout_p=dropout_p)
     out = out.transpose(1, 2)
     return (out.contiguous() if is_by_head else out).view(out_shape)
+
+
+def _attend_jagged(
+    query: Any, key: Any, value: Any, mask: object, dropout_p: float, is_causal: bool, scale: Any, enable_gqa: bool
+) -> Tensor:
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.jagged:
+            raise TypeError(f"{name} is no jagged tensor, and query is nested; expected all three in that layout")
+        if tensor.ndim != 4 or _torch.ragged_axis(tensor) != 2 or tensor.lengths() is not None:  # type: ignore[attr-defined]
+            raise ValueError(f"{name} has shape {tensor.shape}; expected [batch, heads, jagged, dim], without holes")
+    if mask is not None:
+        raise ValueError("attn_mask is given for jagged tensors; expected None")
+    if key.shape[2] != value.shape[2]:
+        raise ValueError("value has other offsets than key; expected the same tensor of them")
+    if key.shape[1] != query.shape[1] and not enable_gqa:
+        raise ValueError(f"key has {key.shape[1]} heads; expected {query.shape[1]}, or enable_gqa=True")
+    dropout_p = _as_number(dropout_p)
+    _check_options(dropout_p, is_causal, enable_gqa)
+    q, k, v = (autocast_input(tensor.transpose(1, 2).values()) for tensor in (query, key, value))
+    # The diagonal starts at each sequence's first key, and ours would end at its last.
+    is_square = bool(query.shape[2] == key.shape[2])
+    masks: Any = {"causal": is_causal} if is_square else {"mask_mod": causal() if is_causal else None}
+    (shortest, longest), longest_k = _torch.known_lengths(query), _torch.known_lengths(key)[1]
+    bounds = q.shape[0] if longest is None else longest, k.shape[0] if longest_k is None else longest_k
+    offsets = query.offsets(), (query if is_square else key).offsets()
+    out = varlen_attention(q, k, v, *offsets, *bounds, scale=_as_number(scale), dropout_p=dropout_p, **masks)
+    return torch.nested.nested_tensor_from_jagged(out, offsets[0], None, None, shortest, longest).transpose(1, 2)
 
 
 def _heads_in_batch(tensor: Tensor) -> Tensor:
@@ -224,7 +260,7 @@ def _check_dense(name: str, tensor: Tensor, query: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; expected a torch.Tensor")
     if tensor.is_nested:
-        raise TypeError(f"{name} is a nested tensor; expected a dense one. varlen_attention takes packed sequences")
+        raise TypeError(f"{name} is a nested tensor; expected a dense one, as query is")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} is a {tensor.layout} tensor; expected a dense one")
     if tensor.device != query.device:

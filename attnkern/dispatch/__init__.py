@@ -16,6 +16,7 @@ from attnkern.dispatch.ops import PROBLEM_TYPES, Ops, define, fields_of, pin_off
 from attnkern.mods.ir.traced import UserMods
 from attnkern.mods.trace import check_sizes, trace
 from attnkern.problem import CHECK_VARIABLE, Call, Gradients, NewTokens, Outcome, Problem, Result
+from attnkern.reference import unfused
 from attnkern.semantics import dropout
 from attnkern.semantics.offsets import index_ends
 from attnkern.triton.backend import TritonBackend
@@ -40,6 +41,11 @@ def _cannot_be_replayed(keywords: dict[str, Any]) -> bool:
 
 def run(call: Call, variant: str | None) -> Tensor | tuple[Tensor, Tensor]:
     problem, mods, new, out = call
+    if type(problem.q) is not Tensor and is_sharded(problem.q):
+        # This import loads Dynamo, which an eager call must not wait for.
+        from attnkern.dispatch import sharded
+
+        return sharded.run(call, variant, run)
     # In this order, so that no compiled graph has a guard on the logs.
     if not torch.compiler.is_compiling() and call_log.open_logs:
         call_log.add(call)
@@ -51,6 +57,11 @@ def run(call: Call, variant: str | None) -> Tensor | tuple[Tensor, Tensor]:
     from attnkern.dispatch import dynamo
 
     return dynamo.run(problem, mods, variant, new, out)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """By name, since importing the class would load Dynamo."""
+    return type(tensor).__name__ == "DTensor"
 
 
 def with_traced(problem: Problem, mods: UserMods | None) -> Problem:
@@ -72,10 +83,8 @@ def execute(
     problem = _with_sizes_for(backend, problem)
     if new is not None:
         (_append_op if torch.compiler.is_compiling() else _append_replayed)(backend.name, *new, *fields_of(problem))
-    if problem.dropout_p:
-        # The op gets a tensor of its own to name the device: the partitioner would keep q, or compute it again.
-        seed = _pinned_seed_op(problem.q.new_empty(0)) if _torch.is_traced() else dropout.draw_seed(problem.q)
-        problem = problem._replace(dropout_seed=seed)
+    if problem.dropout_p and problem.dropout_seed is None:
+        problem = problem._replace(dropout_seed=new_seed(problem.q))
     result = attend(problem, backend, is_named=variant is not None)
     if out is None:
         # Unlike indexing, squeeze has a backward pass that copies nothing.
@@ -83,6 +92,11 @@ def execute(
     if not problem.return_lse:
         return out
     return out, result.lse.squeeze(0) if problem.is_packed else result.lse
+
+
+def new_seed(q: Tensor) -> Tensor:
+    # The op gets a tensor of its own to name the device: the partitioner would keep q, or compute it again.
+    return _pinned_seed_op(q.new_empty(0)) if _torch.is_traced() else dropout.draw_seed(q)
 
 
 def _with_sizes_for(backend: Backend, problem: Problem) -> Problem:
@@ -105,6 +119,14 @@ def attend(problem: Problem, backend: Backend, *, is_named: bool) -> Result:
         return Result(out.to(problem.out_dtype), lse, stats)
     if problem.is_empty:
         backend = BACKENDS["torch"]
+    if _torch.is_exporting_onnx():
+        if problem.out is not None or problem.dropout_p:
+            raise Unsupported("attention with out or dropout has no ONNX export")
+        return unfused.attend(problem, "ONNX export")
+    if _torch.is_under_transform():
+        if torch.compiler.is_dynamo_compiling():
+            _torch.graph_break("attention under a torch.func transform runs eagerly")
+        return ops_of(backend, is_named=is_named).attend_transformed(problem)
     problem = backend.prepared(problem)
     if problem.out is None and not backend.needs_op(problem):
         return backend.forward(problem)
@@ -114,6 +136,11 @@ def attend(problem: Problem, backend: Backend, *, is_named: bool) -> Result:
 def ops_of(backend: Backend, *, is_named: bool) -> Ops:
     default, named = _OPS[backend.name]
     return named if is_named else default
+
+
+def forward_ops() -> tuple[_torch.OpOverload, ...]:
+    """The op of every forward pass that has gradients: those that a policy for selective checkpointing should save."""
+    return tuple(dict.fromkeys(op for pair in _OPS.values() for ops in pair for op in ops.forward_ops))
 
 
 def _register(backend: Backend) -> tuple[Ops, Ops]:

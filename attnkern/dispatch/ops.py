@@ -1,13 +1,14 @@
 """A pair of passes as `torch.library` ops, which tracers see as opaque calls, and their one link to autograd.
 
-Every op that attends is defined by `Ops._define`, and every gradient comes from `_Attention`. A rule for vmap or
-DTensor therefore goes into the first, and one for forward mode into the second.
+Every op that attends is defined by `Ops._define`. Gradients come from `_Attention`, or under a `torch.func` transform
+from `transforms.py`.
 """
 
 import inspect
 import operator
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from attnkern import _torch
 from attnkern.backend import Unsupported, why_no_gradient
+from attnkern.dispatch import flops, transforms
 from attnkern.mods.ir.program import Program
 from attnkern.mods.ir.traced import BlockGrid, TracedMods
 from attnkern.problem import Gradients, Outcome, Problem, Result
@@ -135,6 +137,8 @@ class Ops:
         self._direct = forward, run_backward
         self._in_op = (replayed(forward), replayed(run_backward)) if is_replayable else self._direct
         self._reads_stats, self._extra, self._tags = reads_stats, dict(extra or {}), tags
+        # What a policy for selective checkpointing saves.
+        self.forward_ops: list[Any] = []
         self._plain = self._define(name, PROBLEM_TYPES)
         self._with_mods = self._define(f"{name}_mods", PROBLEM_TYPES | _MOD_TYPES) if takes_mods else self._plain
         # Neither links to autograd. Where nothing is looking for the op, a replay skips the dispatcher.
@@ -156,6 +160,10 @@ class Ops:
             # A graph must hold the op, which then links itself.
             return self._forward_op(problem, *extra)
         return self._linked(self.forward, self.backward, problem, extra)
+
+    def attend_transformed(self, problem: Problem) -> Result:
+        with_stats = problem._replace(return_stats=self._reads_stats and problem.needs_gradient)
+        return transforms.attend(self.forward, self.backward, with_stats)
 
     def _linked(
         self, forward: Callable[..., Result], backward: Callable[..., Gradients], problem: Problem, extra: Sequence[Any]
@@ -226,7 +234,15 @@ class Ops:
         out_op = define(f"{name}_forward_out", out_types, forward_out, fake_forward_out, mutates=("out",))
         _library.impl(f"{name}_forward", linked_forward, "Autograd")
         torch.library.register_autograd(backward_op, _refuse_second_derivative, lib=_library)
+        self.forward_ops.append(forward_op)
+        if not extras:
+            for op, first in ((forward_op, 0), (out_op, 1), (backward_op, outcomes)):
+                flops.register(op, partial(_problem_after, first), is_backward=op is backward_op)
         return forward_op, backward_op, out_op
+
+
+def _problem_after(first: int, arguments: Sequence[Any]) -> Problem:
+    return problem_from(arguments[first:])
 
 
 class _Attention(torch.autograd.Function):
@@ -269,11 +285,13 @@ class _Attention(torch.autograd.Function):
         stats = out.new_empty(0) if stats is None else stats
         # A hook on saved tensors, such as offloading, may return them in another layout.
         outcome = Outcome(out.contiguous(), stats.contiguous(), d_out, None if d_lse is None else d_lse.contiguous())
-        if torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
+            gradients = ctx.backward_pass(problem, outcome, *ctx.extra)
+        elif ctx.extra or (mods is not None and mods.opaque is not None):
             listed = _Gradients.apply((ctx.backward_pass, problem, outcome, ctx.extra), *outcome)
             gradients = _gradients_from(listed, problem)
         else:
-            gradients = ctx.backward_pass(problem, outcome, *ctx.extra)
+            gradients = transforms.differentiate(ctx.backward_pass, problem, outcome)
         if mods is None:
             return None, *gradients[:4]
         by_slot = dict(zip((*wanted, *range(captured, len(needs))), gradients.captured, strict=True))
@@ -281,11 +299,11 @@ class _Attention(torch.autograd.Function):
 
 
 def _refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
-    raise Unsupported("attention has no second derivative: its gradients cannot be differentiated again")
+    raise Unsupported("there is no second derivative of a ring, of a mod that no kernel runs, or of a backward op")
 
 
 class _Gradients(torch.autograd.Function):
-    """The backward pass under `create_graph`."""
+    """The backward pass under `create_graph`, where plain PyTorch cannot repeat it."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *outcome_tensors: Tensor | None) -> tuple[Tensor, ...]:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attnkern import dispatch
+from attnkern import _torch, dispatch
 from attnkern.api.validation import validate
 from attnkern.api.validation.options import OPTIONS, Window
 from attnkern.backend import Unsupported
@@ -102,6 +102,8 @@ def ring_attention(
     if (world_size := dist.get_world_size(group)) == 1:
         return dispatch.execute(local, variant)
 
+    if _torch.is_under_transform():
+        raise Unsupported("ring_attention cannot run under a torch.func transform, such as vmap or grad")
     # No block is larger than the shard, so a variant that can run the shard can run them all.
     backend = backends.select(local._replace(return_lse=True, out_dtype=torch.float32), variant)
     # The sides in `local` were cut down to the length of a shard.

@@ -295,10 +295,43 @@ def test_what_pytorch_refuses_is_refused_by_name(name, changes):
         scaled_dot_product_attention(**arguments)
 
 
-def test_nested_tensors_are_refused_by_name():
-    nested = torch.nested.nested_tensor([ones(3, 2, 8), ones(5, 2, 8)], layout=torch.jagged).transpose(1, 2)
-    with pytest.raises(TypeError, match="query is a nested tensor"):
+def _jagged(values, offsets):
+    return torch.nested.nested_tensor_from_jagged(values, offsets).transpose(1, 2)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("key_lengths", [None, [6, 2]], ids=["self", "cross"])
+def test_jagged_tensors(key_lengths, is_compiled):
+    of_q = torch.tensor([0, 3, 8], device=DEVICE)
+    of_k = of_q if key_lengths is None else torch.tensor([0, 6, 8], device=DEVICE)
+    attend = partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    attend = torch.compile(attend, backend="aot_eager", fullgraph=True) if is_compiled else attend
+
+    def ours(q, k, v):
+        query = _jagged(q, of_q)
+        # The sum needs the same jagged size.
+        return (attend(query, _jagged(k, of_k), _jagged(v, of_k)) + query).transpose(1, 2).values()
+
+    def each_sequence(q, k, v):
+        keys = (x.transpose(0, 1).split(key_lengths or [3, 5], 1) for x in (k, v))
+        sequences = zip(q.transpose(0, 1).split([3, 5], 1), *keys, strict=True)
+        return torch.cat([pytorch(*each, is_causal=True, enable_gqa=True) for each in sequences], 1).transpose(0, 1) + q
+
+    tensors = draw((8, 4, 8), (8, 2, 8), (8, 2, 8))
+    torch.testing.assert_close(both_passes(ours, tensors), both_passes(each_sequence, tensors))
+
+
+def test_other_uses_of_nested_tensors_are_refused_by_name():
+    nested, dense = torch.nested.nested_tensor([ones(3, 2, 8), ones(5, 2, 8)], layout=torch.jagged), ones(2, 2, 3, 8)
+    with pytest.raises(ValueError, match=r"query has shape .* expected \[batch, heads, jagged, dim\]"):
         scaled_dot_product_attention(nested, nested, nested)
+    nested = nested.transpose(1, 2)
+    with pytest.raises(TypeError, match="key is a nested tensor"):
+        scaled_dot_product_attention(dense, nested, nested)
+    with pytest.raises(TypeError, match="key is no jagged tensor"):
+        scaled_dot_product_attention(nested, dense, dense)
+    with pytest.raises(ValueError, match="attn_mask is given"):
+        scaled_dot_product_attention(nested, nested, nested, ones(1))
 
 
 @pytest.mark.parametrize("form", [pytest.param("more keys", marks=pytest.mark.gpu), "more queries", "float mask"])

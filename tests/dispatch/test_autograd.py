@@ -131,12 +131,15 @@ def test_change_in_place_before_backward_is_an_error(variant, case, name):
 
 
 @each_variant([PLAIN, PACKED], MAIN_AND_FLEX)
-def test_second_derivative_is_refused_when_it_is_taken(variant, case):
+def test_create_graph_keeps_the_gradients_and_lets_them_be_differentiated(variant, case):
     call = case.call().with_leaves()
     result = backward(forward(variant, call), call, create_graph=True)
     check(result, call)
-    with pytest.raises(attnkern.Unsupported, match="second derivative"):
-        result.dq.float().square().sum().backward()
+    # dV is linear in d_out, so this derivative is the output for a V of ones.
+    d_out = call.d_out.clone().requires_grad_()
+    d_v = backward(forward(variant, call), call._replace(d_out=d_out), create_graph=True).dv
+    (row_sums,) = torch.autograd.grad(d_v.sum(), d_out)
+    torch.testing.assert_close(row_sums, torch.ones_like(row_sums))
 
 
 @each_variant([Step(20, 33, batch=2, dtype=torch.float32, **EVERY_TERM)], MAIN_AND_FLEX)

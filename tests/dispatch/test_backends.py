@@ -315,8 +315,6 @@ def _with_a_tangent(function, q):
 TRANSFORMS = {
     "dual": _with_a_tangent,
     "jvp": lambda function, q: torch.func.jvp(function, (q,), (q,)),
-    "grad": lambda function, q: torch.func.grad(lambda q: function(q).sum())(q),
-    "vmap": lambda function, q: torch.vmap(function)(q[None].requires_grad_()),
 }
 
 

@@ -169,15 +169,6 @@ def test_a_call_exported_without_gradients_can_be_trained_through():
 
 
 @pytest.mark.parametrize("variant", BOTH)
-def test_a_second_derivative_is_refused(variant):
-    q, k, v = leaves()
-    out = attnkern.attention(q, k, v, variant=variant)
-    (d_q,) = torch.autograd.grad(out, q, torch.randn_like(out), create_graph=True)
-    with pytest.raises(attnkern.Unsupported, match="second derivative"):
-        d_q.sum().backward()
-
-
-@pytest.mark.parametrize("variant", BOTH)
 def test_opcheck(variant):
     op = getattr(torch.ops.attnkern, f"{variant}_forward")
     options = every_option(2) if variant == EAGER else {}

@@ -224,12 +224,13 @@ def test_the_backward_pass_gets_the_closure_as_it_was(wrapper):
 
 
 @pytest.mark.parametrize("wrapper", ["lowered", "opaque"])
-def test_autograd_refuses_a_changed_tensor_and_a_second_derivative(wrapper):
+def test_autograd_refuses_a_changed_tensor_and_an_opaque_second_derivative(wrapper):
     (q, k, v), slopes = _qkv(), _leaf(HEADS).clone()
     out = attention(q, k, v, score_mod=lambda s, b, h, i, j: WRAPPERS[wrapper](s * slopes[h]))
     (d_q,) = torch.autograd.grad(out.sum(), q, create_graph=True)
-    with pytest.raises(Unsupported, match="no second derivative"):
-        d_q.sum().backward()
+    if wrapper == "opaque":
+        with pytest.raises(Unsupported, match="no second derivative"):
+            d_q.sum().backward()
     slopes += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
+from attnkern import _torch
 from attnkern.api.validation.tensors import INDEX_DTYPES, broadcasts_to, check_tensor
 from attnkern.mods.ir.traced import UserMods, grid_of
 from attnkern.problem import Call, NewTokens, Problem
@@ -27,7 +28,9 @@ def with_mods(
     new: NewTokens | None = None,
 ) -> Call:
     slopes = problem.alibi_slopes
-    learns_slopes = slopes is not None and slopes.requires_grad and torch.is_grad_enabled() and not problem.is_cached
+    learns_slopes = (
+        slopes is not None and torch.is_grad_enabled() and not problem.is_cached and _torch.requires_grad_inside(slopes)
+    )
     if bias is None and mask_mod is None and score_mod is None and block_mask is None and not learns_slopes:
         return Call(problem, None, new, out)
     if not torch.compiler.is_compiling():

@@ -152,11 +152,6 @@ def test_an_eager_call_loads_no_sympy():
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[3])
 
 
-def test_vmap_over_the_offsets_is_refused():
-    with pytest.raises(attnkern.Unsupported, match="vmap"):
-        torch.vmap(_self_attention)(torch.randn(1, 9, 2, 16), torch.tensor([[0, 4, 9]]))
-
-
 def test_make_fx_keeps_the_offsets_as_an_input():
     q, other = torch.randn(9, 2, 16), torch.tensor([0, 5, 9])
     graph = make_fx(lambda q, offsets: _self_attention(q, offsets))(q, torch.tensor([0, 4, 9]))
