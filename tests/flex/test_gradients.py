@@ -172,7 +172,7 @@ def test_a_call_exported_without_gradients_can_be_trained_through():
 def test_opcheck(variant):
     op = getattr(torch.ops.attnkern, f"{variant}_forward")
     options = every_option(2) if variant == EAGER else {}
-    results = torch.library.opcheck(op, tuple(problem_of(*leaves(), causal=True, return_lse=True, **options))[:-1])
+    results = torch.library.opcheck(op, tuple(problem_of(*leaves(), causal=True, return_lse=True, **options))[:-2])
     assert set(results.values()) == {"SUCCESS"}
 
 
