@@ -21,9 +21,10 @@ def register() -> None:
     if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
         raise ImportError(f"transformers is {transformers.__version__}; expected {_OLDEST[0]}.{_OLDEST[1]} or later")
 
-    from attnkern.compat.huggingface import layer, masks, models
+    from attnkern.compat.huggingface import layer, masks, models, paged
 
     transformers.AttentionInterface.register(NAME, layer.attend)
     # Without a mask function of the same name, every layer would get None for its mask, padded or not.
     transformers.AttentionMaskInterface.register(NAME, masks.describe)
     models.install_checks()
+    paged.install()

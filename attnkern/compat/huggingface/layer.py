@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from attnkern import Unsupported, attention, kvcache_attention
 from attnkern.api.validation.options import Options
+from attnkern.compat.huggingface import paged
 from attnkern.compat.huggingface.packing import also_kept, attend_packed, can_run_packed, keep_within_sequences
 from attnkern.compat.huggingface.record import Mask
 from attnkern.semantics.dtypes import autocast_input
@@ -18,7 +19,7 @@ from attnkern.semantics.dtypes import autocast_input
 _REFUSED = {
     "output_attentions": "the weights are never stored",
     "head_mask": "it scales the weights, which are never stored",
-    "block_table": "it belongs to the paged cache of continuous batching",
+    "block_table": "it belongs to the paged cache of generate_batch",
 }
 
 
@@ -47,8 +48,13 @@ def attend(
     As in eager attention, `is_causal` and `sliding_window` hide no key: that is left to the mask. `s_aux` holds a sink
     for each head, and `sinks` one for each query, as `[batch, heads, seq_q, 1]`.
     """
+    is_batching = "write_index" in keywords
     for name, reason in (*_REFUSED.items(), *getattr(module, "attnkern_refused", {}).items()):
-        if keywords.get(name) is not None and keywords[name] is not False:
+        if (
+            keywords.get(name) is not None
+            and keywords[name] is not False
+            and not (is_batching and name == "block_table")
+        ):
             raise refusal(name, reason)
     if position_bias is not None and not isinstance(position_bias, Tensor):
         raise TypeError(f"position_bias is a {type(position_bias).__name__}; expected a torch.Tensor")
@@ -58,6 +64,13 @@ def attend(
         q = q.expand(k.shape[0], -1, -1, -1)
 
     options: Options
+    if is_batching:
+        if any(given is not None for given in (attention_mask, sinks, position_bias, indices, block_indices)):
+            raise refusal("continuous batching", "the layer gives a mask, a bias or its own choice of keys")
+        # Here there is no mask, and the layer's window counts.
+        window = (sliding_window - 1, 0) if isinstance(sliding_window, int) else None
+        options = {"causal": True, "window": window, "scale": scaling, "softcap": softcap, "sinks": s_aux}
+        return paged.attend(q, k, v, options, keywords), None
     filled = None
     if isinstance(attention_mask, Mask) and attention_mask.was_written:
         attention_mask = attention_mask.dense()
