@@ -100,11 +100,11 @@ EXPORTED = {
 @pytest.mark.parametrize("name", EXPORTED)
 def test_an_onnx_export_runs_at_other_lengths(name):
     pytest.importorskip("onnxscript")
-    reference = pytest.importorskip("onnx.reference")
+    runtime = pytest.importorskip("onnxruntime")
     any_size = torch.export.Dim.DYNAMIC
     shapes = {1: any_size}, {1: any_size}, {3: any_size} if name == "sdpa" else None
     program = torch.onnx.export(_Calls(EXPORTED[name]).eval(), _inputs(name, 6), dynamic_shapes=shapes, verbose=False)
     q, k, extra = _inputs(name, 11)
     feeds = {"q": q.numpy(), "k": k.numpy(), "extra": extra.numpy()}
-    (out,) = reference.ReferenceEvaluator(program.model_proto).run(None, feeds)
+    (out,) = runtime.InferenceSession(program.model_proto.SerializeToString()).run(None, feeds)
     assert_as_float64(torch.from_numpy(out), EXPORTED[name](q.double(), k.double(), extra))

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from attnkern._torch import is_exporting_onnx
+
 Number = bool | int | float
 
 # All are int32 but `score`. `row` is the query's own index, which differs from `q_idx` only in a cache.
@@ -185,6 +187,9 @@ def evaluate_with(
 
 def inside(indices: Sequence[Tensor], shape: Sequence[int]) -> tuple[Tensor, ...]:
     """The indices of a load, wrapped and clamped."""
+    if is_exporting_onnx():
+        # Its GatherND takes no int32.
+        indices = [index.long() for index in indices]
     return tuple(_inside(index, size) for index, size in zip(indices, shape, strict=True))
 
 
