@@ -15,6 +15,9 @@ from attnkern.triton._compat import INTERPRETED, active_driver
 from attnkern.triton.backend import TritonBackend
 from attnkern.triton.runtime.launch import Card, Plan
 
+# An H100's. They decide whether a call with few tiles has its keys split.
+_SMS = 132
+
 
 def compile_attention(
     q: Tensor, k: Tensor, v: Tensor, *, variant: str, capability: Capability = (9, 0), **options: Any
@@ -54,8 +57,7 @@ def _checked(problem: Problem, variant: str, capability: Capability) -> tuple[Pr
         raise Unsupported(f"variant {variant!r} cannot compile this problem: {'; '.join(reasons)}")
     if problem.dropout_p:
         problem = problem._replace(dropout_seed=problem.q.new_empty(2, dtype=torch.int32))
-    # The number of SMs sizes the grid, and never changes the code.
-    return problem, backend, Card(capability, sms=1)
+    return problem, backend, Card(capability, _SMS)
 
 
 def _compiled(plan: Plan[Any], card: Card) -> tuple[CompiledKernel, ...]:

@@ -120,7 +120,7 @@ def test_each_row_of_settings_fits_its_card(without_interpreter, compile_pass, v
 
 
 def _resources_in_rounds(case):
-    with mock.patch.multiple(workspace, MOST_BYTES=1, LEAST_WAVES=1):
+    with mock.patch.multiple(workspace, MOST_BYTES=1, LEAST_WAVES=1e-3):
         q, k, v, _ = case.inputs("cpu")
         assert len(compile_backward(q, k, v, variant="hopper")) == 3 * case.heads
         return _resources(compile_backward, "hopper", case, SM90)

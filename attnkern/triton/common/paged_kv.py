@@ -8,7 +8,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnkern.triton.common.sequences import BLOCK, Offsets, Sequence, Span, is_real, repaired_span
+from attnkern.triton.common.primitives import decode_int
+from attnkern.triton.common.sequences import Offsets, Sequence, Span, divide, is_real, repaired_span
 
 # A tuple that holds None cannot be compared with None.
 _ABSENT = tl.constexpr(False)
@@ -16,7 +17,7 @@ _ABSENT = tl.constexpr(False)
 
 class PageTable(NamedTuple):
     base: tl.tensor
-    request_stride: tl.tensor
+    request_stride: tl.tensor  # encoded, since the table's width changes from step to step
     entry_stride: tl.tensor
     pages: tl.tensor  # in the pool
     page_size: tl.constexpr
@@ -39,10 +40,12 @@ def cached_length(cache: Cache, offsets: Offsets, number: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def new_slots(cache: Cache, offsets: Offsets, number: tl.tensor, capacity: tl.tensor) -> Sequence:
+def new_slots(
+    cache: Cache, offsets: Offsets, number: tl.tensor, capacity: tl.tensor, start: "tl.tensor | None" = None
+) -> Sequence:
     """A request whose `keys` are its new tokens alone. It has none if its offsets, length or padding are bad."""
     cached = cached_length(cache, offsets, number)
-    queries, is_valid = repaired_span(offsets, number)
+    queries, is_valid = repaired_span(offsets, number, start)
     new = cache.new + cache.new_per_query * queries.length
     fits = is_real(offsets, number) & is_valid & (cached >= 0) & (cached <= capacity - new)
     if cache.has_leftpads:
@@ -53,13 +56,18 @@ def new_slots(cache: Cache, offsets: Offsets, number: tl.tensor, capacity: tl.te
 
 @triton.jit
 def request_at(
-    cache: Cache, offsets: Offsets, number: tl.tensor, capacity: tl.tensor, left: "tl.tensor | None"
+    cache: Cache,
+    offsets: Offsets,
+    number: tl.tensor,
+    capacity: tl.tensor,
+    left: "tl.tensor | None",
+    start: "tl.tensor | None" = None,  # as for `repaired_span`
 ) -> Sequence:
     """Its keys start at the first that a query sees, so nothing is loaded from the slots left of the window.
 
     Masks align at the bottom right, so that changes no distance from a query to a key.
     """
-    _, queries, slots, poison = new_slots(cache, offsets, number, capacity)
+    _, queries, slots, poison = new_slots(cache, offsets, number, capacity, start)
     end = slots.start + slots.length
     first = tl.cast(0, tl.int32) if left is None else tl.maximum(end - queries.length - left, 0)
     if cache.has_leftpads:
@@ -78,16 +86,25 @@ def find_pages(
 
 
 @triton.jit
-def page_poison(table: "PageTable | None", keys: Span, share: tl.tensor = 0, shares: tl.tensor = 1) -> tl.tensor:
-    """NaN if one of these keys has no page, and otherwise 1. Several programs may each look at a share."""
-    bad = 0
+def page_poison(
+    table: "PageTable | None", keys: Span, lanes: tl.tensor, portion: tl.tuple, LOADS: tl.constexpr = 4
+) -> tl.tensor:
+    """NaN if one of these keys has no page, and otherwise 1. It reads LOADS times the `lanes` at a time.
+
+    Several programs may each look at a `portion`: from, to, and out of how many.
+    """
+    poison = tl.cast(1.0, tl.float32)
     if table is not None:
-        end = tl.where(keys.length > 0, tl.cdiv(keys.start + keys.length, table.page_size), 0)
-        for first in range(keys.start // table.page_size + share * BLOCK, end, shares * BLOCK):
-            entries = first + tl.arange(0, BLOCK)
-            pages = _load_entries(table, keys.batch, entries, entries < end)
-            bad |= tl.max(tl.where(_exists(table, pages), 0, 1))
-    return tl.where(bad == 0, 1.0, float("nan"))
+        start = keys.start // table.page_size
+        count = tl.where(keys.length > 0, tl.cdiv(keys.start + keys.length, table.page_size) - start, 0)
+        step, _ = divide(count + portion[2] - 1, portion[2])
+        end, bad = start + tl.minimum(portion[1] * step, count), lanes * 0
+        for first in range(start + portion[0] * step, end, LOADS * lanes.shape[0]):
+            for load in tl.static_range(LOADS):
+                entries = first + load * lanes.shape[0] + lanes
+                bad |= tl.where(_exists(table, _load_entries(table, keys.batch, entries, entries < end)), 0, 1)
+        poison = tl.where(tl.max(bad) == 0, 1.0, float("nan"))
+    return poison
 
 
 @triton.jit
@@ -102,5 +119,5 @@ def _exists(table: PageTable, page: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_entries(table: PageTable, request: tl.tensor, entries: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    row = table.base + request.to(tl.int64) * table.request_stride
+    row = table.base + request.to(tl.int64) * decode_int(table.request_stride, tl.int64)
     return tl.load(row + entries.to(tl.int64) * table.entry_stride, wanted, other=0)

@@ -69,19 +69,53 @@ def is_real(offsets: Offsets, number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def repaired_span(offsets: Offsets, number: tl.tensor) -> tuple[Span, tl.tensor]:
-    """Also whether it needed no repair."""
+def repaired_span(offsets: Offsets, number: tl.tensor, start: "tl.tensor | None" = None) -> tuple[Span, tl.tensor]:
+    """Also whether it needed no repair. Given its repaired `start`, `number` may be a vector."""
     zero = tl.cast(0, tl.int32)
     if offsets.base is None:
         span, is_valid = Span(number, zero, tl.where(is_real(offsets, number), offsets.tokens, 0)), zero == 0
     else:
-        start = 0
-        for first in range(0, number + 1, BLOCK):
-            start = tl.maximum(start, tl.max(clamped(offsets, tl.minimum(first + tl.arange(0, BLOCK), number))))
-        end = tl.maximum(start, clamped(offsets, number + 1))
-        is_valid = (start == _given(offsets, number)) & (end == _given(offsets, number + 1))
-        span = Span(zero, start, end - start)
+        if start is None:
+            reached = 0
+            for first in range(0, number + 1, BLOCK):
+                reached = tl.maximum(reached, tl.max(clamped(offsets, tl.minimum(first + tl.arange(0, BLOCK), number))))
+        else:
+            reached = start
+        end = tl.maximum(reached, clamped(offsets, number + 1))
+        is_valid = (reached == _given(offsets, number)) & (end == _given(offsets, number + 1))
+        span = Span(zero, reached, end - reached)
     return span, is_valid
+
+
+@triton.jit
+def packed_sequence(
+    q_offsets: Offsets,
+    k_offsets: Offsets,
+    number: tl.tensor,
+    covered: tl.tuple,  # the lengths of `exceeds_mods`
+    OF_KEYS: tl.constexpr,  # An invalid sequence keeps its keys and has no queries, and not the other way round
+    q_start: "tl.tensor | None" = None,
+    k_start: "tl.tensor | None" = None,
+) -> Sequence:
+    queries, has_valid_queries = repaired_span(q_offsets, number, q_start)
+    keys, has_valid_keys = repaired_span(k_offsets, number, k_start)
+    is_valid = has_valid_queries & has_valid_keys & ~exceeds_mods(queries.length, keys.length, *covered)
+    seen = queries if OF_KEYS else keys
+    seen = Span(seen.batch, seen.start, tl.where(is_real(q_offsets, number) & is_valid, seen.length, 0))
+    poison = tl.where(is_real(q_offsets, number) & ~is_valid, float("nan"), 1.0)
+    return Sequence(number, seen if OF_KEYS else queries, keys if OF_KEYS else seen, poison)
+
+
+@triton.jit
+def repaired_starts(offsets: Offsets, numbers: tl.tensor, reached: tl.tensor) -> tl.tensor:
+    """Of a run of sequences. `reached` is the end of the one before them, or its start."""
+    return reached if offsets.base is None else raised(clamped(offsets, numbers), reached)
+
+
+@triton.jit
+def raised(starts: tl.tensor, reached: tl.tensor) -> tl.tensor:
+    """Each to the largest before it."""
+    return tl.maximum(tl.associative_scan(starts, 0, _larger), reached)
 
 
 @triton.jit
@@ -90,7 +124,7 @@ def repaired_lengths(offsets: Offsets, numbers: tl.tensor, reached: tl.tensor) -
     if offsets.base is None:
         lengths = tl.where(is_real(offsets, numbers), offsets.tokens, 0)
     else:
-        starts = tl.maximum(tl.associative_scan(clamped(offsets, numbers), 0, _larger), reached)
+        starts = repaired_starts(offsets, numbers, reached)
         lengths, reached = tl.maximum(clamped(offsets, numbers + 1) - starts, 0), tl.max(starts)
     return lengths, reached
 
@@ -117,6 +151,20 @@ class Tile(NamedTuple):
     sequence: Sequence
     head: tl.tensor
     row: tl.tensor  # from the start of the sequence
+
+
+class Rows(NamedTuple):
+    """Rows of one KV head of a sequence, with packed GQA: each query in turn, with all the heads of its group."""
+
+    query: tl.tensor
+    head: tl.tensor
+    inside: tl.tensor
+
+
+@triton.jit
+def rows_at(sequence: Sequence, kv_head: tl.tensor, group: tl.tensor, rows: tl.tensor) -> Rows:
+    query, member = divide(rows, group)
+    return Rows(query, kv_head * group + member, query < sequence.queries.length)
 
 
 @triton.jit

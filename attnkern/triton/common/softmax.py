@@ -34,6 +34,13 @@ def update_row_max(
 
 
 @triton.jit
+def rescale_to(new_max: tl.tensor, row_max: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """The factor for weights that were taken against `row_max`."""
+    anchor = tl.where(new_max == float("-inf"), 0.0, new_max)
+    return tl.exp2((row_max - anchor) * _rate(anchor, unit)[0])
+
+
+@triton.jit
 def weigh(scores: tl.tensor, exponent: Exponent) -> tl.tensor:
     return tl.exp2(tl.fma(scores, exponent.rate[:, None], exponent.offset[:, None]))
 

@@ -12,6 +12,7 @@ from attnkern.triton._compat import INTERPRETED
 from attnkern.triton.codegen.analysis import divisor_in_scale
 from attnkern.triton.common.dropout import Dropout
 from attnkern.triton.common.paged_kv import Cache, PageTable
+from attnkern.triton.common.primitives import encode_int
 from attnkern.triton.common.scoring import LEAST_UNIT, PerHead, Scoring
 from attnkern.triton.config.tables import PortableSettings
 from attnkern.triton.runtime.launch import register_limit
@@ -30,10 +31,10 @@ def leaves_short_requests(problem: Problem) -> bool:
 def request_arguments(problem: Problem) -> dict[str, Any]:
     offsets = problem.cu_seqlens_q
     sizes = (0 if offsets is None else offsets.stride(0), problem.seq_q, problem.seq_k, problem.sequences)
-    return {"cache": _cache_of(problem), "cu_seqlens_q": offsets, **dict(zip(REQUEST_PARAMETERS, sizes, strict=True))}
+    return {"cache": cache_of(problem), "cu_seqlens_q": offsets, **dict(zip(REQUEST_PARAMETERS, sizes, strict=True))}
 
 
-def _cache_of(problem: Problem) -> Cache | None:
+def cache_of(problem: Problem) -> Cache | None:
     if problem.cache_seqlens is None:
         return None
     new = (0, min(1, problem.seq_new)) if problem.is_packed else (problem.seq_new, 0)
@@ -47,7 +48,7 @@ def page_table_of(problem: Problem) -> PageTable | None:
         return None
     pages, page_size = problem.k.shape[:2]
     request_stride, entry_stride = problem.page_table.stride()
-    return PageTable(problem.page_table, request_stride, entry_stride, pages, tl.constexpr(page_size))
+    return PageTable(problem.page_table, encode_int(request_stride), entry_stride, pages, tl.constexpr(page_size))
 
 
 _FOLDABLE_SCALES = (LEAST_UNIT.value, 1 / LEAST_UNIT.value)

@@ -23,8 +23,8 @@ from attnkern.triton.common.sequences import (
     clamped,
     exceeds_mods,
     is_real,
+    packed_sequence,
     repaired_lengths,
-    repaired_span,
 )
 from attnkern.triton.runtime.arguments import (
     REQUEST_PARAMETERS,
@@ -98,12 +98,12 @@ def write_metadata(
     q_offsets = Offsets(cu_seqlens_q, stride_q, seq_q, sequences)
     k_offsets = Offsets(cu_seqlens_k, stride_k, seq_k, sequences)
     if cache is None:
-        sequence = _packed_sequence(q_offsets, k_offsets, number, (covered_q, covered_k), OF_KEYS)
+        sequence = packed_sequence(q_offsets, k_offsets, number, (covered_q, covered_k), OF_KEYS)
     else:
         _, queries, keys, poison = request_at(cache, q_offsets, number, seq_k, left)
         is_too_long = exceeds_mods(queries.length, keys.start + keys.length, covered_q, covered_k)
         poison = tl.where(is_too_long, float("nan"), poison)
-        sequence = Sequence(number, queries, keys, poison * page_poison(table, keys))
+        sequence = Sequence(number, queries, keys, poison * page_poison(table, keys, tl.arange(0, BLOCK), (0, 1, 1)))
 
     before, everything = _tiles_before(
         k_offsets if OF_KEYS else q_offsets, q_offsets if OF_KEYS else k_offsets, cache, number, rows, short
@@ -121,19 +121,6 @@ def write_metadata(
     if number < 0:
         tl.store(metadata + TILES, total)
         tl.store(metadata + PAIRS, tl.maximum(total - sorted_tiles, 0) // 2 if ORDER == "pairs" else 0)
-
-
-@triton.jit
-def _packed_sequence(
-    q_offsets: Offsets, k_offsets: Offsets, number: tl.tensor, covered: tl.tuple, OF_KEYS: tl.constexpr
-) -> Sequence:
-    tiled, tiled_is_valid = repaired_span(k_offsets if OF_KEYS else q_offsets, number)
-    seen, seen_is_valid = repaired_span(q_offsets if OF_KEYS else k_offsets, number)
-    queries, keys = seen if OF_KEYS else tiled, tiled if OF_KEYS else seen
-    is_valid = tiled_is_valid & seen_is_valid & ~exceeds_mods(queries.length, keys.length, *covered)
-    seen = Span(seen.batch, seen.start, tl.where(is_real(q_offsets, number) & is_valid, seen.length, 0))
-    poison = tl.where(is_real(q_offsets, number) & ~is_valid, float("nan"), 1.0)
-    return Sequence(number, seen if OF_KEYS else tiled, tiled if OF_KEYS else seen, poison)
 
 
 @triton.jit

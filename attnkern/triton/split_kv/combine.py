@@ -1,75 +1,162 @@
-"""The kernel that combines the splits of one row, always in the same order."""
+"""The kernel that combines the splits of a tile, and the writing of finished rows."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from attnkern.triton.common.load_store import Pointers
-from attnkern.triton.common.paged_kv import Cache
+from attnkern.triton.common.load_store import Pointers, locate_rows
 from attnkern.triton.common.scoring import Scoring, load_descale, load_value_descale, unit_of
-from attnkern.triton.common.sequences import Offsets, divide
-from attnkern.triton.common.softmax import update_row_max, weigh
-from attnkern.triton.split_kv.kernel import SHARED_PARAMETERS, write_rows
-from attnkern.triton.split_kv.scheduler import Splitting, count_splits, partial_index, rows_at, sequence_at, slots_of
-
-_SPLITS = tl.constexpr(16)  # read at a time
+from attnkern.triton.common.sequences import Rows, Sequence, Tile, divide, first_statistic, rows_at
+from attnkern.triton.common.softmax import finish, rescale_to, store_stats
+from attnkern.triton.scheduler.partials import Header, read_header, row_at
 
 
-@triton.jit(do_not_specialize=SHARED_PARAMETERS)
+class Results(NamedTuple):
+    out: Pointers
+    lse: tl.tensor
+    stats: tl.tensor | None
+    heads: tl.tensor
+    group: tl.tensor
+    seq_q: tl.tensor
+    width: tl.constexpr  # of `out`, padded
+
+
+RESULT_PARAMETERS = ("heads", "group", "seq_q")
+
+
+@triton.jit(do_not_specialize=(*RESULT_PARAMETERS, "parts"))
 def combine_splits(
     out: Pointers,
     lse: tl.tensor,
     stats: "tl.tensor | None",
-    partial_out: tl.tensor,
-    partial_stats: tl.tensor,
-    scoring: Scoring,
-    cache: "Cache | None",
-    cu_seqlens_q: "tl.tensor | None",
-    stride_q: tl.tensor,
-    seq_q: tl.tensor,
-    seq_k: tl.tensor,
-    sequences: tl.tensor,
-    kv_heads: tl.tensor,
+    heads: tl.tensor,
     group: tl.tensor,
-    left: "tl.tensor | None",
-    splits: tl.tensor,
-    least_blocks: tl.tensor,
-    most_queries: tl.tensor,
-    shared_slots: tl.tensor,
-    BLOCK_N: tl.constexpr,
-    EARLY_COMBINE: tl.constexpr,
+    seq_q: tl.tensor,
+    scoring: Scoring,
+    partials: tl.tensor,
+    parts: tl.tensor,  # programs for each header
+    AT_ONCE: tl.constexpr,  # rows of the partials
+    IN_ORDER: tl.constexpr,  # the most splits, if they must be summed one by one, and otherwise 0
+    OVERLAPS: tl.constexpr,
 ) -> None:
-    entry_head, row = divide(tl.program_id(0), most_queries * group)
-    entry, kv_head = divide(entry_head, kv_heads)
-    offsets = Offsets(cu_seqlens_q, stride_q, seq_q, sequences)
-    splitting = Splitting(splits, least_blocks, most_queries, shared_slots)
-    slots, sequence = slots_of(splitting, cache, offsets, left, entry), sequence_at(cache, offsets, entry, seq_k, left)
-    own_splits = count_splits(splitting, slots, sequence, BLOCK_N)
-    unit = unit_of(scoring, load_descale(scoring, sequence, kv_head))
-    v_descale = load_value_descale(scoring, sequence, kv_head)
-    if EARLY_COMBINE:
-        # Even a program with nothing to do waits, or later work could overtake the first kernel.
+    index, part = divide(tl.program_id(0), parts)
+    if OVERLAPS:
+        # Even a program with nothing to do waits, or later work could overtake the kernel before.
         gdc_wait()
-    if (own_splits == 1) | (row >= sequence.queries.length * group):
-        return
-    row_max, row_sum = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32)
-    acc = tl.zeros([1, out.block_dim], tl.float32)
-    for first in range(0, own_splits, _SPLITS):
-        split = first + tl.arange(0, _SPLITS)
-        index, exists = (
-            partial_index(slots.first + split, kv_head, kv_heads, row, most_queries * group),
-            split < own_splits,
+    header = read_header(partials, index, out.block_dim)
+    each, _ = divide(tl.maximum(header.rows, 0) + parts - 1, parts)
+    span = (part * each, tl.minimum(part * each + each, header.rows))
+    if span[0] < span[1]:
+        _combine_rows(
+            Results(out, lse, stats, heads, group, seq_q, out.block_dim),
+            scoring,
+            partials,
+            header,
+            span,
+            AT_ONCE,
+            IN_ORDER,
         )
-        split_max = tl.load(partial_stats + 2 * index, exists, other=float("-inf"))[None, :]
-        split_sum = tl.load(partial_stats + 2 * index + 1, exists, other=0.0)[None, :]
-        addresses = partial_out + index[:, None] * out.block_dim + tl.arange(0, out.block_dim)[None, :]
-        sums = tl.load(addresses, exists[:, None], other=0.0)
-        # A split weighs as much as its largest score would.
-        row_max, exponent, rescale = update_row_max(split_max, row_max, unit, scoring.boost)
-        weights = weigh(split_max, exponent)
-        row_sum = row_sum * rescale + tl.sum(weights * split_sum, 1)
-        acc = acc * rescale[:, None] + tl.sum(weights.T * sums, 0)[None, :]
-    rows = rows_at(sequence, kv_head, group, row + tl.arange(0, 1))
-    write_rows(
-        out, lse, stats, scoring, sequence, rows, kv_head, kv_heads * group, seq_q, v_descale, (row_max, row_sum, acc)
-    )
+
+
+@triton.jit
+def _combine_rows(
+    results: Results,
+    scoring: Scoring,
+    partials: tl.tensor,
+    header: Header,
+    span: tl.tuple,
+    AT_ONCE: tl.constexpr,
+    IN_ORDER: tl.constexpr,
+) -> None:
+    """Few splits leave a program many rows, and many splits few. Either way, the time goes in waiting for loads."""
+    if IN_ORDER:
+        _combine(results, scoring, partials, header, span, IN_ORDER, max(1, AT_ONCE // 16), True)
+    elif header.splits <= 4:
+        _combine(results, scoring, partials, header, span, 4, AT_ONCE // 4)
+    elif header.splits <= 16:
+        _combine(results, scoring, partials, header, span, 16, AT_ONCE // 16)
+    else:
+        _combine(results, scoring, partials, header, span, AT_ONCE, 1)
+
+
+@triton.jit
+def _combine(
+    results: Results,
+    scoring: Scoring,
+    partials: tl.tensor,
+    header: Header,
+    span: tl.tuple,  # of the header's rows
+    SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    IN_ORDER: tl.constexpr = False,
+) -> None:
+    WIDTH: tl.constexpr = results.width
+    unit = unit_of(scoring, load_descale(scoring, header.sequence, header.kv_head))
+    v_descale = load_value_descale(scoring, header.sequence, header.kv_head)
+    for first_row in range(span[0], span[1], ROWS):
+        down = first_row + tl.arange(0, ROWS)
+        row_max, row_sum, acc = no_keys(ROWS, WIDTH)
+        if IN_ORDER:
+            for split in tl.static_range(SPLITS):
+                starts = row_at(partials, header.slot + split * header.slot_rows + down, WIDTH)
+                exists = (down < span[1]) & (split < header.splits)
+                values = tl.load(starts[:, None] + tl.arange(0, WIDTH)[None, :], exists[:, None], other=0.0)
+                part = (
+                    tl.load(starts + WIDTH, exists, float("-inf")),
+                    tl.load(starts + WIDTH + 1, exists, 0.0),
+                    values,
+                )
+                row_max, row_sum, acc = add_split((row_max, row_sum, acc), part, unit)
+        else:
+            for first in range(0, header.splits, SPLITS):
+                splits = first + tl.arange(0, SPLITS)[None, :]
+                starts = row_at(partials, header.slot + splits * header.slot_rows + down[:, None], WIDTH)
+                exists = (down < span[1])[:, None] & (splits < header.splits)
+                maxima, sums = tl.load(starts + WIDTH, exists, float("-inf")), tl.load(starts + WIDTH + 1, exists, 0.0)
+                values = tl.load(starts[:, :, None] + tl.arange(0, WIDTH)[None, None, :], exists[:, :, None], other=0.0)
+                new_max = tl.maximum(row_max, tl.max(maxima, 1))
+                weights, rescale = rescale_to(new_max[:, None], maxima, unit), rescale_to(new_max, row_max, unit)
+                row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights * sums, 1)
+                acc = acc * rescale[:, None] + tl.sum(weights[:, :, None] * values, 1)
+        query, head, _ = rows_at(header.sequence, header.kv_head, results.group, header.row + down)
+        own = Rows(query, head, down < span[1])
+        write_rows(results, scoring, header.sequence, own, header.kv_head, v_descale, (row_max, row_sum, acc))
+
+
+@triton.jit
+def no_keys(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """The row max, row sum and weighted values of rows that have seen none."""
+    return tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
+
+
+@triton.jit
+def add_split(so_far: tl.tuple, split: tl.tuple, unit: tl.tensor) -> tl.tuple:
+    """Its rounding is explicit, so that both kernels get the same bits from it."""
+    row_max = tl.maximum(so_far[0], split[0])
+    rescale, weight = rescale_to(row_max, so_far[0], unit), rescale_to(row_max, split[0], unit)
+    row_sum = tl.fma(so_far[1], rescale, split[1] * weight)
+    return row_max, row_sum, tl.fma(so_far[2], rescale[:, None], split[2] * weight[:, None])
+
+
+@triton.jit
+def write_rows(
+    results: Results,
+    scoring: Scoring,
+    sequence: Sequence,
+    rows: Rows,
+    kv_head: tl.tensor,
+    v_descale: tl.tensor,  # loaded early, or the last step would wait for memory
+    state: tl.tuple,
+) -> None:
+    row_max, row_sum, acc = state
+    tile = Tile(sequence, rows.head, rows.query)
+    factor, row_lse = finish(row_max, row_sum, scoring, tile, kv_head, v_descale)
+    queries = sequence.queries
+    addresses, inside = locate_rows(results.out, queries.batch, queries.start + rows.query, rows.head, rows.inside)
+    tl.store(addresses, (acc * factor[:, None]).to(results.out.base.dtype.element_ty), inside)
+    first_row = first_statistic(queries, rows.head, results.heads, results.seq_q)
+    tl.store(results.lse + first_row + rows.query, row_lse, rows.inside)
+    if results.stats is not None:
+        store_stats(results.stats + 2 * (first_row + rows.query), rows.inside, row_max, row_sum, scoring, tile)

@@ -1,156 +1,168 @@
-"""The kernel that attends one tile of rows to one split of a request's keys."""
+"""The kernel for short requests. Each program attends tiles of rows to its splits of their keys."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
+from attnkern.triton._compat import INTERPRETED
 from attnkern.triton.common.load_store import Pointers, load_tile, locate_rows
-from attnkern.triton.common.mask import Band, position, seen_keys, sees
+from attnkern.triton.common.mask import Band, position, sees
 from attnkern.triton.common.mma import float16_magnitude, pv_mma, qk_mma, widen
 from attnkern.triton.common.mods import KernelMods, any_pairs, modify_pairs
-from attnkern.triton.common.paged_kv import Cache, PageTable, page_poison
+from attnkern.triton.common.paged_kv import PageTable, page_poison
 from attnkern.triton.common.scoring import Scoring, load_descale, load_slope, load_value_descale, scale_and_cap, unit_of
-from attnkern.triton.common.sequences import Offsets, Sequence, Tile, divide, exceeds_mods, first_statistic
-from attnkern.triton.common.softmax import finish, store_stats, update_row_max, weigh
-from attnkern.triton.runtime.arguments import REQUEST_PARAMETERS
-from attnkern.triton.split_kv.scheduler import (
-    Rows,
-    Splitting,
-    count_splits,
-    find_slot,
-    partial_index,
-    rows_at,
-    sequence_at,
-)
+from attnkern.triton.common.sequences import Rows, Sequence, rows_at
+from attnkern.triton.common.softmax import update_row_max, weigh
+from attnkern.triton.scheduler.partials import row_at, store_statistics
+from attnkern.triton.scheduler.splits import for_each_split
+from attnkern.triton.scheduler.work import CONTINUED, WHOLE, Split, Work, block_of
+from attnkern.triton.split_kv.combine import RESULT_PARAMETERS, Results, add_split, no_keys, write_rows
 
-SHARED_PARAMETERS = (*REQUEST_PARAMETERS, "kv_heads", "group", "left", *Splitting._fields)
+# Requests that the scheduler reads at a time. The interpreter scans element by element.
+_LANES = tl.constexpr(4 if INTERPRETED else 128)
+_RUN = tl.constexpr(31)  # blocks, each with a bit of an int32
 
 
-@triton.jit(do_not_specialize=(*SHARED_PARAMETERS, "right", "m_programs", "longest", "covered_q", "covered_k"))
+class Params(NamedTuple):
+    q: Pointers
+    q_tail: Pointers | None  # the columns past a power of two. With `qv`, all those of q and k
+    k: Pointers
+    k_tail: Pointers | None
+    v: Pointers | None  # None if it is `k`
+    results: Results
+    scoring: Scoring
+    mods: KernelMods | None
+    table: PageTable | None
+    left: tl.tensor | None
+    right: tl.tensor
+    work: Work
+    block_m: tl.constexpr
+    block_n: tl.constexpr
+
+
+@triton.jit(do_not_specialize=(*RESULT_PARAMETERS, "left", "right"))
 def split_kv_forward(
     q: Pointers,
-    q_tail: "Pointers | None",  # the columns past a power of two. With `qv`, all those of q and k
+    q_tail: "Pointers | None",
     k: Pointers,
     k_tail: "Pointers | None",
-    v: "Pointers | None",  # None if it is `k`
+    v: "Pointers | None",
     out: Pointers,
     lse: tl.tensor,
     stats: "tl.tensor | None",
-    partial_out: tl.tensor,
-    partial_stats: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    seq_q: tl.tensor,
     scoring: Scoring,
     mods: "KernelMods | None",
-    cache: "Cache | None",
     table: "PageTable | None",
-    cu_seqlens_q: "tl.tensor | None",
-    stride_q: tl.tensor,
-    seq_q: tl.tensor,
-    seq_k: tl.tensor,
-    sequences: tl.tensor,
-    kv_heads: tl.tensor,
-    group: tl.tensor,
     left: "tl.tensor | None",
-    splits: tl.tensor,
-    least_blocks: tl.tensor,
-    most_queries: tl.tensor,
-    shared_slots: tl.tensor,
     right: tl.tensor,
-    m_programs: tl.tensor,  # programs that share a request's tiles of rows
-    longest: tl.tensor,  # A request with more queries is left to another kernel
-    covered_q: "tl.tensor | None",
-    covered_k: "tl.tensor | None",
-    BLOCK_N: tl.constexpr,
-    EARLY_COMBINE: tl.constexpr,
+    work: Work,
+    OVERLAPS: tl.constexpr,  # with the kernel after it
 ) -> None:
-    SKIPS: tl.constexpr = mods is not None and mods.has_mask
-    if EARLY_COMBINE:
+    if OVERLAPS:
         gdc_launch_dependents()
-    # Neighbours read the same keys, and then the other heads of the same tokens.
-    rest, m_program = divide(tl.program_id(0), m_programs)
-    place, kv_head = divide(rest, kv_heads)
-    offsets = Offsets(cu_seqlens_q, stride_q, seq_q, sequences)
-    splitting = Splitting(splits, least_blocks, most_queries, shared_slots)
-    slots, split = find_slot(splitting, cache, offsets, left, place)
-    sequence = sequence_at(cache, offsets, slots.entry, seq_k, left)
-    own_splits = count_splits(splitting, slots, sequence, BLOCK_N)
-    if (split >= own_splits) | (sequence.queries.length > longest):
-        return
-    band = Band(sequence.queries.length, sequence.keys.length, left, right)
-    descale, v_descale = load_descale(scoring, sequence, kv_head), load_value_descale(scoring, sequence, kv_head)
-    down, across = tl.arange(0, q.block_rows), tl.arange(0, BLOCK_N)
-    # Around a loop, even of one step, the compiler works out far more before the first load.
-    for step in range(
-        1 if cu_seqlens_q is None else tl.cdiv(tl.cdiv(band.seq_q * group, q.block_rows) - m_program, m_programs)
-    ):
-        row = (m_program + step * m_programs) * q.block_rows
-        rows = rows_at(sequence, kv_head, group, row + down)
-        queries = _load_queries(q, sequence, rows)
-        query_tails = queries if q_tail is None else _load_queries(q_tail, sequence, rows)
-        if queries.dtype.is_bf16() and k.base.dtype.element_ty.is_fp8():
-            # Narrowing the queries once costs less than widening every key beyond float16.
-            magnitude = tl.maximum(float16_magnitude(queries), float16_magnitude(query_tails))[:, None]
-            queries, query_tails = (queries / magnitude).to(tl.float16), (query_tails / magnitude).to(tl.float16)
-        else:
-            magnitude = 1.0
-        slopes = load_slope(scoring, sequence, rows.head)
-        row_max = tl.full([q.block_rows], float("-inf"), tl.float32)
-        # Under 64 rows each warp has its own keys, and summing a row would make them synchronise in every block.
-        row_sums = tl.zeros([q.block_rows, BLOCK_N if q.block_rows < 64 else 1], tl.float32)
-        acc = tl.zeros([q.block_rows, out.block_dim], tl.float32)
-        first, end = seen_keys(band, row // group, (row + q.block_rows - 1) // group)
-        first_block = split if left is None else split + first // BLOCK_N // own_splits * own_splits
-        end_block = tl.cdiv(end, BLOCK_N)
-        for run in range(tl.cdiv(end_block - first_block, RUN * own_splits) if SKIPS else 1):
-            blocks = (first_block + run * RUN * own_splits, end_block, own_splits)
+    for_each_split(
+        work,
+        tl.arange(0, _LANES),
+        _attend,
+        Params(
+            q,
+            q_tail,
+            k,
+            k_tail,
+            v,
+            Results(out, lse, stats, heads, group, seq_q, work.width),
+            scoring,
+            mods,
+            table,
+            left,
+            right,
+            work,
+            work.block_m,
+            work.block_n,
+        ),
+        no_keys(work.block_m, work.width),
+    )
+
+
+@triton.jit
+def _attend(params: Params, split: Split, so_far: tl.tuple) -> tl.tuple:
+    """With fixed splits, `so_far` is the sum of those that this one continues."""
+    sequence, kv_head = split.sequence, split.kv_head
+    down = tl.arange(0, params.block_m)
+    rows = rows_at(sequence, kv_head, params.results.group, split.row + down)
+    descale = load_descale(params.scoring, sequence, kv_head)
+    v_descale = load_value_descale(params.scoring, sequence, kv_head)
+    state = _softmax_over(params, split, rows, descale)
+    if params.work.is_fixed:
+        state = add_split(so_far, state, unit_of(params.scoring, descale))
+        so_far = state
+        if split.slot != CONTINUED:
+            so_far = no_keys(params.block_m, params.results.width)
+    if split.slot == WHOLE:
+        write_rows(params.results, params.scoring, sequence, rows, kv_head, v_descale, state)
+    elif split.slot != CONTINUED:
+        store_statistics(params.work.partials, split.slot + down, rows.inside, params.results.width, *state[:2])
+        starts = row_at(params.work.partials, split.slot + down, params.results.width)
+        tl.store(starts[:, None] + tl.arange(0, params.results.width)[None, :], state[2], rows.inside[:, None])
+    return so_far
+
+
+@triton.jit
+def _softmax_over(params: Params, split: Split, rows: Rows, descale: tl.tensor) -> tl.tuple:
+    """The row max, the row sum and the weighted values."""
+    BLOCK_M: tl.constexpr = params.block_m
+    BLOCK_N: tl.constexpr = params.block_n
+    SKIPS: tl.constexpr = params.mods is not None and params.mods.has_mask
+    sequence, kv_head, across = split.sequence, split.kv_head, tl.arange(0, BLOCK_N)
+    band = Band(sequence.queries.length, sequence.keys.length, params.left, params.right)
+    queries = _load_queries(params.q, sequence, rows)
+    query_tails = queries if params.q_tail is None else _load_queries(params.q_tail, sequence, rows)
+    # This also brings the page ids near, while the queries are on their way.
+    portion = (split.start, split.stop, split.blocks)
+    poison = sequence.poison * page_poison(params.table, sequence.keys, tl.arange(0, _LANES), portion)
+    if queries.dtype.is_bf16() and params.k.base.dtype.element_ty.is_fp8():
+        # Narrowing the queries once costs less than widening every key beyond float16.
+        magnitude = tl.maximum(float16_magnitude(queries), float16_magnitude(query_tails))[:, None]
+        queries, query_tails = (queries / magnitude).to(tl.float16), (query_tails / magnitude).to(tl.float16)
+    else:
+        magnitude = 1.0
+    slopes = load_slope(params.scoring, sequence, rows.head)
+    row_max, _, acc = no_keys(BLOCK_M, params.results.width)
+    # Under 64 rows each warp has its own keys, and summing a row would make them synchronise in every block.
+    row_sums = tl.zeros([BLOCK_M, BLOCK_N if BLOCK_M < 64 else 1], tl.float32)
+    for run in range(split.start if SKIPS else 0, split.stop if SKIPS else 1, _RUN):
+        if SKIPS:
+            marks, count = _mark_blocks(params, params.mods, split, band, rows, run)
+        for step in range(0 if SKIPS else split.start, count if SKIPS else split.stop):
             if SKIPS:
-                marks, count = mark_blocks(mods, sequence, band, rows, blocks, BLOCK_N)
-            for block in range(0 if SKIPS else first_block, count if SKIPS else end_block, 1 if SKIPS else own_splits):
-                if SKIPS:
-                    bit, marks = take_mark(marks)
-                key = (blocks[0] + bit * own_splits if SKIPS else block) * BLOCK_N
-                keys = load_tile(k, sequence.keys, kv_head, key, table)
-                scores = qk_mma(queries, keys)
-                if q_tail is not None:
-                    scores = qk_mma(query_tails, load_tile(k_tail, sequence.keys, kv_head, key, table), scores)
-                scores = scale_and_cap(scores * magnitude, scoring, descale)
-                if scoring.slopes is not None:
-                    distances = tl.abs(position(band, rows.query)[:, None] - (key + across)[None, :])
-                    scores -= slopes[:, None] * distances.to(tl.float32)
-                if mods is not None:
-                    pairs = any_pairs(mods, sequence, rows.head[:, None], rows.query[:, None], (key + across)[None, :])
-                    scores = modify_pairs(scores, mods, pairs)
-                scores = tl.where(sees(band, rows.query, key + across), scores, float("-inf"))
-                row_max, exponent, rescale = update_row_max(scores, row_max, unit_of(scoring, descale), scoring.boost)
-                weights = weigh(scores, exponent)
-                row_sums = row_sums * rescale[:, None] + (
-                    weights if q.block_rows < 64 else tl.sum(weights, 1, keep_dims=True)
+                bit, marks = _take_mark(marks)
+            key = block_of(params.work, split, run + bit if SKIPS else step) * BLOCK_N
+            keys = load_tile(params.k, sequence.keys, kv_head, key, params.table)
+            scores = qk_mma(queries, keys)
+            if params.q_tail is not None:
+                scores = qk_mma(
+                    query_tails, load_tile(params.k_tail, sequence.keys, kv_head, key, params.table), scores
                 )
-                values = keys if v is None else load_tile(v, sequence.keys, kv_head, key, table)
-                acc = pv_mma(weights, values, acc, rescale, queries.dtype)
-        row_sum = tl.sum(row_sums, 1) * page_poison(table, sequence.keys, split, own_splits)
-        if covered_q is not None:
-            is_too_long = exceeds_mods(band.seq_q, sequence.keys.start + band.seq_k, covered_q, covered_k)
-            row_sum = tl.where(is_too_long, float("nan"), row_sum)
-        if own_splits == 1:
-            write_rows(
-                out,
-                lse,
-                stats,
-                scoring,
-                sequence,
-                rows,
-                kv_head,
-                kv_heads * group,
-                seq_q,
-                v_descale,
-                (row_max, row_sum, acc),
-            )
-        else:
-            index = partial_index(slots.first + split, kv_head, kv_heads, row + down, most_queries * group)
-            tl.store(partial_stats + 2 * index, row_max, rows.inside)
-            tl.store(partial_stats + 2 * index + 1, row_sum, rows.inside)
-            sums = partial_out + index[:, None] * out.block_dim + tl.arange(0, out.block_dim)[None, :]
-            tl.store(sums, acc, rows.inside[:, None])
+            scores = scale_and_cap(scores * magnitude, params.scoring, descale)
+            if params.scoring.slopes is not None:
+                distances = tl.abs(position(band, rows.query)[:, None] - (key + across)[None, :])
+                scores -= slopes[:, None] * distances.to(tl.float32)
+            if params.mods is not None:
+                columns = (key + across)[None, :]
+                pairs = any_pairs(params.mods, sequence, rows.head[:, None], rows.query[:, None], columns)
+                scores = modify_pairs(scores, params.mods, pairs)
+            scores = tl.where(sees(band, rows.query, key + across), scores, float("-inf"))
+            row_max, exponent, rescale = update_row_max(scores, row_max, unit_of(params.scoring, descale), 0)
+            weights = weigh(scores, exponent)
+            row_sums = row_sums * rescale[:, None] + (weights if BLOCK_M < 64 else tl.sum(weights, 1, keep_dims=True))
+            values = keys if params.v is None else load_tile(params.v, sequence.keys, kv_head, key, params.table)
+            acc = pv_mma(weights, values, acc, rescale, queries.dtype)
+    return row_max, tl.sum(row_sums, 1) * poison, acc
 
 
 @triton.jit
@@ -162,19 +174,16 @@ def _load_queries(q: Pointers, sequence: Sequence, rows: Rows) -> tl.tensor:
     return widen(queries, tl.float16 if queries.dtype.is_fp8() else queries.dtype)
 
 
-RUN = tl.constexpr(31)  # blocks, each with a bit of an int32
-
-
 @triton.jit
-def mark_blocks(
-    mods: KernelMods, sequence: Sequence, band: Band, rows: Rows, blocks: tl.tuple, BLOCK_N: tl.constexpr
+def _mark_blocks(
+    params: Params, mods: KernelMods, split: Split, band: Band, rows: Rows, first: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A bit for each block of a run in which a row sees a key, and how many are set. `blocks` is a range."""
-    first, end, step = blocks
+    """A bit for each of the split's steps from `first` on in whose block a row sees a key, and how many are set."""
+    BLOCK_N: tl.constexpr = params.block_n
     marks = tl.zeros([rows.query.shape[0], BLOCK_N], tl.int32)
-    for bit in range(tl.minimum(tl.cdiv(end - first, step), RUN)):
-        keys = (first + tl.cast(bit, tl.int32) * step) * BLOCK_N + tl.arange(0, BLOCK_N)
-        pairs = any_pairs(mods, sequence, rows.head[:, None], rows.query[:, None], keys[None, :])
+    for bit in range(tl.minimum(split.stop - first, _RUN)):
+        keys = block_of(params.work, split, first + tl.cast(bit, tl.int32)) * BLOCK_N + tl.arange(0, BLOCK_N)
+        pairs = any_pairs(mods, split.sequence, rows.head[:, None], rows.query[:, None], keys[None, :])
         is_seen = sees(band, rows.query, keys) & rows.inside[:, None]
         for clause in tl.static_range(mods.clause_count):
             is_seen &= mods.mask(pairs, mods.captured, clause)
@@ -184,33 +193,7 @@ def mark_blocks(
 
 
 @triton.jit
-def take_mark(marks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _take_mark(marks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The number of the lowest bit, and the other bits."""
     lowest = marks & -marks
     return (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127, marks ^ lowest
-
-
-@triton.jit
-def write_rows(
-    out: Pointers,
-    lse: tl.tensor,
-    stats: "tl.tensor | None",
-    scoring: Scoring,
-    sequence: Sequence,
-    rows: Rows,
-    kv_head: tl.tensor,
-    heads: tl.tensor,
-    seq_q: tl.tensor,
-    v_descale: tl.tensor,  # loaded early, or the last step would wait for memory
-    state: tl.tuple,
-) -> None:
-    row_max, row_sum, acc = state
-    tile = Tile(sequence, rows.head, rows.query)
-    factor, row_lse = finish(row_max, row_sum, scoring, tile, kv_head, v_descale)
-    queries = sequence.queries
-    addresses, inside = locate_rows(out, queries.batch, queries.start + rows.query, rows.head, rows.inside)
-    tl.store(addresses, (acc * factor[:, None]).to(out.base.dtype.element_ty), inside)
-    first_row = first_statistic(queries, rows.head, heads, seq_q)
-    tl.store(lse + first_row + rows.query, row_lse, rows.inside)
-    if stats is not None:
-        store_stats(stats + 2 * (first_row + rows.query), rows.inside, row_max, row_sum, scoring, tile)

@@ -1,23 +1,23 @@
-"""Chooses how to split a problem for the card, and launches the two kernels."""
+"""The launches of the kernel for short requests, and of the combine kernel."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from attnkern.problem import Problem, Result
-from attnkern.semantics.offsets import covered_lengths
 from attnkern.triton._compat import INTERPRETED
 from attnkern.triton.codegen.functions import mods_of
 from attnkern.triton.common.load_store import Pointers
-from attnkern.triton.runtime.arguments import leaves_short_requests, page_table_of, request_arguments, scoring_of
+from attnkern.triton.runtime.arguments import leaves_short_requests, page_table_of, scoring_of
 from attnkern.triton.runtime.launch import Card, Launch, Plan, register_limit
 from attnkern.triton.runtime.tensors import block_width, column_parts, least_width, pointers_to
+from attnkern.triton.scheduler.layout import FIXED_SPLITS, Layout, layout_for
 from attnkern.triton.split_kv import config
 from attnkern.triton.split_kv.combine import combine_splits
 from attnkern.triton.split_kv.kernel import split_kv_forward
 
-# Of a row that is combined. With more warps, they would have to synchronise to sum the splits.
-_WARP_COLUMNS = 128
+# What a program of the combine kernel loads at a time.
+_COMBINED_NUMBERS = 8192
 
 
 class _Factors(NamedTuple):
@@ -28,64 +28,69 @@ class _Factors(NamedTuple):
 
 def plan(problem: Problem, card: Card) -> Plan[Result]:
     result = problem.new_result()
-    return Plan(_launches(problem, card, result, problem.seq_q), lambda: result)
+    return Plan(_launches(problem, card, result, short_only=False), lambda: result)
 
 
 def short_launches(problem: Problem, card: Card, result: Result) -> tuple[Launch, ...]:
-    """Those for the short requests of a batch whose others go to a prefill kernel."""
-    return _launches(problem, card, result, problem.short_queries) if leaves_short_requests(problem) else ()
+    """Those for the short requests of a batch whose others go to a kernel that does not split."""
+    return _launches(problem, card, result, short_only=True) if leaves_short_requests(problem) else ()
 
 
-def _launches(problem: Problem, card: Card, result: Result, longest: int) -> tuple[Launch, ...]:
-    out, lse, stats = result
-    queries = max(1, min(longest, problem.longest_q))
-    width_v, factors = block_width(problem.dim_v, least_width(problem)), _factors(problem)
-    shares_keys = _starts_with(factors[0].k, problem.v) and width_v == factors[0].width
+def _launches(problem: Problem, card: Card, result: Result, *, short_only: bool) -> tuple[Launch, ...]:
+    main, tail = _factors(problem)
+    queries = max(1, min(problem.short_queries, problem.longest_q) if short_only else problem.longest_q)
+    shares_keys = _starts_with(main.k, problem.v) and _width(problem) == main.width
     settings = config.settings_for(problem, card, queries, shares_keys)
-    m_programs = config.m_programs_for(problem, card, settings, queries)
-    splitting = config.splitting_for(problem, card, settings, queries, m_programs)
-    entries = problem.sequences + 2 * problem.is_packed
-    slots = entries + splitting.shared_slots if splitting.shared_slots else entries * splitting.splits
-    rows = problem.kv_heads * splitting.most_queries * problem.group if splitting.splits > 1 else 0  # of each slot
-    early_combine = card.capability >= (9, 0) and not INTERPRETED
-    shared = {
-        "out": pointers_to(out, 1, width_v),
-        "lse": lse,
-        "stats": stats,
-        "partial_out": lse.new_empty((slots, rows, width_v)),
-        "partial_stats": lse.new_empty((slots, rows, 2)),
-        "scoring": scoring_of(problem),
-        **request_arguments(problem),
-        "kv_heads": problem.kv_heads,
-        "group": problem.group,
-        "left": problem.left,
-        **splitting._asdict(),
-        "BLOCK_N": settings.keys,
-        "EARLY_COMBINE": early_combine,
-    }
-    covered_q, covered_k = (None, None) if problem.mods is None else covered_lengths(problem)
-    attending = {
-        **shared,
-        **_pointers("", factors[0], settings),
-        **_pointers("_tail", factors[1], settings),
-        "v": None if shares_keys else pointers_to(problem.v, settings.keys, width_v),
+    layout = layout_for(problem, card, config.kernel_for(problem, card, settings), short_only=short_only)
+    arguments = {
+        **_pointers("", main, settings),
+        **_pointers("_tail", tail, settings),
+        "v": None if shares_keys else pointers_to(problem.v, settings.keys, _width(problem)),
+        **_result_arguments(problem, card, result),
         "mods": mods_of(problem),
         "table": page_table_of(problem),
+        "left": problem.left,
         "right": problem.seq_q if problem.right is None else problem.right,
-        "m_programs": m_programs,
-        "longest": longest,
-        "covered_q": covered_q,
-        "covered_k": covered_k,
+        "work": layout.work,
         "num_warps": settings.warps,
         "maxnreg": register_limit(settings.resident * settings.warps),
         # Triton shares the stages out between the loads of page ids and the loads that depend on them.
         "num_stages": settings.stages if problem.page_table is None else 2 * settings.stages - 1,
     }
-    attend = Launch(split_kv_forward, slots * problem.kv_heads * m_programs, attending)
-    if not rows:
-        return (attend,)
-    combining = {**shared, "launch_pdl": early_combine, "num_stages": 1, "num_warps": max(1, width_v // _WARP_COLUMNS)}
-    return attend, Launch(combine_splits, entries * rows, combining)
+    return Launch(split_kv_forward, layout.programs, arguments), *combine_launches(problem, card, result, layout)
+
+
+def combine_launches(problem: Problem, card: Card, result: Result, layout: Layout) -> tuple[Launch, ...]:
+    if not layout.is_split:
+        return ()
+    parts = max(1, layout.work.block_m.value * _width(problem) * 2 // _COMBINED_NUMBERS)
+    arguments = _result_arguments(problem, card, result)
+    arguments |= {
+        "partials": layout.work.partials,
+        "parts": parts,
+        "AT_ONCE": min(64, _COMBINED_NUMBERS // _width(problem)),
+        "IN_ORDER": FIXED_SPLITS if problem.deterministic else 0,
+        "launch_pdl": arguments["OVERLAPS"],
+        "num_stages": 1,
+    }
+    return (Launch(combine_splits, layout.programs * parts, arguments),)
+
+
+def _result_arguments(problem: Problem, card: Card, result: Result) -> dict[str, Any]:
+    return {
+        "out": pointers_to(result.out, 1, _width(problem)),
+        "lse": result.lse,
+        "stats": result.stats,
+        "heads": problem.heads,
+        "group": problem.group,
+        "seq_q": problem.seq_q,
+        "scoring": scoring_of(problem),
+        "OVERLAPS": card.capability >= (9, 0) and not INTERPRETED,
+    }
+
+
+def _width(problem: Problem) -> int:
+    return block_width(problem.dim_v, least_width(problem))
 
 
 def _factors(problem: Problem) -> tuple[_Factors, _Factors | None]:

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from attnkern.api.attention import problem_of
+from attnkern.triton import split_kv
 from attnkern.triton.config import overrides, tables
 from attnkern.triton.runtime.launch import Card
-from attnkern.triton.split_kv import config as split_tuning
 from tests.support.settings import SM80, SM86, SM90
 from tracking import files
 from tracking.tune.rows import Row, as_objects, store
@@ -63,8 +63,8 @@ def test_a_tuned_row_still_leaves_a_short_cache_unsplit(tuned):
     store(row, row.untuned._replace(keys=32), {})
     q, cache = (torch.zeros(1, seq, 2, 128, dtype=torch.float16) for seq in (1, 512))
     problem = problem_of(q, cache, cache.clone(), cache_seqlens=torch.tensor([512], dtype=torch.int32))
-    settings = split_tuning.settings_for(problem, card, 1, False)
-    assert (settings.keys, split_tuning.splitting_for(problem, card, settings, 1, 1).splits) == (32, 1)
+    (launch,) = split_kv.plan_forward(problem, card).launches
+    assert (launch.arguments["k"].block_rows, launch.programs) == (32, 2)
 
 
 @pytest.mark.parametrize(

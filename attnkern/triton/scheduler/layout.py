@@ -1,0 +1,167 @@
+"""The host's part of splitting keys: the grid, the partials, and the `Work` that describes them. It reads no length."""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from attnkern.problem import Problem
+from attnkern.semantics.offsets import covered_lengths
+from attnkern.triton.common.primitives import encode_int
+from attnkern.triton.runtime.arguments import cache_of
+from attnkern.triton.runtime.launch import Card
+from attnkern.triton.runtime.tensors import block_width, least_width
+from attnkern.triton.scheduler.partials import EXTRA_COLUMNS
+from attnkern.triton.scheduler.stream_k import PADDED_FROM
+from attnkern.triton.scheduler.work import Sizes, Work
+
+# With `deterministic=True` nothing but a tile's own length may decide its splits.
+FIXED_SPLITS, _FIXED_LEAST_KEYS = 16, 512
+# With fewer, too many programs would be left over from the last gang.
+_LEAST_GANGS = 16
+# Equal splits are kept if the longest is at most this many times a share, plus the blocks that Stream-K takes to start.
+_SLACK, _START_BLOCKS = 1.1, 3
+
+
+class Kernel(NamedTuple):
+    """What the scheduler must know of the kernel that takes the splits."""
+
+    block_m: int
+    block_n: int
+    resident: int  # programs on an SM
+    enough: int  # programs on each that keep the card busy
+    gang: int  # the most programs in one
+    least_blocks: int  # for which a program is worth starting
+    overhead_blocks: int  # as long as it takes to start and end a tile
+    quick_keys: int  # in a cache so short that it is not worth surveying
+    memory_cost: float | None = None  # how many times longer a block takes when all programs wait for memory
+    gathers: bool = True  # Otherwise TMA loads the keys
+
+
+class Layout(NamedTuple):
+    work: Work
+    programs: int
+    is_split: bool  # whether any tile can be
+
+
+def equal_splits(tiles: int, enough: int, resident: int) -> int:
+    """The fewest that give four fifths of enough programs, or else the most that are resident."""
+    splits = max(1, enough // tiles)
+    return splits if 5 * splits * tiles >= 4 * enough else max(1, resident // tiles)
+
+
+def layout_for(problem: Problem, card: Card, kernel: Kernel, *, short_only: bool = False) -> Layout:
+    resident = card.sms * kernel.resident
+    queries = min(problem.seq_q, problem.short_queries) if short_only else problem.seq_q
+    keys = problem.seq_k if problem.left is None else min(problem.seq_k, problem.left + queries + kernel.block_n)
+    least_blocks, most_splits = _limits(problem, kernel, keys, resident)
+    per_head = ceiling(min(queries, max(1, problem.longest_q)) * problem.group, kernel.block_m)
+    tiles = max(1, problem.sequences * problem.kv_heads * per_head)
+    gang = min(kernel.gang, 1 << (max(1, resident // _LEAST_GANGS).bit_length() - 1))
+    most_tiles = _most_tiles(problem, kernel, gang)
+
+    may_be_equal = not (problem.deterministic or short_only) and problem.sequences > 0
+    splits = _settled_splits(problem, card, kernel, (tiles, keys, most_splits)) if may_be_equal else 0
+    has_stream_k = bool(splits == 0)
+    if has_stream_k:
+        programs = min(resident // gang, ceiling(most_tiles * most_splits, gang)) * gang
+        splits = min(programs // tiles, most_splits) if may_be_equal else 0
+        slots = programs * (most_splits if problem.deterministic else 2)
+    else:
+        programs = slots = tiles * splits
+        most_splits = splits
+    width, slot_rows = block_width(problem.dim_v, least_width(problem)), min(kernel.block_m, queries * problem.group)
+    is_split = bool(most_splits > 1)
+    shape = (programs + slots * slot_rows if is_split else 1, width + EXTRA_COLUMNS.value)
+
+    offsets = (problem.cu_seqlens_q, problem.cu_seqlens_k)
+    stride_q, stride_k = (0 if tensor is None else tensor.stride(0) for tensor in offsets)
+    covered_q, covered_k = covered_lengths(problem)
+    sizes = Sizes(
+        stride_q=stride_q,
+        stride_k=stride_k,
+        seq_q=problem.seq_q,
+        seq_k=problem.seq_k,
+        sequences=problem.sequences,
+        kv_heads=problem.kv_heads,
+        group=problem.group,
+        left=problem.left or 0,
+        right=problem.seq_q if problem.right is None else problem.right,
+        covered_q=covered_q,
+        covered_k=covered_k,
+        short=problem.short_queries,
+        least_blocks=least_blocks,
+        slot_rows=slot_rows,
+        tiles_per_head=per_head,
+        splits=splits,
+        spare=_START_BLOCKS * kernel.block_n,
+        tile_queries=max(1, kernel.block_m // problem.group),
+        gang=gang,
+        most_splits=most_splits,
+        overhead=kernel.overhead_blocks * kernel.block_n,
+    )
+    # No tile costs more than four times its keys, and the shares may reach past the last tile.
+    is_wide = has_stream_k and (most_tiles + 2 * programs) * 4 * (problem.seq_k + 8 * kernel.block_n) >= 2**31
+    constants = {
+        "block_m": kernel.block_m,
+        "block_n": kernel.block_n,
+        "width": width,
+        "is_wide": bool(is_wide),
+        "has_window": problem.left is not None,
+        # Outside a cache, mods count the keys from the start of their span.
+        "starts_at_window": problem.is_cached or (kernel.gathers and problem.mods is None),
+        "has_mods": problem.mods is not None,
+        "is_short_only": short_only,
+        "is_one_tile": bool(queries * problem.group <= kernel.block_m and (short_only or not problem.is_packed)),
+        "is_fixed": problem.deterministic,
+        "interleaves": problem.has_mask,
+        "has_equal_splits": bool(may_be_equal),
+        "has_stream_k": has_stream_k,
+    }
+    work = Work(
+        cache_of(problem),
+        *offsets,
+        partials=problem.q.new_empty(shape, dtype=torch.float32),
+        sizes=Sizes(*map(encode_int, sizes)),
+        share=_SLACK * problem.kv_heads / resident,
+        memory_cost=kernel.memory_cost and kernel.memory_cost * kernel.block_n,
+        **{name: tl.constexpr(value) for name, value in constants.items()},
+    )
+    return Layout(work, programs, is_split)
+
+
+def _limits(problem: Problem, kernel: Kernel, keys: int, resident: int) -> tuple[int, int]:
+    """The fewest blocks in a split, and the most splits of a tile."""
+    least_blocks, most_splits = kernel.least_blocks, problem.num_splits or resident
+    if problem.deterministic:
+        least_blocks = 1 if problem.num_splits else ceiling(_FIXED_LEAST_KEYS, kernel.block_n)
+        most_splits = min(problem.num_splits or FIXED_SPLITS, FIXED_SPLITS)
+    return least_blocks, min(most_splits, ceiling(keys, least_blocks * kernel.block_n))
+
+
+def _settled_splits(problem: Problem, card: Card, kernel: Kernel, counts: tuple[int, int, int]) -> int:
+    """Of every tile, where shapes tell enough to spare the programs their survey of the lengths, and otherwise 0."""
+    if problem.is_packed:
+        return 0
+    tiles, keys, most_splits = counts
+    enough, resident = card.sms * kernel.enough, card.sms * kernel.resident
+    splits = min(equal_splits(tiles, enough, resident), most_splits)
+    is_alike = not problem.is_cached or problem.sequences == 1
+    is_one_full_wave = tiles <= resident and (5 * tiles * splits >= 4 * enough or splits == most_splits)
+    # Whole tiles are spared the combine kernel too, so the survey pays only on more keys.
+    quick_keys = kernel.quick_keys * (4 if splits == 1 and problem.page_table is None else 1)
+    return splits if (is_alike and is_one_full_wave) or keys <= quick_keys else 0
+
+
+def _most_tiles(problem: Problem, kernel: Kernel, gang: int) -> int:
+    """With those that pad requests to whole gangs."""
+    if problem.is_packed:
+        tiles = (problem.seq_q * problem.group // kernel.block_m + problem.sequences + 2) * problem.kv_heads
+    else:
+        tiles = problem.sequences * problem.kv_heads * ceiling(problem.seq_q * problem.group, kernel.block_m)
+    return tiles + tiles // PADDED_FROM.value
+
+
+def ceiling(dividend: int, divisor: int) -> int:
+    """In integers, so that a replay can follow it."""
+    return (dividend + divisor - 1) // divisor
