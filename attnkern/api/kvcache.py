@@ -106,7 +106,7 @@ def kvcache_attention(
         v_new: The same for `v_cache`. Give both or neither.
         cu_seqlens_q: `[batch + 1]` offsets that give each request its own number of queries.
         max_seqlen_q: At least the queries of any one request; all the tokens by default. It guides the launch.
-        num_splits: The most splits that `split_kv` makes of a request's keys. By default the card decides.
+        num_splits: The most splits of a request's keys. By default the lengths and the card decide.
         cache_leftpad: `[batch]`, int32 or int64: how many of a request's first slots hold no key, and are never read.
             Lengths and positions still count them.
         qv: Like `q`, with `dim_v`. Its product with each value is added to that of `q` and the key, as in MLA with

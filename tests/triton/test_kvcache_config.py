@@ -19,6 +19,7 @@ PREFILL = Cached(150, (150, 421), causal=True, dtype=BF16)
 SHORT = Cached(16, (16, 421), heads=4, kv_heads=1, causal=True, dtype=BF16, num_splits=2)
 TABLES = [
     ("hopper", SM90, tables.HOPPER_CACHED, PREFILL, {}),
+    ("hopper", SM90, tables.HOPPER_FEW_ROWS, SHORT, {}),
     ("hopper", SM90, tables.HOPPER_FP8, PREFILL, {"dtype": E4M3}),
     ("hopper", SM90, tables.HOPPER_WIDENING, PREFILL, {"kv_dtype": E4M3}),
     ("triton", SM90, tables.FP8_SM90, PREFILL, {"dtype": E4M3}),

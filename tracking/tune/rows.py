@@ -122,6 +122,7 @@ USES = {
     "HOPPER_LONG": Use(_sm90, _HOPPER, shapes.FORWARD, fixed=_RESIDENT),
     "HOPPER_SHORT": Use(_sm90, _HOPPER, shapes.SHORT, fixed=("consumers",)),
     "HOPPER_CACHED": Use(_sm90, _HOPPER, shapes.PREFILL, fixed=_CONSUMERS),
+    "HOPPER_FEW_ROWS": Use(_sm90, _HOPPER, shapes.DRAFTS, fixed=_CONSUMERS),
     "HOPPER_FP8": Use(_sm90, _HOPPER, shapes.FP8, ("e4m3",), fixed=_CONSUMERS),
     "HOPPER_FP8_DENSE": Use(_sm90, _HOPPER, shapes.FORWARD, ("e4m3",), fixed=_CONSUMERS),
     "HOPPER_WIDENING": Use(_sm90, _HOPPER, shapes.PREFILL, ("cache=e4m3",), fixed=_CONSUMERS),

@@ -76,6 +76,14 @@ DECODE = Shapes(
         "b2-h8-kv2-s100-k900-causal-cache",
     ),
 )
+DRAFTS = Shapes(
+    (
+        "b60-h64-kv8-s3-k1500-cv0.9-causal-packed-page16",
+        "b20-h32-kv4-s1to6-k12000-cv0.6-causal-packed-page16",
+        "b3-h16-kv2-s5-k4000-causal-packed-page64",
+    ),
+    ("b3-h16-kv2-s8-k2500-causal-page16-fp16",),
+)
 LATENT = Shapes(
     (
         "b64-h16-kv1-k4096-decode",

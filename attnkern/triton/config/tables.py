@@ -52,6 +52,10 @@ HOPPER_CACHED: Mapping[HeadDims, HopperSettings] = {
     (192, 128): HopperSettings(keys=128, queries_in_registers=False, producer_registers=56),
     (256, 256): HopperSettings(keys=64, queries_in_registers=False, producer_registers=56),
 }
+# Tried first with Stream-K, if each head of every request fits one consumer. Two programs start their tiles in turn.
+HOPPER_FEW_ROWS: Mapping[HeadDims, HopperSettings] = {
+    (128, 128): HopperSettings(keys=64, queries_in_registers=True, consumers=1, producer_registers=56, resident=2),
+}
 HOPPER_FP8: Mapping[HeadDims, HopperSettings] = {
     (96, 96): HopperSettings(keys=128, queries_in_registers=True, producer_registers=56),
     (256, 128): HopperSettings(keys=128, queries_in_registers=False, producer_registers=40),
@@ -70,20 +74,23 @@ HOPPER_WIDENING: Mapping[HeadDims, HopperSettings] = {
 }
 
 
-def hopper_settings(problem: Problem) -> HopperSettings:
-    settings = _hopper_row(problem)
+def hopper_settings(problem: Problem, *, stream_k: bool = False) -> HopperSettings:
+    settings = _hopper_row(problem, stream_k)
     if (mods := problem.mods) is not None and (loads_by_key(mods.score) or loads_by_key(mods.mask)):
         # Without those registers, such loads wait for memory a few at a time.
         return settings._replace(queries_in_registers=False)
     return settings
 
 
-def _hopper_row(problem: Problem) -> HopperSettings:
+def _hopper_row(problem: Problem, stream_k: bool) -> HopperSettings:
+    gathers = stream_k or problem.is_cached
     if problem.q.itemsize == 1:
-        return look_up(problem, HOPPER_FP8) if problem.is_cached else look_up(problem, HOPPER_FP8_DENSE, HOPPER_FP8)
+        return look_up(problem, HOPPER_FP8) if gathers else look_up(problem, HOPPER_FP8_DENSE, HOPPER_FP8)
     if problem.k.itemsize == 1:
         return look_up(problem, HOPPER_WIDENING)
-    if problem.is_cached:
+    if stream_k and problem.longest_q <= problem.short_queries:
+        return look_up(problem, HOPPER_FEW_ROWS, HOPPER_CACHED)
+    if gathers:
         return look_up(problem, HOPPER_CACHED)
     # ALiBi makes three consumers slower than two, dropout makes them spill, and mods may do either.
     if problem.alibi_slopes is not None or problem.dropout_p or problem.mods is not None:
@@ -272,6 +279,7 @@ overrides.register(
     HOPPER_LONG=HOPPER_LONG,
     HOPPER_SHORT=HOPPER_SHORT,
     HOPPER_CACHED=HOPPER_CACHED,
+    HOPPER_FEW_ROWS=HOPPER_FEW_ROWS,
     HOPPER_FP8=HOPPER_FP8,
     HOPPER_FP8_DENSE=HOPPER_FP8_DENSE,
     HOPPER_WIDENING=HOPPER_WIDENING,

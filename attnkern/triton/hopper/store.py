@@ -40,6 +40,27 @@ def store_part(
 
 
 @gluon.jit
+def store_rows(
+    starts: gl.tensor,
+    inside: gl.tensor,
+    stride: gl.tensor,  # of a column
+    FIRST_COLUMN: gl.constexpr,
+    COLUMNS: gl.constexpr,  # that the rows have
+    part: gl.tensor,
+    IN_FOURS: gl.constexpr,
+) -> None:
+    """As `store_part`, for rows that lie anywhere."""
+    # In float32, a thread's two columns fill the sectors as they are.
+    IS_WIDE: gl.constexpr = starts.dtype.element_ty.primitive_bitwidth == 32 and not IN_FOURS
+    layout: gl.constexpr = part.type.layout if IS_WIDE else _store_layout(part.shape[1], IN_FOURS)
+    columns = (FIRST_COLUMN + gl.arange(0, part.shape[1], gl.SliceLayout(0, layout)))[None, :]
+    starts = gl.convert_layout(starts, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
+    inside = gl.convert_layout(inside, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
+    values = gl.convert_layout(part.to(starts.dtype.element_ty), layout)
+    gl.store(starts + columns.to(gl.int64) * stride, values, inside & (columns < COLUMNS))
+
+
+@gluon.jit
 def rows_from(span: Span, row: gl.tensor, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """The rows, and which of them the span has."""
     rows = not_hoisted(row) + gl.arange(0, WARPGROUP_ROWS, LAYOUT)

@@ -1,36 +1,107 @@
-"""Writes a consumer's rows of the output, the lse and the softmax's statistics."""
+"""Writes a consumer's rows of the output, the lse and the softmax's statistics, or of a split."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.common.dropout import gain_of
-from attnkern.triton.common.sequences import Tile, first_statistic
+from attnkern.triton.common.load_store import Pointers, row_offsets
+from attnkern.triton.common.sequences import Rows, Tile, first_statistic
 from attnkern.triton.common.softmax import finish, store_stats
 from attnkern.triton.hopper.forward.params import Params
+from attnkern.triton.hopper.forward.scheduler import rows_of
 from attnkern.triton.hopper.intrinsics import opaque
 from attnkern.triton.hopper.mma import WARPGROUP_ROWS, scale_rows
-from attnkern.triton.hopper.store import rows_from, store_part
+from attnkern.triton.hopper.store import rows_from, store_part, store_rows
+from attnkern.triton.scheduler.partials import row_at, store_statistics
+from attnkern.triton.scheduler.work import WHOLE, Work
 
 
 @gluon.jit
-def write_tile(params: Params, tile: Tile, acc: gl.tuple, row_max: gl.tensor, partial_sums: gl.tensor) -> None:
+def write_tile(
+    params: Params, tile: Tile, slot: gl.tensor, acc: gl.tuple, row_max: gl.tensor, partial_sums: gl.tensor
+) -> None:
     by_row: gl.constexpr = row_max.type.layout
     row_sum = gl.convert_layout(gl.sum(partial_sums, 1), by_row, assert_trivial=True)
+    if not params.stream_k:
+        _write_rows(params, tile, acc, row_max, row_sum)
+    else:
+        down = gl.arange(0, WARPGROUP_ROWS, by_row)
+        rows = rows_of(params, Tile(tile.sequence, opaque(tile.head), opaque(tile.row)), down)
+        if slot == WHOLE:
+            _write_packed_rows(params, params.strided_out, tile, rows, acc, row_max, row_sum)
+        else:
+            poisoned = row_sum * tile.sequence.poison
+            _write_split(params, params.work, opaque(slot) + down, rows.inside, acc, row_max, poisoned)
+
+
+@gluon.jit
+def _write_rows(params: Params, tile: Tile, acc: gl.tuple, row_max: gl.tensor, row_sum: gl.tensor) -> None:
     factor, lse = finish(row_max, row_sum, params.scoring, tile, tile.head // params.group)
     factor *= gain_of(params.dropout)
     queries, row = tile.sequence.queries, tile.row
     if params.late_addresses:
         row = opaque(row)
+    by_row: gl.constexpr = row_max.type.layout
     rows, inside = rows_from(queries, row, by_row)
-    first_row = first_statistic(queries, tile.head, params.out.heads, params.out.seq)
+    _write_statistics(params, tile, rows, inside, lse, row_max, row_sum)
+    for part in gl.static_range(len(acc)):
+        result = _scaled(params, acc[part], factor)
+        store_part(params.out, queries, tile.head, row, part * acc[0].shape[1], result, params.is_fp8)
+
+
+@gluon.jit
+def _write_packed_rows(
+    params: Params, out: Pointers, tile: Tile, rows: Rows, acc: gl.tuple, row_max: gl.tensor, row_sum: gl.tensor
+) -> None:
+    queries, by_row = tile.sequence.queries, Tile(tile.sequence, rows.head, rows.query)
+    factor, lse = finish(row_max, row_sum, params.scoring, by_row, tile.head // params.group)
+    _write_statistics(params, by_row, rows.query, rows.inside, lse, row_max, row_sum)
+    starts = out.base + row_offsets(out, queries.batch, queries.start + rows.query, rows.head)
+    for part in gl.static_range(len(acc)):
+        result = _scaled(params, acc[part], factor)
+        store_rows(starts, rows.inside, out.dim_stride, part * acc[0].shape[1], params.out.dim, result, params.is_fp8)
+
+
+@gluon.jit
+def _write_split(
+    params: Params,
+    work: Work,
+    rows: gl.tensor,
+    inside: gl.tensor,
+    acc: gl.tuple,
+    row_max: gl.tensor,
+    row_sum: gl.tensor,
+) -> None:
+    """Without the boost, so that the splits of both kernels are combined alike."""
+    UNBOOST: gl.constexpr = 2.0**-params.scoring.boost
+    store_statistics(work.partials, rows, inside, work.width, row_max, row_sum * UNBOOST)
+    starts = row_at(work.partials, rows, work.width)
+    for part in gl.static_range(len(acc)):
+        result = in_order(acc[part] * UNBOOST) if params.is_fp8 else acc[part]
+        store_rows(starts, inside, 1, part * acc[0].shape[1], work.width, result, params.is_fp8)
+
+
+@gluon.jit
+def _write_statistics(
+    params: Params,
+    tile: Tile,
+    rows: gl.tensor,
+    inside: gl.tensor,
+    lse: gl.tensor,
+    row_max: gl.tensor,
+    row_sum: gl.tensor,
+) -> None:
+    first_row = first_statistic(tile.sequence.queries, tile.head, params.out.heads, params.out.seq)
     if params.lse is not None:
         gl.store(params.lse + first_row + rows, lse, inside)
     if params.stats is not None:
         store_stats(params.stats + 2 * (first_row + rows), inside, row_max, row_sum, params.scoring, tile)
-    for part in gl.static_range(len(acc)):
-        result = scale_rows(acc[part], factor)
-        result = in_order(result) if params.is_fp8 else result
-        store_part(params.out, queries, tile.head, row, part * acc[0].shape[1], result, params.is_fp8)
+
+
+@gluon.jit
+def _scaled(params: Params, part: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    result = scale_rows(part, factor)
+    return in_order(result) if params.is_fp8 else result
 
 
 @gluon.jit

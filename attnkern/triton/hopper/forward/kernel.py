@@ -3,13 +3,13 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from attnkern.triton.common.dropout import Dropout
 from attnkern.triton.common.load_store import Pointers
 from attnkern.triton.common.mods import KernelMods
 from attnkern.triton.common.paged_kv import PageTable
 from attnkern.triton.common.scoring import Scoring
-from attnkern.triton.hopper.descriptors import parts
 from attnkern.triton.hopper.forward.load import produce
 from attnkern.triton.hopper.forward.load_kv import Source, converted_pipeline, load_pipeline
 from attnkern.triton.hopper.forward.mainloop import consume
@@ -17,15 +17,15 @@ from attnkern.triton.hopper.forward.mainloop_fp8 import consume_fp8
 from attnkern.triton.hopper.forward.params import Params
 from attnkern.triton.hopper.forward.scheduler import allocate_work_tiles
 from attnkern.triton.hopper.intrinsics import K_FREE, Q_FREE, V_FREE, WARP, WARPGROUP
-from attnkern.triton.hopper.pipeline import allocate_pipeline
 from attnkern.triton.hopper.store import Target
 from attnkern.triton.scheduler.device import Schedule
 from attnkern.triton.scheduler.host import SIZE_PARAMETERS
+from attnkern.triton.scheduler.work import Work
 
 
 @gluon.jit(do_not_specialize=(*SIZE_PARAMETERS, "out_heads", "spread"))
 def hopper_forward(
-    q: gl.tensor,
+    q: "gl.tensor | Pointers",
     q_tail: "gl.tensor | None",
     k: "gl.tensor | Pointers",
     k_tail: "gl.tensor | None",
@@ -33,6 +33,7 @@ def hopper_forward(
     v_tail: "gl.tensor | None",
     table: "PageTable | None",
     out: gl.tensor,
+    strided_out: "Pointers | None",
     lse: "gl.tensor | None",
     stats: "gl.tensor | None",
     out_heads: gl.tensor,  # not `heads * group`: a product would take a register, and a parameter takes none
@@ -51,6 +52,7 @@ def hopper_forward(
     left: "gl.tensor | None",
     right: gl.tensor,
     spread: "gl.tensor | None",
+    work: "Work | None",
     DIM_V: gl.constexpr,
     BLOCK_N: gl.constexpr,
     CONSUMERS: gl.constexpr,
@@ -58,6 +60,7 @@ def hopper_forward(
     LATE_ADDRESSES: gl.constexpr,
     CONSUMER_REGISTERS: gl.constexpr,
     PRODUCER_REGISTERS: gl.constexpr,
+    Q_WIDTHS: gl.constexpr,  # None without Stream-K
     K_WIDTHS: gl.constexpr,  # None unless K and V are a cache
     V_WIDTHS: gl.constexpr,
     V_SWIZZLE: gl.constexpr,
@@ -67,31 +70,39 @@ def hopper_forward(
     PACK_GQA: gl.constexpr,
 ) -> None:
     CACHED: gl.constexpr = K_WIDTHS is not None
-    IS_FP8: gl.constexpr = q.dtype.is_fp8()
+    STREAM_K: gl.constexpr = Q_WIDTHS is not None
+    DTYPE: gl.constexpr = q.base.dtype.element_ty if STREAM_K else q.dtype  # type: ignore[union-attr]
+    IS_FP8: gl.constexpr = DTYPE.is_fp8()
     WIDENS: gl.constexpr = FP8_KEYS and not IS_FP8
-    PRODUCERS: gl.constexpr = WARPGROUP if CACHED or FP8_KEYS else WARP
+    PRODUCERS: gl.constexpr = WARPGROUP if CACHED or FP8_KEYS or STREAM_K else WARP
     # An fp8 consumer may wait for the next turn before it hands back its queries.
     Q_STAGES: gl.constexpr = 2 * CONSUMERS if IS_FP8 else CONSUMERS
-    queries = allocate_pipeline(parts(q, q_tail), STAGES=Q_STAGES, READERS=1, FIRST_FREE=Q_FREE, PRODUCERS=PRODUCERS)
+    if STREAM_K:
+        # The combine kernel may then start on each SM as soon as this one has left it.
+        gdc_launch_dependents()
+    queries = load_pipeline(q, q_tail, Q_WIDTHS, 128, 1, Q_FREE, PRODUCERS, Q_STAGES)
     keys = load_pipeline(k, k_tail, K_WIDTHS, 128, CONSUMERS, K_FREE, PRODUCERS)
     values = load_pipeline(v, v_tail, V_WIDTHS, V_SWIZZLE, CONSUMERS, V_FREE, PRODUCERS)
     # Not assigned to a name first: Triton would turn its constants into run-time values.
     _run_roles(
         Params(
             q=queries,
-            work_tiles=allocate_work_tiles(queries, IS_DENSE=metadata is None),
-            k=converted_pipeline(keys, q.dtype) if WIDENS else keys,
-            v=converted_pipeline(values, q.dtype if IS_FP8 else gl.float16) if FP8_KEYS else values,
+            q_pool=q if STREAM_K else None,
+            work_tiles=allocate_work_tiles(queries, IS_DENSE=metadata is None, STREAM_K=STREAM_K),
+            k=converted_pipeline(keys, DTYPE) if WIDENS else keys,
+            v=converted_pipeline(values, DTYPE if IS_FP8 else gl.float16) if FP8_KEYS else values,
             k_source=Source(keys, k if CACHED else None, WIDENS),
             v_source=Source(values, v if CACHED else None, FP8_KEYS),
             table=table,
             out=Target(out, seq_q, out_heads, DIM_V),
+            strided_out=strided_out,
             lse=lse,
             stats=stats,
             scoring=scoring,
             dropout=dropout,
             mods=mods,
             schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata),
+            work=work,
             spread=spread,
             group=group,
             left=left,
@@ -104,6 +115,7 @@ def hopper_forward(
             is_packed=PACKED,
             has_queue=HAS_QUEUE,
             pack_gqa=PACK_GQA,
+            stream_k=STREAM_K,
         ),
         PRODUCERS,
         CONSUMER_REGISTERS,
@@ -129,6 +141,13 @@ def _run_roles(
             [(consume, (params, 0)), (produce, (params,))],
             worker_num_warps=[PRODUCERS // WARP],
             worker_num_regs=[REGISTERS],
+        )
+    elif params.stream_k:
+        # This order puts the producer's long start in the part of the code that a launch fetches ahead.
+        gl.warp_specialize(
+            [(consume, (params, 0)), (produce, (params,)), (consume, (params, 1))],
+            worker_num_warps=[4, 4],
+            worker_num_regs=[REGISTERS, CONSUMER_REGISTERS],
         )
     elif params.consumers == 2:
         gl.warp_specialize(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attnkern.problem import Problem, Result
 from attnkern.triton.block_sparse.host import listed_mods
+from attnkern.triton.codegen.functions import mods_of
 from attnkern.triton.config import tables
 from attnkern.triton.hopper.descriptors import descriptors
 from attnkern.triton.hopper.forward.kernel import hopper_forward
@@ -16,24 +17,109 @@ from attnkern.triton.runtime import tensors
 from attnkern.triton.runtime.arguments import dropout_of, page_table_of, scoring_of
 from attnkern.triton.runtime.launch import Card, Launch, Plan, register_limit
 from attnkern.triton.runtime.tensors import column_parts, least_width, pointers_to
-from attnkern.triton.scheduler.host import TileSchedule, schedule_gqa_tiles, schedule_tiles
-from attnkern.triton.split_kv.launch import short_launches
+from attnkern.triton.scheduler.host import SCHEDULE_PARAMETERS, TileSchedule, schedule_gqa_tiles, schedule_tiles
+from attnkern.triton.scheduler.layout import Kernel, ceiling, layout_for
+from attnkern.triton.split_kv.launch import combine_launches, short_launches
+
+# Outside a cache, a call has few queries if it has this many times as many keys, and rows for at most so many waves.
+_FEW_QUERIES, _FEW_WAVES = 4, 2
+# Splits take about as long to write and combine as a tile does over so many keys.
+_SPLIT_KEYS = 1024
+# Memory feeds about half of the SMs at the rate of their tensor cores, if no two read the same 16-bit keys.
+_MEMORY_COST = 2.0
 
 
 def plan(problem: Problem, card: Card) -> Plan[Result]:
+    result = problem.new_result()
+    launches = (_with_stream_k if uses_stream_k(problem, card) else _with_whole_tiles)(problem, card, result)
+    return Plan(launches, lambda: result)
+
+
+def uses_stream_k(problem: Problem, card: Card) -> bool:
+    """Wherever whole tiles may leave SMs idle. Otherwise those are faster, with fewer heads in L2 at a time."""
+    # Block lists and dropout's mask know only whole tiles of one head, and splits would depend on the batch.
+    if problem.has_mask or problem.dropout_p or problem.deterministic:
+        return False
+    if problem.is_cached and (problem.is_packed or problem.seq_q <= problem.short_queries):
+        return True
+    if problem.seq_k < 2 * _SPLIT_KEYS or (problem.seq_k < _FEW_QUERIES * problem.seq_q and not problem.is_cached):
+        return False
+    rows, heads = WARPGROUP_ROWS.value, problem.batch * problem.kv_heads
+    if problem.is_packed:
+        return problem.seq_q * problem.heads < _FEW_WAVES * 2 * rows * card.sms
+    whole_tiles = heads * ceiling(ceiling(problem.seq_q, rows) * problem.group, 2)
+    if problem.is_cached and problem.batch > 1 and 2 * whole_tiles < problem.batch * card.sms:
+        return True  # One request may have most of the keys.
+    keys = problem.keys_seen_at_ends[1]
+    share = heads * ceiling(problem.seq_q * problem.group, 2 * rows) * keys // card.sms + _SPLIT_KEYS
+    # Stream-K takes about a tenth longer over a key.
+    return 11 * share < 10 * ceiling(whole_tiles, card.sms) * keys
+
+
+def _with_whole_tiles(problem: Problem, card: Card, result: Result) -> tuple[Launch, ...]:
     settings = tables.hopper_settings(problem)
     tiling = tiling_of(problem, settings.consumers, settings.resident * card.sms)
     listed = listed_mods(problem, card, tiling.schedule, settings.consumers * WARPGROUP_ROWS.value, settings.keys)
-    result = problem.new_result()
+    arguments = {
+        **descriptors("q", problem.q, WARPGROUP_ROWS.value, _widths(problem), problem.is_packed),
+        **dict.fromkeys(("strided_out", "work", "Q_WIDTHS")),
+        "mods": listed.mods,
+        **tiling.arguments,
+    }
+    launch = _launch(problem, settings, result, tiling.programs, arguments)
+    return *tiling.schedule.preparation, *listed.launches, launch, *short_launches(problem, card, result)
+
+
+def _with_stream_k(problem: Problem, card: Card, result: Result) -> tuple[Launch, ...]:
+    settings = tables.hopper_settings(problem, stream_k=True)
+    rows = settings.consumers * WARPGROUP_ROWS.value
+    kernel = Kernel(
+        rows,
+        settings.keys,
+        settings.resident,
+        enough=settings.resident,
+        gang=4 * settings.resident,
+        least_blocks=2,
+        overhead_blocks=2,
+        quick_keys=0,
+        memory_cost=_MEMORY_COST * problem.k.itemsize / 2,
+        gathers=problem.is_cached,
+    )
+    layout = layout_for(problem, card, kernel)
+    widths = _widths(problem)
+    arguments = {
+        "q": pointers_to(_in_whole_copies(problem.q), WARPGROUP_ROWS.value, widths[0]),
+        "q_tail": None,
+        "Q_WIDTHS": widths,
+        "strided_out": pointers_to(result.out, WARPGROUP_ROWS.value, widths[0]),
+        "work": layout.work,
+        "mods": mods_of(problem),
+        **dict.fromkeys(SCHEDULE_PARAMETERS, 0),
+        **{name: getattr(problem, name) for name in ("seq_q", "seq_k", "group", "left")},
+        "right": problem.seq_q if problem.right is None else problem.right,
+        **dict.fromkeys(("metadata", "spread")),
+        **dict.fromkeys(("HAS_QUEUE", "PACK_GQA"), False),
+    }
+    return _launch(problem, settings, result, layout.programs, arguments), *combine_launches(
+        problem, card, result, layout
+    )
+
+
+def _widths(problem: Problem) -> tuple[int, ...]:
+    return column_parts(problem.dim, least_width(problem))
+
+
+def _launch(
+    problem: Problem, settings: tables.HopperSettings, result: Result, programs: int, scheduled: dict[str, Any]
+) -> Launch:
     is_fp8, least = problem.q.itemsize == 1, least_width(problem)
-    widths, widths_v = column_parts(problem.dim, least), column_parts(problem.dim_v, least)
+    widths, widths_v = _widths(problem), column_parts(problem.dim_v, least)
     if is_fp8 and widths_v == (256,):
         widths_v = (128, 128)  # Each part's MMA needs registers beside the whole accumulator.
     swizzle_v = PIECE.value if is_fp8 else 128
     warpgroups = settings.consumers + 1  # The producer counts as a whole one.
     registers = register_limit(4 * warpgroups * settings.resident)
     arguments = {
-        **descriptors("q", problem.q, WARPGROUP_ROWS.value, widths, problem.is_packed),
         **_source("k", problem, problem.k, settings.keys, widths, 128),
         **_source("v", problem, problem.v, settings.keys, widths_v, swizzle_v),
         "table": page_table_of(problem),
@@ -43,8 +129,7 @@ def plan(problem: Problem, card: Card) -> Plan[Result]:
         "out_heads": problem.heads,
         "scoring": scoring_of(problem, fp8_weights=is_fp8),
         "dropout": dropout_of(problem),
-        "mods": listed.mods,
-        **tiling.arguments,
+        **scheduled,
         "DIM_V": problem.dim_v,
         "BLOCK_N": settings.keys,
         "CONSUMERS": settings.consumers,
@@ -58,9 +143,7 @@ def plan(problem: Problem, card: Card) -> Plan[Result]:
         "num_warps": 4,
         "maxnreg": registers,
     }
-    launch = Launch(hopper_forward, tiling.programs, arguments)
-    launches = (*tiling.schedule.preparation, *listed.launches, launch, *short_launches(problem, card, result))
-    return Plan(launches, lambda: result)
+    return Launch(hopper_forward, programs, arguments)
 
 
 def _has_late_addresses(problem: Problem, consumers: int) -> bool:

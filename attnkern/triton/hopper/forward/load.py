@@ -3,12 +3,16 @@
 It is one warp where TMA does all the work, and a warpgroup where it gathers or converts.
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.block_sparse.device import block_at
-from attnkern.triton.common.sequences import Span, Tile
-from attnkern.triton.hopper.forward.load_kv import convert, fetch
+from attnkern.triton.common.load_store import row_offsets
+from attnkern.triton.common.paged_kv import page_poison
+from attnkern.triton.common.sequences import Sequence, Span, Tile
+from attnkern.triton.hopper.forward.load_kv import COPY_BYTES, convert, fetch, gather
 from attnkern.triton.hopper.forward.params import Params
 from attnkern.triton.hopper.forward.scheduler import (
     ALL_CONSUMERS,
@@ -18,65 +22,108 @@ from attnkern.triton.hopper.forward.scheduler import (
     locate,
     next_place,
     places,
+    rows_of,
     send,
     warpgroup_tile,
 )
-from attnkern.triton.hopper.intrinsics import opaque
+from attnkern.triton.hopper.intrinsics import WARPGROUP, opaque
+from attnkern.triton.hopper.mma import WARPGROUP_ROWS
 from attnkern.triton.hopper.pipeline import commit, issue_load, wait
+from attnkern.triton.scheduler.splits import for_each_split
+from attnkern.triton.scheduler.work import WHOLE, Split
+
+
+class Progress(NamedTuple):
+    step: gl.tensor  # tiles so far
+    iteration: gl.tensor  # blocks so far
+    behind: gl.tuple  # V runs one block behind K. This is the corner of its next block
 
 
 @gluon.jit
 def produce(params: Params) -> None:
-    iteration = 0
-    # V runs one block behind K. Its first block lies past the last key, so it is filled with zeros.
     zero = gl.to_tensor(0)
-    behind = (Span(zero, zero, zero), zero, params.schedule.seq_k)
-    step = 0
-    place, end_place = places(params)
-    while place < end_place:
-        tile, consumer = locate(params, place)
-        first, end = blocks_of(params, tile)
-        kv_head = tile.head // params.group
-        for entry in range(end - 1, first - 1, -1):
-            block, _ = block_at(params.mods, entry)
-            corner = (tile.sequence.keys, kv_head, block * params.block_n)
-            # What is converted is loaded an iteration early. The one before comes first: Q's stage may wait for it.
-            if params.k_source.is_converted:
-                fetch(params.k_source, params.table, iteration, corner)
-            if params.v_source.is_converted:
-                fetch(params.v_source, params.table, iteration, behind)
-                _convert_blocks(params, iteration - 1)
-            if not params.k_source.is_converted:
-                fetch(params.k_source, params.table, iteration, corner)
-            if entry == end - 1:
-                _send_work_tiles(params, step, tile, first, end, consumer)
-            if not params.v_source.is_converted:
-                fetch(params.v_source, params.table, iteration, behind)
-            behind = corner
-            iteration += 1
-        place, step = next_place(params, step, end_place), step + 1
+    # V's first block lies past the last key, so it is filled with zeros.
+    progress = Progress(zero, zero, (Span(zero, zero, zero), zero, params.schedule.seq_k))
+    if params.stream_k:
+        progress = for_each_split(params.work, _lanes(), _load_split, params, progress)
+    else:
+        place, end_place = places(params)
+        while place < end_place:
+            tile, consumer = locate(params, place)
+            first, end = blocks_of(params, tile)
+            step = progress.step
+            progress = _load_tile(params, WorkTile(tile, first, end, WHOLE), consumer, progress)
+            place = next_place(params, step, end_place)
+    step, iteration, behind = progress
     fetch(params.v_source, params.table, iteration, behind)
     if params.v_source.is_converted:
         _convert_blocks(params, iteration - 1)
         convert(params.v_source.loaded, params.v, iteration)
         commit(params.v, iteration)
     for index in range(opaque(params.consumers)):
-        send(params.work_tiles, step * params.consumers + index, WorkTile(empty_tile(params.schedule), 0, 0))
+        send(params.work_tiles, step * params.consumers + index, WorkTile(empty_tile(params.schedule), 0, 0, WHOLE))
 
 
 @gluon.jit
-def _send_work_tiles(
-    params: Params, step: gl.tensor, tile: Tile, first: gl.tensor, end: gl.tensor, consumer: gl.tensor
-) -> None:
+def _load_split(params: Params, split: Split, progress: Progress) -> Progress:
+    number, queries, keys, poison = split.sequence
+    # This also brings the page ids near.
+    poison *= page_poison(params.table, keys, _lanes(), (split.start, split.stop, split.blocks))
+    tile = Tile(Sequence(number, queries, keys, poison), split.kv_head * params.group, split.row)
+    # The consumers need a block, so an empty split gets one past the last key.
+    is_empty, past = split.start == split.stop, gl.cdiv(keys.length, params.block_n)
+    first = gl.where(is_empty, past, split.first_block + split.start)
+    end = gl.where(is_empty, past + 1, split.first_block + split.stop)
+    return _load_tile(params, WorkTile(tile, first, end, split.slot), ALL_CONSUMERS, progress)
+
+
+@gluon.jit
+def _load_tile(params: Params, work_tile: WorkTile, consumer: gl.tensor, progress: Progress) -> Progress:
+    tile, first, end, _ = work_tile
+    step, iteration, behind = progress
+    kv_head = tile.head // params.group
+    for entry in range(end - 1, first - 1, -1):
+        block, _clauses = block_at(params.mods, entry)
+        corner = (tile.sequence.keys, kv_head, block * params.block_n)
+        # What is converted is loaded an iteration early. The one before comes first: Q's stage may wait for it.
+        if params.k_source.is_converted:
+            fetch(params.k_source, params.table, iteration, corner)
+        if params.v_source.is_converted:
+            fetch(params.v_source, params.table, iteration, behind)
+            _convert_blocks(params, iteration - 1)
+        if not params.k_source.is_converted:
+            fetch(params.k_source, params.table, iteration, corner)
+        if entry == end - 1:
+            _send_work_tiles(params, step, work_tile, consumer)
+        if not params.v_source.is_converted:
+            fetch(params.v_source, params.table, iteration, behind)
+        behind = corner
+        iteration += 1
+    return Progress(step + 1, iteration, behind)
+
+
+@gluon.jit
+def _send_work_tiles(params: Params, step: gl.tensor, work_tile: WorkTile, consumer: gl.tensor) -> None:
+    tile, first, end, slot = work_tile
     # Unrolled, it would crowd the consumers out of the instruction cache.
     for index in range(opaque(params.consumers)):
         iteration, own = step * params.consumers + index, warpgroup_tile(params, tile, index)
         computes = (consumer == ALL_CONSUMERS) | (consumer == index)
-        send(
-            params.work_tiles, iteration, WorkTile(own, gl.where(computes, first, end), gl.where(computes, end, first))
-        )
-        if computes:
+        blocks = (gl.where(computes, first, end), gl.where(computes, end, first))
+        own_slot = gl.where(slot == WHOLE, slot, slot + index * WARPGROUP_ROWS)
+        send(params.work_tiles, iteration, WorkTile(own, *blocks, own_slot))
+        if params.stream_k:
+            queries = tile.sequence.queries
+            query, head, inside = rows_of(params, own, _lanes(WARPGROUP_ROWS))
+            offsets = row_offsets(params.q_pool, queries.batch, queries.start + query, head)
+            gather(params.q, iteration, params.q_pool, gl.where(inside, offsets, -COPY_BYTES))
+        elif computes:
             issue_load(params.q, iteration, own.sequence.queries, own.head, own.row)
+
+
+@gluon.jit
+def _lanes(COUNT: gl.constexpr = WARPGROUP) -> gl.tensor:
+    return gl.arange(0, COUNT, gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit

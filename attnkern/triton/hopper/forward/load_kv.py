@@ -47,14 +47,15 @@ def load_pipeline(
     READERS: gl.constexpr,
     FIRST_FREE: gl.constexpr,
     PRODUCERS: gl.constexpr,
+    DEPTH: gl.constexpr = STAGES,
 ) -> Pipeline:
     """WIDTHS are those of the parts of a pool, and None for descriptors, which have their own."""
     if WIDTHS is None:
-        pipeline = allocate_pipeline(parts(source, tail), STAGES, READERS, FIRST_FREE, PRODUCERS=PRODUCERS)
+        pipeline = allocate_pipeline(parts(source, tail), DEPTH, READERS, FIRST_FREE, PRODUCERS=PRODUCERS)
     else:
         buffers: gl.tuple = ()
         for part in gl.static_range(len(WIDTHS)):
-            buffers += (_buffer(source.base.dtype.element_ty, source.block_rows, WIDTHS[part], SWIZZLE, False),)
+            buffers += (_buffer(source.base.dtype.element_ty, DEPTH, source.block_rows, WIDTHS[part], SWIZZLE, False),)
         pipeline = pipeline_of((), buffers, WARPGROUP, READERS, FIRST_FREE, PRODUCERS)
     return pipeline
 
@@ -62,7 +63,7 @@ def load_pipeline(
 @gluon.jit
 def converted_pipeline(loaded: Pipeline, DTYPE: gl.constexpr) -> Pipeline:
     """It takes over the named barriers of `loaded`. The producer alone reads that, and needs none."""
-    buffers = [_buffer(DTYPE, part.shape[-2], part.shape[-1], 128, DTYPE.is_fp8()) for part in loaded.buffers]
+    buffers = [_buffer(DTYPE, STAGES, part.shape[-2], part.shape[-1], 128, DTYPE.is_fp8()) for part in loaded.buffers]
     return Pipeline((), buffers, allocate_barriers(STAGES, 1), loaded.first_free, loaded.threads)
 
 
@@ -81,12 +82,17 @@ def fetch(source: Source, table: "PageTable | None", iteration: gl.tensor, corne
 
 @gluon.jit
 def _buffer(
-    DTYPE: gl.constexpr, BLOCK_N: gl.constexpr, WIDTH: gl.constexpr, SWIZZLE: gl.constexpr, TRANSPOSED: gl.constexpr
+    DTYPE: gl.constexpr,
+    DEPTH: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    WIDTH: gl.constexpr,
+    SWIZZLE: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
 ) -> gl.shared_memory_descriptor:
     layout: gl.constexpr = shared_layout(
         BLOCK_N if TRANSPOSED else WIDTH, DTYPE.primitive_bitwidth, 2, SWIZZLE, TRANSPOSED
     )
-    return gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, WIDTH], layout)
+    return gl.allocate_shared_memory(DTYPE, [DEPTH, BLOCK_N, WIDTH], layout)
 
 
 COPY_BYTES = gl.constexpr(16)

@@ -19,7 +19,7 @@ from attnkern.triton.common.sequences import Tile
 from attnkern.triton.common.softmax import update_row_max, weigh
 from attnkern.triton.hopper.forward.epilogue import write_tile
 from attnkern.triton.hopper.forward.params import Params
-from attnkern.triton.hopper.forward.scheduler import WorkTile, empty_tile, has_blocks, receive
+from attnkern.triton.hopper.forward.scheduler import WorkTile, empty_tile, has_blocks, receive, rows_of
 from attnkern.triton.hopper.intrinsics import not_hoisted, ping_pong_signal, ping_pong_wait
 from attnkern.triton.hopper.mma import (
     WARPGROUP_ROWS,
@@ -37,13 +37,15 @@ from attnkern.triton.hopper.mma import (
     zeros,
 )
 from attnkern.triton.hopper.pipeline import release, tile_of, wait
+from attnkern.triton.scheduler.work import WHOLE
 
 
 class TileState(NamedTuple):
     tile: Tile
     first: gl.tensor  # the half-open range of the entries for its blocks of keys
     end: gl.tensor
-    down: gl.tensor  # these two are the `indices`
+    head: gl.tensor  # with Stream-K, a column
+    down: gl.tensor  # these two are the `indices`. With Stream-K, the rows of one query have the same `down`
     across: gl.tensor
     slope: gl.tensor
     descale: gl.tensor
@@ -62,11 +64,15 @@ def indices(params: Params) -> tuple[gl.tensor, gl.tensor]:
 def state_of(
     params: Params, work_tile: WorkTile, q_iteration: gl.tensor, down: gl.tensor, across: gl.tensor
 ) -> TileState:
-    tile, first, end = work_tile
-    slope = load_slope(params.scoring, tile.sequence, tile.head)
+    tile, first, end, _ = work_tile
+    head = tile.head
+    if params.stream_k:
+        rows = rows_of(params, tile, down)
+        down, head = rows.query - tile.row, rows.head[:, None]
+    slope = load_slope(params.scoring, tile.sequence, head)
     descale = load_descale(params.scoring, tile.sequence, tile.head // params.group)
     stream = stream_of(params.dropout, tile.sequence.number, tile.head)
-    return TileState(tile, first, end, down, across, slope, descale, stream, q_iteration)
+    return TileState(tile, first, end, head, down, across, slope, descale, stream, q_iteration)
 
 
 @gluon.jit
@@ -93,11 +99,11 @@ def masked_scores(
     release(params.k, iteration)
     if entry == (state.end - 1 if params.queries_in_registers else state.first):
         release(params.q, state.q_iteration)
-    sequence, head, row = state.tile
+    sequence, _, row = state.tile
     band = Band(sequence.queries.length, sequence.keys.length, params.left, params.right)
     key, down, across = block * params.block_n, state.down, state.across
     scores = adjust(scores, params.scoring, state.descale, state.slope, position(band, row) - key, down, across)
-    scores = modify(scores, params.mods, Site(sequence, head, clauses), row, key, down, across)
+    scores = modify(scores, params.mods, Site(sequence, state.head, clauses), row, key, down, across)
     return mask(scores, band, row, key, down, across)
 
 
@@ -116,15 +122,15 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
     down, across = indices(params)
     no_max, no_sum = gl.full_like(down, float("-inf"), dtype=gl.float32), lane_sums(zeros(params.block_n))
     tile, row_max, row_sum, acc = empty_tile(params.schedule), no_max, no_sum, zero_accumulator(params.v.buffers)
-    weights, iteration = narrow(zeros(params.block_n), params.v.buffers[0]), 0
+    weights, iteration, slot = narrow(zeros(params.block_n), params.v.buffers[0]), 0, gl.to_tensor(WHOLE)
     if NEXT == 0 and params.consumers > 1:
         ping_pong_signal(NEXT)
     q_iteration = gl.to_tensor(INDEX)
     work_tile = receive(params.work_tiles, q_iteration, params.schedule)
     while has_blocks(work_tile):
-        finished, finished_max, row_max = tile, row_max, no_max
+        finished, finished_slot, finished_max, row_max = tile, slot, row_max, no_max
         state = state_of(params, work_tile, q_iteration, down, across)
-        tile = state.tile
+        tile, slot = state.tile, gl.to_tensor(work_tile.slot)
         queries = receive_queries(params, state)
         for entry in range(state.end - 1, state.first - 1, -1):
             block, clauses = block_at(params.mods, entry)
@@ -148,7 +154,7 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
             release(params.v, iteration)
 
             if entry == state.end - 1:
-                write_tile(params, finished, acc, finished_max, row_sum)
+                write_tile(params, finished, finished_slot, acc, finished_max, row_sum)
                 row_sum, acc = no_sum, zero_accumulator(params.v.buffers)
             # One basic block: the sums, casts and rescaling hide behind the slow exponentials.
             wide_weights = weigh(scores, exponent)
@@ -161,7 +167,7 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
 
     wait(params.v, iteration)
     acc = finish_values(start_values(weights, tile_of(params.v, iteration), acc), weights)
-    write_tile(params, tile, acc, row_max, row_sum)
+    write_tile(params, tile, slot, acc, row_max, row_sum)
     if params.spread is not None:
         _stand_by(params, iteration, q_iteration, INDEX)
 

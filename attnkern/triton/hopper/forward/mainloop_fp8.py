@@ -31,6 +31,7 @@ from attnkern.triton.hopper.mma import (
     zeros,
 )
 from attnkern.triton.hopper.pipeline import release, tile_of, wait
+from attnkern.triton.scheduler.work import WHOLE
 
 _WIDEST_BESIDE_SCORES = gl.constexpr(128)
 
@@ -43,6 +44,7 @@ def consume_fp8(params: Params, INDEX: gl.constexpr) -> None:
     no_max, no_sum = gl.full_like(down, float("-inf"), dtype=gl.float32), lane_sums(zeros(params.block_n))
     tile, row_max, row_sum, acc = empty_tile(params.schedule), no_max, no_sum, zero_accumulator(params.v.buffers)
     weights, late_rescale, iteration = pack_weights(zeros(params.block_n)), gl.zeros_like(no_max), 0
+    slot = gl.to_tensor(WHOLE)
     if NEXT == 0:
         _signal_next(params, iteration - 1, NEXT)
     q_iteration = gl.to_tensor(INDEX)
@@ -50,6 +52,7 @@ def consume_fp8(params: Params, INDEX: gl.constexpr) -> None:
     while has_blocks(work_tile):
         state = state_of(params, work_tile, q_iteration, down, across)
         finished, finished_max, tile, row_max = tile, row_max, state.tile, no_max
+        finished_slot, slot = slot, gl.to_tensor(work_tile.slot)
         queries = receive_queries(params, state)
         for entry in range(state.end - 1, state.first - 1, -1):
             block, clauses = block_at(params.mods, entry)
@@ -77,7 +80,7 @@ def consume_fp8(params: Params, INDEX: gl.constexpr) -> None:
             weights, late_rescale = pack_weights(after_dropout(params, state, wide_weights, block)), rescale
 
             if entry == state.end - 1:
-                write_tile(params, finished, acc, finished_max, row_sum)
+                write_tile(params, finished, finished_slot, acc, finished_max, row_sum)
                 row_sum, acc = no_sum, zero_accumulator(params.v.buffers)
             row_sum = scale_rows(row_sum, rescale) + sums
             iteration += 1
@@ -85,7 +88,8 @@ def consume_fp8(params: Params, INDEX: gl.constexpr) -> None:
         work_tile = receive(params.work_tiles, q_iteration, params.schedule)
 
     wait(params.v, iteration)
-    write_tile(params, tile, add_values_now(weights, tile_of(params.v, iteration), acc, late_rescale), row_max, row_sum)
+    acc = add_values_now(weights, tile_of(params.v, iteration), acc, late_rescale)
+    write_tile(params, tile, slot, acc, row_max, row_sum)
 
 
 @gluon.jit

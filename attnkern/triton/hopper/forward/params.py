@@ -5,6 +5,7 @@ from typing import NamedTuple
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.common.dropout import Dropout
+from attnkern.triton.common.load_store import Pointers
 from attnkern.triton.common.mods import KernelMods
 from attnkern.triton.common.paged_kv import PageTable
 from attnkern.triton.common.scoring import Scoring
@@ -12,10 +13,12 @@ from attnkern.triton.hopper.forward.load_kv import Source
 from attnkern.triton.hopper.pipeline import Pipeline
 from attnkern.triton.hopper.store import Target
 from attnkern.triton.scheduler.device import Schedule
+from attnkern.triton.scheduler.work import Work
 
 
 class Params(NamedTuple):
     q: Pipeline  # a stage for each consumer, and in fp8 two
+    q_pool: Pointers | None  # None is TMA
     work_tiles: Pipeline
     k: Pipeline
     v: Pipeline
@@ -23,12 +26,14 @@ class Params(NamedTuple):
     v_source: Source
     table: PageTable | None
     out: Target
+    strided_out: Pointers | None  # the same tensor, with Stream-K
     lse: gl.tensor | None  # pointer to contiguous [batch, heads, seq_q]
     stats: gl.tensor | None
     scoring: Scoring
     dropout: Dropout | None
     mods: KernelMods | None
     schedule: Schedule
+    work: Work | None  # With Stream-K it takes the place of the schedule, of which only the lengths are read
     spread: gl.tensor | None  # a count of the last tiles: see `scheduler.py`
     group: gl.tensor
     left: gl.tensor | None
@@ -41,3 +46,4 @@ class Params(NamedTuple):
     is_packed: gl.constexpr
     has_queue: gl.constexpr  # Without one, each program's tiles are fixed in advance
     pack_gqa: gl.constexpr  # see `scheduler.warpgroup_tile`
+    stream_k: gl.constexpr

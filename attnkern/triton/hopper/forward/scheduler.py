@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from attnkern.triton.block_sparse.device import CLAIMED, listed_blocks
 from attnkern.triton.common.mask import Band, seen_blocks
-from attnkern.triton.common.sequences import Sequence, Span, Tile, dense_sequence, divide
+from attnkern.triton.common.sequences import Rows, Sequence, Span, Tile, dense_sequence, divide
 from attnkern.triton.hopper.forward.params import Params
 from attnkern.triton.hopper.intrinsics import opaque
 from attnkern.triton.hopper.mma import WARPGROUP_ROWS
@@ -26,6 +26,7 @@ from attnkern.triton.scheduler.device import (
     tile_in_pairs,
     tile_in_sections,
 )
+from attnkern.triton.scheduler.work import WHOLE
 
 ALL_CONSUMERS = gl.constexpr(-1)
 
@@ -100,13 +101,26 @@ def warpgroup_tile(params: Params, tile: Tile, consumer: gl.tensor) -> Tile:
 
     With packed GQA, a tile names the first head of a group, and its row counts the first 64 rows of every head,
     then the next 64, and so on. A group then has one tile that is partly empty, and not one for each head.
+    Stream-K packs the heads row by row, and the result names the head and query of the first row. See `rows_of`.
     """
     head, row = tile.head, tile.row + consumer * WARPGROUP_ROWS
-    if params.pack_gqa:
+    if params.stream_k:
+        row, member = divide(row, params.group)
+        head += member
+    elif params.pack_gqa:
         # Up to two spare warpgroups lie before row 0, and `divide` knows no signs. The shift divides by 64.
         row_block, member = divide((row >> 6) + 2 * params.group, opaque(params.group))
         head, row = head + member, (row_block - 2) * WARPGROUP_ROWS
     return Tile(tile.sequence, head, row)
+
+
+@gluon.jit
+def rows_of(params: Params, tile: Tile, down: gl.tensor) -> Rows:
+    """Those of a consumer, with Stream-K. `down` counts them from 0."""
+    _, first_member = divide(tile.head, params.group)
+    later, member = divide(first_member + down, params.group)
+    query = tile.row + later
+    return Rows(query, tile.head - first_member + member, (query >= 0) & (query < tile.sequence.queries.length))
 
 
 @gluon.jit
@@ -125,21 +139,22 @@ def _original(
 
 # Of a dense sequence, a work tile holds only the batch index.
 _DENSE_FIELDS = gl.constexpr(5)
-_ALL_FIELDS = gl.constexpr(12)
+_ALL_FIELDS = gl.constexpr(12)  # and with Stream-K one more
 
 
 class WorkTile(NamedTuple):
     tile: Tile  # the consumer's 64 rows of a tile
     first: gl.tensor  # the half-open range of the entries for its blocks of keys. Swapped, if it is to stand by
     end: gl.tensor
+    slot: gl.tensor  # of those rows, as in a `Split`
 
 
 @gluon.jit
-def allocate_work_tiles(queries: Pipeline, IS_DENSE: gl.constexpr) -> Pipeline:
+def allocate_work_tiles(queries: Pipeline, IS_DENSE: gl.constexpr, STREAM_K: gl.constexpr) -> Pipeline:
     """A buffer for each field: Triton would put a barrier between two stores to one."""
     STAGES: gl.constexpr = queries.full.shape[0]
     buffers: gl.tuple = ()
-    for _ in gl.static_range(_DENSE_FIELDS if IS_DENSE else _ALL_FIELDS):
+    for _ in gl.static_range(_ALL_FIELDS + 1 if STREAM_K else _DENSE_FIELDS if IS_DENSE else _ALL_FIELDS):
         buffers += (gl.allocate_shared_memory(gl.int32, [STAGES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),)
     return Pipeline((), buffers, allocate_barriers(STAGES, 1), queries.first_free, queries.threads)
 
@@ -150,7 +165,7 @@ def send(work_tiles: Pipeline, iteration: gl.tensor, work_tile: WorkTile) -> Non
     sequence, head, row = work_tile.tile
     number, queries, keys, poison = sequence
     fields: gl.tuple = (number, head, row, work_tile.first, work_tile.end)
-    fields += queries + keys + (poison.to(gl.int32, bitcast=True),)
+    fields += queries + keys + (poison.to(gl.int32, bitcast=True), work_tile.slot)
     acquire(work_tiles, iteration)
     stage = stage_of(work_tiles.full, iteration)
     for index in gl.static_range(len(work_tiles.buffers)):
@@ -170,7 +185,7 @@ def receive(work_tiles: Pipeline, iteration: gl.tensor, schedule: Schedule) -> W
         sequence = dense_sequence(number, schedule.seq_q, schedule.seq_k)
     else:
         sequence = Sequence(number, Span(*fields[5:8]), Span(*fields[8:11]), fields[11].to(gl.float32, bitcast=True))
-    return WorkTile(Tile(sequence, head, row), first, end)
+    return WorkTile(Tile(sequence, head, row), first, end, fields[-1] if len(fields) > _ALL_FIELDS else WHOLE)
 
 
 @gluon.jit
