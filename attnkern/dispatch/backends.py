@@ -78,7 +78,7 @@ def select(problem: Problem, variant: str | None) -> Backend:
         # No kernel of ours can run such a mod, and `torch` is far slower than compiled Flex.
         candidates = ("flex_inductor", "torch")
     elif _has_few_queries(problem):
-        candidates = ("split_kv", *_KERNELS, "torch")
+        candidates = (*(("hopper",) if _has_narrow_drafts(problem) else ()), "split_kv", *_KERNELS, "torch")
     elif problem.is_cached and not (has_aligned_rows(problem.k) and has_aligned_rows(problem.v)):
         # `hopper` would copy the whole cache.
         candidates = ("triton", *_KERNELS, "torch")
@@ -96,7 +96,20 @@ def _has_few_queries(problem: Problem) -> bool:
     # Without a cache, `deterministic=True` keeps the kernel that the same call would get with gradients.
     if problem.cu_seqlens_k is not None or (problem.deterministic and not problem.is_cached):
         return False
-    is_few = problem.longest_q <= problem.short_queries
+    return _has_at_most(problem, problem.short_queries)
+
+
+def _has_narrow_drafts(problem: Problem) -> bool:
+    """Many rows on so few bytes are limited by the softmax, which `hopper` hides behind its MMAs."""
+    is_plain = problem.mods is None and not problem.deterministic and problem.k.itemsize == 2
+    if not (is_plain and problem.is_cached and problem.is_packed and problem.dim <= 64 and problem.dim_v <= 64):
+        return False
+    is_aligned = has_aligned_rows(problem.k) and has_aligned_rows(problem.v)
+    return is_aligned and not _has_at_most(problem, 16 // max(1, problem.group))
+
+
+def _has_at_most(problem: Problem, queries: int) -> bool:
+    is_few = problem.longest_q <= queries
     if not (torch.compiler.is_compiling() or isinstance(is_few, torch.SymBool)):
         return is_few
     # This import loads sympy, which an eager call must not wait for.

@@ -4,9 +4,12 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from triton._C.libtriton import native_specialize_impl as specialize_impl
+from triton.backends.compiler import BaseBackend
 
 from attnkern.api.attention import problem_of
 from attnkern.api.validation import validate_cached, validate_packed
+from attnkern.triton.hopper.forward import launch as hopper
 from attnkern.triton.runtime.launch import Card
 from attnkern.triton.split_kv import launch
 from tests.support.settings import preferred
@@ -25,12 +28,54 @@ def _cached(requests, tokens, heads, dim, dim_v=None, **options):
     return validate_cached(*arguments, page_table=table, cu_seqlens_q=offsets, **options)[0]
 
 
-@pytest.mark.parametrize("options", [{}, {"num_splits": 4}, {"deterministic": True}], ids=str)
-@pytest.mark.parametrize(("tokens", "heads"), [(128, 128), (128 + 2048, 16)])
-def test_one_long_request_does_not_size_the_launch_for_all(tokens, heads, options):
-    attend, *_ = launch.plan(_cached(128, tokens, heads, 576, 512, **options), H100).launches
-    assert attend.arguments["partial_out"].nbytes < 600 << 20
-    assert attend.programs < 300_000
+@pytest.mark.parametrize(
+    ("plan", "dims", "options"),
+    [
+        (hopper.plan, (128,), {}),
+        *((launch.plan, (576, 512), options) for options in ({}, {"num_splits": 4}, {"deterministic": True})),
+    ],
+)
+def test_neither_the_grid_nor_the_workspace_grows_with_the_batch(plan, dims, options):
+    def sizes(requests):
+        attend, combine = plan(_cached(requests, requests + 2048, 16, *dims, **options), H100).launches
+        return attend.programs, combine.programs, combine.arguments["partials"].nbytes
+
+    assert sizes(4) == sizes(1 << 20)
+    assert sizes(4)[2] < (150 if options.get("deterministic") else 20) << 20
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "is_split"),
+    [
+        (1, 256, 65536, True),
+        (2, 16, 32768, True),
+        (1, 512, 65536, True),
+        (1, 2048, 8192, False),
+        (4, 4096, 4096, False),
+    ],
+)
+def test_a_dense_call_is_split_only_if_whole_tiles_would_leave_sms_idle(batch, queries, keys, is_split):
+    q, k = _empty(batch, queries, 8, 128), _empty(batch, keys, 1, 128)
+    assert hopper.uses_stream_k(problem_of(q, k, k, causal=True), H100) == is_split
+
+
+def test_a_growing_batch_and_cache_need_only_two_kernels():
+    def kernel(batch, pages):
+        pool, table = _empty(64, 16, 8, 128), _empty(batch, pages, dtype=torch.int32)
+        call = validate_cached(
+            _empty(batch, 1, 32, 128), pool, _empty(*pool.shape), _empty(batch, dtype=torch.int32), page_table=table
+        )
+        arguments = launch.plan(call.problem, H100).launches[0].arguments
+        return str([specialize_impl(BaseBackend, arguments[name], False, True, True) for name in ("work", "table")])
+
+    assert len({kernel(batch, pages) for batch in (1, 2, 16, 33, 200) for pages in (1, 4, 5, 16, 129, 2048)}) == 2
+
+
+def test_drafts_of_narrow_heads_go_to_hopper():
+    assert preferred(_cached(9, 27, 8, 64, max_seqlen_q=3)) == "hopper"
+    assert preferred(_cached(9, 18, 8, 64, max_seqlen_q=2)) == "split_kv"
+    assert preferred(_cached(9, 27, 0, 64, max_seqlen_q=3)) == "split_kv"
+    assert preferred(_cached(9, 27, 8, 128, max_seqlen_q=3)) == "split_kv"
 
 
 @pytest.mark.parametrize(("keys", "kernels"), [(2048, 1), (2049, 2)])
@@ -38,11 +83,6 @@ def test_a_short_cache_that_half_fills_the_card_needs_no_merge(keys, kernels):
     q, k = _empty(8, 1, 32, 128), _empty(8, keys, 8, 128)
     problem, *_ = validate_cached(q, k, _empty(*k.shape), _empty(8, dtype=torch.int32))
     assert len(launch.plan(problem, H100).launches) == kernels
-
-
-def test_a_huge_packed_batch_fits_a_grid():
-    problem = _cached(1 << 20, 1 << 21, 128, 64, deterministic=True)
-    assert all(launch.programs < 2**31 for launch in launch.plan(problem, H100).launches)
 
 
 def test_a_cache_that_hopper_would_copy_goes_to_triton():
