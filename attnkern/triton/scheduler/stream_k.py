@@ -87,7 +87,8 @@ def next_tile(work: Work, sizes: Sizes, shares: Shares, lanes: tl.tensor, walk: 
     costs = _costs_of(work, sizes, sequence, shares.surcharge)
     longest = shares.gang * _wide(work, _longest(sizes, costs))
     opens = tl.where(tile == 0, cursor.position, position)
-    closes, passed = opens, tile * 0
+    # Not `closes = opens`: the compiler would then take `opens = closes` to change nothing, and drop it from the loop.
+    closes, passed = opens + 0, tile * 0
     while (closes <= position) & (tile + passed < costs.tiles):
         # Tiles that surely end before the position are passed over in one step.
         tile, opens = tile + passed, closes
