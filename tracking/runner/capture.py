@@ -88,6 +88,8 @@ def operators(call: Call) -> list[Launch]:
         observer = torch.profiler.ExecutionTraceObserver().register_callback(str(path))
         try:
             observer.start()
+            # The observer crashes on autograd's thread unless it has seen an operator on that of the forward pass.
+            torch.empty(0)
             call()
         finally:
             observer.unregister_callback()

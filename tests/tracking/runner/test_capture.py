@@ -1,6 +1,7 @@
 """What is seen of a call. Kernels are compiled for sm_90 by Triton itself, and launched on a fake card."""
 
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
@@ -122,3 +123,15 @@ def test_a_replayed_call_shows_the_launches_of_a_planned_one():
     q, k, v = torch.randn(3, 2, 256, 4, 64, dtype=torch.bfloat16, device="cuda")
     found = [[each.launch for each in capture.launches(lambda: attnkern.attention(q, k, v))] for _ in range(5)]
     assert found[0] and all(launches == found[0] for launches in found)
+
+
+def _operators_of_a_backward_pass_on_another_thread():
+    x = torch.ones(3, requires_grad=True)
+    loss = (x * x).sum()
+    with ThreadPoolExecutor(1) as pool:
+        found = capture.operators(lambda: pool.submit(torch.autograd.grad, loss, x).result())
+    return [launch.kernel.name for launch in found]
+
+
+def test_a_backward_pass_may_run_on_another_thread_as_on_a_gpu(in_child):
+    assert "aten::mul" in in_child(_operators_of_a_backward_pass_on_another_thread)
