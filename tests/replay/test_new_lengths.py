@@ -174,7 +174,7 @@ def test_another_packed_batch_is_replayed_in_both_passes():
 @pytest.mark.usefixtures("replays_on_this_device")
 def test_another_batch_of_requests_is_replayed():
     def step(requests):
-        case = Cached(1, tuple(range(20, 20 + requests)), append=True, heads=1, dim=64, capacity=32)
+        case = Cached(1, tuple(range(20, 20 + requests)), append=True, heads=1, kv_heads=1, dim=64, capacity=32)
         serve_and_check("split_kv", case.call())
 
     for requests in (2, 3, 3, 3):
