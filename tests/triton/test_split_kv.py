@@ -104,7 +104,7 @@ def _loads(visits):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_each_block_of_a_mixed_batch_is_visited_once(seed):
-    options = [{}, {"window": (300, 0)}, {"kernel": KERNEL._replace(memory_cost=2.0)}][seed % 3]
+    options = [{}, {"window": (300, 0)}, {"kernel": KERNEL._replace(overhead_blocks=3)}][seed % 3]
     assert _schedule(_drawn(seed), kv_heads=1 + seed % 2, **options)
 
 

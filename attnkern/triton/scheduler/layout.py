@@ -34,7 +34,6 @@ class Kernel(NamedTuple):
     least_blocks: int  # for which a program is worth starting
     overhead_blocks: int  # as long as it takes to start and end a tile
     quick_keys: int  # in a cache so short that it is not worth surveying
-    memory_cost: float | None = None  # how many times longer a block takes when all programs wait for memory
     gathers: bool = True  # Otherwise TMA loads the keys
 
 
@@ -100,8 +99,8 @@ def layout_for(problem: Problem, card: Card, kernel: Kernel, *, short_only: bool
         most_splits=most_splits,
         overhead=kernel.overhead_blocks * kernel.block_n,
     )
-    # No tile costs more than four times its keys, and the shares may reach past the last tile.
-    is_wide = has_stream_k and (most_tiles + 2 * programs) * 4 * (problem.seq_k + 8 * kernel.block_n) >= 2**31
+    # The shares may reach past the last tile.
+    is_wide = has_stream_k and (most_tiles + 2 * programs) * (problem.seq_k + 8 * kernel.block_n) >= 2**30
     constants = {
         "block_m": kernel.block_m,
         "block_n": kernel.block_n,
@@ -124,7 +123,6 @@ def layout_for(problem: Problem, card: Card, kernel: Kernel, *, short_only: bool
         partials=problem.q.new_empty(shape, dtype=torch.float32),
         sizes=Sizes(*map(encode_int, sizes)),
         share=_SLACK * problem.kv_heads / resident,
-        memory_cost=kernel.memory_cost and kernel.memory_cost * kernel.block_n,
         **{name: tl.constexpr(value) for name, value in constants.items()},
     )
     return Layout(work, programs, is_split)

@@ -29,7 +29,6 @@ class Shares(NamedTuple):
     member: tl.tensor  # its place there
     length: tl.tensor  # of a share, on the line
     total: tl.tensor
-    surcharge: tl.tensor  # on a block that only one tile reads
 
 
 class _Cursor(NamedTuple):
@@ -67,7 +66,7 @@ class Stretch(NamedTuple):
 @triton.jit
 def no_shares(work: Work) -> Shares:
     zero = tl.cast(0, tl.int32)
-    return Shares(zero, zero, zero, zero, _wide(work, zero), _wide(work, zero), zero)
+    return Shares(zero, zero, zero, zero, _wide(work, zero), _wide(work, zero))
 
 
 @triton.jit
@@ -82,9 +81,9 @@ def next_tile(work: Work, sizes: Sizes, shares: Shares, lanes: tl.tensor, walk: 
     """The tile has no rows if it only pads a gang, or if its request has none."""
     cursor, tile, position, end = walk
     if tile < 0:
-        cursor, tile = _seek(work, sizes, shares, lanes, cursor, position), tile + 1
+        cursor, tile = _seek(work, sizes, lanes, cursor, position), tile + 1
     sequence = sequence_at(work, sizes, cursor.number, cursor.q_start, cursor.k_start)
-    costs = _costs_of(work, sizes, sequence, shares.surcharge)
+    costs = _costs_of(work, sizes, sequence)
     longest = shares.gang * _wide(work, _longest(sizes, costs))
     opens = tl.where(tile == 0, cursor.position, position)
     # Not `closes = opens`: the compiler would then take `opens = closes` to change nothing, and drop it from the loop.
@@ -131,13 +130,7 @@ def own_part(shares: Shares, stretch: Stretch, steps: tl.tensor, most_splits: tl
 
 @triton.jit
 def share_out(work: Work, sizes: Sizes, lanes: tl.tensor) -> Shares:
-    total, counts, longest, lone = _survey(work, sizes, lanes)
-    surcharge = tl.cast(0, tl.int32)
-    if work.memory_cost is not None:
-        # Decodes wait for memory and prefills for the tensor cores. The more SMs are on decodes, the longer each waits.
-        per_lone_block = total.to(tl.float32) / tl.maximum(lone, 1).to(tl.float32)
-        surcharge = tl.maximum(work.memory_cost - per_lone_block, 0.0).to(tl.int32)
-        total += surcharge * lone
+    total, counts, longest = _survey(work, sizes, lanes)
     # The largest gang that divides every request's count of tiles.
     counts |= sizes.gang
     gang = counts & -counts
@@ -147,39 +140,36 @@ def share_out(work: Work, sizes: Sizes, lanes: tl.tensor) -> Shares:
     longest = ceiling(tl.cdiv(longest, work.block_n), sizes.most_splits)
     length = tl.maximum(length, tl.maximum(longest, sizes.least_blocks))
     own, member = divide(tl.program_id(0), gang)
-    return Shares(gang, gangs, own, member, length * work.block_n * gang, total, surcharge)
+    return Shares(gang, gangs, own, member, length * work.block_n * gang, total)
 
 
 @triton.jit
 def _survey(work: Work, sizes: Sizes, lanes: tl.tensor) -> tl.tuple:
-    """Over all requests: the cost, the OR of their counts of tiles, the longest tile, and the lone blocks."""
+    """Over all requests: the cost, the OR of their counts of tiles, and the longest tile."""
     zeros = lanes * 0
-    total, lone, counts, longest = _wide(work, zeros), _wide(work, zeros), zeros, zeros
+    total, counts, longest = _wide(work, zeros), zeros, zeros
     q_start, k_start = tl.cast(0, tl.int32), tl.cast(0, tl.int32)
     number, end = entries(work, sizes)
     while number < end:
         sequence, q_ends, k_ends = _run_from(work, sizes, number + lanes, q_start, k_start)
-        costs = _costs_of(work, sizes, sequence, 0)
+        costs = _costs_of(work, sizes, sequence)
         total += _cost_before(work, sizes, costs, costs.tiles)
         counts |= costs.tiles
         longest = tl.maximum(longest, tl.where(costs.tiles > 0, _longest(sizes, costs), 0))
-        blocks = _wide(work, costs.first - sizes.overhead) // work.block_n
-        lone += tl.where(costs.tiles_per_head == 1, costs.tiles * blocks, 0)
         number += lanes.shape[0]
         if number < end:
             q_start, k_start = tl.max(q_ends), tl.max(k_ends)
-    lone = 0 if work.memory_cost is None else tl.sum(lone)
-    return tl.sum(total), tl.reduce_or(counts, 0), tl.max(longest), lone
+    return tl.sum(total), tl.reduce_or(counts, 0), tl.max(longest)
 
 
 @triton.jit
-def _seek(work: Work, sizes: Sizes, shares: Shares, lanes: tl.tensor, cursor: _Cursor, position: tl.tensor) -> _Cursor:
+def _seek(work: Work, sizes: Sizes, lanes: tl.tensor, cursor: _Cursor, position: tl.tensor) -> _Cursor:
     """The request that holds a position, which is not before the cursor."""
     number, base, q_start, k_start = cursor
     passed = tl.cast(lanes.shape[0], tl.int32)
     while passed == lanes.shape[0]:
         sequence, q_ends, k_ends = _run_from(work, sizes, number + lanes, q_start, k_start)
-        costs = _costs_of(work, sizes, sequence, shares.surcharge)
+        costs = _costs_of(work, sizes, sequence)
         ends = base + tl.associative_scan(_cost_before(work, sizes, costs, costs.tiles), 0, _add)
         is_passed = ends <= position
         base, passed = tl.max(tl.where(is_passed, ends, base)), tl.sum(is_passed.to(tl.int32))
@@ -207,7 +197,7 @@ def _run_from(
 
 
 @triton.jit
-def _costs_of(work: Work, sizes: Sizes, sequence: Sequence, surcharge: tl.tensor) -> _Costs:
+def _costs_of(work: Work, sizes: Sizes, sequence: Sequence) -> _Costs:
     queries, keys = sequence.queries.length, sequence.keys.length
     per_head = tl.minimum(queries, 1) if work.is_one_tile else tl.cdiv(queries * sizes.group, work.block_m)
     if work.is_short_only:
@@ -220,8 +210,7 @@ def _costs_of(work: Work, sizes: Sizes, sequence: Sequence, surcharge: tl.tensor
         most = tl.minimum(keys, sizes.left + sizes.right + sizes.tile_queries) if work.has_window else keys
         first = tl.maximum(tl.minimum(keys - queries + sizes.tile_queries + sizes.right, most), 0)
         ramp = tl.minimum(divide(most - first, sizes.tile_queries)[0], tl.maximum(per_head - 1, 0))
-    block_cost = work.block_n + tl.where(per_head == 1, surcharge, 0)
-    return _Costs(per_head, tiles, tl.maximum(tl.cdiv(first, work.block_n), 1) * block_cost + sizes.overhead, ramp)
+    return _Costs(per_head, tiles, tl.maximum(tl.cdiv(first, work.block_n), 1) * work.block_n + sizes.overhead, ramp)
 
 
 @triton.jit

@@ -51,8 +51,6 @@ class Work(NamedTuple):
     sizes: Sizes  # encoded
     # Times the keys of all tiles of one KV head, this is the longest equal split that is no slower than Stream-K.
     share: tl.tensor
-    # What a block costs, in keys, when every program waits for memory. None for a kernel whose programs always do.
-    memory_cost: tl.tensor | None
     block_m: tl.constexpr
     block_n: tl.constexpr
     width: tl.constexpr  # of a partial result

@@ -25,8 +25,6 @@ from attnkern.triton.split_kv.launch import combine_launches, short_launches
 _FEW_QUERIES, _FEW_WAVES = 4, 2
 # Splits take about as long to write and combine as a tile does over so many keys.
 _SPLIT_KEYS = 1024
-# Memory feeds about half of the SMs at the rate of their tensor cores, if no two read the same 16-bit keys.
-_MEMORY_COST = 2.0
 
 
 def plan(problem: Problem, card: Card) -> Plan[Result]:
@@ -80,9 +78,8 @@ def _with_stream_k(problem: Problem, card: Card, result: Result) -> tuple[Launch
         enough=settings.resident,
         gang=4 * settings.resident,
         least_blocks=2,
-        overhead_blocks=2,
+        overhead_blocks=3,
         quick_keys=0,
-        memory_cost=_MEMORY_COST * problem.k.itemsize / 2,
         gathers=problem.is_cached,
     )
     layout = layout_for(problem, card, kernel)
