@@ -17,7 +17,7 @@ def _start_middle_and_end(b, h, q_idx, kv_idx):
 @pytest.mark.parametrize("splits", [1, 2])
 def test_hidden_blocks_are_not_read(splits):
     """One part has more blocks than a run holds, and the last bit of a run is set."""
-    call = Cached(1, (2300,), page_size=None, num_splits=splits).call() | {"mask_mod": _start_middle_and_end}
+    call = Cached(1, (2300,), dim=128, page_size=None, num_splits=splits).call() | {"mask_mod": _start_middle_and_end}
     corrupted = call["v_cache"].clone()
     corrupted[:, 128:1920] = corrupted[:, 2048:2176] = math.nan
     cache_oracle.check(*attend("split_kv", call | {"v_cache": corrupted}), **call)

@@ -26,13 +26,14 @@ class SplitSettings(NamedTuple):
 
 # 16-bit caches on cards with 227 KiB of shared memory for a program.
 LARGE: Mapping[HeadDims, SplitSettings] = {
+    (64, 64): SplitSettings(rows=64, keys=128, warps=4, stages=3, resident=2),
     (128, 128): SplitSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
-    (256, 256): SplitSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
+    (256, 256): SplitSettings(rows=64, keys=32, warps=4, stages=3, resident=2),
     (576, 512): SplitSettings(rows=32, keys=32, warps=8, stages=3, resident=1),
 }
 # The same where V is a view of K, and takes no shared memory of its own.
 LARGE_LATENT: Mapping[HeadDims, SplitSettings] = {
-    (256, 256): LARGE[256, 256],
+    (256, 256): LARGE[128, 128],
     (576, 512): SplitSettings(rows=32, keys=64, warps=8, stages=3, resident=1),
 }
 # For a short, contiguous cache whose programs half fill the card: they then need no combine kernel, and end sooner.
@@ -82,7 +83,7 @@ def settings_for(problem: Problem, card: Card, queries: int, shares_keys: bool) 
 
 def kernel_for(problem: Problem, card: Card, settings: SplitSettings) -> Kernel:
     # Alone on its SM, such a program cannot keep up with memory.
-    is_slow = problem.dim <= 64 or problem.k.itemsize == 1 or problem.page_table is not None
+    is_slow = problem.k.itemsize == 1 or problem.page_table is not None
     enough = settings.resident if is_slow and problem.seq_k > _QUICK_KEYS else 1
     return Kernel(
         settings.rows,
