@@ -96,7 +96,7 @@ def _is_wanted(variant, case):
 
 def require(variant, q, k, v, **options):
     """Skips the test if the variant says that it cannot run. dispatch/test_backends.py pins what it may say that of."""
-    if reasons := attnkern.explain(q, k, v, **options)[variant]:
+    if variant is not None and (reasons := attnkern.explain(q, k, v, **options)[variant]):
         pytest.skip(f"{variant}: {'; '.join(reasons)}")
 
 
