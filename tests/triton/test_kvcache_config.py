@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 
 import pytest
+import torch
 
 from attnkern.offline import compile_attention
 from attnkern.triton.config import tables
@@ -11,6 +12,7 @@ from attnkern.triton.split_kv import config as split_tuning
 from benchmarks.harness.resources import most_usage
 from tests.support.cases import EVERY_OPTION
 from tests.support.formats import BF16, E4M3, FP32
+from tests.support.mods import Bias, Modded, documents, learned
 from tests.support.serving import Cached, check_cached, for_explain
 from tests.support.settings import SHARED_MEMORY, SM86, SM90, SM100
 
@@ -53,8 +55,9 @@ def _builds(tables, **options):
     ]
 
 
+@torch.no_grad()
 def _shared_bytes(variant, capability, case):
-    q, k, v, options = for_explain(case.call("cpu"))
+    q, k, v, options = for_explain(case.call_and_mods("cpu")[0] if isinstance(case, Modded) else case.call("cpu"))
     kernels = compile_attention(q, k, v, variant=variant, capability=capability, **options)
     return most_usage(kernels).shared_bytes
 
@@ -77,6 +80,12 @@ WIDEST = [_builds([table])[-1] for table in TABLES]
 )
 def test_each_serving_row_fits_its_card(without_interpreter, variant, capability, case):
     _assert_fits(without_interpreter, variant, capability, case)
+
+
+@pytest.mark.parametrize("formats", [{"dim": 64}, {"dim": 128, "kv_dtype": E4M3}], ids=str)
+def test_the_longest_blocks_leave_room_for_what_mods_load(without_interpreter, formats):
+    case = Modded(dataclasses.replace(SHORT, **formats), documents, learned, Bias("b1qk"))
+    _assert_fits(without_interpreter, "split_kv", SM90, case)
 
 
 @pytest.mark.cross_product

@@ -76,6 +76,9 @@ def settings_for(problem: Problem, card: Card, queries: int, shares_keys: bool) 
     else:
         table = SMALL
     settings = look_up(problem, table, capability=card.capability)
+    if problem.mods is not None and problem.mods.score is not None:
+        # What a score function loads is fetched ahead too, and would not fit beside larger blocks.
+        settings = settings._replace(keys=min(settings.keys, 64))
     # Tiles of another height use other instructions, which sum in another order.
     needed = problem.group if problem.deterministic else queries * problem.group
     return settings._replace(rows=min(settings.rows, block_width(needed)))
