@@ -1,5 +1,6 @@
 """The host's part of splitting keys: the grid, the partials, and the `Work` that describes them. It reads no length."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -54,7 +55,7 @@ def layout_for(problem: Problem, card: Card, kernel: Kernel, *, short_only: bool
     queries = min(problem.seq_q, problem.short_queries) if short_only else problem.seq_q
     keys = problem.seq_k if problem.left is None else min(problem.seq_k, problem.left + queries + kernel.block_n)
     least_blocks, most_splits = _limits(problem, kernel, keys, resident)
-    per_head = ceiling(min(queries, max(1, problem.longest_q)) * problem.group, kernel.block_m)
+    per_head = math.ceil(min(queries, max(1, problem.longest_q)) * problem.group / kernel.block_m)
     tiles = max(1, problem.sequences * problem.kv_heads * per_head)
     gang = min(kernel.gang, 1 << (max(1, resident // _LEAST_GANGS).bit_length() - 1))
     most_tiles = _most_tiles(problem, kernel, gang)
@@ -63,7 +64,7 @@ def layout_for(problem: Problem, card: Card, kernel: Kernel, *, short_only: bool
     splits = _settled_splits(problem, card, kernel, (tiles, keys, most_splits)) if may_be_equal else 0
     has_stream_k = bool(splits == 0)
     if has_stream_k:
-        programs = min(resident // gang, ceiling(most_tiles * most_splits, gang)) * gang
+        programs = min(resident // gang, math.ceil(most_tiles * most_splits / gang)) * gang
         splits = min(programs // tiles, most_splits) if may_be_equal else 0
         slots = programs * (most_splits if problem.deterministic else 2)
     else:
@@ -132,9 +133,9 @@ def _limits(problem: Problem, kernel: Kernel, keys: int, resident: int) -> tuple
     """The fewest blocks in a split, and the most splits of a tile."""
     least_blocks, most_splits = kernel.least_blocks, problem.num_splits or resident
     if problem.deterministic:
-        least_blocks = 1 if problem.num_splits else ceiling(_FIXED_LEAST_KEYS, kernel.block_n)
+        least_blocks = 1 if problem.num_splits else math.ceil(_FIXED_LEAST_KEYS / kernel.block_n)
         most_splits = min(problem.num_splits or FIXED_SPLITS, FIXED_SPLITS)
-    return least_blocks, min(most_splits, ceiling(keys, least_blocks * kernel.block_n))
+    return least_blocks, min(most_splits, math.ceil(keys / (least_blocks * kernel.block_n)))
 
 
 def _settled_splits(problem: Problem, card: Card, kernel: Kernel, counts: tuple[int, int, int]) -> int:
@@ -156,10 +157,5 @@ def _most_tiles(problem: Problem, kernel: Kernel, gang: int) -> int:
     if problem.is_packed:
         tiles = (problem.seq_q * problem.group // kernel.block_m + problem.sequences + 2) * problem.kv_heads
     else:
-        tiles = problem.sequences * problem.kv_heads * ceiling(problem.seq_q * problem.group, kernel.block_m)
+        tiles = problem.sequences * problem.kv_heads * math.ceil(problem.seq_q * problem.group / kernel.block_m)
     return tiles + tiles // PADDED_FROM.value
-
-
-def ceiling(dividend: int, divisor: int) -> int:
-    """In integers, so that a replay can follow it."""
-    return (dividend + divisor - 1) // divisor

@@ -1,5 +1,6 @@
 """The tile schedule and the arguments of the Hopper forward kernel."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from attnkern.triton.runtime.arguments import dropout_of, page_table_of, scoring
 from attnkern.triton.runtime.launch import Card, Launch, Plan, register_limit
 from attnkern.triton.runtime.tensors import column_parts, least_width, pointers_to
 from attnkern.triton.scheduler.host import SCHEDULE_PARAMETERS, TileSchedule, schedule_gqa_tiles, schedule_tiles
-from attnkern.triton.scheduler.layout import Kernel, ceiling, layout_for
+from attnkern.triton.scheduler.layout import Kernel, layout_for
 from attnkern.triton.split_kv.launch import combine_launches, short_launches
 
 # Outside a cache, a call has few queries if it has this many times as many keys, and rows for at most so many waves.
@@ -45,13 +46,13 @@ def uses_stream_k(problem: Problem, card: Card) -> bool:
     rows, heads = WARPGROUP_ROWS.value, problem.batch * problem.kv_heads
     if problem.is_packed:
         return problem.seq_q * problem.heads < _FEW_WAVES * 2 * rows * card.sms
-    whole_tiles = heads * ceiling(ceiling(problem.seq_q, rows) * problem.group, 2)
+    whole_tiles = heads * math.ceil(math.ceil(problem.seq_q / rows) * problem.group / 2)
     if problem.is_cached and problem.batch > 1 and 2 * whole_tiles < problem.batch * card.sms:
         return True  # One request may have most of the keys.
     keys = problem.keys_seen_at_ends[1]
-    share = heads * ceiling(problem.seq_q * problem.group, 2 * rows) * keys // card.sms + _SPLIT_KEYS
+    share = heads * math.ceil(problem.seq_q * problem.group / (2 * rows)) * keys // card.sms + _SPLIT_KEYS
     # Stream-K takes about a tenth longer over a key.
-    return 11 * share < 10 * ceiling(whole_tiles, card.sms) * keys
+    return 11 * share < 10 * math.ceil(whole_tiles / card.sms) * keys
 
 
 def _with_whole_tiles(problem: Problem, card: Card, result: Result) -> tuple[Launch, ...]:
@@ -97,9 +98,8 @@ def _with_stream_k(problem: Problem, card: Card, result: Result) -> tuple[Launch
         **dict.fromkeys(("metadata", "spread")),
         **dict.fromkeys(("HAS_QUEUE", "PACK_GQA"), False),
     }
-    return _launch(problem, settings, result, layout.programs, arguments), *combine_launches(
-        problem, card, result, layout
-    )
+    launch = _launch(problem, settings, result, layout.programs, arguments)
+    return launch, *combine_launches(problem, card, result, layout)
 
 
 def _widths(problem: Problem) -> tuple[int, ...]:
