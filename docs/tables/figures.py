@@ -44,7 +44,6 @@ def headline() -> str:
         for pass_, suites in _DENSE.items()
         for label, lengths in (("1024 to 16384", _LONG), ("128 to 512", _SHORT))
     ]
-    rows.append(("Decode, equal lengths, contiguous cache", _BEST_DECODE, _decode("")))
     rows += [
         (f"Masks and score functions, {label} tokens, each pass", _FLEX, speeds(r"mods\.(For|Back)wardGpu", lengths))
         for label, lengths in (("1024 to 16384", _LONG), ("128 to 512", _SHORT))
