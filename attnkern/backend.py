@@ -12,7 +12,7 @@ from attnkern.problem import Gradients, NewTokens, Outcome, Problem, Result
 
 Capability = tuple[int, int]
 HeadDims = tuple[int, int]  # of Q and K, and of V
-Feature = Literal["backward", "dropout", "packed keys", "cache", "qv"]
+Feature = Literal["backward", "dropout", "packed keys", "cache", "qv", "max scores"]
 
 # For each feature, whether a problem needs it, and the reason that a backend without it gives.
 _FEATURES: dict[Feature, tuple[Callable[[Problem], bool], str]] = {
@@ -21,6 +21,7 @@ _FEATURES: dict[Feature, tuple[Callable[[Problem], bool], str]] = {
     "packed keys": (lambda problem: problem.cu_seqlens_k is not None, "takes no packed keys"),
     "cache": (lambda problem: problem.is_cached, "takes no cache, so it cannot run kvcache_attention"),
     "qv": (lambda problem: problem.qv is not None, "takes no qv"),
+    "max scores": (lambda problem: problem.return_max_scores, "has no return_max_scores"),
 }
 
 

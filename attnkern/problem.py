@@ -52,6 +52,7 @@ class Problem(NamedTuple):
     cache_leftpad: Tensor | None = None  # [sequences], like the offsets. The slots before it hold no key
     qv: Tensor | None = None  # [batch, seq_q, heads, dim_v], only with a cache. `qv · v` is added to `q · k`
     return_stats: bool = False  # those of `semantics/stats.py`, for a backward pass or a merge
+    return_max_scores: bool = False
     mods: TracedMods | None = None  # bias, mask_mod, score_mod and block_mask; None if there is none of them
     out: Tensor | None = None  # the caller's, [batch, seq_q, heads, dim_v]. A backend gets only one that it `can_write`
 
@@ -175,8 +176,19 @@ class Problem(NamedTuple):
     def new_stats(self) -> Tensor:
         return self.q.new_empty((self.batch, self.heads, self.seq_q, 2), dtype=torch.float32)
 
+    def new_max_scores(self) -> Tensor | None:
+        return self.new_lse() if self.return_max_scores else None
+
     def new_result(self) -> "Result":
-        return Result(self.new_out(), self.new_lse(), self.new_stats() if self.return_stats else None)
+        stats = self.new_stats() if self.return_stats else None
+        return Result(self.new_out(), self.new_lse(), stats, self.new_max_scores())
+
+    def returned(self, out: Tensor, result: "Result") -> Tensor | tuple[Tensor, ...]:
+        """What a public function returns beside `out`, which has the caller's axes already."""
+        asked = (result.lse if self.return_lse else None, result.max_scores)
+        # Unlike indexing, squeeze has a backward pass that copies nothing.
+        by_row = [tensor.squeeze(0) if self.is_packed else tensor for tensor in asked if tensor is not None]
+        return (out, *by_row) if by_row else out
 
     def new_gradients(self) -> "Gradients":
         """Without those of captured tensors, which are sums and start from zero."""
@@ -219,6 +231,7 @@ class Result(NamedTuple):
     out: Tensor
     lse: Tensor  # A backend may leave it unwritten if the Problem does not ask for it
     stats: Tensor | None = None
+    max_scores: Tensor | None = None  # like the lse: each row's largest logit, without its sink
 
 
 class Outcome(NamedTuple):

@@ -24,8 +24,24 @@ def attention(
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[Options]
-) -> Tensor | tuple[Tensor, Tensor]: ...
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: bool = False,
+    return_max_scores: Literal[True],
+    **options: Unpack[Options],
+) -> tuple[Tensor, ...]: ...
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: bool = False,
+    return_max_scores: bool = False,
+    **options: Unpack[Options],
+) -> Tensor | tuple[Tensor, ...]: ...
 @dispatch.replayed
 def attention(
     q: Tensor,
@@ -50,8 +66,9 @@ def attention(
     out: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    return_max_scores: bool = False,
     variant: str | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """Softmax attention over `[batch, seq, heads, dim]` tensors with any strides.
 
     Query `i` sits at position `p = i + seq_k - seq_q`. Query head `h` reads KV head `h // (heads // kv_heads)`.
@@ -79,10 +96,13 @@ def attention(
         out: The tensor to write and return, with any strides. Its dtype is the `out_dtype`. Not with gradients.
         deterministic: Gradients are bit-equal from run to run. `torch.use_deterministic_algorithms` also sets it.
         return_lse: Also return each row's natural log-sum-exp, float32 `[batch, heads, seq_q]`.
+        return_max_scores: Also return each row's largest logit among the keys that it sees, or `-inf`. It is shaped
+            like the lse, counts no sink, and has no gradient.
         variant: One of `variants()`, or None for the fastest that fits.
 
     Returns:
-        The output, `[batch, seq_q, heads, dim_v]`; with `return_lse`, `(output, lse)`.
+        The output, `[batch, seq_q, heads, dim_v]`; or a tuple of it, the lse and the max scores, without those not
+        asked for.
 
     Raises:
         TypeError, ValueError: An argument is malformed.
@@ -110,6 +130,7 @@ def attention(
         out=out,
         deterministic=deterministic,
         return_lse=return_lse,
+        return_max_scores=return_max_scores,
     )
     return dispatch.run(call, variant)
 
@@ -150,9 +171,24 @@ def varlen_attention(
     max_seqlen_q: int,
     max_seqlen_k: int,
     *,
-    return_lse: bool,
+    return_lse: bool = False,
+    return_max_scores: Literal[True],
     **options: Unpack[Options],
-) -> Tensor | tuple[Tensor, Tensor]: ...
+) -> tuple[Tensor, ...]: ...
+@overload
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    return_lse: bool = False,
+    return_max_scores: bool = False,
+    **options: Unpack[Options],
+) -> Tensor | tuple[Tensor, ...]: ...
 @dispatch.replayed
 def varlen_attention(
     q: Tensor,
@@ -181,8 +217,9 @@ def varlen_attention(
     out: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    return_max_scores: bool = False,
     variant: str | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """`attention` within each of several sequences that are packed end to end in `[tokens, heads, dim]` tensors.
 
     Sequence `b` has the queries from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`, and its keys likewise. Either
@@ -201,7 +238,7 @@ def varlen_attention(
     start of sequence `b`. `bias` and `block_mask` have the lengths `max_seqlen_q` and `max_seqlen_k`.
 
     Returns:
-        The output, `[tokens_q, heads, dim_v]`; with `return_lse`, also the lse, `[heads, tokens_q]`.
+        The output, `[tokens_q, heads, dim_v]`; the lse and the max scores are `[heads, tokens_q]`.
 
     Raises:
         TypeError, ValueError: An argument is malformed. Offsets on a GPU are read only if `ATTNKERN_CHECK=1`;
@@ -234,6 +271,7 @@ def varlen_attention(
         out=out,
         deterministic=deterministic,
         return_lse=return_lse,
+        return_max_scores=return_max_scores,
     )
     return dispatch.run(call, variant)
 

@@ -52,9 +52,21 @@ def kvcache_attention(
     v_cache: Tensor,
     cache_seqlens: Tensor,
     *,
-    return_lse: bool,
+    return_lse: bool = False,
+    return_max_scores: Literal[True],
     **options: Unpack[_CacheOptions],
-) -> Tensor | tuple[Tensor, Tensor]: ...
+) -> tuple[Tensor, ...]: ...
+@overload
+def kvcache_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor,
+    *,
+    return_lse: bool = False,
+    return_max_scores: bool = False,
+    **options: Unpack[_CacheOptions],
+) -> Tensor | tuple[Tensor, ...]: ...
 @dispatch.replayed
 def kvcache_attention(
     q: Tensor,
@@ -88,8 +100,9 @@ def kvcache_attention(
     out: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    return_max_scores: bool = False,
     variant: str | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """`attention` of each request's queries to the keys in its cache, after new keys and values are written there.
 
     A request's queries are its last tokens: query `i` sits at `p = i + seq_k - seq_q`, where `seq_k` counts the
@@ -155,6 +168,7 @@ def kvcache_attention(
         out=out,
         deterministic=deterministic,
         return_lse=return_lse,
+        return_max_scores=return_max_scores,
     )
     return dispatch.run(call, variant)
 

@@ -39,7 +39,7 @@ def _cannot_be_replayed(keywords: dict[str, Any]) -> bool:
     return is_flex or os.environ.get(CHECK_VARIABLE) == "1"
 
 
-def run(call: Call, variant: str | None) -> Tensor | tuple[Tensor, Tensor]:
+def run(call: Call, variant: str | None) -> Tensor | tuple[Tensor, ...]:
     problem, mods, new, out = call
     if type(problem.q) is not Tensor and is_sharded(problem.q):
         # This import loads Dynamo, which an eager call must not wait for.
@@ -75,7 +75,7 @@ def with_traced(problem: Problem, mods: UserMods | None) -> Problem:
 
 def execute(
     problem: Problem, variant: str | None, new: NewTokens | None = None, out: Tensor | None = None
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     if out is not None:
         problem = given_out.with_out(problem, out)
     # The choice comes first, so that a call that is refused leaves the cache as it was.
@@ -87,11 +87,8 @@ def execute(
         problem = problem._replace(dropout_seed=new_seed(problem.q))
     result = attend(problem, backend, is_named=variant is not None)
     if out is None:
-        # Unlike indexing, squeeze has a backward pass that copies nothing.
         out = result.out.squeeze(0) if problem.is_packed else result.out
-    if not problem.return_lse:
-        return out
-    return out, result.lse.squeeze(0) if problem.is_packed else result.lse
+    return problem.returned(out, result)
 
 
 def new_seed(q: Tensor) -> Tensor:
@@ -115,8 +112,8 @@ def attend(problem: Problem, backend: Backend, *, is_named: bool) -> Result:
     if problem.out_dtype is not None and problem.out_dtype.itemsize < 4 and problem.needs_gradient:
         # The backward pass reads the output, and must not get it rounded to a format other than that of q.
         wide = problem._replace(out_dtype=None if problem.q.itemsize >= 4 else torch.float32)
-        out, lse, stats = attend(wide, backend, is_named=is_named)
-        return Result(out.to(problem.out_dtype), lse, stats)
+        result = attend(wide, backend, is_named=is_named)
+        return Result(result.out.to(problem.out_dtype), *result[1:])
     if problem.is_empty:
         backend = BACKENDS["torch"]
     if _torch.is_exporting_onnx():

@@ -2,7 +2,7 @@
 
 import torch
 
-from attnkern.backend import Backend, Cards, Unsupported
+from attnkern.backend import Backend, Cards, Feature, Unsupported
 from attnkern.flex.backend import FlexBackend
 from attnkern.problem import Problem, has_aligned_rows
 from attnkern.reference import ReferenceBackend
@@ -11,6 +11,7 @@ from attnkern.triton.backend import TritonBackend
 
 _HALF = (torch.float16, torch.bfloat16, *dtypes.FP8_DTYPES)
 _UP_TO_FLOAT32 = (torch.float16, torch.bfloat16, torch.float32, *dtypes.FP8_DTYPES)
+_FLEX_LACKS: tuple[Feature, ...] = ("dropout", "cache", "max scores")
 
 
 def _portable(name: str, *, use_tma: bool, persistent: bool) -> Backend:
@@ -51,8 +52,8 @@ BACKENDS: dict[str, Backend] = {
             lacks=("backward", "dropout", "packed keys"),
         ),
         ReferenceBackend("torch"),
-        FlexBackend("flex_inductor", is_fused=True, dtypes=_UP_TO_FLOAT32, lacks=("dropout", "cache")),
-        FlexBackend("flex_eager", is_fused=False, dtypes=_UP_TO_FLOAT32, lacks=("dropout", "cache")),
+        FlexBackend("flex_inductor", is_fused=True, dtypes=_UP_TO_FLOAT32, lacks=_FLEX_LACKS),
+        FlexBackend("flex_eager", is_fused=False, dtypes=_UP_TO_FLOAT32, lacks=_FLEX_LACKS),
     )
 }
 _KERNELS = tuple(name for name, backend in BACKENDS.items() if backend.cards is not None)

@@ -17,7 +17,7 @@ from attnkern.dispatch.ops import fields_of
 from attnkern.mods import trace
 from attnkern.mods.ir.traced import BlockGrid, UserMods
 from attnkern.mods.trace import modes
-from attnkern.problem import NewTokens, Problem
+from attnkern.problem import NewTokens, Problem, Result
 
 
 def run(problem: Problem, mods: UserMods, variant: str | None, new: NewTokens | None, out: Tensor | None) -> Any:
@@ -34,7 +34,7 @@ def run(problem: Problem, mods: UserMods, variant: str | None, new: NewTokens | 
 
     # A graph break then takes all of it out of the graph, and never leaves a proxy between two graphs.
     result = wrap(whole)
-    return result if out is None else (out, result[1]) if problem.return_lse else out
+    return result if out is None else (out, *result[1:]) if isinstance(result, tuple) else out
 
 
 def _called(mod: Any, q: Tensor, first: int) -> tuple[Any, Any] | None:
@@ -83,6 +83,6 @@ def _attend(
 def _described(problem: Problem, others: list[Any]) -> Any:
     needs_gradient = problem.needs_gradient or any(isinstance(x, Tensor) and x.requires_grad for x in others)
     out, lse = (x.requires_grad_(needs_gradient).clone() for x in (problem.new_out(), problem.new_lse()))
-    if problem.is_packed:
-        out, lse = out.squeeze(0), lse.squeeze(0)
-    return (out, lse) if problem.return_lse else out
+    return problem.returned(
+        out.squeeze(0) if problem.is_packed else out, Result(out, lse, None, problem.new_max_scores())
+    )

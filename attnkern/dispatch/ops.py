@@ -176,15 +176,13 @@ class Ops:
         if problem.alibi_slopes is not None and problem.alibi_slopes.requires_grad:
             raise Unsupported("alibi_slopes requires grad, and this graph was traced with slopes that did not")
         call = (forward, backward, with_stats, tuple(extra))
-        out, lse, stats = as_one_step(_Attention.apply, call, *_differentiable(problem))
-        return Result(out, lse, stats if problem.return_stats else None)
+        return _as_asked(problem, *as_one_step(_Attention.apply, call, *_differentiable(problem)))
 
     def _forward_op(self, problem: Problem, *extra: Any) -> Result:
         op, _, out_op = self._plain if problem.mods is None else self._with_mods
         if problem.out is not None:
-            return Result(problem.out, out_op(problem.out, *extra, *arguments_of(problem)))
-        out, lse, stats = op(*extra, *arguments_of(problem))
-        return Result(out, lse, stats if problem.return_stats else None)
+            return _as_asked(problem, problem.out, *out_op(problem.out, *extra, *arguments_of(problem)))
+        return _as_asked(problem, *op(*extra, *arguments_of(problem)))
 
     def _backward_op(self, problem: Problem, outcome: Outcome, *extra: Any) -> Gradients:
         _, op, _ = self._plain if problem.mods is None else self._with_mods
@@ -199,12 +197,12 @@ class Ops:
         def fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
             return _as_tensors(problem_from(arguments[extras:]).new_result())
 
-        def forward_out(out: Tensor, *arguments: Any) -> Tensor:
-            return self._in_op[0](problem_from(arguments[extras:], out), *arguments[:extras]).lse
+        def forward_out(out: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+            return _as_tensors(self._in_op[0](problem_from(arguments[extras:], out), *arguments[:extras]))[1:]
 
-        def fake_forward_out(out: Tensor, *arguments: Any) -> Tensor:
+        def fake_forward_out(out: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
             pin_offset(out)
-            return problem_from(arguments[extras:]).new_lse()
+            return _as_tensors(problem_from(arguments[extras:], out).new_result())[1:]
 
         def linked_forward(*arguments: Any) -> tuple[Tensor, ...]:
             if torch.is_grad_enabled() and (problem := problem_from(arguments[extras:])).needs_gradient:
@@ -221,7 +219,7 @@ class Ops:
             wanted = [] if problem.mods is None else [problem.mods.tensors[slot] for slot in problem.mods.wanted]
             return [*_listed(problem.new_gradients()), *(tensor.new_empty(tensor.shape) for tensor in wanted)]
 
-        types = self._extra | dict(types) | {"return": tuple[Tensor, Tensor, Tensor]}
+        types = self._extra | dict(types) | {"return": tuple[Tensor, Tensor, Tensor, Tensor]}
         forward_op = define(f"{name}_forward", types, forward, fake_forward, tags=self._tags)
         backward_op = define(
             f"{name}_backward",
@@ -230,7 +228,7 @@ class Ops:
             fake_backward,
             tags=self._tags,
         )
-        out_types = {"out": Tensor} | types | {"return": Tensor}
+        out_types = {"out": Tensor} | types | {"return": tuple[Tensor, Tensor, Tensor]}
         out_op = define(f"{name}_forward_out", out_types, forward_out, fake_forward_out, mutates=("out",))
         _library.impl(f"{name}_forward", linked_forward, "Autograd")
         torch.library.register_autograd(backward_op, _refuse_second_derivative, lib=_library)
@@ -251,9 +249,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *differentiable: Tensor | None) -> tuple[Tensor | None, ...]:
         forward, ctx.backward_pass, problem, ctx.extra = call
-        out, lse, stats = forward(problem, *ctx.extra)
-        if stats is not None:
-            ctx.mark_non_differentiable(stats)
+        out, lse, stats, max_scores = forward(problem, *ctx.extra)
+        ctx.mark_non_differentiable(*(tensor for tensor in (stats, max_scores) if tensor is not None))
         mods, ctx.mods = problem.mods, None
         of_mods: Sequence[Tensor | None] = ()
         if mods is not None:
@@ -266,10 +263,10 @@ class _Attention(torch.autograd.Function):
         ctx.others = _others_of(problem)
         # Few losses use the lse, and its zeros would cost a launch.
         ctx.set_materialize_grads(False)
-        return out, lse, stats
+        return out, lse, stats, max_scores
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         out, stats, *saved = ctx.saved_tensors
         mods, needs = None, ctx.needs_input_grad[5:]
         if ctx.mods is not None:
@@ -321,7 +318,12 @@ def _differentiable(problem: Problem) -> tuple[Tensor | None, ...]:
 
 def _as_tensors(result: Result) -> tuple[Tensor, ...]:
     """An op cannot return None."""
-    return result.out, result.lse, result.lse.new_empty(0) if result.stats is None else result.stats
+    return tuple(result.lse.new_empty(0) if tensor is None else tensor for tensor in result)
+
+
+def _as_asked(problem: Problem, *results: Any) -> Result:
+    out, lse, stats, max_scores = results
+    return Result(out, lse, stats if problem.return_stats else None, max_scores if problem.return_max_scores else None)
 
 
 def _listed(gradients: Gradients) -> list[Tensor]:

@@ -100,8 +100,8 @@ def run(call: Call, variant: str | None, run_locally: Callable[[Call, str | None
     else:
         result = _run_with_shared_tensors(split, Call(local, mods, new), variant)
     out_axes, lse_axes = ((None, 1), (None, 0)) if problem.is_packed else (_TOKENS, (0, 1))
-    if problem.return_lse:
-        return split.whole(result[0], out_axes), split.whole(result[1], lse_axes)
+    if isinstance(result, tuple):
+        return split.whole(result[0], out_axes), *(split.whole(by_row, lse_axes) for by_row in result[1:])
     return split.whole(result, out_axes)
 
 

@@ -90,15 +90,14 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        (ctx.call, *tensors), (out, _, stats) = inputs, output
-        if stats is not None:
-            ctx.mark_non_differentiable(stats)
+        (ctx.call, *tensors), (out, _, stats, max_scores) = inputs, output
+        ctx.mark_non_differentiable(*(tensor for tensor in (stats, max_scores) if tensor is not None))
         ctx.save_for_backward(out, stats, *tensors)
         ctx.set_materialize_grads(False)
 
     @staticmethod
     @without_dynamo
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         out, stats, *tensors = ctx.saved_tensors
         problem, needs = ctx.call.problem(tensors)._replace(out_dtype=None), ctx.needs_input_grad[1 + _CAPTURED :]
         if (mods := problem.mods) is not None and mods.score is not None:
@@ -116,7 +115,7 @@ class _Forward(torch.autograd.Function):
         if (fold := _Fold.of(call, tensors, in_dims[1:], info.batch_size)) is None:
             return _one_by_one(_Forward, call, tensors, in_dims[1:], info.batch_size), 0
         whole, folded = _Call.of(call.passes, fold.problem(call, tensors, in_dims[1:]))
-        return tuple(map(fold.split, _Forward.apply(whole, *folded), (2, 1, 1))), 0
+        return tuple(map(fold.split, _Forward.apply(whole, *folded), (2, 1, 1, 1))), 0
 
 
 class _Backward(torch.autograd.Function):

@@ -19,7 +19,7 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class RingOptions(TypedDict, total=False):
-    """The keywords but for `return_lse`, on which the overloads differ."""
+    """The keywords but for the two `return_` flags, on which the overloads differ."""
 
     group: dist.ProcessGroup | None
     layout: Layout
@@ -42,8 +42,24 @@ def ring_attention(
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def ring_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[RingOptions]
-) -> Tensor | tuple[Tensor, Tensor]: ...
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: bool = False,
+    return_max_scores: Literal[True],
+    **options: Unpack[RingOptions],
+) -> tuple[Tensor, ...]: ...
+@overload
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: bool = False,
+    return_max_scores: bool = False,
+    **options: Unpack[RingOptions],
+) -> Tensor | tuple[Tensor, ...]: ...
 def ring_attention(
     q: Tensor,
     k: Tensor,
@@ -58,9 +74,10 @@ def ring_attention(
     sinks: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    return_max_scores: bool = False,
     variant: str | None = None,
     **refused: Any,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """`attention` over a sequence of which each rank of `group` holds one shard.
 
     Every rank of the group must make the call with the same shapes and options, and every rank or none must run its
@@ -77,7 +94,7 @@ def ring_attention(
     The other options are those of `attention`, and count positions in the whole sequence.
 
     Returns:
-        This rank's shard of the output; with `return_lse`, also that of the lse, `[batch, heads, local_seq]`.
+        This rank's shard of the output. Those of the lse and the max scores are `[batch, heads, local_seq]`.
 
     Raises:
         TypeError, ValueError: An argument is malformed, or the ranks disagree.
@@ -96,6 +113,7 @@ def ring_attention(
         sinks=sinks,
         deterministic=deterministic,
         return_lse=return_lse,
+        return_max_scores=return_max_scores,
     )
     _check_shards(local, layout)
     group = _checked_group(group)
@@ -111,8 +129,8 @@ def ring_attention(
         None if side is None else min(int(side), world_size * local.seq_k) for side in window or (None, None)
     )
     whole = local._replace(left=left, right=0 if causal else right)
-    out, lse, _ = passes.OPS.attend(whole, layout, backend.name, variant is not None, group.group_name)
-    return (out, lse) if return_lse else out
+    result = passes.OPS.attend(whole, layout, backend.name, variant is not None, group.group_name)
+    return whole.returned(result.out, result)
 
 
 def _refuse(options: dict[str, Any]) -> None:

@@ -37,7 +37,8 @@ class _Rank(NamedTuple):
     def problem_of(self, block: Block, k: Tensor, v: Tensor) -> Problem:
         """It has no sinks: those belong to a row, however many blocks the row has."""
         q, k, v = self.problem.q[:, block.rows], k[:, block.keys], v[:, block.keys]
-        return self.problem._replace(q=q, k=k, v=v, sinks=None, left=block.left, right=block.right, return_stats=True)
+        own = self.problem._replace(q=q, k=k, v=v, sinks=None, left=block.left, right=block.right)
+        return own._replace(return_stats=True, return_max_scores=False)
 
     def attend(self, problem: Problem) -> Result:
         """The output is in float32."""
@@ -86,10 +87,11 @@ def _forward(local: Problem, layout: str, *extra: Any) -> Result:
         merged[..., 1].masked_fill_(disagree, math.nan)
     row_max, of_keys = merged.unbind(3)
     lse = row_max * rank.unit + of_keys.log()
+    max_scores = (row_max * rank.unit).masked_fill_(of_keys.isnan(), math.nan) if local.return_max_scores else None
     if local.sinks is not None:
         merged, lse = stats.with_sinks(merged, local.sinks, rank.unit), lse.logaddexp(local.sinks.float()[:, None])
         out *= (of_keys / merged[..., 1]).masked_fill_(of_keys == 0, 0).mT[..., None]
-    return Result(out.to(local.q.dtype), lse, merged if local.return_stats else None)
+    return Result(out.to(local.q.dtype), lse, merged if local.return_stats else None, max_scores)
 
 
 def _shared_by_ranks(problem: Problem, layout: str) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The `torch` variant: plain PyTorch on any device, a bounded tile of scores at a time."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -22,11 +21,11 @@ class ReferenceBackend(Backend):
         if problem.result_dtype in dtypes.FP8_DTYPES:
             wide = self.forward(problem._replace(out_dtype=working_dtype(problem)))
             return wide._replace(out=dtypes.cast(wide.out, problem.result_dtype))
-        attend: Callable[[Problem], Any] = varlen.attend_packed if problem.is_packed else passes.attend_dense
+        attend: Callable[[Problem], Result] = varlen.attend_packed if problem.is_packed else passes.attend_dense
         attend = varlen.attend_cached if problem.is_cached else passes.attend_to_nothing if problem.is_empty else attend
         # Autocast would round the scores to 16 bits.
         with dtypes.autocast_off(problem.q.device.type):
-            return Result(*attend(problem))
+            return attend(problem)
 
     def backward(self, problem: Problem, outcome: Outcome) -> Gradients:
         for check in () if problem.mods is None or problem.mods.opaque is None else problem.mods.opaque.checks:

@@ -22,6 +22,7 @@ class Softmax(NamedTuple):
 
     row_max: Tensor  # the largest logit; -inf in a row that has none
     row_sum: Tensor  # the sum of exp(logit - row_max); 1 in a row that has none
+    key_max: Tensor  # the largest logit but for the sink
 
     def weights(self, logits: Tensor) -> Tensor:
         """In place."""
@@ -45,11 +46,12 @@ def weighted_mean(
     """`weighted_sum(weights, keys)` gives `[batch, heads, rows, width]`, and may overwrite the weights."""
     # The sink is the first logit that every row meets. With none, its weight vanishes at the first key.
     row_max = sink_logits(tile)
-    row_sum = torch.ones_like(row_max)
+    row_sum, key_max = torch.ones_like(row_max), torch.full_like(row_max, -math.inf)
     accumulated = row_max.new_zeros((*row_max.shape[:3], width))
     for keys in tile.key_tiles():
         logits = tile.to_logits(tile.scores(keys), keys)
-        old_max, row_max = row_max, torch.maximum(row_max, logits.amax(3, keepdim=True))
+        key_max = torch.maximum(key_max, logits.amax(3, keepdim=True))
+        old_max, row_max = row_max, torch.maximum(row_max, key_max)
         finite_max = _finite(row_max)
         weights, rescale = logits.sub_(finite_max).exp_(), (old_max - finite_max).exp_()
         row_sum.mul_(rescale).add_(weights.sum(3, keepdim=True))
@@ -57,7 +59,7 @@ def weighted_mean(
             weights.mul_(factors)
         accumulated.mul_(rescale).add_(weighted_sum(weights, keys))
     row_sum.masked_fill_(row_sum == 0, 1)
-    return accumulated.div_(row_sum), Softmax(row_max, row_sum)
+    return accumulated.div_(row_sum), Softmax(row_max, row_sum, key_max)
 
 
 def _finite(row_max: Tensor) -> Tensor:
@@ -65,13 +67,15 @@ def _finite(row_max: Tensor) -> Tensor:
 
 
 def attend_dense(problem: Problem, padding: Padding | None = None, pool: Pool | None = None) -> Result:
-    out, lse, stats = result = problem.new_result()
+    out, lse, stats, max_scores = result = problem.new_result()
     for part in parts_of(problem, padding, pool):
         for rows in slices(0, problem.seq_q, TILE_ROWS):
             out[part.batches, rows, part.heads], row_lse, softmax = _attend_tile(QueryTile(part, rows))
             lse[part.batches, part.heads, rows] = row_lse
             if stats is not None:
                 stats[part.batches, part.heads, rows] = softmax.stats()
+            if max_scores is not None:
+                max_scores[part.batches, part.heads, rows] = softmax.key_max.squeeze(3)
     return result
 
 
@@ -172,11 +176,12 @@ def _sum_over_queries(per_key: Tensor, per_query: Tensor, kv_heads: int) -> Tens
     return per_key.mT @ per_query
 
 
-def attend_to_nothing(problem: Problem) -> tuple[Tensor, Tensor]:
+def attend_to_nothing(problem: Problem) -> Result:
     lse = problem.new_lse().fill_(-math.inf)
     if problem.sinks is not None:
         lse.copy_(problem.sinks[:, None])
-    return problem.new_out().zero_(), lse
+    max_scores = torch.full_like(lse, -math.inf) if problem.return_max_scores else None
+    return Result(problem.new_out().zero_(), lse, None, max_scores)
 
 
 def gradients_without_keys(problem: Problem, d_lse: Tensor | None) -> TokenGradients:

@@ -25,13 +25,17 @@ def attend(problem: Problem, purpose: str) -> Result:
         k, v = (tensor[:, :, None].expand(-1, -1, problem.group, -1, -1).flatten(1, 2) for tensor in (k, v))
     place, ahead, is_hidden = _places(problem)
     with dtypes.autocast_off(q.device.type):
-        weights, lse = _softmax(_logits(problem, q @ k.transpose(2, 3), place, ahead, is_hidden), problem.sinks)
+        logits = _logits(problem, q @ k.transpose(2, 3), place, ahead, is_hidden)
+        weights, lse = _softmax(logits, problem.sinks)
         if problem.dropout_seed is not None:
             indices = (place[name] for name in ("b", "h", "q_idx", "kv_idx"))
             weights = (
                 weights * dropout.kept(problem.dropout_seed, problem.dropout_p, *indices) / (1 - problem.dropout_p)
             )
-        return Result((weights @ v).transpose(1, 2).to(problem.result_dtype).contiguous(), lse.float())
+        out = (weights @ v).transpose(1, 2).to(problem.result_dtype).contiguous()
+    if not problem.return_max_scores:
+        return Result(out, lse.float())
+    return Result(out, lse.float(), None, functional.pad(logits.detach(), (0, 1), value=-math.inf).amax(3).float())
 
 
 def _places(problem: Problem) -> tuple[dict[str, Tensor], Tensor, Tensor]:

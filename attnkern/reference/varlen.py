@@ -6,12 +6,12 @@ No product then mixes two sequences, so a NaN stays in its own.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnkern.problem import Problem
+from attnkern.problem import Problem, Result
 from attnkern.reference import passes
 from attnkern.reference.paged_kv import Pool, movable, table_of
 from attnkern.reference.passes import TokenGradients
@@ -83,25 +83,31 @@ class _Slots(NamedTuple):
         packed[0, self.token] = padded
 
 
-# The slots of a batch's queries, and its padded output and lse.
-BatchResult = tuple[_Slots, Tensor, Tensor]
+# The slots of a batch's queries, and its padded result.
+BatchResult = tuple[_Slots, Result]
 
 
-def attend_packed(problem: Problem) -> tuple[Tensor, Tensor]:
+def attend_packed(problem: Problem) -> Result:
     spans, batches = plan_batches(problem, spans_of(problem))
     return assemble(problem, spans, (_attend_batch(problem, spans, batch) for batch in batches))
 
 
-def assemble(problem: Problem, spans: Spans, results: Iterable[BatchResult]) -> tuple[Tensor, Tensor]:
+def assemble(problem: Problem, spans: Spans, results: Iterable[BatchResult]) -> Result:
     """A query that is in none of the results sees no key, or is invalid."""
-    out, lse = passes.attend_to_nothing(problem)
-    out, lse = _with_spare_row(out), _with_spare_row(lse.mT)
-    for queries, dense_out, dense_lse in results:
-        queries.scatter(dense_out, out)
-        queries.scatter(dense_lse.mT, lse)
+    whole = passes.attend_to_nothing(problem)
+    targets = [_with_spare_row(tensor) for tensor in _by_token(whole)]
+    for queries, dense in results:
+        for padded, target in zip(_by_token(dense), targets, strict=True):
+            queries.scatter(padded, target)
     invalid = spans.invalid_queries(problem.seq_q)[None]
-    out, lse = (_fill(tensor[:, :-1], invalid, math.nan) for tensor in (out, lse))
-    return problem.new_out().copy_(out), problem.new_lse().copy_(lse.mT)
+    for tensor, target in zip(_by_token(whole), targets, strict=True):
+        tensor.copy_(_fill(target[:, :-1], invalid, math.nan))
+    return whole
+
+
+def _by_token(result: Result) -> list[Tensor]:
+    """Views that have the tokens on their second axis."""
+    return [result.out, *(tensor.mT for tensor in (result.lse, result.max_scores) if tensor is not None)]
 
 
 def differentiate_packed(
@@ -144,7 +150,7 @@ def _padded(problem: Problem, spans: Spans, batch: Batch) -> tuple[Problem, Padd
 
 def _attend_batch(problem: Problem, spans: Spans, batch: Batch) -> BatchResult:
     dense, padding, queries, _ = _padded(problem, spans, batch)
-    return queries, *passes.attend_dense(dense, padding)[:2]
+    return queries, passes.attend_dense(dense, padding)
 
 
 def _slots(start: Tensor, padding: Tensor, seq: int) -> _Slots:
@@ -161,7 +167,7 @@ def _fill(tensor: Tensor, tokens: Tensor, value: float) -> Tensor:
     return tensor.masked_fill_(tokens.view(*tokens.shape, *[1] * (tensor.ndim - 2)), value)
 
 
-def attend_cached(problem: Problem) -> tuple[Tensor, Tensor]:
+def attend_cached(problem: Problem) -> Result:
     """The Problem may be empty: a cache without room still has requests that can be invalid."""
     if problem.q.numel() == 0 or problem.sequences == 0:
         return passes.attend_to_nothing(problem)
@@ -171,10 +177,13 @@ def attend_cached(problem: Problem) -> tuple[Tensor, Tensor]:
     flat = _with_packed_queries(problem)
     spans = _spans(problem)
     spans, batches = (spans, []) if problem.is_empty else plan_batches(flat, spans)
-    out, lse = assemble(flat, spans, (_attend_requests(flat, spans, batch) for batch in batches))
+    out, *by_row = assemble(flat, spans, (_attend_requests(flat, spans, batch) for batch in batches))
     rows = (problem.batch, problem.seq_q)
+    unpacked: list[Any] = [
+        None if x is None else problem.new_lse().copy_(x[0].unflatten(1, rows).transpose(0, 1)) for x in by_row
+    ]
     # Autograd forbids a change in place to a view that an op returns.
-    return out[0].unflatten(0, rows).detach(), problem.new_lse().copy_(lse[0].unflatten(1, rows).transpose(0, 1))
+    return Result(out[0].unflatten(0, rows).detach(), *unpacked)
 
 
 def _with_packed_queries(problem: Problem) -> Problem:
@@ -210,4 +219,4 @@ def _attend_requests(problem: Problem, spans: Spans, batch: Batch) -> BatchResul
     # These give the tiles their shapes, and are never read.
     k, v = (x.new_empty(()).expand(dense.batch, batch.seq_k, *x.shape[2:]) for x in (problem.k, problem.v))
     dense = dense._replace(k=k, v=v, cache_seqlens=None, page_table=None)
-    return queries, *passes.attend_dense(dense, padding, pool)[:2]
+    return queries, passes.attend_dense(dense, padding, pool)

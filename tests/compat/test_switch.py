@@ -195,6 +195,14 @@ def test_flex_attention(switch, launches, wrap):
     assert len(launches) == 1 and set(_reasons(switch)) == {None}
 
 
+@either_way
+def test_flex_attention_gives_max_scores(switch, launches, wrap):
+    (q,) = draw(SHAPE)
+    _, aux = wrap(flex.flex_attention)(q, q, q, scale=0.5, return_aux=flex.AuxRequest(max_scores=True))
+    assert_as_float64(aux.max_scores, (q.double() @ q.double().mT * 0.5).amax(3))
+    assert aux.lse is None and len(launches) == 1
+
+
 def test_flex_attention_keeps_a_mod_that_only_it_can_run(switch, launches):
     q, rows = draw(SHAPE, (20, 4))
     out = flex.flex_attention(q, q, q, lambda score, b, h, q_idx, kv_idx: score + rows[q_idx].dot(rows[kv_idx]))

@@ -114,7 +114,7 @@ def test_forward_op_passes_opcheck(variant, case):
 def test_backward_op_passes_opcheck(variant, case):
     call = case.call()
     problem = _problem(variant, call)._replace(return_stats=variant != "torch")
-    out, lse, stats = getattr(torch.ops.attnkern, f"{variant}_forward")(*fields_of(problem))
+    out, lse, stats, _ = getattr(torch.ops.attnkern, f"{variant}_forward")(*fields_of(problem))
     arguments = (out, stats, call.d_out.view_as(out), call.d_lse.view_as(lse), *fields_of(problem))
     op = getattr(torch.ops.attnkern, f"{variant}_backward")
     assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}

@@ -79,8 +79,9 @@ def _with_everything(q, k, v, sinks, bias, table, **options):
     torch.manual_seed(0)
     blocks = create_block_mask(lambda b, h, i, j: j <= i + h + b, 2, 4, 6, 9, "cpu", BLOCK_SIZE=2)
     options |= {"sinks": sinks, "bias": bias, "block_mask": blocks, "dropout_p": 0.25, "return_lse": True}
-    out, lse = attnkern.attention(q, k, v, score_mod=lambda s, b, h, i, j: s * table[b, h], **options)
-    return _whole(out) + _whole(lse).transpose(1, 2)[..., None]
+    options |= {"score_mod": lambda s, b, h, i, j: s * table[b, h], "return_max_scores": True}
+    out, lse, max_scores = map(_whole, attnkern.attention(q, k, v, **options))
+    return out + (lse - max_scores / 2).transpose(1, 2)[..., None]
 
 
 def _every_option(_, placements):

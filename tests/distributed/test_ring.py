@@ -16,6 +16,7 @@ from benchmarks.harness.oracles import oracle
 from tests.support.cases import assert_identical
 from tests.support.grading import check
 from tests.support.machine import DEVICE
+from tests.support.plain import assert_as_float64
 from tests.support.ranks import SECONDS, Ranks
 from tests.support.ring import CAUSAL, EVERY_TERM, KERNEL, PLAIN, TERMS, attend, own_shard, train
 from tests.support.training import Result, Step, backward, require_call
@@ -56,6 +57,19 @@ def _train_and_check(ranks, size, case, layout="zigzag", variant=None):
 )
 def test_both_passes_match_the_oracle(ranks, case, layout, size):
     _train_and_check(ranks, size, case, layout, "torch")
+
+
+def _max_scores(group, case, variant):
+    call = own_shard(case.call(), group)
+    return ring_attention(*call[:3], group=group, return_max_scores=True, variant=variant, **call.options)[1]
+
+
+@pytest.mark.parametrize("variant", ["torch", "triton"])
+def test_max_scores_cover_every_shard_and_no_sink(ranks, variant):
+    case = replace(PLAIN, sinks=True)
+    q, k, *_ = case.call()
+    logits = torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double().repeat_interleave(2, 2)) * case.dim**-0.5
+    assert_as_float64(unshard(ranks.call(2, _max_scores, case, variant), dim=2).to(DEVICE), logits.amax(3))
 
 
 @pytest.mark.parametrize(

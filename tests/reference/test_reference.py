@@ -210,7 +210,7 @@ def test_no_value_is_read_off_the_cpu():
     q, offsets = torch.empty(50, 2, 8, device="meta"), torch.empty(4, dtype=torch.int32, device="meta")
     options = {"causal": True, "alibi_slopes": q[0, :, 0], "sinks": q[0, :, 0], "dropout_p": 0.1}
     problem = validate_packed(q, q, q, offsets, offsets, 30, 30, **options).problem._replace(dropout_seed=offsets[:2])
-    out, lse, _ = BACKENDS["torch"].forward(problem)
+    out, lse, *_ = BACKENDS["torch"].forward(problem)
     assert BACKENDS["torch"].backward(problem, Outcome(out, lse, out, lse)).q.shape == problem.q.shape
 
 
@@ -245,7 +245,7 @@ class _Meter(TorchDispatchMode):
 
 def _measure(problem):
     with _Meter() as meter:
-        out, lse, _ = BACKENDS["torch"].forward(problem)
+        out, lse, *_ = BACKENDS["torch"].forward(problem)
         BACKENDS["torch"].backward(problem, Outcome(out, lse, out, lse))
     return meter
 

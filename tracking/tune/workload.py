@@ -70,7 +70,7 @@ class Workload:
     @functools.cached_property
     def _outcome(self) -> Outcome:
         # It runs on every card, and compiles soonest.
-        out, _, stats = BACKENDS["triton"].forward(self._problem._replace(return_stats=True))
+        out, _, stats, _ = BACKENDS["triton"].forward(self._problem._replace(return_stats=True))
         assert stats is not None
         return Outcome(out, stats, self.d_out.view(out.shape), None)
 

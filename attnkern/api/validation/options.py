@@ -22,7 +22,7 @@ Descale = Tensor | float
 
 
 class Options(TypedDict, total=False):
-    """The keywords of every public function, but for `return_lse`, on which their overloads differ."""
+    """The keywords of every public function, but for the two `return_` flags, on which their overloads differ."""
 
     causal: bool
     window: Window | None
@@ -65,10 +65,12 @@ def with_options(
     out_dtype: torch.dtype | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    return_max_scores: bool = False,
 ) -> Problem:
     _check_flag("causal", causal)
     _check_flag("deterministic", deterministic)
     _check_flag("return_lse", return_lse)
+    _check_flag("return_max_scores", return_max_scores)
     _, seq_q, heads, dim = q.shape
     left, right = _window_sides(window, seq_q, seq_k)
     scale = dim**-0.5 if scale is None else _finite("scale", scale)
@@ -93,6 +95,7 @@ def with_options(
         k_descale=None if k_descale is None else _descale("k", k_descale, k, (batch, k.shape[2])),
         v_descale=None if v_descale is None else _descale("v", v_descale, v, (batch, k.shape[2])),
         out_dtype=None if out_dtype is None else _out_dtype(out_dtype, q),
+        return_max_scores=return_max_scores,
     )
 
 

@@ -54,8 +54,6 @@ def flex_attention(
         raise ValueError("key has other heads than query; expected as many, or enable_gqa=True")
     if return_aux is not None and return_lse:
         raise ValueError("return_lse is True beside return_aux; expected False")
-    if return_aux is not None and return_aux.max_scores:
-        raise Unsupported("attnkern returns no max_scores")
     q, k, v = (autocast_input(tensor).transpose(1, 2) for tensor in (query, key, value))
     if block_mask is not None and k.shape[0] == v.shape[0] == 1:
         k, v = k.expand(q.shape[0], -1, -1, -1), v.expand(q.shape[0], -1, -1, -1)
@@ -65,10 +63,11 @@ def flex_attention(
         mods = problem_of(q, k, v, **options).mods
         if mods is not None and mods.opaque is not None:
             raise Unsupported(mods.opaque.reason)
-    out, lse = attention(q, k, v, return_lse=True, **options)
+    wants_max = return_aux is not None and bool(return_aux.max_scores)
+    out, lse, *max_scores = attention(q, k, v, return_lse=True, return_max_scores=wants_max, **options)
     out = out.transpose(1, 2).contiguous() if query.is_contiguous() else out.transpose(1, 2)
     if return_aux is not None:
-        return out, AuxOutput(lse if return_aux.lse else None)
+        return out, AuxOutput(lse if return_aux.lse else None, *max_scores)
     return (out, lse) if return_lse else out
 
 

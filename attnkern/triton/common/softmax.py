@@ -90,6 +90,14 @@ def store_stats(
 
 
 @triton.jit
+def max_score(row_max: tl.tensor, row_sum: tl.tensor, scoring: Scoring, tile: Tile, kv_head: tl.tensor) -> tl.tensor:
+    """The largest logit among a row's keys. A maximum passes over NaN, so the sum must tell of one."""
+    descale = load_descale(scoring, tile.sequence, kv_head)
+    unit = unit_of(scoring, descale) * tile.sequence.poison * tl.where(descale >= 0, 1.0, float("nan"))
+    return tl.where((row_sum >= 0) | (row_max == float("inf")), row_max * unit, float("nan"))
+
+
+@triton.jit
 def _load_sink(scoring: Scoring, tile: Tile) -> tl.tensor:
     return tl.load(scoring.sinks + tile.head.to(tl.int64) * scoring.sink_stride).to(tl.float32)
 

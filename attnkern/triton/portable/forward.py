@@ -16,7 +16,7 @@ from attnkern.triton.common.mods import KernelMods, Site, modify
 from attnkern.triton.common.paged_kv import PageTable
 from attnkern.triton.common.scoring import Scoring, adjust, load_descale, load_slope, unit_of
 from attnkern.triton.common.sequences import first_statistic
-from attnkern.triton.common.softmax import finish, store_stats, update_row_max, weigh
+from attnkern.triton.common.softmax import finish, max_score, store_stats, update_row_max, weigh
 from attnkern.triton.config import tables
 from attnkern.triton.runtime.arguments import dropout_of, page_table_of, scoring_of, settings_arguments
 from attnkern.triton.runtime.launch import Card, Launch, Plan
@@ -35,6 +35,7 @@ def portable_forward(
     out: "Source",
     lse: tl.tensor,
     stats: "tl.tensor | None",
+    max_scores: "tl.tensor | None",
     scoring: Scoring,
     dropout: "Dropout | None",
     mods: "KernelMods | None",
@@ -96,6 +97,8 @@ def portable_forward(
         tl.store(lse + first_row + row + down, row_lse, inside)
         if stats is not None:
             store_stats(stats + 2 * (first_row + row + down), inside, row_max, row_sum, scoring, tile)
+        if max_scores is not None:
+            tl.store(max_scores + first_row + row + down, max_score(row_max, row_sum, scoring, tile, kv_head), inside)
 
 
 def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Plan[Result]:
@@ -110,7 +113,7 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
     else:
         out = problem.new_out()
         stores_by_tma = stores_by_tma and can_address(out) and has_aligned_rows(out)
-    lse, stats = problem.new_lse(), problem.new_stats() if problem.return_stats else None
+    result = problem._replace(out=out).new_result()
     least = least_width(problem)
     source = partial(source_of, use_tma=use_tma, is_packed=problem.is_packed, least=least)
     # TMA can follow neither small pages nor the length of each request.
@@ -120,9 +123,8 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
         "k": keys(problem.k),
         "v": keys(problem.v),
         "table": page_table_of(problem),
+        **result._asdict(),
         "out": source(out, settings.rows, use_tma=stores_by_tma),
-        "lse": lse,
-        "stats": stats,
         "scoring": scoring_of(problem, fp8_weights=problem.q.itemsize == 1),
         "dropout": dropout_of(problem),
         "mods": listed.mods,
@@ -133,5 +135,5 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
         **settings_arguments(settings, persistent=persistent),
     }
     launch = Launch(portable_forward, schedule.programs, arguments)
-    launches = (*schedule.preparation, *listed.launches, launch, *short_launches(problem, card, Result(out, lse)))
-    return Plan(launches, lambda: Result(out if out is problem.out else out.contiguous(), lse, stats))
+    launches = (*schedule.preparation, *listed.launches, launch, *short_launches(problem, card, result))
+    return Plan(launches, lambda: result if out is problem.out else result._replace(out=out.contiguous()))

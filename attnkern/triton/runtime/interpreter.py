@@ -32,8 +32,8 @@ def append(run: Callable[[Problem, NewTokens], None], problem: Problem, new: New
 
 
 def forward(run: Callable[[Problem], Result], problem: Problem) -> Result:
-    out, lse, stats = run(_widened(problem))
-    return Result(dtypes.cast(out, problem.result_dtype), lse, stats)
+    wide = run(_widened(problem))
+    return wide._replace(out=dtypes.cast(wide.out, problem.result_dtype))
 
 
 def backward(run: Callable[[Problem, Outcome], Gradients], problem: Problem, outcome: Outcome) -> Gradients:

@@ -9,7 +9,7 @@ from triton.language.extra.cuda import gdc_wait
 from attnkern.triton.common.load_store import Pointers, locate_rows
 from attnkern.triton.common.scoring import Scoring, load_descale, load_value_descale, unit_of
 from attnkern.triton.common.sequences import Rows, Sequence, Tile, divide, first_statistic, rows_at
-from attnkern.triton.common.softmax import finish, rescale_to, store_stats
+from attnkern.triton.common.softmax import finish, max_score, rescale_to, store_stats
 from attnkern.triton.scheduler.partials import Header, read_header, row_at
 
 
@@ -17,6 +17,7 @@ class Results(NamedTuple):
     out: Pointers
     lse: tl.tensor
     stats: tl.tensor | None
+    max_scores: tl.tensor | None
     heads: tl.tensor
     group: tl.tensor
     seq_q: tl.tensor
@@ -31,6 +32,7 @@ def combine_splits(
     out: Pointers,
     lse: tl.tensor,
     stats: "tl.tensor | None",
+    max_scores: "tl.tensor | None",
     heads: tl.tensor,
     group: tl.tensor,
     seq_q: tl.tensor,
@@ -50,7 +52,7 @@ def combine_splits(
     span = (part * each, tl.minimum(part * each + each, header.rows))
     if span[0] < span[1]:
         _combine_rows(
-            Results(out, lse, stats, heads, group, seq_q, out.block_dim),
+            Results(out, lse, stats, max_scores, heads, group, seq_q, out.block_dim),
             scoring,
             partials,
             header,
@@ -160,3 +162,6 @@ def write_rows(
     tl.store(results.lse + first_row + rows.query, row_lse, rows.inside)
     if results.stats is not None:
         store_stats(results.stats + 2 * (first_row + rows.query), rows.inside, row_max, row_sum, scoring, tile)
+    if results.max_scores is not None:
+        largest = max_score(row_max, row_sum, scoring, tile, kv_head)
+        tl.store(results.max_scores + first_row + rows.query, largest, rows.inside)

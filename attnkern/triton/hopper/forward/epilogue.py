@@ -1,4 +1,4 @@
-"""Writes a consumer's rows of the output, the lse and the softmax's statistics, or of a split."""
+"""Writes a consumer's rows of the output, the lse, the softmax's statistics and the max scores, or of a split."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from attnkern.triton.common.dropout import gain_of
 from attnkern.triton.common.load_store import Pointers, row_offsets
 from attnkern.triton.common.sequences import Rows, Tile, first_statistic
-from attnkern.triton.common.softmax import finish, store_stats
+from attnkern.triton.common.softmax import finish, max_score, store_stats
 from attnkern.triton.hopper.forward.params import Params
 from attnkern.triton.hopper.forward.scheduler import rows_of
 from attnkern.triton.hopper.intrinsics import opaque
@@ -96,6 +96,9 @@ def _write_statistics(
         gl.store(params.lse + first_row + rows, lse, inside)
     if params.stats is not None:
         store_stats(params.stats + 2 * (first_row + rows), inside, row_max, row_sum, params.scoring, tile)
+    if params.max_scores is not None:
+        largest = max_score(row_max, row_sum, params.scoring, tile, tile.head // params.group)
+        gl.store(params.max_scores + first_row + rows, largest, inside)
 
 
 @gluon.jit

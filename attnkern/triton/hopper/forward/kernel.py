@@ -36,6 +36,7 @@ def hopper_forward(
     strided_out: "Pointers | None",
     lse: "gl.tensor | None",
     stats: "gl.tensor | None",
+    max_scores: "gl.tensor | None",
     out_heads: gl.tensor,  # not `heads * group`: a product would take a register, and a parameter takes none
     scoring: Scoring,
     dropout: "Dropout | None",
@@ -98,6 +99,7 @@ def hopper_forward(
             strided_out=strided_out,
             lse=lse,
             stats=stats,
+            max_scores=max_scores,
             scoring=scoring,
             dropout=dropout,
             mods=mods,

@@ -122,7 +122,7 @@ def _launch(
         "table": page_table_of(problem),
         **result._asdict(),
         # Code for both would crowd three consumers out of the instruction cache.
-        "lse": result.lse if problem.return_lse or result.stats is None else None,
+        "lse": result.lse if problem.return_lse or not (problem.return_stats or problem.return_max_scores) else None,
         "out_heads": problem.heads,
         "scoring": scoring_of(problem, fp8_weights=is_fp8),
         "dropout": dropout_of(problem),

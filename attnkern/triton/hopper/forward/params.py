@@ -29,6 +29,7 @@ class Params(NamedTuple):
     strided_out: Pointers | None  # the same tensor, with Stream-K
     lse: gl.tensor | None  # pointer to contiguous [batch, heads, seq_q]
     stats: gl.tensor | None
+    max_scores: gl.tensor | None
     scoring: Scoring
     dropout: Dropout | None
     mods: KernelMods | None
