@@ -37,6 +37,13 @@ def test_flops_are_those_of_sdpa(variant, options):
     assert _flops(both_passes, attend, *tensors) == 3 * forward + 2 * (2 * 4 * 6 * 9) * 16
 
 
+def test_flops_of_the_adapter_are_those_of_sdpa():
+    tensors = draw((2, 4, 6, 16), (2, 4, 9, 16), (2, 4, 9, 32))
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = _flops(torch.nn.functional.scaled_dot_product_attention, *tensors)
+    assert _flops(scaled_dot_product_attention, *tensors) == expected > 0
+
+
 def test_flops_follow_the_lengths():
     (q, cache), per_pair = draw((9, 2, 16), (2, 20, 2, 16)), 2 * 2 * (16 + 16)
     offsets = torch.tensor([0, 2, 9], device=DEVICE)
@@ -70,6 +77,18 @@ def test_selective_checkpointing_saves_the_listed_ops(monkeypatch, has_bias, is_
         step = torch.compile(step, backend="aot_eager", fullgraph=True) if is_compiled else step
         assert_as_float64(both_passes(step, x), exact)
         assert len(passes) == expected
+
+
+def test_selective_checkpointing_saves_the_adapters_op():
+    (x,), contexts = draw((1, 2, 9, 16)), partial(create_selective_checkpoint_contexts, list(attnkern.forward_ops()))
+
+    def layer(x, attend=scaled_dot_product_attention):
+        return attend(x.sin(), x.cos(), x, is_causal=True).tanh()
+
+    saving, recomputing = (partial(checkpoint, layer, use_reentrant=False, **k) for k in ({"context_fn": contexts}, {}))
+    exact = partial(layer, attend=torch.nn.functional.scaled_dot_product_attention)
+    assert_as_float64(both_passes(saving, x), both_passes(exact, x, dtype=torch.float64))
+    assert _flops(both_passes, saving, x) == _flops(both_passes, layer, x) < _flops(both_passes, recomputing, x)
 
 
 class _Calls(torch.nn.Module):

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch.func import grad, jacrev, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask
 
 import attnkern
@@ -183,6 +184,14 @@ def _penalty_by_func(function, *tensors):
 @each_call
 def test_a_second_derivative(variant, penalty, name):
     _compare(lambda function: partial(penalty, function), name, variant, draw(*CALLS[name][0]))
+
+
+def test_a_second_derivative_through_the_sdpa_adapter():
+    tensors, options = draw((2, 4, 6, 16), (2, 2, 9, 16), (2, 2, 9, 16)), {"is_causal": True, "enable_gqa": True}
+    with sdpa_kernel(SDPBackend.MATH):
+        pytorch = partial(torch.nn.functional.scaled_dot_product_attention, **options)
+        exact = _penalty_by_autograd(pytorch, *(x.double() for x in tensors))
+    assert_as_float64(_penalty_by_autograd(partial(scaled_dot_product_attention, **options), *tensors), exact)
 
 
 @pytest.mark.parametrize("is_packed", [False, True], ids=["dense", "packed"])
