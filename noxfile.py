@@ -73,6 +73,15 @@ def architectures(session: nox.Session) -> None:
 
 
 @nox.session(reuse_venv=True)
+def vllm(session: nox.Session) -> None:
+    """Test the vLLM backend inside vLLM, which is installed with its own torch. That takes about 9 GB."""
+    # vLLM finds the backend by the entry point of an installed package.
+    session.install("--no-compile", "--editable", ".", "vllm==0.36.0", "hypothesis", "pytest-timeout", "pytest-xdist")
+    tests = sorted(map(str, Path("tests/compat").glob("test_vllm_*.py")))
+    session.run("python", "-m", "pytest", *tests, *session.posargs)
+
+
+@nox.session(reuse_venv=True)
 def oldest(session: nox.Session) -> None:
     """Test the package with the oldest releases that it supports."""
     _test_package_with(session, "torch==2.11.0", "triton==3.6.0", "numpy<2.4", "transformers==5.17.0")

@@ -6,9 +6,12 @@ import subprocess
 import sys
 import tarfile
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+
+from attnkern.compat.vllm import register
 
 pytest.importorskip("hatchling")
 build = pytest.importorskip("build")
@@ -72,3 +75,7 @@ def _install_and_run_example(source, folder):
     command = [sys.executable, "-m", "attnkern", "run", script]
     printed = subprocess.check_output(command, cwd=folder, env=environment, text=True)
     assert Path(printed.splitlines()[-1]) == target / "attnkern" / "__init__.py"
+
+    (installed,) = metadata.distributions(path=[str(target)])
+    (plugin,) = installed.entry_points.select(group="vllm.general_plugins")
+    assert plugin.load() is register

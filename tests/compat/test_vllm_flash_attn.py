@@ -2,6 +2,9 @@
 
 import importlib
 import math
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -145,6 +148,13 @@ def test_what_cannot_be_honoured_is_refused_by_name(name):
 def test_a_malformed_argument_is_named(name, value):
     with pytest.raises((TypeError, ValueError), match=f"^{name} is"):
         flash_attn_varlen_func(**for_vllm(DECODES.call("cpu")) | {name: value})
+
+
+def test_only_the_backend_imports_vllm(tmp_path):
+    (tmp_path / "vllm.py").write_text("raise SystemExit('vLLM was imported')")
+    script = "import sys, attnkern.compat.vllm, attnkern.compat.vllm_flash_attn; print('vllm' in sys.modules)"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "False\n"
 
 
 @pytest.fixture(scope="module")
