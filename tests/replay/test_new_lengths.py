@@ -138,6 +138,7 @@ _CALLS = [
     *((make, None, True) for make in (_dense, _packed, _packed_with_options)),
     (_packed_with_options, "triton_persistent_tma", True),
     (_dense, "triton", True),
+    (_any_head_dim, "triton_tma", False),
     (_serving, "triton", False),
 ]
 
@@ -145,6 +146,18 @@ _CALLS = [
 @pytest.mark.parametrize(("make_call", "variant", "trains"), _CALLS)
 def test_a_replay_launches_what_a_fresh_plan_would(make_call, variant, trains, without_interpreter):
     assert without_interpreter(_replayed_share, make_call, variant, trains, 120) > 0
+
+
+def _widths_of_new_head_dims():
+    widths = []
+    with absent_card(lambda compiled, programs, q, *rest: widths.append(q.block_shape[-1])):
+        for dim in (24, 32, 40, 48, 56, 104, 112, 200, 208):
+            attnkern.attention(*[_empty(2, 1000, 4, dim)] * 3, variant="hopper")
+    return widths
+
+
+def test_a_head_dim_may_first_come_up_in_a_recording(without_interpreter):
+    assert without_interpreter(_widths_of_new_head_dims) == [32, 32, 64, 64, 64, 128, 128, 256, 256]
 
 
 @pytest.mark.usefixtures("replays_on_this_device")

@@ -3,8 +3,6 @@
 TMA needs contiguous rows that start on 16-byte boundaries.
 """
 
-import functools
-
 import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor
@@ -72,10 +70,10 @@ def new_target(like: Tensor, shape: tuple[int, ...], *, use_tma: bool) -> Tensor
 
 def block_width(dim: int, least: int = 16) -> int:
     """The narrowest power of two that holds a head dim and that the tensor cores take."""
-    return max(least, 1 << (dim - 1).bit_length())
+    # A constant of the kernel, even in a recording that leaves the head dim open.
+    return int(max(least, 1 << (dim - 1).bit_length()))
 
 
-@functools.cache
 def column_parts(columns: int, least: int = 16) -> tuple[int, ...]:
     """The one or two powers of two that cover the columns with the least padding."""
     main = block_width(columns, least) // 2
