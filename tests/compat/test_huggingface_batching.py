@@ -4,30 +4,31 @@ import pytest
 import torch
 
 import attnkern
-from attnkern.compat.huggingface import paged
+from attnkern.compat.huggingface import paged, release
 from tests.compat.huggingface_models import build, transformers
 from tests.support import plain
 from tests.support.machine import DEVICE
 from tests.support.plain import assert_as_float64, draw
 
 PROMPTS = [[5, 7, 9], list(range(1, 21)), [8] * 11]
-pytestmark = pytest.mark.skipif(
-    not hasattr(transformers.generation.continuous_batching.initialization, "ensure_block_table_is_available"),
-    reason="this release hands its cache to the attention function",
-)
+PAGE = "block_size" if release() == (5, 17) else "page_size"
+pytestmark = pytest.mark.skipif((5, 17) < release() < (5, 27), reason="this release is refused")
+if release() == (5, 17):
+    pytest.importorskip("psutil", reason="this release finds no memory for the cache without it")
 
 
 def _tokens(model):
     generation = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
     # The second prompt takes two steps, the last of them beside a request that decodes.
-    batching = transformers.ContinuousBatchingConfig(page_size=8, num_blocks=64, max_batch_tokens=16)
+    batching = transformers.ContinuousBatchingConfig(**{PAGE: 8}, num_blocks=64, max_batch_tokens=16)
     results = model.generate_batch(PROMPTS, generation, batching).values()
     assert [result.error for result in results] == [None] * len(PROMPTS)
     return [result.generated_tokens for result in results]
 
 
 @pytest.mark.parametrize(
-    ("name", "original", "is_paged"), [("llama", "sdpa", True), ("qwen2", "sdpa", False), ("gpt_oss", "eager", False)]
+    ("name", "original", "is_paged"),
+    [("llama", "sdpa", True), ("qwen2", "sdpa", False), ("mistral", "sdpa", False), ("gpt_oss", "eager", False)],
 )
 def test_it_gives_the_same_tokens(monkeypatch, name, original, is_paged):
     tables = []
@@ -38,9 +39,17 @@ def test_it_gives_the_same_tokens(monkeypatch, name, original, is_paged):
 
     monkeypatch.setattr(paged, "kvcache_attention", watched)
     model = build(name)
+    # On a GPU, ours run in CUDA graphs.
     assert _tokens(model) == _tokens(build(name, original))
     # transformers has no table for a sliding layer.
     assert bool(tables) == is_paged and model.config._attn_implementation == "attnkern"
+
+
+@pytest.mark.skipif(release() == (5, 17), reason="this release has a path of its own")
+def test_a_release_with_another_cache_is_refused(monkeypatch):
+    monkeypatch.delattr(paged.initialization, "ensure_block_table_is_available")
+    with pytest.raises(attnkern.Unsupported, match=r"Install 5\.17, or 5\.27"):
+        _tokens(build("llama"))
 
 
 def test_a_request_that_pads_the_batch_writes_nothing_and_gives_zeros():

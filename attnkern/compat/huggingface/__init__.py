@@ -4,6 +4,8 @@ When a model is built, `models` checks that it can use attnkern. Once in each fo
 model's mask into a `Mask`. In each layer, `layer.attend` hands that to the kernels.
 """
 
+from typing import Any
+
 __all__ = ["register"]
 
 NAME = "attnkern"
@@ -18,13 +20,23 @@ def register() -> None:
     """
     import transformers
 
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
+    if release() < _OLDEST:
         raise ImportError(f"transformers is {transformers.__version__}; expected {_OLDEST[0]}.{_OLDEST[1]} or later")
 
-    from attnkern.compat.huggingface import layer, masks, models, paged
+    from attnkern.compat.huggingface import layer, masks, models, paged, paged_5_17
 
     transformers.AttentionInterface.register(NAME, layer.attend)
     # Without a mask function of the same name, every layer would get None for its mask, padded or not.
     transformers.AttentionMaskInterface.register(NAME, masks.describe)
     models.install_checks()
-    paged.install()
+    (paged_5_17 if release() == (5, 17) else paged).install()
+
+
+def release() -> tuple[int, ...]:
+    import transformers
+
+    return tuple(map(int, transformers.__version__.split(".")[:2]))
+
+
+def is_ours(config: Any) -> bool:
+    return getattr(config, "_attn_implementation", None) == NAME

@@ -15,7 +15,7 @@ from torch.nn import Module
 from transformers import AttentionInterface, PreTrainedModel
 
 from attnkern import Unsupported
-from attnkern.compat.huggingface import NAME, layer
+from attnkern.compat.huggingface import NAME, is_ours, layer
 from attnkern.compat.huggingface.record import as_tensors
 
 _TWO_SEQUENCES = "one set of offsets cannot describe both the encoder's and the decoder's tokens"
@@ -132,7 +132,7 @@ def _calls_us(model: PreTrainedModel) -> bool:
 
 
 def _asks_for_us(module: Module) -> bool:
-    return getattr(getattr(module, "config", None), "_attn_implementation", None) == NAME
+    return is_ours(getattr(module, "config", None))
 
 
 def _is_part_of_another(model: PreTrainedModel) -> bool:

@@ -7,12 +7,13 @@ import functools
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers.generation.continuous_batching import continuous_api
+from transformers.generation.continuous_batching import continuous_api, initialization
 
 from attnkern import Unsupported, kvcache_attention
 from attnkern.api.validation.options import Options
-from attnkern.compat.huggingface import NAME
+from attnkern.compat.huggingface import is_ours
 from attnkern.compat.huggingface.packing import attend_packed
 
 
@@ -30,39 +31,44 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, keywords: dict[str
 
 @functools.cache
 def install() -> None:
-    """Does nothing in older releases, whose cache is handed to the attention function."""
-    setup = getattr(continuous_api, "resolve_continuous_batching_config", None)
-    names = {} if setup is None else setup.__globals__
-    if "ensure_block_table_is_available" not in names:
-        return
-    manager = continuous_api.ContinuousBatchingManager
-    switch, ensure = manager.switch_to_cb_friendly_attn, names["ensure_block_table_is_available"]
-    is_flash = names["is_flash_attention_requested"]
+    manager, names = continuous_api.ContinuousBatchingManager, vars(initialization)
+    switch = manager.switch_to_cb_friendly_attn
 
     @functools.wraps(switch)
     def switch_to_cb_friendly_attn(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-        if not _is_ours(model.config):
+        if not is_ours(model.config):
             switch(self, model, *args, **kwargs)
-        elif not model._supports_flash_attn:
+        elif "ensure_block_table_is_available" in names:
+            check_needs_no_mask(model)
+        else:
+            # From 5.18 to 5.26 the cache, and the way to reach it, changed several times.
             raise Unsupported(
-                f"attnkern cannot run continuous batching for {type(model).__name__}, which needs its masks. "
-                'Use attn_implementation="sdpa"'
+                f"attnkern cannot run continuous batching with transformers {transformers.__version__}. "
+                "Install 5.17, or 5.27 or later"
             )
+
+    manager.switch_to_cb_friendly_attn = switch_to_cb_friendly_attn
+    if "ensure_block_table_is_available" not in names:
+        return
+    ensure, is_flash = names["ensure_block_table_is_available"], names["is_flash_attention_requested"]
 
     @functools.wraps(ensure)
     def ensure_block_table_is_available(config: Any, cb_config: Any, *args: Any, **kwargs: Any) -> None:
-        if not _is_ours(config):
+        if not is_ours(config):
             ensure(config, cb_config, *args, **kwargs)
             return
         allocators = (names["ATTN_TYPE_TO_ALLOCATOR"][kind] for kind in names["group_layers_by_attn_type"](config))
         if not all(allocator.supports_block_table for allocator in allocators):
             cb_config.max_blocks_per_request = 0
 
-    manager.switch_to_cb_friendly_attn = switch_to_cb_friendly_attn
     names["ensure_block_table_is_available"] = ensure_block_table_is_available
     # There it means that no mask is needed, which turns on CUDA graphs.
-    names["is_flash_attention_requested"] = lambda config, **kwargs: _is_ours(config) or is_flash(config, **kwargs)
+    names["is_flash_attention_requested"] = lambda config, **kwargs: is_ours(config) or is_flash(config, **kwargs)
 
 
-def _is_ours(config: Any) -> bool:
-    return config._attn_implementation == NAME
+def check_needs_no_mask(model: Any) -> None:
+    if not model._supports_flash_attn:
+        raise Unsupported(
+            f"attnkern cannot run continuous batching for {type(model).__name__}, which needs its masks. "
+            'Use attn_implementation="sdpa"'
+        )
