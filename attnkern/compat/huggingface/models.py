@@ -15,7 +15,7 @@ from torch.nn import Module
 from transformers import AttentionInterface, PreTrainedModel
 
 from attnkern import Unsupported
-from attnkern.compat.huggingface import NAME, is_ours, layer
+from attnkern.compat.huggingface import NAME, is_ours, layer, windows
 from attnkern.compat.huggingface.record import as_tensors
 
 _TWO_SEQUENCES = "one set of offsets cannot describe both the encoder's and the decoder's tokens"
@@ -97,16 +97,20 @@ def _check(model: PreTrainedModel) -> None:
             )
         unknown = (keywords[type(module)] or set()) - layer.KEYWORDS
         refused = dict.fromkeys(sorted(unknown), "the model's own attention function reads it")
-        if model.config.is_encoder_decoder:
+        if has_windows := windows.has_windows(module):
+            windows.pack(module)
+            _add_hook(module, windows.drop_texts_offsets)
+        elif model.config.is_encoder_decoder:
             refused["cu_seq_lens_q"] = _TWO_SEQUENCES
         module.attnkern_refused = refused
-        module.attnkern_attends_to_text = _attends_to_text(model, path, module)
+        # A layer with windows gets no offsets but its own.
+        module.attnkern_attends_to_text = has_windows or _attends_to_text(model, path, module)
 
 
 def _add_hook(module: Module, hook: Callable[..., Any]) -> None:
-    if not hasattr(module, "attnkern_has_hook"):
+    if not hasattr(module, name := f"attnkern_has_{hook.__name__}"):
         module.register_forward_pre_hook(hook, with_kwargs=True)
-        vars(module)["attnkern_has_hook"] = True
+        vars(module)[name] = True
 
 
 def _give_tensors(module: Module, args: Any, kwargs: dict[str, Any]) -> Any:
