@@ -22,6 +22,7 @@ pytree = _pytree
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 OpOverload = torch._ops.OpOverload
+addmm_activation = torch._addmm_activation
 check = torch._check
 is_profiled = _C._autograd._profiler_enabled
 is_under_transform = _C._are_functorch_transforms_active
@@ -119,6 +120,13 @@ def script_as(function: Callable[..., Any], op: str) -> None:
     torch.jit._builtins._register_builtin(function, op)
     # Its table goes by address, so no other object may get this one.
     _scripted.append(function)
+
+
+def fast_path_ops() -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Those of `nn.MultiheadAttention` and of `nn.TransformerEncoderLayer`, for a caller that replaces them."""
+    # Dynamo finds them by name, once. Afterwards it would know the replacements, and no longer these.
+    pkgutil.resolve_name("torch._dynamo.trace_rules:get_torch_obj_rule_map")()
+    return torch._native_multi_head_attention, torch._transformer_encoder_layer_fwd
 
 
 def has_dual_level() -> bool:

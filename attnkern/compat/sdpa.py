@@ -89,11 +89,13 @@ def scaled_dot_product_attention(
     is_by_head = query.is_contiguous()
     may_join = is_by_head and bias is None and k.shape[2] == q.shape[2]
     # A DTensor would be gathered.
-    if may_join and key.is_contiguous() and value.is_contiguous() and (type(q) is Tensor or not is_sharded(q)):
+    joins = may_join and key.is_contiguous() and value.is_contiguous() and (type(q) is Tensor or not is_sharded(q))
+    if joins:
         q, k, v = _heads_in_batch(q), _heads_in_batch(k), _heads_in_batch(v)
     out = attention(q, k, v, window=window, scale=scale, bias=bias, dropout_p=dropout_p)
-    out = out.transpose(1, 2)
-    return (out.contiguous() if is_by_head else out).view(out_shape)
+    out = out.transpose(1, 2).contiguous() if is_by_head else out.transpose(1, 2)
+    # A view costs host time in both passes.
+    return out.view(out_shape) if joins or len(leading) != 2 else out
 
 
 def _attend_jagged(

@@ -41,7 +41,7 @@ def launches(monkeypatch):
 
 @pytest.fixture
 def switch(launches):
-    with attnkern.compat.activate() as switch:
+    with attnkern.compat.activate(always=True) as switch:
         yield switch
 
 
@@ -140,7 +140,7 @@ def test_a_transformer_encoder(launches, wrap, is_training):
             return both_passes(function, x, dtype=dtype) if is_training else function(x.to(dtype))
 
     exact = run(copy.deepcopy(model).double(), torch.float64)
-    with attnkern.compat.activate():
+    with attnkern.compat.activate(always=True):
         assert_as_float64(run(wrap(model), torch.float32), exact)
     assert len(launches) == 2
 
@@ -156,7 +156,7 @@ def test_a_compiled_function_follows_the_switch(launches, kind):
 
     compiled = torch.compile(call, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph.code) or graph)
     compiled(q)
-    with attnkern.compat.activate():
+    with attnkern.compat.activate(always=True):
         compiled(q), compiled(q)
     compiled(q)
     # Inductor's cache goes by these graphs.
@@ -260,7 +260,7 @@ def test_an_installed_flash_attn_gets_the_rest_and_is_restored(launches, install
     import flash_attn
 
     before, (q,) = dict(vars(flash_attn)), draw(SHAPE)
-    with attnkern.compat.activate():
+    with attnkern.compat.activate(always=True):
         assert flash_attn.flash_attn_func(q, q, q).shape == q.shape and len(launches) == 1
         assert flash_attn.flash_attn_func(*[q.double()] * 3) == "original"
     assert vars(flash_attn) == before
@@ -269,7 +269,7 @@ def test_an_installed_flash_attn_gets_the_rest_and_is_restored(launches, install
 def test_without_a_working_flash_attn_the_torch_variant_runs_and_libraries_see_a_release(launches, install):
     install("raise ImportError('undefined symbol')")
     (q,) = draw(SHAPE, dtype=torch.float64)
-    with attnkern.compat.activate() as switch:
+    with attnkern.compat.activate(always=True) as switch:
         from flash_attn import flash_attn_func
         from flash_attn.bert_padding import pad_input  # noqa: F401
         from flash_attn.flash_attn_interface import _wrapped_flash_attn_forward
@@ -286,12 +286,13 @@ def test_without_a_working_flash_attn_the_torch_variant_runs_and_libraries_see_a
 
 def _state():
     functions = functional.scaled_dot_product_attention, functional.multi_head_attention_forward, imported_early
-    return *functions, flex.flex_attention, varlen.varlen_attn, torch.backends.mha.get_fastpath_enabled()
+    fused = torch._native_multi_head_attention, torch._transformer_encoder_layer_fwd
+    return *functions, *fused, flex.flex_attention, varlen.varlen_attn
 
 
 def test_it_is_undone_even_by_an_error(launches):
     before, finders, (q,) = _state(), list(sys.meta_path), draw(SHAPE)
-    with contextlib.suppress(KeyError), attnkern.compat.activate():
+    with contextlib.suppress(KeyError), attnkern.compat.activate(always=True):
         assert all(old != new for old, new in zip(before, _state(), strict=True))
         kept = functional.scaled_dot_product_attention
         raise KeyError
@@ -300,7 +301,7 @@ def test_it_is_undone_even_by_an_error(launches):
 
 
 def test_only_the_outermost_switch_turns_it_off(switch):
-    attnkern.compat.activate().remove()
+    attnkern.compat.activate(always=True).remove()
     imported_early(*draw(SHAPE, SHAPE, SHAPE))
     assert _reasons(switch) == [None]
 

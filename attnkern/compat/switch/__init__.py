@@ -8,7 +8,6 @@ import contextlib
 import sys
 import types
 from collections import Counter
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -16,20 +15,18 @@ from torch.nn import functional
 from torch.nn.attention import flex_attention, varlen
 
 from attnkern import _torch
-from attnkern.compat.switch import flash_modules, pytorch, routing
-from attnkern.compat.switch.routing import Route, stand_in
-
-Function = Callable[..., Any]
+from attnkern.compat.switch import fast_path, flash_modules, losses, pytorch, routing
+from attnkern.compat.switch.routing import Function, Route, routed, stand_in
 
 
 class Switch:
     """What `activate` returns. One that is made while another is on changes nothing, and shares that one's counts."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, always: bool = False) -> None:
         self._undo = contextlib.ExitStack()
         if not routing.is_on:
             with contextlib.ExitStack() as undo:
-                routing.counts = Counter()
+                routing.counts, routing.avoids_losses = Counter(), not always
                 _install(undo)
                 self._undo = undo.pop_all()
         self.counts: Counter[Route] = routing.counts
@@ -54,20 +51,24 @@ class Switch:
 
 def _install(undo: contextlib.ExitStack) -> None:
     sdpa, flex = functional.scaled_dot_product_attention, flex_attention.flex_attention
-    multi_head = functional.multi_head_attention_forward
+    multi_head, (fused_attention, fused_layer) = functional.multi_head_attention_forward, _torch.fast_path_ops()
     replacements: dict[Function, Function] = {
-        sdpa: stand_in(pytorch.scaled_dot_product_attention, pytorch.taking_causal_bias(sdpa)),
-        flex: stand_in(pytorch.flex_attention, flex),
-        varlen.varlen_attn: stand_in(pytorch.varlen_attn, varlen.varlen_attn),
+        sdpa: stand_in(pytorch.scaled_dot_product_attention, pytorch.taking_causal_bias(sdpa), losses.sdpa),
+        flex: stand_in(pytorch.flex_attention, flex, losses.flex_attention),
+        varlen.varlen_attn: stand_in(pytorch.varlen_attn, varlen.varlen_attn, losses.flash_attention),
         multi_head: _renamed_for_dynamo(multi_head),
+        fused_attention: routed(
+            "nn.MultiheadAttention", fast_path.multi_head_attention, fused_attention, fast_path.objection_to_attention
+        ),
+        fused_layer: routed(
+            "nn.TransformerEncoderLayer", fast_path.encoder_layer, fused_layer, fast_path.objection_to_layer
+        ),
         **flash_modules.provide(undo),
     }
-    _torch.script_as(replacements[sdpa], "aten::scaled_dot_product_attention")
+    for op in (sdpa, fused_attention, fused_layer):
+        _torch.script_as(replacements[op], f"aten::{op.__name__}")
     _rebind(replacements)
     undo.callback(_rebind, {new: old for old, new in replacements.items()})
-    # In inference, the fast path of nn.MultiheadAttention and nn.TransformerEncoder calls no Python function.
-    undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-    torch.backends.mha.set_fastpath_enabled(False)
     routing.is_on = True
     undo.callback(setattr, routing, "is_on", False)
 

@@ -8,7 +8,7 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -16,9 +16,9 @@ from typing import Any, NoReturn
 from attnkern.backend import Unsupported
 from attnkern.compat import flash_attn, flash_attn_3
 from attnkern.compat.flash import padding, rotary_layers
-from attnkern.compat.switch.routing import stand_in
+from attnkern.compat.switch import losses
+from attnkern.compat.switch.routing import Function, stand_in
 
-Function = Callable[..., Any]
 # The distribution of each top-level module, and the release whose interface the adapter has.
 _RELEASES = {"flash_attn": ("flash_attn", "2.8.3"), "flash_attn_interface": ("flash_attn_3", "3.0.0")}
 
@@ -31,7 +31,9 @@ def provide(undo: contextlib.ExitStack) -> dict[Function, Function]:
         for function_name, ours in added.items():
             if function_name.startswith("flash_attn_") and function_name != "flash_attn_combine":
                 original = getattr(module, function_name, None)
-                added[function_name] = stand_in(ours, original, prefix=f"{name}.", may_decode=True)
+                added[function_name] = stand_in(
+                    ours, original, losses.flash_attention, prefix=f"{name}.", may_decode=True
+                )
                 if original is not None:
                     replacements[original] = added[function_name]
         if not hasattr(module, "flash_attn_func"):

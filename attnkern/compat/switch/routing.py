@@ -15,7 +15,12 @@ from attnkern.backend import Unsupported
 from attnkern.dispatch import backends
 from attnkern.problem import Problem
 
-_PLAIN = (Tensor, torch.nn.Parameter, *_torch.TRACING_TENSORS)
+Function = Callable[..., Any]
+# Says why a call is left to the original.
+Objection = Callable[..., str | None]
+
+# `isinstance` is slow for what is no tensor.
+_PLAIN = (Tensor, type(None), bool, float, int, torch.nn.Parameter, *_torch.TRACING_TENSORS)
 # The names under which the replaced functions take their values.
 _VALUES = ("value", "v_cache", "v", "kv", "qkv")
 
@@ -33,24 +38,37 @@ class Route(NamedTuple):
 
 
 is_on = False
+avoids_losses = True
 counts: Counter[Route] = Counter()
 
 
 def stand_in(
-    ours: Callable[..., Any], original: Callable[..., Any] | None, *, prefix: str = "", may_decode: bool = False
-) -> Callable[..., Any]:
+    ours: Function, original: Function | None, why_slower: Objection, *, prefix: str = "", may_decode: bool = False
+) -> Function:
     """Without `may_decode`, head dims that only `split_kv` takes are left to the original: it is slow in prefill."""
-    name, parameters = prefix + ours.__name__, list(inspect.signature(ours).parameters)
+    parameters = list(inspect.signature(ours).parameters)
     query_name, value_name = parameters[0], next(each for each in _VALUES if each in parameters)
     value_place = parameters.index(value_name)
 
+    def objection(*arguments: Any, **keywords: Any) -> str | None:
+        query: Any = arguments[0] if arguments else keywords.get(query_name)
+        value: Any = arguments[value_place] if len(arguments) > value_place else keywords.get(value_name)
+        if reason := objection_to_tensors(query, value, (*arguments, *keywords.values())):
+            return reason
+        if avoids_losses and original is not None and (reason := why_slower(query, value, arguments, keywords)):
+            return reason
+        return objection_of_kernels(query, query.size(-1), value.size(-1), may_decode)
+
+    return routed(prefix + ours.__name__, ours, original, objection)
+
+
+def routed(name: str, ours: Function, original: Function | None, objection: Objection) -> Function:
     def call(*arguments: Any, **keywords: Any) -> Any:
         if not is_on:
             return (ours if original is None else original)(*arguments, **keywords)
-        query = arguments[0] if arguments else keywords.get(query_name)
-        value = arguments[value_place] if len(arguments) > value_place else keywords.get(value_name)
-        reason = _objection(query, value, (*arguments, *keywords.values()), may_decode)
-        is_traced = torch.compiler.is_compiling() or isinstance(query, _torch.TRACING_TENSORS)
+        reason = objection(*arguments, **keywords)
+        # Dynamo leaves nn.MultiheadAttention closed, so only its tensors show that it is traced.
+        is_traced = torch.compiler.is_compiling() or (bool(arguments) and type(arguments[0]) in _torch.TRACING_TENSORS)
         if original is None:
             result = ours(*arguments, **keywords)
             _count(name, True, reason, is_traced)
@@ -72,26 +90,31 @@ def stand_in(
     return functools.wraps(ours)(call)
 
 
-def _objection(query: Any, value: Any, arguments: Sequence[Any], may_decode: bool) -> str | None:
+def objection_to_tensors(query: Any, value: Any, arguments: Sequence[Any]) -> str | None:
     if _torch.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         return "an exported graph should run without attnkern"
-    if not (isinstance(query, Tensor) and isinstance(value, Tensor) and query.ndim and value.ndim):
-        return "the query or the value is no tensor with axes"
-    if query.device.type != backends.KERNEL_DEVICE:
+    if not (isinstance(query, Tensor) and isinstance(value, Tensor) and query.ndim > 1 and value.ndim > 1):
+        return "the query or the value is no tensor with two axes"
+    if not query.is_cuda and query.device.type != backends.KERNEL_DEVICE:
         return f"the tensors are on {query.device.type}"
     for tensor in arguments:
         # A CausalBias has seq_len_kv.
-        if isinstance(tensor, Tensor) and type(tensor) not in _PLAIN and not hasattr(tensor, "seq_len_kv"):
+        if type(tensor) not in _PLAIN and isinstance(tensor, Tensor) and not hasattr(tensor, "seq_len_kv"):
             return f"an argument is a {type(tensor).__name__}"
-    if query.is_nested or value.is_nested:
-        return "the tensors are nested"
-    dims = operator.index(query.size(-1)), operator.index(value.size(-1))
-    return _why_no_kernel(query.device, query.dtype, *dims, may_decode)
+    return "the tensors are nested" if query.is_nested or value.is_nested else None
+
+
+def objection_of_kernels(query: Tensor, dim: int, dim_v: int, may_decode: bool) -> str | None:
+    return _why_no_kernel(query.device, query.dtype, operator.index(dim), operator.index(dim_v), may_decode)
 
 
 @_torch.called_when_traced
 def _count(function: str, is_ours: bool, reason: str | None, is_traced: bool) -> None:
-    counts[Route(function, is_ours, reason and str(reason).partition("\n")[0], is_traced)] += 1
+    # A plain tuple finds its Route, and is quicker to make.
+    route: Any = (function, is_ours, reason, is_traced)
+    if not ((reason is None or type(reason) is str) and route in counts):
+        route = Route(function, is_ours, reason and str(reason).partition("\n")[0], is_traced)
+    counts[route] += 1
 
 
 @_torch.called_when_traced
