@@ -3,6 +3,7 @@
 import importlib
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
@@ -48,6 +49,11 @@ def transformers_name() -> str:
     """Registers the package with transformers, and returns its `attn_implementation`."""
     _find("attnkern.compat.huggingface", "register")()
     return "attnkern"
+
+
+def switched() -> AbstractContextManager[Any]:
+    """What `python -m attnkern run` does before it starts a script."""
+    return _find("attnkern.compat", "activate")()
 
 
 def _entry_point(inputs: Inputs) -> Any:
