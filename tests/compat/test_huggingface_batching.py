@@ -20,7 +20,10 @@ if release() == (5, 17):
 def _tokens(model):
     generation = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
     # The second prompt takes two steps, the last of them beside a request that decodes.
-    batching = transformers.ContinuousBatchingConfig(**{PAGE: 8}, num_blocks=64, max_batch_tokens=16)
+    sizes = {PAGE: 8, "num_blocks": 64, "max_batch_tokens": 16}
+    # Eager experts wait for the GPU, so no CUDA graph can hold them.
+    graphs = False if model.config.model_type == "gpt_oss" else None
+    batching = transformers.ContinuousBatchingConfig(**sizes, use_cuda_graph=graphs)
     results = model.generate_batch(PROMPTS, generation, batching).values()
     assert [result.error for result in results] == [None] * len(PROMPTS)
     return [result.generated_tokens for result in results]
