@@ -108,11 +108,11 @@ def _by_head(attend: Callable[..., Any], *tensors: Tensor, **options: Any) -> Te
 
 
 MODELS: dict[str, tuple[Callable[[Size], Model], Size]] = {
-    "diffusers": (_flux, Size(4, 4608, 24, 128)),
     "encoder": (_encoder, Size(8, 2048, 16, 64, layers=4)),
     "small-encoder": (_encoder, Size(2, 128, 12, 64, layers=4)),
     "flex_attention": (_flex, Size(1, 8192, 32, 128)),
     "flash_attn": (_flash_attn, Size(1, 8192, 32, 128)),
+    "diffusers": (_flux, Size(1, 4608, 24, 128)),
 }
 
 
