@@ -26,6 +26,8 @@ _AUGMENTED = {
     f"__i{name}__": f"__{name}__"
     for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
 }
+# attention-gym's op for the tanh instruction, which the kernels use anyway. Its Function only adds tanh's derivative.
+_APPROXIMATE_TANH = "approx.tanh"
 
 
 class Untraceable(Exception):
@@ -112,12 +114,15 @@ class Tracer(TracerBase):
             raise Untraceable(f"{target}_")
         if type(target) is str and target in _AUGMENTED:
             is_in_place, target = True, _AUGMENTED[target]
+        if is_tanh := isinstance(target, OPERATORS) and name_of(target) == _APPROXIMATE_TANH:
+            target = "tanh"
         keywords = tuple((name, self.encode(value)) for name, value in kwargs.items()) if kwargs else ()
         self.tape.append((target, tuple(map(self.encode, args)), keywords))
         if self._tracks_gradients and not torch.is_grad_enabled():
-            if not is_forward_grad_enabled():
+            if is_forward_grad_enabled():
+                self.tape.append(("detach", (len(self.tape) + len(INPUTS) - 1,), ()))
+            elif not is_tanh:
                 raise Untraceable("a torch.autograd.Function")
-            self.tape.append(("detach", (len(self.tape) + len(INPUTS) - 1,), ()))
         result = Symbol(len(self.tape) + len(INPUTS) - 1, self)  # type: ignore[arg-type]
         if (is_in_place or (keywords and kwargs.get("inplace"))) and isinstance(args[0], Symbol):
             args[0].node = result.node
