@@ -204,7 +204,8 @@ def test_flex_attention_gives_max_scores(switch, launches, wrap):
 
 
 def test_flex_attention_keeps_a_mod_that_only_it_can_run(switch, launches):
-    q, rows = draw(SHAPE, (20, 4))
+    q, rows = draw(SHAPE, (20, 65))
+    rows /= 4
     out = flex.flex_attention(q, q, q, lambda score, b, h, q_idx, kv_idx: score + rows[q_idx].dot(rows[kv_idx]))
     assert_as_float64(out, _by_head(*[q.double()] * 3, bias=rows.double() @ rows.double().T))
     assert not launches and "cannot be lowered" in _reasons(switch)[0]

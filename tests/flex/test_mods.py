@@ -230,8 +230,8 @@ def test_what_inductor_cannot_compile_is_named():
 
 
 @pytest.mark.parametrize("variant", [EAGER, "flex_inductor"])
-def test_a_reduction_is_refused(variant):
-    rows = torch.randn(300, 4, device=DEVICE)
+def test_a_long_reduction_is_refused(variant):
+    rows = torch.randn(300, 65, device=DEVICE)
     with pytest.raises(attnkern.Unsupported, match="single elements"):
         attnkern.attention(*inputs(), score_mod=lambda s, b, h, q, kv: s + (rows[q] * rows[kv]).sum(), variant=variant)
 

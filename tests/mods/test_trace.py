@@ -355,8 +355,8 @@ _other_tanh.register_vmap(lambda info, in_dims, x: (x.clone(), in_dims[0]))
     [
         (lambda s, b, h, q, k: torch.special.i0(s), "i0"),
         (lambda s, b, h, q, k: s + s.lgamma(), "lgamma"),
-        (lambda s, b, h, q, k: s + POINTS[q].sum(), "sum"),
-        (lambda s, b, h, q, k: s + (POINTS[q] * POINTS[k])[0], "mul of a tensor with axes"),
+        (lambda s, b, h, q, k: s + POINTS[q].prod(), "prod"),
+        (lambda s, b, h, q, k: s + (TABLE[b, h] * s)[0, 0], "mul of a tensor with axes"),
         (lambda s, b, h, q, k: s + POINTS[q][1:][0], "getitem with these arguments"),
         (lambda s, b, h, q, k: s.round(decimals=1), "round with these arguments"),
         (lambda s, b, h, q, k: _Reversed.apply(s), "autograd.Function"),

@@ -52,12 +52,10 @@ class Table(NamedTuple):
         return self.builder.step("load", self.dtype, given, self.slot) if len(given) == len(self.indices) else self
 
 
-def _getitem(table: Table | Value, key: Any) -> Table | Value:
-    items = list(key) if type(key) is tuple else [key]
+def _getitem(table: Table, key: Any) -> Table | Value:
     if not isinstance(table, Table):
-        if any(item is not Ellipsis for item in items):
-            raise TypeError("a single element has no axis")
-        return table
+        raise TypeError("it is not a captured tensor")
+    items = list(key) if type(key) is tuple else [key]
     axes = [axis for axis, index in enumerate(table.indices) if index is None]
     if Ellipsis in items:
         at = items.index(Ellipsis)

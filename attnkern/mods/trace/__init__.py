@@ -11,6 +11,7 @@ from attnkern.mods.ir.program import Program
 from attnkern.mods.ir.tape import Argument, Tracer, Untraceable, replayed
 from attnkern.mods.ir.traced import FULL, PARTIAL, BlockGrid, DirectIndex, Opaque, TracedMods, UserMods
 from attnkern.mods.lower import Trace, lowered
+from attnkern.mods.lower.rows import LONGEST, Axis
 from attnkern.mods.trace import opaque
 from attnkern.mods.trace.modes import InsideMod
 
@@ -120,7 +121,7 @@ def _lower(
     known, tracer = len(tensors), new_tracer(q, tensors)
     try:
         result = tracer.encode(_record(name, mod, bias, tracer, anchor))
-        outcome = lowered(_trace_of(tracer, result), score_dtype(q) if name == "score_mod" else None)
+        outcome = _lowered(tracer, result, score_dtype(q) if name == "score_mod" else None)
     except Exception as error:
         # It may only have minded the proxies. If it fails on tensors too, the caller hears of that.
         outcome = error.operation if isinstance(error, Untraceable) else f"what torch.fx cannot trace ({error})"
@@ -145,13 +146,20 @@ def _record(name: str, mod: Mod | None, bias: Tensor | None, tracer: Tracer, anc
     return result if name == "score_mod" or element is None else element & result
 
 
-def _trace_of(tracer: Tracer, result: Argument) -> Trace:
-    dtypes = score_dtype(tracer.like), torch.get_default_dtype()
-    return Trace(tuple(tracer.tape), result, tracer.tensor_types(), *dtypes)
+def _lowered(tracer: Tracer, result: Argument, dtype: torch.dtype | None) -> Program | str:
+    recorded = Trace(
+        tuple(tracer.tape), result, tracer.tensor_types(), score_dtype(tracer.like), torch.get_default_dtype()
+    )
+    while isinstance(outcome := lowered(recorded, dtype), Axis):
+        size = tracer.tensors[outcome.slot].shape[outcome.number]
+        # A compiler then guards on the size only if the row is unrolled.
+        length = LONGEST + 1 if size > LONGEST else int(size)
+        recorded = recorded._replace(row_lengths=(*recorded.row_lengths, (outcome, length)))
+    return outcome
 
 
 def _dtype_of(tracer: Tracer, position: int) -> torch.dtype:
-    outcome = lowered(_trace_of(tracer, position), None)
+    outcome = _lowered(tracer, position, None)
     if isinstance(outcome, str):
         raise Untraceable(outcome)
     return outcome.steps[outcome.results[0]].dtype

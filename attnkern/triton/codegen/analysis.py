@@ -105,6 +105,8 @@ def _bounds(step: Step, operands: list[Bounds], is_cached: bool) -> Bounds | Non
     match step.op:
         case "const":
             return int(step.constant or 0), int(step.constant or 0)
+        case "element":
+            return operands[0][0], operands[1][1] - 1
         case "cast":
             return operands[0]
         case "abs":

@@ -18,6 +18,7 @@ from attnkern.mods.ir.program import Program
 from attnkern.mods.ir.traced import TracedMods, with_grid_in_mask
 from attnkern.problem import Problem
 from attnkern.triton.codegen.analysis import divisor_in_scale, has_slope
+from attnkern.triton.codegen.loops import rolled, rolled_shares
 from attnkern.triton.codegen.writer import Context, Writer, arguments_of, form_of
 from attnkern.triton.common import primitives
 from attnkern.triton.common.mods import MOST_CLAUSES, KernelMods
@@ -54,6 +55,7 @@ _lock = threading.Lock()
 @functools.lru_cache(_KEPT)
 def score_function(program: Program, context: Context) -> triton.JITFunction:
     """`(score, pairs, captured)` to the Program's results."""
+    program = rolled(program)
     results = ", ".join(f"v{result}" for result in program.results)
     return _define("score, pairs, captured", Writer(program, context).lines(), results)
 
@@ -62,7 +64,7 @@ def score_function(program: Program, context: Context) -> triton.JITFunction:
 def mask_function(mask: Program, context: Context) -> triton.JITFunction:
     """`(pairs, captured, CLAUSE)` to whether that clause of the mask holds."""
     lines = []
-    for number, clause in enumerate(clauses_of(mask)):
+    for number, clause in enumerate(map(rolled, clauses_of(mask))):
         lines.append(f"if CLAUSE == {number}:")
         lines += (f"    {line}" for line in (*Writer(clause, context).lines(), f"holds = v{clause.results[0]}"))
     return _define("pairs, captured, CLAUSE: tl.constexpr", lines, "holds")
@@ -71,18 +73,21 @@ def mask_function(mask: Program, context: Context) -> triton.JITFunction:
 @functools.lru_cache(_KEPT)
 def index_function(program: Program, context: Context) -> triton.JITFunction:
     """`(pairs, captured)` to the one result of a Program that reads no score."""
+    program = rolled(program)
     return _define("pairs, captured", Writer(program, context).lines(), f"v{program.results[0]}")
 
 
 @functools.lru_cache(_KEPT)
 def share_function(score: Program, wanted: tuple[int, ...], context: Context) -> triton.JITFunction:
-    """`(score, pairs, captured)` to two tuples: each share's factor, and its index in the contiguous gradient."""
-    program, shares = load_gradients(score, wanted)
-    writer, factors, indices = Writer(program, context), "", ""
-    for share in shares:
-        factors += f"v{program.results[share.factor]}, "
-        indices += f"{writer.flat_index(share.slot, [program.results[index] for index in share.indices])}, "
-    return _define("score, pairs, captured", writer.lines(), f"({factors}), ({indices})")
+    """For each share it calls `ADD(sums, its tensor's place in wanted, factor, index in the contiguous gradient)`."""
+    program, shares = rolled_shares(*load_gradients(score, wanted))
+    writer = Writer(program, context)
+    lines = writer.lines()
+    for share, counter in shares:
+        factor, *indices = steps = [program.results[position] for position in (share.factor, *share.indices)]
+        call = f"ADD(sums, {wanted.index(share.slot)}, v{factor}, {writer.flat_index(share.slot, indices)})"
+        lines += [call] if counter is None else writer.loop(program.results[counter], steps, call)
+    return _define("score, pairs, captured, ADD: tl.constexpr, sums", lines, "")
 
 
 def _define(parameters: str, lines: list[str], results: str) -> triton.JITFunction:

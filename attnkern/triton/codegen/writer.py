@@ -15,6 +15,7 @@ from torch import Tensor
 from attnkern.mods.ir.program import INPUTS, Number, Program
 from attnkern.triton._compat import INTERPRETED
 from attnkern.triton.codegen.analysis import divisor_of_score, feeding_a_jump, never_negative, rank_of
+from attnkern.triton.codegen.loops import REDUCTIONS, inside_loops
 from attnkern.triton.common.primitives import encode_int
 
 _VECTOR_BYTES = 16
@@ -82,10 +83,27 @@ class Writer:
     def __init__(self, program: Program, context: Context) -> None:
         self._program, self._steps, self._context = program, program.steps, context
         self._never_negative = never_negative(program, context.is_cached)
-        self._exact = feeding_a_jump(program)
+        self._exact, self._inside_loops = feeding_a_jump(program), inside_loops(program)
 
     def lines(self) -> list[str]:
-        return [f"v{index} = {self._expression(index)}" for index in range(len(self._steps))]
+        lines = []
+        for index, (op, _, operands, _) in enumerate(self._steps):
+            if op in REDUCTIONS:
+                first, term, counter = operands
+                lines.append(f"v{index} = v{first}")
+                lines += self.loop(counter, [term], f"v{index} = v{index} {_OPERATORS[REDUCTIONS[op]]} v{term}")
+            elif index not in self._inside_loops:
+                lines.append(f"v{index} = {self._expression(index)}")
+        return lines
+
+    def loop(self, counter: int, results: Sequence[int], last_line: str) -> list[str]:
+        needed = set(results)
+        for index in sorted(self._inside_loops, reverse=True):
+            if index in needed:
+                needed.update(self._steps[index].operands)
+        body = [f"v{index} = {self._expression(index)}" for index in sorted(needed & self._inside_loops)]
+        start, stop = map(self._number, self._steps[counter].operands)
+        return [f"for element in range({start}, {stop}):", *(f"    {line}" for line in (*body, last_line))]
 
     def flat_index(self, slot: int, indices: Sequence[int]) -> str:
         """Of the element that a load with these steps for indices would read, were its tensor contiguous."""
@@ -107,6 +125,8 @@ class Writer:
             case "const":
                 assert constant is not None
                 return _constant(constant, dtype)
+            case "element":
+                return "tl.cast(element, tl.int32)"
             case "load":
                 return self._load(int(constant or 0), operands)
             case "cast":

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from attnkern.backend import HeadDims
 from attnkern.problem import Problem
 from attnkern.triton.codegen.analysis import bytes_loaded_per_pair, has_slope, loads_by_key
+from attnkern.triton.codegen.loops import has_loop, rolled
 from attnkern.triton.config import overrides
 from attnkern.triton.runtime.launch import Card
 
@@ -78,8 +79,17 @@ def hopper_settings(problem: Problem, *, stream_k: bool = False) -> HopperSettin
     settings = _hopper_row(problem, stream_k)
     if (mods := problem.mods) is not None and (loads_by_key(mods.score) or loads_by_key(mods.mask)):
         # Without those registers, such loads wait for memory a few at a time.
-        return settings._replace(queries_in_registers=False)
+        settings = settings._replace(queries_in_registers=False)
+    if problem.k.itemsize == 2 and _loops_over_keys(problem):
+        # A loop holds a sum for each pair and an address for each key. 128 keys spill, and take 7 times as long.
+        return settings._replace(keys=min(settings.keys, 64))
     return settings
+
+
+def _loops_over_keys(problem: Problem) -> bool:
+    """Whether a mod may reduce a row for each key."""
+    programs = () if problem.mods is None else (problem.mods.score, problem.mods.mask)
+    return any(program is not None and loads_by_key(program) and has_loop(rolled(program)) for program in programs)
 
 
 def _hopper_row(problem: Problem, stream_k: bool) -> HopperSettings:
@@ -133,8 +143,8 @@ HOPPER_BACKWARD: Mapping[HeadDims, HopperBackwardSettings] = {
 
 def hopper_backward_settings(problem: Problem) -> HopperBackwardSettings:
     settings = look_up(problem, HOPPER_BACKWARD)
-    if _loaded_bytes(problem):
-        # Beside the tile that a score function loads, two results would make ptxas serialise every MMA.
+    if _loaded_bytes(problem) or _loops_over_keys(problem):
+        # Beside the tile that a mod loads or sums, two results would make ptxas serialise every MMA.
         return settings._replace(rows=64, in_series=settings.in_series or settings.columns in (96, 128))
     # These keep a second number for each weight, and 128 queries would spill.
     is_curved = problem.softcap is not None or (problem.mods is not None and has_slope(problem.mods.score))

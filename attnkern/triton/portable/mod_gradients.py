@@ -6,6 +6,7 @@ order; a first launch finds the scale at which those cannot overflow.
 
 import math
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import triton
@@ -36,6 +37,17 @@ from attnkern.triton.scheduler.host import SIZE_PARAMETERS, schedule_tiles
 _INTEGER_BITS = 62
 
 
+class Sums(NamedTuple):
+    """Where the shares of a block are added, and what they are made from."""
+
+    gradients: tl.tuple
+    peaks: tl.tuple | None
+    units: tl.tensor
+    weights: tl.tensor
+    d_logits: tl.tensor
+    finds_peaks: tl.constexpr
+
+
 @triton.jit(do_not_specialize=SIZE_PARAMETERS)
 def captured_gradients(
     q: Pointers,
@@ -45,7 +57,7 @@ def captured_gradients(
     d_out: Pointers,
     stats: tl.tensor,
     d_lse: "tl.tensor | None",
-    sums: tl.tuple,  # for each share, the gradient that it adds to
+    sums: tl.tuple,  # the gradient of each wanted tensor
     peaks: "tl.tuple | None",  # and the most that one block adds to that in all. None unless the sums are integers
     units: tl.tensor,  # how many of them a peak is
     scales: Scales,
@@ -93,19 +105,23 @@ def captured_gradients(
             d_weights = tl.where(is_kept, d_weights * dropout.gain, 0.0)
         d_logits = weights * (d_weights - delta[:, None])
         scores = adjust(qk, scoring, 1.0, slope, position(band, row) - key, down, across)
-        factors, places = SHARES(scores, tile_pairs(mods, sequence, head, row, key, down, across), mods.captured)
-        for share in tl.static_range(len(sums)):
-            terms = _sum_to_shape(tl.where(weights == 0, 0.0, d_logits * factors[share].to(tl.float32)), places[share])
-            if peaks is None:
-                _add(sums[share] + places[share], terms)
-            elif FINDS_PEAKS:
-                # As integers, magnitudes keep their order and NaN is the largest.
-                total = tl.abs(tl.sum(tl.abs(terms))).to(tl.int32, bitcast=True)
-                tl.atomic_max(peaks[share], total, sem="relaxed")
-            else:
-                peak = tl.load(peaks[share]).to(tl.float32, bitcast=True).to(tl.float64)
-                whole = tl.floor(terms.to(tl.float64) * (units / peak) + 0.5)
-                _add(sums[share] + places[share], tl.where(whole == whole, whole, 0.0).to(tl.int64))
+        block_pairs = tile_pairs(mods, sequence, head, row, key, down, across)
+        SHARES(scores, block_pairs, mods.captured, _add_share, Sums(sums, peaks, units, weights, d_logits, FINDS_PEAKS))
+
+
+@triton.jit
+def _add_share(sums: Sums, TENSOR: tl.constexpr, factors: tl.tensor, places: tl.tensor) -> None:
+    terms = _sum_to_shape(tl.where(sums.weights == 0, 0.0, sums.d_logits * factors.to(tl.float32)), places)
+    if sums.peaks is None:
+        _add(sums.gradients[TENSOR] + places, terms)
+    elif sums.finds_peaks:
+        # As integers, magnitudes keep their order and NaN is the largest.
+        total = tl.abs(tl.sum(tl.abs(terms))).to(tl.int32, bitcast=True)
+        tl.atomic_max(sums.peaks[TENSOR], total, sem="relaxed")
+    else:
+        peak = tl.load(sums.peaks[TENSOR]).to(tl.float32, bitcast=True).to(tl.float64)
+        whole = tl.floor(terms.to(tl.float64) * (sums.units / peak) + 0.5)
+        _add(sums.gradients[TENSOR] + places, tl.where(whole == whole, whole, 0.0).to(tl.int64))
 
 
 @triton.jit
@@ -160,8 +176,8 @@ def _plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[tuple[Tensor, 
         "d_out": source(outcome.d_out, rows),
         "stats": outcome.stats,
         "d_lse": outcome.d_lse,
-        "sums": tuple(sums[share.slot] for share in shares),
-        "peaks": tuple(peaks[share.slot] for share in shares) if is_whole else None,
+        "sums": tuple(sums.values()),
+        "peaks": tuple(peaks.values()) if is_whole else None,
         "units": units,
         "scales": scales_of(problem)._replace(early=None),
         "scoring": scoring_of(problem),
