@@ -9,13 +9,14 @@ import torch
 import attnkern
 from benchmarks.harness.oracles.oracle import hidden_keys
 from tests.support import grading
-from tests.support.cases import EVERY_OPTION, FORWARD_KERNELS, Case, assert_identical, each_variant, require
-from tests.support.formats import E4M3, PREFILLING, SERVING, TWO_GROUPS, Mixed, through_bits
+from tests.support.cases import EVERY_OPTION, Case, assert_identical, each_variant, require
+from tests.support.formats import E4M3, PREFILLING, SERVING, SPLITTING, TWO_GROUPS, Mixed, through_bits
 from tests.support.machine import DEVICE, HALF, ON_GPU
 from tests.support.replays import TUNED, only_replays, until_recorded
 from tests.support.serving import Cached, require_call
-from tests.support.training import MAIN, Packed, Result, Step, backward, each_of
+from tests.support.training import Packed, Result, Step, backward, each_of
 
+VARIANTS = (PREFILLING[0], *SPLITTING)
 SMALL = Case(70 if ON_GPU else 5, 90 if ON_GPU else 7, batch=2, dim=64 if ON_GPU else 16, causal=True)
 
 
@@ -48,9 +49,9 @@ def _assert_near(found, expected, q, options):
 
 
 @each_of(
-    ([replace(SMALL, seq_q=150, seq_k=140)], (*FORWARD_KERNELS, "torch")),
-    ([Case(40, 200, batch=2, **TWO_GROUPS, **EVERY_OPTION), replace(SMALL, seq_k=0)], SERVING),
-    ([Mixed(20, 150, batch=2, dtype=E4M3, **TWO_GROUPS), replace(SMALL, scale=-0.2)], SERVING),
+    ([replace(SMALL, seq_q=150, seq_k=140)], SERVING),
+    ([Case(40, 200, batch=2, **TWO_GROUPS, **EVERY_OPTION), replace(SMALL, seq_k=0)], VARIANTS),
+    ([Mixed(20, 150, batch=2, dtype=E4M3, **TWO_GROUPS), replace(SMALL, scale=-0.2)], VARIANTS),
     # Long rows take three consumers, and few queries on many keys take Stream-K.
     ([Case(4100, 4100, interpreter=False), Case(200, 9000, interpreter=False)], ("hopper",)),
 )
@@ -62,7 +63,7 @@ def test_a_batch(variant, case):
     assert_identical(out, attnkern.attention(q, k, v, variant=variant, **options))
 
 
-@each_variant([SMALL], SERVING)
+@each_variant([SMALL], VARIANTS)
 def test_huge_logits_and_rows_that_are_not_finite(variant, case):
     q, k, v, options = case.inputs()
     require(variant, q, k, v, **options)
@@ -72,7 +73,7 @@ def test_huge_logits_and_rows_that_are_not_finite(variant, case):
     torch.testing.assert_close(found.double(), _expected(q, k, options), rtol=1e-5, atol=0.5, equal_nan=True)
 
 
-@each_variant([SMALL], SERVING)
+@each_variant([SMALL], VARIANTS)
 def test_mods_count(variant, case):
     q, k, v, options = case.inputs()
     require(variant, q, k, v, **options)
@@ -87,7 +88,7 @@ def test_mods_count(variant, case):
     _assert_near(found, _expected(q, k, options, change=change), q, options)
 
 
-@each_variant([Step(SMALL.seq_q, SMALL.seq_k, dim=SMALL.dim, sinks=True, d_lse=True, dropout_p=0.25)], MAIN)
+@each_variant([Step(SMALL.seq_q, SMALL.seq_k, dim=SMALL.dim, sinks=True, d_lse=True, dropout_p=0.25)], PREFILLING)
 def test_the_gradients_stay_and_it_may_be_changed_in_place(variant, case):
     call = case.call().with_leaves()
     require(variant, *call[:3], **call.options)
@@ -116,7 +117,7 @@ def test_packed_sequences(variant, case):
         Cached((1, 70), (2100 if ON_GPU else 200, 80), append=True, causal=True),
         Cached((1, 70), (2100 if ON_GPU else 200, 80), deterministic=True),
     ],
-    SERVING,
+    VARIANTS,
 )
 def test_a_cache(variant, case):
     call = case.call()
@@ -131,7 +132,7 @@ def test_a_cache(variant, case):
 
 
 @pytest.mark.usefixtures("replays_on_this_device")
-@each_variant([Cached(1, (20, 40))], SERVING)
+@each_variant([Cached(1, (20, 40))], VARIANTS)
 def test_an_invalid_request_gives_nan(variant, case):
     call = case.call()
     require_call(variant, call)

@@ -121,8 +121,7 @@ def _launch(
         **_source("v", problem, problem.v, settings.keys, widths_v, swizzle_v),
         "table": page_table_of(problem),
         **result._asdict(),
-        # Code for both would crowd three consumers out of the instruction cache.
-        "lse": result.lse if problem.return_lse or not (problem.return_stats or problem.return_max_scores) else None,
+        "lse": result.lse if _stores_lse(problem, settings.consumers) else None,
         "out_heads": problem.heads,
         "scoring": scoring_of(problem, fp8_weights=is_fp8),
         "dropout": dropout_of(problem),
@@ -141,6 +140,14 @@ def _launch(
         "maxnreg": registers,
     }
     return Launch(hopper_forward, programs, arguments)
+
+
+def _stores_lse(problem: Problem, consumers: int) -> bool:
+    """Beside another result, its code would crowd three consumers out of the instruction cache.
+
+    With two, max scores cost less beside it than in its place, where ptxas orders the loop differently.
+    """
+    return problem.return_lse or not (problem.return_stats or (problem.return_max_scores and consumers > 2))
 
 
 def _has_late_addresses(problem: Problem, consumers: int) -> bool:
