@@ -12,6 +12,7 @@ from attnkern.compat import huggingface
 from tests.support.machine import DEVICE
 
 transformers = pytest.importorskip("transformers")
+layer = pytest.importorskip("attnkern.compat.huggingface.layer")
 huggingface.register()
 
 VOCABULARY, WINDOW = 50, 6
@@ -107,6 +108,8 @@ def watch_calls(monkeypatch, variant=None):
         monkeypatch.setattr(
             f"attnkern.compat.huggingface.{module}.{function.__name__}", functools.partial(watched, function)
         )
+    # A replay would pass them by.
+    monkeypatch.setattr(layer, "_attend_to_band", layer._attend_to_band.__wrapped__)
     return calls
 
 

@@ -47,6 +47,13 @@ def test_bfloat16(name, cache, kind):
     assert_within_twice_the_error(*([decoded(model, cache, (16, 1, 1, 1, 1), kept)] for model in models))
 
 
+@pytest.mark.parametrize(("kind", "is_a_mod"), [("left", False), ("holes", True)])
+def test_padding_on_the_left_is_no_mod(kind, is_a_mod, calls):
+    decoded(build("llama"), "dynamic", STEPS, padding(kind))
+    options = calls[-1][1]
+    assert (options.get("bias") is not None, "cache_leftpad" in options) == (is_a_mod, not is_a_mod)
+
+
 def test_a_window_over_a_cache_that_keeps_everything():
     results = []
     for model in (build("mistral"), build("mistral", "eager")):

@@ -45,6 +45,15 @@ def _generating_padded(draw):
     return attnkern.kvcache_attention, (q, k, v, lengths), {"cache_leftpad": padding, "window": (999, 0), **options}
 
 
+def _layer_of_a_model(draw):
+    layer = pytest.importorskip("attnkern.compat.huggingface.layer")
+    _, tensors, _ = _generating(draw)
+    batch, keys = tensors[1].shape[:2]
+    filled, spans = draw.choice([None, max(1, keys - 3)]), draw.choice([None, (_integers(batch), _integers(batch))])
+    arguments = (*(tensor.transpose(1, 2) for tensor in tensors), filled, spans, True, None, 0.1, None, None)
+    return layer._attend_to_band, arguments, {}
+
+
 def _dense(draw, dim=64):
     batch, seq_q = draw.choice([1, 3]), _length(draw, 5000)
     seq_k = draw.choice([seq_q, _length(draw, 5000)])
@@ -134,7 +143,7 @@ def _replayed_share(make_call, variant, trains, calls):
 
 _CALLS = [
     *((make, None, False) for make in (_generating, _generating_padded, _dense, _unaligned, _any_head_dim)),
-    *((make, None, False) for make in (_serving, _serving_fp8, _latent, _writing)),
+    *((make, None, False) for make in (_serving, _serving_fp8, _latent, _writing, _layer_of_a_model)),
     *((make, None, True) for make in (_dense, _packed, _packed_with_options)),
     (_packed_with_options, "triton_persistent_tma", True),
     (_dense, "triton", True),

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from attnkern import Unsupported, attention, kvcache_attention
-from attnkern.api.validation.options import Options
+from attnkern import Unsupported, attention, dispatch, kvcache_attention
+from attnkern.api.validation.options import Options, Window
 from attnkern.compat.huggingface import paged
 from attnkern.compat.huggingface.packing import also_kept, attend_packed, can_run_packed, keep_within_sequences
 from attnkern.compat.huggingface.record import Mask
@@ -56,6 +56,12 @@ def attend(
             and not (is_batching and name == "block_table")
         ):
             raise refusal(name, reason)
+    has_offsets = keywords.get("cu_seq_lens_q") is not None or keywords.get("cu_seq_lens_k") is not None
+    is_inference = not (torch.is_grad_enabled() or dropout or deterministic or has_offsets or is_batching)
+    has_no_extras = sinks is position_bias is indices is block_indices is None
+    if is_inference and has_no_extras and isinstance(attention_mask, Mask) and _is_band(attention_mask, query, key):
+        band = (attention_mask.keys, attention_mask.spans, attention_mask.causal, attention_mask.window)
+        return _attend_to_band(query, key, value, *band, scaling, softcap, s_aux), None
     if position_bias is not None and not isinstance(position_bias, Tensor):
         raise TypeError(f"position_bias is a {type(position_bias).__name__}; expected a torch.Tensor")
     q, k, v = (autocast_input(tensor).transpose(1, 2) for tensor in (query, key, value))
@@ -103,7 +109,6 @@ def attend(
     )
 
     # The offsets count the text's tokens, but a model hands them to its vision tower and its cross-attention too.
-    has_offsets = keywords.get("cu_seq_lens_q") is not None or keywords.get("cu_seq_lens_k") is not None
     if has_offsets and can_be_packed and getattr(module, "attnkern_attends_to_text", True):
         tokens = q.shape[0] * q.shape[1]
         if keywords.get("attnkern_tokens", tokens) != tokens:
@@ -128,6 +133,36 @@ KEYWORDS = {*inspect.signature(attend).parameters, *_REFUSED}
 
 def refusal(name: str, reason: str | None = None) -> Unsupported:
     return Unsupported(f'attnkern cannot honour {name}: {reason or _REFUSED[name]}. Use attn_implementation="eager"')
+
+
+def _is_band(mask: Mask, query: Tensor, key: Tensor) -> bool:
+    """Whether it fits these tensors, and needs no mod."""
+    is_plain = mask.mask_mod is None and mask.built is None and (mask.kept is None or mask.spans is not None)
+    (batch, _, seq_q, _), (key_batch, _, seq_k, _) = query.shape, key.shape
+    return is_plain and batch == key_batch and mask.shape == (batch, 1, seq_q, seq_k)
+
+
+@dispatch.replayed
+def _attend_to_band(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    keys: int | None,
+    spans: tuple[Tensor, Tensor] | None,
+    causal: bool,
+    window: Window | None,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Every step of `generate` comes here, and is limited by the host. A replay does not even make the views."""
+    q, k, v = (autocast_input(tensor).transpose(1, 2) for tensor in (query, key, value))
+    if keys is not None:
+        k, v = k[:, :keys], v[:, :keys]
+    options: Options = {"causal": causal, "window": window, "scale": scale, "softcap": softcap, "sinks": sinks}
+    if spans is None:
+        return attention(q, k, v, **options)
+    return kvcache_attention(q, k, v, spans[1], cache_leftpad=spans[0], **options)
 
 
 def _warn_if_causal(module: torch.nn.Module, is_causal: bool | None, q: Tensor) -> None:

@@ -49,7 +49,7 @@ def describe(
     mask = partial(Mask, torch.Size((batch_size, 1, q_length, kv_length)), dtype, device, dense)
 
     if mask_function is masking_utils.bidirectional_mask_function:
-        kept = _unless_all(_kept(attention_mask, kv_offset, kv_length))
+        kept = _kept_unless_all(attention_mask, kv_offset, kv_length)
         # Eager attention gets None here too, and some models take another path if there is a mask.
         return None if kept is None and allow_is_bidirectional_skip else mask(kept=kept)
 
@@ -61,8 +61,9 @@ def describe(
         is_band = (is_causal and (allow_is_causal_skip or q_length > 1)) or window is not None
         causal = is_causal or allow_is_causal_skip
         if is_band and (keys == kv_length or (causal and 0 < keys < kv_length)):
-            kept = _unless_all(_kept(attention_mask, kv_offset, keys))
-            return mask(keys=None if keys == kv_length else keys, causal=causal, window=window, kept=kept)
+            kept = _kept_unless_all(attention_mask, kv_offset, keys)
+            spans = _spans(kept, batch_size) if causal and kept is not None else None
+            return mask(keys=None if keys == kv_length else keys, causal=causal, window=window, kept=kept, spans=spans)
 
     has_counter = is_causal and isinstance(q_offset, Tensor)
     if q_length == 1 and not has_counter:
@@ -70,11 +71,11 @@ def describe(
         row = masking_utils.sdpa_mask(*arguments, allow_is_causal_skip=False, use_vmap=use_vmap, device=device)
         return mask(kept=row.contiguous())
 
-    kept = _kept(attention_mask, kv_offset, kv_length)
     mask_mod = _shifted(mask_function, q_offset, kv_offset, device)
     if is_causal and isinstance(q_offset, Tensor):
-        return mask(kept=kept, mask_mod=mask_mod, filled=(q_offset + (q_length - kv_offset)).repeat(batch_size))
-    return mask(kept=_unless_all(kept), mask_mod=mask_mod)
+        filled = (q_offset + (q_length - kv_offset)).repeat(batch_size)
+        return mask(kept=_kept(attention_mask, kv_offset, kv_length), mask_mod=mask_mod, filled=filled)
+    return mask(kept=_kept_unless_all(attention_mask, kv_offset, kv_length), mask_mod=mask_mod)
 
 
 def _sliding_window(config: Any, size: int | None, is_plain_causal: bool, is_plain_both_ways: bool) -> Window | None:
@@ -94,9 +95,25 @@ def _kept(attention_mask: Tensor | None, first: int, keys: int) -> Tensor | None
     return torch.cat([kept, kept.new_zeros(kept.shape[0], keys - kept.shape[1])], dim=1)[:, None, None]
 
 
-def _unless_all(kept: Tensor | None) -> Tensor | None:
+def _kept_unless_all(attention_mask: Tensor | None, first: int, keys: int) -> Tensor | None:
     """Tokenizers give a mask even where nothing is padded. One wait for the device spares every layer a mod."""
-    return None if kept is None or (not is_tracing(kept) and kept.all()) else kept
+    if attention_mask is not None and not is_tracing(attention_mask):
+        given = attention_mask[:, first : first + keys]
+        if given.shape[1] == keys and given.all():
+            return None
+    return _kept(attention_mask, first, keys)
+
+
+def _spans(kept: Tensor, batch_size: int) -> tuple[Tensor, Tensor] | None:
+    """`generate` pads on the left. As a cache's `cache_leftpad`, that needs no mod, and its keys are never read."""
+    if torch.is_grad_enabled() or is_tracing(kept) or len(kept) != batch_size:
+        return None
+    keys = kept.shape[-1]
+    padding = ~kept.view(batch_size, keys)
+    if (padding[:, 1:] > padding[:, :-1]).any():
+        return None
+    counts = padding.sum(1)
+    return counts, torch.full_like(counts, keys)
 
 
 def _shifted(mask_function: MaskMod, q_offset: int | Tensor, kv_offset: int, device: torch.device) -> MaskMod:

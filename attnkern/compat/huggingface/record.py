@@ -31,6 +31,7 @@ class Mask:
     kept: Tensor | None = None  # bool, [batch, 1, 1, keys]
     mask_mod: MaskMod | None = None
     filled: Tensor | None = None  # [batch]. Given if `mask_mod` is just causal within so many keys
+    spans: tuple[Tensor, Tensor] | None = None  # Given if `kept` hides only padding on the left: its end, and the keys'
     built: Tensor | None = None
 
     ndim = 4
@@ -66,7 +67,10 @@ class Mask:
             # The tensors in a closure cannot be moved.
             return self.dense().to(like)
         kept = None if self.kept is None else self.kept.to(like.device)
-        return replace(self, device=like.device, kept=kept, build=lambda: self.build().to(like), built=None)
+        spans = self.spans and (self.spans[0].to(like.device), self.spans[1].to(like.device))
+        return replace(
+            self, device=like.device, kept=kept, spans=spans, build=lambda: self.build().to(like), built=None
+        )
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
