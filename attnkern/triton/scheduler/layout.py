@@ -35,6 +35,7 @@ class Kernel(NamedTuple):
     least_blocks: int  # for which a program is worth starting
     overhead_blocks: int  # as long as it takes to start and end a tile
     quick_keys: int  # in a cache so short that it is not worth surveying
+    half_cost: float = 1  # of a tile with at most half its rows
     gathers: bool = True  # Otherwise TMA loads the keys
 
 
@@ -99,6 +100,7 @@ def layout_for(problem: Problem, card: Card, kernel: Kernel, *, short_only: bool
         gang=gang,
         most_splits=most_splits,
         overhead=kernel.overhead_blocks * kernel.block_n,
+        half_block=round(kernel.half_cost * kernel.block_n),
     )
     # The shares may reach past the last tile.
     is_wide = has_stream_k and (most_tiles + 2 * programs) * (problem.seq_k + 8 * kernel.block_n) >= 2**30

@@ -210,7 +210,8 @@ def _costs_of(work: Work, sizes: Sizes, sequence: Sequence) -> _Costs:
         most = tl.minimum(keys, sizes.left + sizes.right + sizes.tile_queries) if work.has_window else keys
         first = tl.maximum(tl.minimum(keys - queries + sizes.tile_queries + sizes.right, most), 0)
         ramp = tl.minimum(divide(most - first, sizes.tile_queries)[0], tl.maximum(per_head - 1, 0))
-    return _Costs(per_head, tiles, tl.maximum(tl.cdiv(first, work.block_n), 1) * work.block_n + sizes.overhead, ramp)
+    block = tl.where(queries * sizes.group <= work.block_m // 2, sizes.half_block, work.block_n)
+    return _Costs(per_head, tiles, tl.maximum(tl.cdiv(first, work.block_n), 1) * block + sizes.overhead, ramp)
 
 
 @triton.jit

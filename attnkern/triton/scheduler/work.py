@@ -41,6 +41,7 @@ class Sizes(NamedTuple):
     tile_queries: tl.tensor  # in `block_m` rows, and at least 1
     gang: tl.tensor  # the most programs in one. A power of two
     overhead: tl.tensor  # of a tile, in keys
+    half_block: tl.tensor  # what a block costs, in keys, for a request with at most half the rows of a tile
 
 
 class Work(NamedTuple):

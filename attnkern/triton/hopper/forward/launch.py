@@ -81,6 +81,7 @@ def _with_stream_k(problem: Problem, card: Card, result: Result) -> tuple[Launch
         least_blocks=2,
         overhead_blocks=3,
         quick_keys=0,
+        half_cost=0.75 if settings.consumers > 1 and problem.q.itemsize > 1 else 1,
         gathers=problem.is_cached,
     )
     layout = layout_for(problem, card, kernel)

@@ -129,6 +129,8 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
     work_tile = receive(params.work_tiles, q_iteration, params.schedule)
     while has_blocks(work_tile):
         finished, finished_slot, finished_max, row_max = tile, slot, row_max, no_max
+        skipped = _blocks_to_skip(params, work_tile, INDEX)
+        work_tile = WorkTile(work_tile.tile, work_tile.first + skipped, work_tile.end, work_tile.slot)
         state = state_of(params, work_tile, q_iteration, down, across)
         tile, slot = state.tile, gl.to_tensor(work_tile.slot)
         queries = receive_queries(params, state)
@@ -162,6 +164,9 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
             weights = narrow(after_dropout(params, state, wide_weights, block), params.v.buffers[0])
             acc = [rescale_rows(part, rescale) for part in acc]
             iteration += 1
+        if params.stream_k and INDEX > 0:
+            _stand_by(params, iteration, skipped, INDEX)
+            iteration += skipped
         q_iteration += params.consumers
         work_tile = receive(params.work_tiles, q_iteration, params.schedule)
 
@@ -169,15 +174,26 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
     acc = finish_values(start_values(weights, tile_of(params.v, iteration), acc), weights)
     write_tile(params, tile, slot, acc, row_max, row_sum)
     if params.spread is not None:
-        _stand_by(params, iteration, q_iteration, INDEX)
+        # The last work tile may name a tile that another consumer computes. Kept, it would take registers all along.
+        work_tile = receive(params.work_tiles, q_iteration, params.schedule)
+        release(params.q, q_iteration)
+        _stand_by(params, iteration, work_tile.first - work_tile.end, INDEX)
 
 
 @gluon.jit
-def _stand_by(params: Params, first_iteration: gl.tensor, q_iteration: gl.tensor, INDEX: gl.constexpr) -> None:
-    """Meets the barriers of a tile that another consumer computes, if the last work tile names one."""
-    work_tile = receive(params.work_tiles, q_iteration, params.schedule)  # Again, or it would take registers all along.
-    release(params.q, q_iteration)
-    for iteration in range(first_iteration, first_iteration + work_tile.first - work_tile.end):
+def _blocks_to_skip(params: Params, work_tile: WorkTile, INDEX: gl.constexpr) -> gl.tensor:
+    """A decode beside a prefill leaves the second consumer no rows. It needs one block, to end the tile before."""
+    if params.stream_k and INDEX > 0:
+        sequence, _, row = work_tile.tile
+        return gl.where(row < sequence.queries.length, 0, work_tile.end - work_tile.first - 1)
+    else:
+        return 0
+
+
+@gluon.jit
+def _stand_by(params: Params, first_iteration: gl.tensor, blocks: gl.tensor, INDEX: gl.constexpr) -> None:
+    """Meets the barriers of blocks that only other consumers compute."""
+    for iteration in range(first_iteration, first_iteration + blocks):
         wait(params.k, iteration)
         wait(params.v, iteration)
         ping_pong_wait(INDEX)
