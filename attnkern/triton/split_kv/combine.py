@@ -25,6 +25,7 @@ class Results(NamedTuple):
 
 
 RESULT_PARAMETERS = ("heads", "group", "seq_q")
+THREADS = tl.constexpr(128)
 
 
 @triton.jit(do_not_specialize=(*RESULT_PARAMETERS, "parts"))
@@ -76,7 +77,7 @@ def _combine_rows(
     if IN_ORDER:
         _combine(results, scoring, partials, header, span, IN_ORDER, max(1, AT_ONCE // 16), True)
     elif header.splits <= 4:
-        _combine(results, scoring, partials, header, span, 4, AT_ONCE // 4)
+        _combine(results, scoring, partials, header, span, 2, AT_ONCE // 4)
     elif header.splits <= 16:
         _combine(results, scoring, partials, header, span, 16, AT_ONCE // 16)
     else:
@@ -111,6 +112,8 @@ def _combine(
                     values,
                 )
                 row_max, row_sum, acc = add_split((row_max, row_sum, acc), part, unit)
+        elif SPLITS == 2:
+            row_max, row_sum, acc = _sum_in_pairs(partials, header, tl.minimum(down, span[1] - 1), unit, WIDTH)
         else:
             for first in range(0, header.splits, SPLITS):
                 splits = first + tl.arange(0, SPLITS)[None, :]
@@ -125,6 +128,35 @@ def _combine(
         query, head, _ = rows_at(header.sequence, header.kv_head, results.group, header.row + down)
         own = Rows(query, head, down < span[1])
         write_rows(results, scoring, header.sequence, own, header.kv_head, v_descale, (row_max, row_sum, acc))
+
+
+@triton.jit
+def _sum_in_pairs(
+    partials: tl.tensor, header: Header, down: tl.tensor, unit: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tuple:
+    """In this shape each thread has one row, and works out the weights of no other."""
+    ROWS: tl.constexpr = down.shape[0]
+    RUN: tl.constexpr = min(WIDTH, 4 * THREADS // ROWS)
+    columns = (tl.arange(0, WIDTH // RUN)[:, None] * RUN + tl.arange(0, RUN)[None, :])[None, :, :]
+    row_max, row_sum, acc = no_keys(ROWS, WIDTH)
+    acc = acc.reshape(ROWS, WIDTH // RUN, RUN)
+    for split in range(0, header.splits, 2):
+        has_pair = split + 1 < header.splits
+        one = row_at(partials, header.slot + split * header.slot_rows + down, WIDTH)
+        other = row_at(partials, header.slot + (split + has_pair) * header.slot_rows + down, WIDTH)
+        values = tl.load(one[:, None, None] + columns), tl.load(other[:, None, None] + columns)
+        maxima = tl.load(one + WIDTH), tl.load(other + WIDTH)
+        sums = tl.load(one + WIDTH + 1), tl.load(other + WIDTH + 1)
+        new_max = tl.maximum(row_max, tl.maximum(*maxima))
+        # A last split that has no pair is read twice.
+        rescale, share = rescale_to(new_max, row_max, unit), tl.where(has_pair, 1.0, 0.5)
+        weight, other_weight = (
+            share * rescale_to(new_max, maxima[0], unit),
+            share * rescale_to(new_max, maxima[1], unit),
+        )
+        row_max, row_sum = new_max, row_sum * rescale + weight * sums[0] + other_weight * sums[1]
+        acc = acc * rescale[:, None, None] + weight[:, None, None] * values[0] + other_weight[:, None, None] * values[1]
+    return row_max, row_sum, acc.reshape(ROWS, WIDTH)
 
 
 @triton.jit

@@ -63,7 +63,7 @@ def _launches(problem: Problem, card: Card, result: Result, *, short_only: bool)
 def combine_launches(problem: Problem, card: Card, result: Result, layout: Layout) -> tuple[Launch, ...]:
     if not layout.is_split:
         return ()
-    parts = max(1, layout.work.block_m.value * _width(problem) * 2 // _COMBINED_NUMBERS)
+    parts = max(1, layout.work.block_m.value * _width(problem) * 4 // _COMBINED_NUMBERS)
     arguments = _result_arguments(problem, card, result)
     arguments |= {
         "partials": layout.work.partials,
