@@ -118,6 +118,7 @@ def hopper_forward(
             has_queue=HAS_QUEUE,
             pack_gqa=PACK_GQA,
             stream_k=STREAM_K,
+            warms_up=STREAM_K and not IS_FP8 and mods is None,
         ),
         PRODUCERS,
         CONSUMER_REGISTERS,

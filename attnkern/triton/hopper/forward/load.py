@@ -12,7 +12,7 @@ from attnkern.triton.block_sparse.device import block_at
 from attnkern.triton.common.load_store import row_offsets
 from attnkern.triton.common.paged_kv import page_poison
 from attnkern.triton.common.sequences import Sequence, Span, Tile
-from attnkern.triton.hopper.forward.load_kv import COPY_BYTES, convert, fetch, gather
+from attnkern.triton.hopper.forward.load_kv import AFTER_WARM_UP, COPY_BYTES, convert, fetch, gather
 from attnkern.triton.hopper.forward.params import Params
 from attnkern.triton.hopper.forward.scheduler import (
     ALL_CONSUMERS,
@@ -43,7 +43,8 @@ class Progress(NamedTuple):
 def produce(params: Params) -> None:
     zero = gl.to_tensor(0)
     # V's first block lies past the last key, so it is filled with zeros.
-    progress = Progress(zero, zero, (Span(zero, zero, zero), zero, params.schedule.seq_k))
+    behind = (Span(zero, zero, zero), zero, params.schedule.seq_k)
+    progress = Progress(zero + 2, zero + AFTER_WARM_UP, behind) if params.warms_up else Progress(zero, zero, behind)
     if params.stream_k:
         progress = for_each_split(params.work, _lanes(), _load_split, params, progress)
     else:
@@ -128,7 +129,7 @@ def _lanes(COUNT: gl.constexpr = WARPGROUP) -> gl.tensor:
 
 @gluon.jit
 def _convert_blocks(params: Params, iteration: gl.tensor) -> None:
-    if iteration >= 0:
+    if iteration >= (AFTER_WARM_UP if params.warms_up else 0):
         if params.k_source.is_converted:
             convert(params.k_source.loaded, params.k, iteration)
             commit(params.k, iteration)

@@ -30,6 +30,8 @@ from attnkern.triton.hopper.pipeline import (
 
 # Blocks in each pipeline. A third is no faster where it fits, and needs two more named barriers.
 STAGES = gl.constexpr(2)
+# The first iteration after a warm-up. A new barrier is in the same phase as after two rounds of the stages.
+AFTER_WARM_UP = gl.constexpr(2 * STAGES.value)
 
 
 class Source(NamedTuple):

@@ -15,9 +15,10 @@ from attnkern.triton.common.dropout import kept, stream_of
 from attnkern.triton.common.mask import Band, mask, position
 from attnkern.triton.common.mods import Site, modify
 from attnkern.triton.common.scoring import adjust, load_descale, load_slope, unit_of
-from attnkern.triton.common.sequences import Tile
+from attnkern.triton.common.sequences import Tile, dense_sequence
 from attnkern.triton.common.softmax import update_row_max, weigh
 from attnkern.triton.hopper.forward.epilogue import write_tile
+from attnkern.triton.hopper.forward.load_kv import AFTER_WARM_UP, STAGES
 from attnkern.triton.hopper.forward.params import Params
 from attnkern.triton.hopper.forward.scheduler import WorkTile, empty_tile, has_blocks, receive, rows_of
 from attnkern.triton.hopper.intrinsics import not_hoisted, ping_pong_signal, ping_pong_wait
@@ -122,11 +123,10 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
     down, across = indices(params)
     no_max, no_sum = gl.full_like(down, float("-inf"), dtype=gl.float32), lane_sums(zeros(params.block_n))
     tile, row_max, row_sum, acc = empty_tile(params.schedule), no_max, no_sum, zero_accumulator(params.v.buffers)
-    weights, iteration, slot = narrow(zeros(params.block_n), params.v.buffers[0]), 0, gl.to_tensor(WHOLE)
+    weights, slot = narrow(zeros(params.block_n), params.v.buffers[0]), gl.to_tensor(WHOLE)
     if NEXT == 0 and params.consumers > 1:
         ping_pong_signal(NEXT)
-    q_iteration = gl.to_tensor(INDEX)
-    work_tile = receive(params.work_tiles, q_iteration, params.schedule)
+    iteration, q_iteration, work_tile = _start(params, INDEX)
     while has_blocks(work_tile):
         finished, finished_slot, finished_max, row_max = tile, slot, row_max, no_max
         skipped = _blocks_to_skip(params, work_tile, INDEX)
@@ -178,6 +178,23 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
         work_tile = receive(params.work_tiles, q_iteration, params.schedule)
         release(params.q, q_iteration)
         _stand_by(params, iteration, work_tile.first - work_tile.end, INDEX)
+
+
+@gluon.jit
+def _start(params: Params, INDEX: gl.constexpr) -> tuple[gl.tensor, gl.tensor, WorkTile]:
+    """The first iteration, that of its queries, and its work tile.
+
+    A first iteration takes 5 µs longer than the others, waiting for its instructions, and Stream-K's producer takes as
+    long to find a tile. So the consumers warm up on a tile without rows, in stages that nothing has been loaded to.
+    """
+    if params.warms_up:
+        release(params.k, AFTER_WARM_UP - STAGES)
+        release(params.v, AFTER_WARM_UP - STAGES)
+        tile = Tile(dense_sequence(gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)), gl.to_tensor(0), gl.to_tensor(0))
+        work_tile = WorkTile(tile, gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0))
+        return gl.to_tensor(AFTER_WARM_UP - 1), gl.to_tensor(params.consumers + INDEX), work_tile
+    else:
+        return gl.to_tensor(0), gl.to_tensor(INDEX), receive(params.work_tiles, gl.to_tensor(INDEX), params.schedule)
 
 
 @gluon.jit

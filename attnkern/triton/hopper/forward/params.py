@@ -48,3 +48,4 @@ class Params(NamedTuple):
     has_queue: gl.constexpr  # Without one, each program's tiles are fixed in advance
     pack_gqa: gl.constexpr  # see `scheduler.warpgroup_tile`
     stream_k: gl.constexpr
+    warms_up: gl.constexpr  # see `mainloop._start`
