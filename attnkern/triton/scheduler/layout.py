@@ -85,7 +85,6 @@ def layout_for(problem: Problem, card: Card, kernel: Kernel, *, short_only: bool
         seq_k=problem.seq_k,
         sequences=problem.sequences,
         kv_heads=problem.kv_heads,
-        group=problem.group,
         left=problem.left or 0,
         right=problem.seq_q if problem.right is None else problem.right,
         covered_q=covered_q,
@@ -96,7 +95,6 @@ def layout_for(problem: Problem, card: Card, kernel: Kernel, *, short_only: bool
         tiles_per_head=per_head,
         splits=splits,
         spare=_START_BLOCKS * kernel.block_n,
-        tile_queries=max(1, kernel.block_m // problem.group),
         gang=gang,
         most_splits=most_splits,
         overhead=kernel.overhead_blocks * kernel.block_n,
@@ -105,6 +103,8 @@ def layout_for(problem: Problem, card: Card, kernel: Kernel, *, short_only: bool
     # The shares may reach past the last tile.
     is_wide = has_stream_k and (most_tiles + 2 * programs) * (problem.seq_k + 8 * kernel.block_n) >= 2**30
     constants = {
+        "group": int(problem.group),
+        "tile_queries": max(1, kernel.block_m // int(problem.group)),
         "block_m": kernel.block_m,
         "block_n": kernel.block_n,
         "width": width,

@@ -113,7 +113,7 @@ def _suits_equal_splits(work: Work, sizes: Sizes, lanes: tl.tensor) -> tl.tensor
     for first in range(start, end, lanes.shape[0]):
         numbers = first + lanes
         _, queries, keys, poison = sequence_at(work, sizes, numbers, *given_starts(work, sizes, numbers))
-        tiles = tl.cdiv(queries.length * sizes.group, work.block_m)
+        tiles = tl.cdiv(queries.length * work.group, work.block_m)
         most = tl.where((numbers >= 0) & (numbers < sizes.sequences), sizes.tiles_per_head, 0)
         seen = tl.where(tiles > 0, keys.length, 0)
         longest = tl.maximum(longest, tl.where((tiles <= most) & (poison == 1), seen, 2**31 - 1))
@@ -138,7 +138,7 @@ def _equal_split(work: Work, sizes: Sizes) -> _Task:
     first_slot = slot_at((tl.program_id(0) - index * tiles) * sizes.splits, sizes.slot_rows)
     slot = tl.where(splits == 1, WHOLE, first_slot + index * sizes.slot_rows)
     steps = (index * size, tl.minimum(index * size + size, blocks))
-    rows = tl.where(steps[0] < blocks, tl.minimum(sequence.queries.length * sizes.group - row, work.block_m), 0)
+    rows = tl.where(steps[0] < blocks, tl.minimum(sequence.queries.length * work.group - row, work.block_m), 0)
     split = Split(sequence, kv_head, row, first_block, *steps, blocks, splits, slot)
     return _Task(split, rows, first_slot, tl.where(splits == 1, -1, index), splits)
 

@@ -84,7 +84,7 @@ def next_tile(work: Work, sizes: Sizes, shares: Shares, lanes: tl.tensor, walk: 
         cursor, tile = _seek(work, sizes, lanes, cursor, position), tile + 1
     sequence = sequence_at(work, sizes, cursor.number, cursor.q_start, cursor.k_start)
     costs = _costs_of(work, sizes, sequence)
-    longest = shares.gang * _wide(work, _longest(sizes, costs))
+    longest = shares.gang * _wide(work, _longest(work, costs))
     opens = tl.where(tile == 0, cursor.position, position)
     # Not `closes = opens`: the compiler would then take `opens = closes` to change nothing, and drop it from the loop.
     closes, passed = opens + 0, tile * 0
@@ -92,7 +92,7 @@ def next_tile(work: Work, sizes: Sizes, shares: Shares, lanes: tl.tensor, walk: 
         # Tiles that surely end before the position are passed over in one step.
         tile, opens = tile + passed, closes
         passed = shares.gang * tl.maximum(_quotient(position - opens, longest).to(tl.int32), 1)
-        closes = cursor.position + _cost_before(work, sizes, costs, tile + passed)
+        closes = cursor.position + _cost_before(work, costs, tile + passed)
     member = shares.member
     if not work.is_one_tile:
         # Later tiles cost more, so the members take turns at them.
@@ -100,7 +100,7 @@ def next_tile(work: Work, sizes: Sizes, shares: Shares, lanes: tl.tensor, walk: 
     kv_head, index = _head_and_index(work, costs, tile + member)
     # A cut in a tile's overhead gives the whole tile to the later share.
     opens += shares.gang * sizes.overhead
-    rows = tl.minimum(sequence.queries.length * sizes.group - index * work.block_m, work.block_m)
+    rows = tl.minimum(sequence.queries.length * work.group - index * work.block_m, work.block_m)
     rows = tl.where((costs.tiles > 0) & (opens < end) & (kv_head < sizes.kv_heads), rows, 0)
     tile += passed
     if tile >= costs.tiles:
@@ -120,11 +120,14 @@ def own_part(shares: Shares, stretch: Stretch, steps: tl.tensor, most_splits: tl
     The first is the tile's owner.
     """
     opens, closes = stretch
-    owner, last = _quotient(opens, shares.length).to(tl.int32), _quotient(closes - 1, shares.length).to(tl.int32)
-    last = tl.minimum(last, owner + most_splits - 1)
     cut = shares.own * shares.length - opens
-    start = tl.where(shares.own == owner, 0, _scaled(cut, closes - opens, steps))
-    stop = tl.where(shares.own == last, steps, _scaled(cut + shares.length, closes - opens, steps))
+    start, stop, owner, last = steps * 0, steps, shares.own, shares.own
+    # Most tiles are whole, and are spared the divisions.
+    if (cut > 0) | (cut + shares.length < closes - opens):
+        owner, last = _quotient(opens, shares.length).to(tl.int32), _quotient(closes - 1, shares.length).to(tl.int32)
+        last = tl.minimum(last, owner + most_splits - 1)
+        start = tl.where(shares.own == owner, 0, _scaled(cut, closes - opens, steps))
+        stop = tl.where(shares.own == last, steps, _scaled(cut + shares.length, closes - opens, steps))
     return start, stop, owner, last
 
 
@@ -153,9 +156,9 @@ def _survey(work: Work, sizes: Sizes, lanes: tl.tensor) -> tl.tuple:
     while number < end:
         sequence, q_ends, k_ends = _run_from(work, sizes, number + lanes, q_start, k_start)
         costs = _costs_of(work, sizes, sequence)
-        total += _cost_before(work, sizes, costs, costs.tiles)
+        total += _cost_before(work, costs, costs.tiles)
         counts |= costs.tiles
-        longest = tl.maximum(longest, tl.where(costs.tiles > 0, _longest(sizes, costs), 0))
+        longest = tl.maximum(longest, tl.where(costs.tiles > 0, _longest(work, costs), 0))
         number += lanes.shape[0]
         if number < end:
             q_start, k_start = tl.max(q_ends), tl.max(k_ends)
@@ -170,7 +173,7 @@ def _seek(work: Work, sizes: Sizes, lanes: tl.tensor, cursor: _Cursor, position:
     while passed == lanes.shape[0]:
         sequence, q_ends, k_ends = _run_from(work, sizes, number + lanes, q_start, k_start)
         costs = _costs_of(work, sizes, sequence)
-        ends = base + tl.associative_scan(_cost_before(work, sizes, costs, costs.tiles), 0, _add)
+        ends = base + tl.associative_scan(_cost_before(work, costs, costs.tiles), 0, _add)
         is_passed = ends <= position
         base, passed = tl.max(tl.where(is_passed, ends, base)), tl.sum(is_passed.to(tl.int32))
         if work.cu_seqlens_q is not None:
@@ -199,7 +202,7 @@ def _run_from(
 @triton.jit
 def _costs_of(work: Work, sizes: Sizes, sequence: Sequence) -> _Costs:
     queries, keys = sequence.queries.length, sequence.keys.length
-    per_head = tl.minimum(queries, 1) if work.is_one_tile else tl.cdiv(queries * sizes.group, work.block_m)
+    per_head = tl.minimum(queries, 1) if work.is_one_tile else tl.cdiv(queries * work.group, work.block_m)
     if work.is_short_only:
         per_head = tl.where(queries <= sizes.short, per_head, 0)
     tiles = per_head * sizes.kv_heads
@@ -207,25 +210,25 @@ def _costs_of(work: Work, sizes: Sizes, sequence: Sequence) -> _Costs:
     if work.is_one_tile:
         first, ramp = keys, keys * 0
     else:
-        most = tl.minimum(keys, sizes.left + sizes.right + sizes.tile_queries) if work.has_window else keys
-        first = tl.maximum(tl.minimum(keys - queries + sizes.tile_queries + sizes.right, most), 0)
-        ramp = tl.minimum(divide(most - first, sizes.tile_queries)[0], tl.maximum(per_head - 1, 0))
-    block = tl.where(queries * sizes.group <= work.block_m // 2, sizes.half_block, work.block_n)
+        most = tl.minimum(keys, sizes.left + sizes.right + work.tile_queries) if work.has_window else keys
+        first = tl.maximum(tl.minimum(keys - queries + work.tile_queries + sizes.right, most), 0)
+        ramp = tl.minimum(divide(most - first, work.tile_queries)[0], tl.maximum(per_head - 1, 0))
+    block = tl.where(queries * work.group <= work.block_m // 2, sizes.half_block, work.block_n)
     return _Costs(per_head, tiles, tl.maximum(tl.cdiv(first, work.block_n), 1) * block + sizes.overhead, ramp)
 
 
 @triton.jit
-def _longest(sizes: Sizes, costs: _Costs) -> tl.tensor:
-    return costs.first + costs.ramp * sizes.tile_queries
+def _longest(work: Work, costs: _Costs) -> tl.tensor:
+    return costs.first + costs.ramp * work.tile_queries
 
 
 @triton.jit
-def _cost_before(work: Work, sizes: Sizes, costs: _Costs, tile: tl.tensor) -> tl.tensor:
+def _cost_before(work: Work, costs: _Costs, tile: tl.tensor) -> tl.tensor:
     cost = _wide(work, tile) * costs.first
     if not work.is_one_tile:
         heads, index = _head_and_index(work, costs, tile)
         rise = heads * _ramp_sum(work, costs, costs.tiles_per_head) + _ramp_sum(work, costs, index)
-        cost += sizes.tile_queries * rise
+        cost += work.tile_queries * rise
     return cost
 
 

@@ -24,7 +24,6 @@ class Sizes(NamedTuple):
     seq_k: tl.tensor
     sequences: tl.tensor
     kv_heads: tl.tensor
-    group: tl.tensor
     left: tl.tensor  # unused unless the Work has a window
     right: tl.tensor
     covered_q: tl.tensor  # by the tensors of mods
@@ -38,7 +37,6 @@ class Sizes(NamedTuple):
     splits: tl.tensor  # of every tile. 0 if the tiles outnumber the programs
     spare: tl.tensor  # keys that take as long as Stream-K does to start
     # For Stream-K:
-    tile_queries: tl.tensor  # in `block_m` rows, and at least 1
     gang: tl.tensor  # the most programs in one. A power of two
     overhead: tl.tensor  # of a tile, in keys
     half_block: tl.tensor  # what a block costs, in keys, for a request with at most half the rows of a tile
@@ -52,6 +50,8 @@ class Work(NamedTuple):
     sizes: Sizes  # encoded
     # Times the keys of all tiles of one KV head, this is the longest equal split that is no slower than Stream-K.
     share: tl.tensor
+    group: tl.constexpr  # Half of the divisions are by this or the next, and a GPU divides in software
+    tile_queries: tl.constexpr  # in `block_m` rows, and at least 1
     block_m: tl.constexpr
     block_n: tl.constexpr
     width: tl.constexpr  # of a partial result
@@ -105,7 +105,7 @@ def blocks_of(work: Work, sizes: Sizes, sequence: Sequence, row: tl.tensor) -> t
     else:
         left = sizes.left if work.has_window else None
         band = Band(sequence.queries.length, sequence.keys.length, left, sizes.right)
-        queries = (divide(row, sizes.group)[0], divide(row + work.block_m - 1, sizes.group)[0])
+        queries = (divide(row, work.group)[0], divide(row + work.block_m - 1, work.group)[0])
         first_key, end_key = seen_keys(band, *queries)
         first_block = tl.cast(first_key, tl.int32) // work.block_n
     return first_block, tl.maximum(tl.cdiv(end_key, work.block_n) - first_block, 1)

@@ -95,7 +95,7 @@ def _attend(params: Params, split: Split, so_far: tl.tuple) -> tl.tuple:
     """With fixed splits, `so_far` is the sum of those that this one continues."""
     sequence, kv_head = split.sequence, split.kv_head
     down = tl.arange(0, params.block_m)
-    rows = rows_at(sequence, kv_head, params.results.group, split.row + down)
+    rows = rows_at(sequence, kv_head, params.work.group, split.row + down)
     descale = load_descale(params.scoring, sequence, kv_head)
     v_descale = load_value_descale(params.scoring, sequence, kv_head)
     state = _softmax_over(params, split, rows, descale)

@@ -82,3 +82,15 @@ def test_a_missing_page_gives_nan_in_its_own_request_whichever_split_finds_it(mo
         out, _ = serve(variant, broken)
         assert out.isnan().all(-1).all(-1).tolist() == [False, True, True, False]
         assert out[[0, 3]].isfinite().all()
+
+
+@pytest.mark.gpu
+def test_a_missing_page_gives_nan_in_every_tile_of_a_prefill(monkeypatch):
+    """Programs take several of its tiles in a row, and some come from a request whose pages all exist."""
+    monkeypatch.setattr(values, "may_read", lambda tensor: False)
+    call = Cached((3000, 3000, 1), (3000, 3000, 300), **_MODEL, causal=True).call()
+    call["page_table"][1, 100] = -1
+    out, _ = serve("hopper", call)
+    assert out[3000:6000].isnan().all()
+    assert out[:3000].isfinite().all()
+    assert out[6000].isfinite().all()

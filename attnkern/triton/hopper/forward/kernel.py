@@ -106,7 +106,7 @@ def hopper_forward(
             schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata),
             work=work,
             spread=spread,
-            group=group,
+            group=work.group if STREAM_K else group,  # type: ignore[union-attr]
             left=left,
             right=right,
             block_n=BLOCK_N,

@@ -46,7 +46,7 @@ def produce(params: Params) -> None:
     behind = (Span(zero, zero, zero), zero, params.schedule.seq_k)
     progress = Progress(zero + 2, zero + AFTER_WARM_UP, behind) if params.warms_up else Progress(zero, zero, behind)
     if params.stream_k:
-        progress = for_each_split(params.work, _lanes(), _load_split, params, progress)
+        progress, _ = for_each_split(params.work, _lanes(), _load_split, params, (progress, zero - 2))
     else:
         place, end_place = places(params)
         while place < end_place:
@@ -66,16 +66,20 @@ def produce(params: Params) -> None:
 
 
 @gluon.jit
-def _load_split(params: Params, split: Split, progress: Progress) -> Progress:
+def _load_split(params: Params, split: Split, state: gl.tuple) -> gl.tuple:
+    """The state also has the last request whose pages were all found to exist."""
+    progress, checked = state
     number, queries, keys, poison = split.sequence
-    # This also brings the page ids near.
-    poison *= page_poison(params.table, keys, _lanes(), (split.start, split.stop, split.blocks))
+    if params.table is not None and number != checked:
+        # This also brings the page ids near.
+        poison *= page_poison(params.table, keys, _lanes(), (split.start, split.stop, split.blocks))
+        checked = gl.where((split.slot == WHOLE) & (poison == 1), number, checked)
     tile = Tile(Sequence(number, queries, keys, poison), split.kv_head * params.group, split.row)
     # The consumers need a block, so an empty split gets one past the last key.
     is_empty, past = split.start == split.stop, gl.cdiv(keys.length, params.block_n)
     first = gl.where(is_empty, past, split.first_block + split.start)
     end = gl.where(is_empty, past + 1, split.first_block + split.stop)
-    return _load_tile(params, WorkTile(tile, first, end, split.slot), ALL_CONSUMERS, progress)
+    return _load_tile(params, WorkTile(tile, first, end, split.slot), ALL_CONSUMERS, progress), checked
 
 
 @gluon.jit
