@@ -40,6 +40,7 @@ class Params(NamedTuple):
     work: Work
     block_m: tl.constexpr
     block_n: tl.constexpr
+    warp_keys: tl.constexpr
 
 
 @triton.jit(do_not_specialize=(*RESULT_PARAMETERS, "left", "right"))
@@ -62,6 +63,7 @@ def split_kv_forward(
     left: "tl.tensor | None",
     right: tl.tensor,
     work: Work,
+    WARP_KEYS: tl.constexpr,  # that all the warps take in one MMA each
     OVERLAPS: tl.constexpr,  # with the kernel after it
 ) -> None:
     if OVERLAPS:
@@ -85,6 +87,7 @@ def split_kv_forward(
             work,
             work.block_m,
             work.block_n,
+            WARP_KEYS,
         ),
         no_keys(work.block_m, work.width),
     )
@@ -135,7 +138,8 @@ def _softmax_over(params: Params, split: Split, rows: Rows, descale: tl.tensor) 
     slopes = load_slope(params.scoring, sequence, rows.head)
     row_max, _, acc = no_keys(BLOCK_M, params.results.width)
     # Under 64 rows each warp has its own keys, and summing a row would make them synchronise in every block.
-    row_sums = tl.zeros([BLOCK_M, BLOCK_N if BLOCK_M < 64 else 1], tl.float32)
+    SUMS: tl.constexpr = min(BLOCK_N, params.warp_keys) if BLOCK_M < 64 else 1
+    row_sums = tl.zeros([BLOCK_M, SUMS], tl.float32)
     for run in range(split.start if SKIPS else 0, split.stop if SKIPS else 1, _RUN):
         if SKIPS:
             marks, count = _mark_blocks(params, params.mods, split, band, rows, run)
@@ -160,7 +164,7 @@ def _softmax_over(params: Params, split: Split, rows: Rows, descale: tl.tensor) 
             scores = tl.where(sees(band, rows.query, key + across), scores, float("-inf"))
             row_max, exponent, rescale = update_row_max(scores, row_max, unit_of(params.scoring, descale), 0)
             weights = weigh(scores, exponent)
-            row_sums = row_sums * rescale[:, None] + (weights if BLOCK_M < 64 else tl.sum(weights, 1, keep_dims=True))
+            row_sums = row_sums * rescale[:, None] + tl.sum(weights.reshape(BLOCK_M, BLOCK_N // SUMS, SUMS), 1)
             values = keys if params.v is None else load_tile(params.v, sequence.keys, kv_head, key, params.table)
             acc = pv_mma(weights, values, acc, rescale, queries.dtype)
     return row_max, tl.sum(row_sums, 1) * poison, acc

@@ -52,6 +52,7 @@ def _launches(problem: Problem, card: Card, result: Result, *, short_only: bool)
         "left": problem.left,
         "right": problem.seq_q if problem.right is None else problem.right,
         "work": layout.work,
+        "WARP_KEYS": 8 * settings.warps,
         "num_warps": settings.warps,
         "maxnreg": register_limit(settings.resident * settings.warps),
         # Triton shares the stages out between the loads of page ids and the loads that depend on them.
