@@ -36,7 +36,8 @@ class Workload:
     def __init__(self, row: Row, point: Point, device: str) -> None:
         self.row, self.case = row, grammar.parse(point.shape)
         self.inputs = make_inputs(self.case, device)
-        self._problem = problem_of(self.inputs.q, self.inputs.k, self.inputs.v, **self.inputs.options)
+        # The lse of a forward pass is checked too.
+        self._problem = problem_of(*self.inputs[:3], return_lse=not row.use.is_backward, **self.inputs.options)
         backend = BACKENDS[point.variant]
         assert isinstance(backend, TritonBackend)
         self._backend, self._card = backend, card_of(self.inputs.q.device)

@@ -15,7 +15,7 @@ from attnkern.triton.scheduler.partials import Header, read_header, row_at
 
 class Results(NamedTuple):
     out: Pointers
-    lse: tl.tensor
+    lse: tl.tensor | None
     stats: tl.tensor | None
     max_scores: tl.tensor | None
     heads: tl.tensor
@@ -31,7 +31,7 @@ THREADS = tl.constexpr(128)
 @triton.jit(do_not_specialize=(*RESULT_PARAMETERS, "parts"))
 def combine_splits(
     out: Pointers,
-    lse: tl.tensor,
+    lse: "tl.tensor | None",
     stats: "tl.tensor | None",
     max_scores: "tl.tensor | None",
     heads: tl.tensor,
@@ -191,7 +191,8 @@ def write_rows(
     addresses, inside = locate_rows(results.out, queries.batch, queries.start + rows.query, rows.head, rows.inside)
     tl.store(addresses, (acc * factor[:, None]).to(results.out.base.dtype.element_ty), inside)
     first_row = first_statistic(queries, rows.head, results.heads, results.seq_q)
-    tl.store(results.lse + first_row + rows.query, row_lse, rows.inside)
+    if results.lse is not None:
+        tl.store(results.lse + first_row + rows.query, row_lse, rows.inside)
     if results.stats is not None:
         store_stats(results.stats + 2 * (first_row + rows.query), rows.inside, row_max, row_sum, scoring, tile)
     if results.max_scores is not None:

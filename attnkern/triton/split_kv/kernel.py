@@ -51,7 +51,7 @@ def split_kv_forward(
     k_tail: "Pointers | None",
     v: "Pointers | None",
     out: Pointers,
-    lse: tl.tensor,
+    lse: "tl.tensor | None",
     stats: "tl.tensor | None",
     max_scores: "tl.tensor | None",
     heads: tl.tensor,

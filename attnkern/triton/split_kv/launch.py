@@ -80,7 +80,8 @@ def combine_launches(problem: Problem, card: Card, result: Result, layout: Layou
 def _result_arguments(problem: Problem, card: Card, result: Result) -> dict[str, Any]:
     return {
         "out": pointers_to(result.out, 1, _width(problem)),
-        "lse": result.lse,
+        # A replay then need not allocate it.
+        "lse": result.lse if problem.return_lse else None,
         "stats": result.stats,
         "max_scores": result.max_scores,
         "heads": problem.heads,
