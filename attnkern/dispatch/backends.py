@@ -79,7 +79,7 @@ def select(problem: Problem, variant: str | None) -> Backend:
         # No kernel of ours can run such a mod, and `torch` is far slower than compiled Flex.
         candidates = ("flex_inductor", "torch")
     elif _has_few_queries(problem):
-        candidates = (*(("hopper",) if _has_narrow_drafts(problem) else ()), "split_kv", *_KERNELS, "torch")
+        candidates = (*(("hopper",) if _has_drafts(problem) else ()), "split_kv", *_KERNELS, "torch")
     elif problem.is_cached and not (has_aligned_rows(problem.k) and has_aligned_rows(problem.v)):
         # `hopper` would copy the whole cache.
         candidates = ("triton", *_KERNELS, "torch")
@@ -100,10 +100,10 @@ def _has_few_queries(problem: Problem) -> bool:
     return _has_at_most(problem, problem.short_queries)
 
 
-def _has_narrow_drafts(problem: Problem) -> bool:
-    """Many rows on so few bytes are limited by the softmax, which `hopper` hides behind its MMAs."""
+def _has_drafts(problem: Problem) -> bool:
+    """Beyond the 16 rows of one small MMA the softmax is the limit, which `hopper` hides behind its loads and MMAs."""
     is_plain = problem.mods is None and not problem.deterministic and problem.k.itemsize == 2
-    if not (is_plain and problem.is_cached and problem.is_packed and problem.dim <= 64 and problem.dim_v <= 64):
+    if not (is_plain and problem.is_cached and problem.dim <= 128 and problem.dim_v <= 128):
         return False
     is_aligned = has_aligned_rows(problem.k) and has_aligned_rows(problem.v)
     return is_aligned and not _has_at_most(problem, 16 // max(1, problem.group))

@@ -157,7 +157,8 @@ LEADS = {
 LEADS_ON_A_CACHE = {
     Cached(1, (9, 20)): True,
     Cached(33, (40,)): False,
-    Cached((32, 1, 32), (40, 1, 32), dim=128): True,
+    Cached((32, 1, 32), (40, 1, 32), dim=256): True,
+    Cached((32, 1, 32), (40, 1, 32), dim=128): False,
     Cached((8, 1), (40, 1)): True,
     Cached((9, 1), (40, 1)): False,
     Cached((33, 1), (40, 1)): False,

@@ -71,18 +71,22 @@ def test_a_growing_batch_and_cache_need_only_two_kernels():
     assert len({kernel(batch, pages) for batch in (1, 2, 16, 33, 200) for pages in (1, 4, 5, 16, 129, 2048)}) == 2
 
 
-def test_drafts_of_narrow_heads_go_to_hopper():
-    assert preferred(_cached(9, 27, 8, 64, max_seqlen_q=3)) == "hopper"
-    assert preferred(_cached(9, 18, 8, 64, max_seqlen_q=2)) == "split_kv"
-    assert preferred(_cached(9, 27, 0, 64, max_seqlen_q=3)) == "split_kv"
-    assert preferred(_cached(9, 27, 8, 128, max_seqlen_q=3)) == "split_kv"
+def test_drafts_go_to_hopper():
+    assert preferred(_cached(9, 27, 8, 128, max_seqlen_q=3)) == "hopper"
+    assert preferred(_cached(9, 18, 8, 128, max_seqlen_q=2)) == "split_kv"
+    assert preferred(_cached(9, 27, 0, 128, max_seqlen_q=3)) == "split_kv"
+    assert preferred(_cached(9, 27, 8, 256, max_seqlen_q=3)) == "split_kv"
 
 
-@pytest.mark.parametrize(("keys", "kernels"), [(2048, 1), (2049, 2)])
-def test_a_short_cache_that_half_fills_the_card_needs_no_merge(keys, kernels):
-    q, k = _empty(8, 1, 32, 128), _empty(8, keys, 8, 128)
-    problem, *_ = validate_cached(q, k, _empty(*k.shape), _empty(8, dtype=torch.int32))
-    assert len(launch.plan(problem, H100).launches) == kernels
+@pytest.mark.parametrize(
+    ("batch", "keys", "is_surveyed", "kernels"),
+    [(64, 1024, False, 1), (64, 4096, True, 2), (2, 1024, False, 2), (2, 8192, True, 2), (1, 65536, False, 2)],
+)
+def test_lengths_are_surveyed_wherever_they_could_matter(batch, keys, is_surveyed, kernels):
+    q, k = _empty(batch, 1, 32, 128), _empty(batch, keys, 8, 128)
+    problem, *_ = validate_cached(q, k, _empty(*k.shape), _empty(batch, dtype=torch.int32))
+    launches = launch.plan(problem, H100).launches
+    assert (launches[0].arguments["work"].has_stream_k.value, len(launches)) == (is_surveyed, kernels)
 
 
 def test_a_cache_that_hopper_would_copy_goes_to_triton():

@@ -19,7 +19,9 @@ from tests.support.machine import DEVICE, HALF
 
 ROWS, KEYS, GROUP = 16, 64, 4
 CARD = Card((9, 0), 32)
-KERNEL = Kernel(ROWS, KEYS, resident=1, enough=1, gang=2, least_blocks=1, overhead_blocks=1, quick_keys=0)
+KERNEL = Kernel(
+    ROWS, KEYS, resident=1, enough=1, gang=2, least_blocks=1, overhead_blocks=1, start_blocks=3, combine_blocks=0
+)
 Visit = collections.namedtuple("Visit", "program number kv_head row start stop slot")
 _MOST_VISITS = tl.constexpr(64)
 
@@ -104,7 +106,7 @@ def _loads(visits):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_each_block_of_a_mixed_batch_is_visited_once(seed):
-    options = [{}, {"window": (300, 0)}, {"kernel": KERNEL._replace(overhead_blocks=3)}][seed % 3]
+    options = [{}, {"window": (300, 0)}, {"kernel": KERNEL._replace(overhead_blocks=3, half_cost=0.7)}][seed % 3]
     assert _schedule(_drawn(seed), kv_heads=1 + seed % 2, **options)
 
 
@@ -117,6 +119,12 @@ def test_no_program_has_much_more_than_its_share(requests):
     loads = _loads(_schedule(requests))
     assert len(loads) >= CARD.sms - 2
     assert max(loads) <= 1.1 * sum(loads) / CARD.sms + 2
+
+
+def test_a_program_gets_more_blocks_of_tiles_that_cost_less():
+    visits = _schedule([(2, 32000), (4, 32000)], kernel=KERNEL._replace(half_cost=0.5), num_splits=30, max_seqlen_q=99)
+    longest = [max(visit.stop - visit.start for visit in visits if visit.number == number) for number in range(2)]
+    assert longest[0] == pytest.approx(2 * longest[1], abs=2)
 
 
 def test_few_tiles_that_are_alike_get_a_program_for_each_equal_split():

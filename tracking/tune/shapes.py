@@ -93,16 +93,16 @@ LATENT = Shapes(
     ),
     ("b3-h16-kv1-s4-k2500-causal-page16-fp16",),
 )
-# Each has about half or three quarters as many KV heads in its batch as a card has SMs.
+# Each has a little fewer KV heads in its batch than an H100 has SMs.
 UNCUT = Shapes(
     (
-        "b8-h32-kv8-k1088-decode",
-        "b25-h20-kv4-k2000-decode",
-        "b15-h16-kv4-s4-k1500-causal-cache",
-        "b4-h16-k400-decode",
-        "b13-h24-kv8-k700-decode",
+        "b16-h32-kv8-k1088-decode",
+        "b30-h20-kv4-k6000-decode",
+        "b28-h16-kv4-s4-k1500-causal-cache",
+        "b8-h16-k400-decode",
+        "b15-h24-kv8-k3000-decode",
     ),
-    ("b8-h16-kv8-s3-k333-causal-cache-fp16",),
+    ("b16-h16-kv8-s3-k333-causal-cache-fp16",),
 )
 
 

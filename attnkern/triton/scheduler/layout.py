@@ -21,7 +21,7 @@ FIXED_SPLITS, _FIXED_LEAST_KEYS = 16, 512
 # With fewer, too many programs would be left over from the last gang.
 _LEAST_GANGS = 16
 # Equal splits are kept if the longest is at most this many times a share, plus the blocks that Stream-K takes to start.
-_SLACK, _START_BLOCKS = 1.1, 3
+_SLACK = 1.1
 
 
 class Kernel(NamedTuple):
@@ -34,7 +34,8 @@ class Kernel(NamedTuple):
     gang: int  # the most programs in one
     least_blocks: int  # for which a program is worth starting
     overhead_blocks: int  # as long as it takes to start and end a tile
-    quick_keys: int  # in a cache so short that it is not worth surveying
+    start_blocks: int  # as long as Stream-K takes to find the first
+    combine_blocks: int  # as long as it takes to write splits and combine them
     half_cost: float = 1  # of a tile with at most half its rows
     gathers: bool = True  # Otherwise TMA loads the keys
 
@@ -94,7 +95,7 @@ def layout_for(problem: Problem, card: Card, kernel: Kernel, *, short_only: bool
         slot_rows=slot_rows,
         tiles_per_head=per_head,
         splits=splits,
-        spare=_START_BLOCKS * kernel.block_n,
+        spare=kernel.start_blocks * kernel.block_n,
         gang=gang,
         most_splits=most_splits,
         overhead=kernel.overhead_blocks * kernel.block_n,
@@ -141,7 +142,7 @@ def _limits(problem: Problem, kernel: Kernel, keys: int, resident: int) -> tuple
 
 
 def _settled_splits(problem: Problem, card: Card, kernel: Kernel, counts: tuple[int, int, int]) -> int:
-    """Of every tile, where shapes tell enough to spare the programs their survey of the lengths, and otherwise 0."""
+    """Of every tile, where no lengths could change the survey's answer, and otherwise 0."""
     if problem.is_packed:
         return 0
     tiles, keys, most_splits = counts
@@ -149,9 +150,9 @@ def _settled_splits(problem: Problem, card: Card, kernel: Kernel, counts: tuple[
     splits = min(equal_splits(tiles, enough, resident), most_splits)
     is_alike = not problem.is_cached or problem.sequences == 1
     is_one_full_wave = tiles <= resident and (5 * tiles * splits >= 4 * enough or splits == most_splits)
-    # Whole tiles are spared the combine kernel too, so the survey pays only on more keys.
-    quick_keys = kernel.quick_keys * (4 if splits == 1 and problem.page_table is None else 1)
-    return splits if (is_alike and is_one_full_wave) or keys <= quick_keys else 0
+    # Even the longest split may end before Stream-K has started and, unlike whole tiles, combined.
+    spare = kernel.start_blocks + (kernel.combine_blocks if splits == 1 else 0)
+    return splits if (is_alike and is_one_full_wave) or keys <= splits * spare * kernel.block_n else 0
 
 
 def _most_tiles(problem: Problem, kernel: Kernel, gang: int) -> int:

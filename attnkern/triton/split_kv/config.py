@@ -12,8 +12,6 @@ from attnkern.triton.runtime.tensors import block_width
 from attnkern.triton.scheduler.layout import Kernel, equal_splits
 
 LARGE_CARDS = ((9, 0), (10, 0))
-# In a cache no longer than this, sharing the work out by the lengths takes longer than it can save.
-_QUICK_KEYS = 2048
 
 
 class SplitSettings(NamedTuple):
@@ -36,7 +34,7 @@ LARGE_LATENT: Mapping[HeadDims, SplitSettings] = {
     (256, 256): LARGE[128, 128],
     (576, 512): SplitSettings(rows=32, keys=64, warps=8, stages=3, resident=1),
 }
-# For a short, contiguous cache whose programs half fill the card: they then need no combine kernel, and end sooner.
+# For a contiguous cache with about one tile for each SM. One such program keeps up with memory, so none need be split.
 LARGE_UNCUT: Mapping[HeadDims, SplitSettings] = {
     (128, 128): SplitSettings(rows=16, keys=128, warps=8, stages=3, resident=1),
 }
@@ -71,7 +69,7 @@ def settings_for(problem: Problem, card: Card, queries: int, shares_keys: bool) 
     if problem.q.itemsize == 4:
         table = FLOAT32
     elif card.capability in LARGE_CARDS:
-        wide = LARGE_UNCUT if _stays_unsplit(problem, card, queries) else LARGE_LATENT if shares_keys else LARGE
+        wide = LARGE_UNCUT if _has_a_tile_an_sm(problem, card, queries) else LARGE_LATENT if shares_keys else LARGE
         table = LARGE_FP8 if problem.k.itemsize == 1 else wide
     else:
         table = SMALL
@@ -84,27 +82,25 @@ def settings_for(problem: Problem, card: Card, queries: int, shares_keys: bool) 
     return settings._replace(rows=min(settings.rows, block_width(needed)))
 
 
-def kernel_for(problem: Problem, card: Card, settings: SplitSettings) -> Kernel:
-    # Alone on its SM, such a program cannot keep up with memory.
+def kernel_for(problem: Problem, settings: SplitSettings) -> Kernel:
+    # Such a program takes nearly twice as long over a block, and alone on its SM cannot keep up with memory.
     is_slow = problem.k.itemsize == 1 or problem.page_table is not None
-    enough = settings.resident if is_slow and problem.seq_k > _QUICK_KEYS else 1
     return Kernel(
         settings.rows,
         settings.keys,
         settings.resident,
-        enough,
+        enough=settings.resident if is_slow else 1,
         gang=8,
-        least_blocks=_QUICK_KEYS // settings.keys if _stays_unsplit(problem, card, problem.seq_q) else 1,
-        overhead_blocks=2,
-        quick_keys=_QUICK_KEYS,
+        least_blocks=1,
+        overhead_blocks=3,
+        start_blocks=4 if is_slow else 8,
+        combine_blocks=6 if is_slow else 10,
     )
 
 
-def _stays_unsplit(problem: Problem, card: Card, queries: int) -> bool:
-    if card.capability not in LARGE_CARDS or problem.k.itemsize != 2:
-        return False
-    is_free = not (problem.deterministic or problem.num_splits or problem.is_packed)
-    is_plain = problem.page_table is None and problem.mods is None and max(problem.score_dim, problem.dim_v) <= 128
-    is_small = queries * problem.group <= LARGE_UNCUT[128, 128].rows and problem.seq_k <= _QUICK_KEYS
-    tiles = max(1, problem.sequences * problem.kv_heads)
-    return is_free and is_plain and is_small and equal_splits(tiles, card.sms, 2 * card.sms) == 2
+def _has_a_tile_an_sm(problem: Problem, card: Card, queries: int) -> bool:
+    # Other blocks sum in another order, so with `deterministic=True` the batch has no say.
+    is_plain = problem.page_table is None and problem.mods is None and not problem.deterministic
+    fits = max(problem.score_dim, problem.dim_v) <= 128 and queries * problem.group <= LARGE_UNCUT[128, 128].rows
+    tiles = problem.sequences * problem.kv_heads
+    return is_plain and fits and 0 < tiles <= card.sms and equal_splits(tiles, card.sms, 2 * card.sms) == 1

@@ -58,8 +58,8 @@ def test_what_the_sweep_does_not_try_keeps_the_table(tuned, options):
     assert _portable(_problem(**options), SM80).keys == FORWARD.untuned.keys
 
 
-def test_a_tuned_row_still_leaves_a_short_cache_unsplit(tuned):
-    row, card = Row("split.LARGE_UNCUT", (128, 128), SM90), Card(SM90, 4)
+def test_a_tuned_row_still_leaves_a_tile_for_each_sm_unsplit(tuned):
+    row, card = Row("split.LARGE_UNCUT", (128, 128), SM90), Card(SM90, 2)
     store(row, row.untuned._replace(keys=32), {})
     q, cache = (torch.zeros(1, seq, 2, 128, dtype=torch.float16) for seq in (1, 512))
     problem = problem_of(q, cache, cache.clone(), cache_seqlens=torch.tensor([512], dtype=torch.int32))

@@ -71,7 +71,7 @@ def _with_whole_tiles(problem: Problem, card: Card, result: Result) -> tuple[Lau
 
 def _with_stream_k(problem: Problem, card: Card, result: Result) -> tuple[Launch, ...]:
     settings = tables.hopper_settings(problem, stream_k=True)
-    rows = settings.consumers * WARPGROUP_ROWS.value
+    rows, is_lone = settings.consumers * WARPGROUP_ROWS.value, settings.consumers == 1
     kernel = Kernel(
         rows,
         settings.keys,
@@ -79,9 +79,11 @@ def _with_stream_k(problem: Problem, card: Card, result: Result) -> tuple[Launch
         enough=settings.resident,
         gang=4 * settings.resident,
         least_blocks=2,
-        overhead_blocks=3,
-        quick_keys=0,
-        half_cost=0.75 if settings.consumers > 1 and problem.q.itemsize > 1 else 1,
+        overhead_blocks=4 if is_lone else 3,
+        start_blocks=8 if is_lone else 4,
+        combine_blocks=8 if is_lone else 4,
+        # The second consumer stands by, but not in fp8.
+        half_cost=1 if is_lone or problem.q.itemsize == 1 else 0.75,
         gathers=problem.is_cached,
     )
     layout = layout_for(problem, card, kernel)
