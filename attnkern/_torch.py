@@ -30,6 +30,7 @@ shares_storage: Callable[[Tensor, Tensor], bool] = _C._is_alias_of  # type: igno
 is_mapped = _C._functorch.is_functorch_wrapped_tensor
 is_batched = _C._functorch.is_batchedtensor
 is_forward_grad_enabled = _C._is_fwd_grad_enabled
+forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 below_autograd = _C._AutoDispatchBelowAutograd
 without_function_mode = torch.overrides._pop_mode_temporarily
 without_dispatch_modes = _disable_current_modes
@@ -133,6 +134,21 @@ def has_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
+def has_tangent(tensor: Tensor | None) -> bool:
+    """At the innermost level. A tangent that another transform hides shows once that has unwrapped the tensor."""
+    return tensor is not None and not is_batched(tensor) and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_forward_mode_innermost() -> bool:
+    transform = _C._functorch.peek_interpreter_stack()
+    return has_dual_level() and (transform is None or transform.key() == _C._functorch.TransformType.Jvp)
+
+
+def is_forward_mode_nested() -> bool:
+    transforms = _C._functorch.get_interpreter_stack() or ()
+    return sum(transform.key() == _C._functorch.TransformType.Jvp for transform in transforms) > 1
+
+
 def is_under_make_fx() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
 
@@ -157,7 +173,7 @@ def is_intercepted() -> bool:
         or _C._len_torch_dispatch_stack()
         or _C._are_functorch_transforms_active()
         or _C._is_tracing()
-        or forward_ad._current_level >= 0
+        or (forward_ad._current_level >= 0 and is_forward_grad_enabled())
     )
 
 

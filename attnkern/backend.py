@@ -5,10 +5,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, Literal, NamedTuple
 
 import torch
-from torch.autograd import forward_ad
 
 from attnkern import _torch
-from attnkern.problem import Gradients, NewTokens, Outcome, Problem, Result
+from attnkern.problem import DualResult, Gradients, NewTokens, Outcome, Problem, Result, Tangents
 
 Capability = tuple[int, int]
 HeadDims = tuple[int, int]  # of Q and K, and of V
@@ -69,6 +68,10 @@ class Backend:
     def backward(self, problem: Problem, outcome: Outcome) -> Gradients:
         raise NotImplementedError
 
+    def jvp(self, problem: Problem, tangents: Tangents) -> DualResult | None:
+        """The forward pass together with its tangents. None leaves those to plain PyTorch."""
+        return None
+
     def append(self, problem: Problem, new: NewTokens) -> None:
         """Writes to the cache. The problem may be empty."""
         raise NotImplementedError
@@ -127,10 +130,15 @@ def _derivative_objections(problem: Problem) -> Iterator[str]:
         yield f"{problem.mods.opaque.reason}, and so cannot run under a torch.func transform, such as vmap or grad"
     elif (reason := why_no_gradient(problem)) is not None and problem.needs_gradient:
         yield f"an input requires grad, and {reason}: use torch.no_grad()"
-    elif _torch.has_dual_level() and any(map(_has_tangent, problem.tensors)):
-        yield "an input has a tangent and there is no forward-mode gradient: detach it"
+    elif problem.has_tangent and (reason := why_no_tangent(problem)) is not None:
+        yield reason
 
 
-def _has_tangent(tensor: torch.Tensor) -> bool:
-    """One that vmap hides is refused when the call runs."""
-    return not _torch.is_batched(tensor) and forward_ad.unpack_dual(tensor).tangent is not None
+def why_no_tangent(problem: Problem) -> str | None:
+    """The reason, if an input must have none."""
+    reason = why_no_gradient(problem)
+    if problem.out is not None:
+        reason = "a call with out has no gradient"
+    elif problem.mods is not None and problem.mods.opaque is not None:
+        reason = f"{problem.mods.opaque.reason}, and so has no forward-mode gradient"
+    return reason and f"an input has a tangent, and {reason}: detach it"

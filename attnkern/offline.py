@@ -8,9 +8,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from attnkern.api.attention import problem_of
-from attnkern.backend import Capability, Unsupported
+from attnkern.backend import Capability, Unsupported, why_no_tangent
 from attnkern.dispatch import backends
-from attnkern.problem import Outcome, Problem
+from attnkern.problem import Outcome, Problem, Tangents
 from attnkern.triton._compat import INTERPRETED, active_driver
 from attnkern.triton.backend import TritonBackend
 from attnkern.triton.runtime.launch import Card, Plan
@@ -45,6 +45,17 @@ def compile_backward(
     out, lse = problem.new_out(), problem.new_lse()
     outcome = Outcome(out, problem.new_stats(), d_out=out, d_lse=lse if problem.return_lse else None)
     return () if problem.is_empty else _compiled(backend.plan_backward(problem, outcome, card), card)
+
+
+def compile_jvp(
+    q: Tensor, k: Tensor, v: Tensor, *, variant: str, capability: Capability = (9, 0), **options: Any
+) -> tuple[CompiledKernel, ...]:
+    """The kernels of that call in forward mode, with tangents of q, k and v."""
+    problem, backend, card = _checked(problem_of(q, k, v, **options), variant, capability)
+    if (reason := why_no_tangent(problem)) is not None or not backend.has_jvp:
+        raise Unsupported(reason or f"variant {variant!r} has no kernel for tangents")
+    problem, tangents = problem._replace(return_stats=problem.needs_gradient), Tangents(problem.q, problem.k, problem.v)
+    return () if problem.is_empty else _compiled(backend.plan_jvp(problem, tangents, card), card)
 
 
 def _checked(problem: Problem, variant: str, capability: Capability) -> tuple[Problem, TritonBackend, Card]:

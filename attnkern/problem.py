@@ -1,5 +1,6 @@
 """What to compute: the arguments of a call, checked and in one normal form."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -162,6 +163,13 @@ class Problem(NamedTuple):
         return any(tensor.requires_grad for tensor in self.tensors)
 
     @property
+    def has_tangent(self) -> bool:
+        if not _torch.has_dual_level():
+            return False
+        read = () if self.mods is None or self.mods.opaque is None else self.mods.opaque.read
+        return any(_torch.has_tangent(tensor) for tensor in (*self.tensors, *read))
+
+    @property
     def result_dtype(self) -> torch.dtype:
         return default_out_dtype(self.q) if self.out_dtype is None else self.out_dtype
 
@@ -189,6 +197,9 @@ class Problem(NamedTuple):
         # Unlike indexing, squeeze has a backward pass that copies nothing.
         by_row = [tensor.squeeze(0) if self.is_packed else tensor for tensor in asked if tensor is not None]
         return (out, *by_row) if by_row else out
+
+    def new_dual_result(self) -> "DualResult":
+        return DualResult(*self.new_result(), self.new_out(), self.new_lse())
 
     def new_gradients(self) -> "Gradients":
         """Without those of captured tensors, which are sums and start from zero."""
@@ -251,6 +262,28 @@ class Gradients(NamedTuple):
     v: Tensor
     sinks: Tensor | None
     captured: tuple[Tensor, ...] = ()  # one for each of `mods.wanted`
+
+
+class Tangents(NamedTuple):
+    """Of a Problem's tensors, with their shapes and dtypes and any strides. None is zero."""
+
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
+    sinks: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    captured: Sequence[Tensor] = ()  # one for each of `mods.wanted`
+
+
+class DualResult(NamedTuple):
+    """A Result, and the tangents of its output and its lse."""
+
+    out: Tensor
+    lse: Tensor
+    stats: Tensor | None
+    max_scores: Tensor | None
+    t_out: Tensor
+    t_lse: Tensor
 
 
 def has_aligned_strides(tensor: Tensor) -> bool:

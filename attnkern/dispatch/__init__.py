@@ -15,8 +15,9 @@ from attnkern.dispatch.backends import BACKENDS
 from attnkern.dispatch.ops import PROBLEM_TYPES, Ops, define, fields_of, pin_offset
 from attnkern.mods.ir.traced import UserMods
 from attnkern.mods.trace import check_sizes, trace
-from attnkern.problem import CHECK_VARIABLE, Call, Gradients, NewTokens, Outcome, Problem, Result
+from attnkern.problem import CHECK_VARIABLE, Call, DualResult, Gradients, NewTokens, Outcome, Problem, Result, Tangents
 from attnkern.reference import unfused
+from attnkern.reference.jvp import tangents_of
 from attnkern.semantics import dropout
 from attnkern.semantics.offsets import index_ends
 from attnkern.triton.backend import TritonBackend
@@ -120,9 +121,9 @@ def attend(problem: Problem, backend: Backend, *, is_named: bool) -> Result:
         if problem.out is not None or problem.dropout_p:
             raise Unsupported("attention with out or dropout has no ONNX export")
         return unfused.attend(problem, "ONNX export")
-    if _torch.is_under_transform():
+    if _torch.is_under_transform() or problem.has_tangent:
         if torch.compiler.is_dynamo_compiling():
-            _torch.graph_break("attention under a torch.func transform runs eagerly")
+            _torch.graph_break("attention with tangents or under a torch.func transform runs eagerly")
         return ops_of(backend, is_named=is_named).attend_transformed(problem)
     problem = backend.prepared(problem)
     if problem.out is None and not backend.needs_op(problem):
@@ -150,7 +151,10 @@ def _register(backend: Backend) -> tuple[Ops, Ops]:
         def backward(problem: Problem, outcome: Outcome) -> Gradients:
             return _run_pass(backend, _backward, is_named, _with_sizes_for(backend, problem), outcome)
 
-        return Ops(name, forward, backward, is_replayable=backend.is_replayable, reads_stats=backend.reads_stats)
+        def jvp(problem: Problem, tangents: Tangents) -> DualResult:
+            return _run_pass(backend, _jvp, is_named, _with_sizes_for(backend, problem), tangents)
+
+        return Ops(name, forward, backward, jvp, is_replayable=backend.is_replayable, reads_stats=backend.reads_stats)
 
     named = ops(backend.name, is_named=True)
     return named if backend.fallback is None else ops(f"{backend.name}_or_triton", is_named=False), named
@@ -158,6 +162,13 @@ def _register(backend: Backend) -> tuple[Ops, Ops]:
 
 def _backward(backend: Backend, problem: Problem, outcome: Outcome) -> Gradients:
     return backend.backward(problem, outcome)
+
+
+def _jvp(backend: Backend, problem: Problem, tangents: Tangents) -> DualResult:
+    if (fused := backend.jvp(problem, tangents)) is not None:
+        return fused
+    problem, tangents = replay.with_fixed_sizes((problem, tangents))
+    return DualResult(*backend.forward(problem), *tangents_of(problem, tangents)[:2])
 
 
 def _run_pass(backend: Backend, run_on: Callable[..., Any], is_named: bool, *arguments: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import torch
 
+from attnkern import _torch
 from attnkern.backend import Backend, Cards, Feature, Unsupported
 from attnkern.flex.backend import FlexBackend
 from attnkern.problem import Problem, has_aligned_rows
@@ -97,7 +98,8 @@ def _has_few_queries(problem: Problem) -> bool:
     # Without a cache, `deterministic=True` keeps the kernel that the same call would get with gradients.
     if problem.cu_seqlens_k is not None or (problem.deterministic and not problem.is_cached):
         return False
-    return _has_at_most(problem, problem.short_queries)
+    # `split_kv` has no kernel for tangents.
+    return _has_at_most(problem, problem.short_queries) and (problem.is_cached or not _torch.has_dual_level())
 
 
 def _has_drafts(problem: Problem) -> bool:

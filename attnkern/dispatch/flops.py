@@ -1,7 +1,7 @@
 """What `FlopCounterMode` counts for an op. As for PyTorch's own attention, masks and windows take nothing off."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from torch.utils.flop_counter import register_flop_formula
 
@@ -9,14 +9,20 @@ from attnkern.problem import Problem
 from attnkern.semantics.offsets import has_values, requests_of, spans_of
 
 
-def register(op: Any, problem_of: Callable[[tuple[Any, ...]], Problem], *, is_backward: bool) -> None:
+def register(
+    op: Any, problem_of: Callable[[tuple[Any, ...]], Problem], pass_: Literal["forward", "backward", "jvp"]
+) -> None:
     """`problem_of` takes the op's arguments."""
 
     @register_flop_formula(op.overloadpacket, get_raw=True)
     def count(*arguments: Any, out_val: Any) -> int:
         problem = problem_of(arguments)
         # The backward pass computes the scores again, and two gradients for each of the two products.
-        terms = 3 * problem.dim + 2 * problem.dim_v if is_backward else problem.score_dim + problem.dim_v
+        terms = 3 * problem.dim + 2 * problem.dim_v if pass_ == "backward" else problem.score_dim + problem.dim_v
+        if pass_ == "jvp":
+            # The op starts with the tangents of q, k and v. Each takes a product, and so does that of the weights.
+            t_q, t_k, t_v = (tangent is not None for tangent in arguments[:3])
+            terms += (t_q + t_k) * problem.dim + (1 + t_v) * problem.dim_v
         return 2 * problem.heads * terms * _pairs(problem)
 
 

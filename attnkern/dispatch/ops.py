@@ -1,7 +1,7 @@
 """A pair of passes as `torch.library` ops, which tracers see as opaque calls, and their one link to autograd.
 
 Every op that attends is defined by `Ops._define`. Gradients come from `_Attention`, or under a `torch.func` transform
-from `transforms.py`.
+from `transforms.py`, as do tangents.
 """
 
 import inspect
@@ -19,7 +19,7 @@ from attnkern.backend import Unsupported, why_no_gradient
 from attnkern.dispatch import flops, transforms
 from attnkern.mods.ir.program import Program
 from attnkern.mods.ir.traced import BlockGrid, TracedMods
-from attnkern.problem import Gradients, Outcome, Problem, Result
+from attnkern.problem import DualResult, Gradients, Outcome, Problem, Result, Tangents
 from attnkern.replay import as_one_step, replayed
 
 Types = Mapping[str, Any]
@@ -39,6 +39,7 @@ class _ModArguments(NamedTuple):
 
 PROBLEM_TYPES = {name: kind for name, kind in typing.get_type_hints(Problem).items() if name not in ("mods", "out")}
 _MOD_TYPES, _OUTCOME_TYPES = typing.get_type_hints(_ModArguments), typing.get_type_hints(Outcome)
+_TANGENT_TYPES = {f"t_{name}": kind for name, kind in typing.get_type_hints(Tangents).items()}
 # Autograd saves the tensors of a Problem, and the other fields stay on its context.
 _TENSORS = [index for index, kind in enumerate(PROBLEM_TYPES.values()) if kind in (Tensor, Tensor | None)]
 _OTHERS = [index for index in range(len(PROBLEM_TYPES)) if index not in _TENSORS]
@@ -111,7 +112,8 @@ class Ops:
     """`<name>_forward` and `<name>_backward`, and for calls with mods `<name>_mods_forward` and `_mods_backward`.
 
     The passes are `forward(problem, *extra)` and `backward(problem, outcome, *extra)`. A Problem with an `out` goes
-    through a third op, `_forward_out`, so that the others change none of their inputs.
+    through a third op, `_forward_out`, so that the others change none of their inputs. A fourth, `_jvp`, runs
+    `jvp(problem, tangents)`.
     """
 
     def __init__(
@@ -119,6 +121,7 @@ class Ops:
         name: str,
         forward: Callable[..., Result],
         backward: Callable[..., Gradients],
+        jvp: Callable[[Problem, Tangents], DualResult] | None = None,
         *,
         is_replayable: bool = False,
         reads_stats: bool = True,
@@ -141,6 +144,11 @@ class Ops:
         self.forward_ops: list[Any] = []
         self._plain = self._define(name, PROBLEM_TYPES)
         self._with_mods = self._define(f"{name}_mods", PROBLEM_TYPES | _MOD_TYPES) if takes_mods else self._plain
+        if jvp is not None:
+            in_op = replayed(jvp) if is_replayable else jvp
+            self._plain_jvp = _define_jvp(name, PROBLEM_TYPES, in_op)
+            self._jvp_with_mods = _define_jvp(f"{name}_mods", PROBLEM_TYPES | _MOD_TYPES, in_op)
+            self._jvp = replayed(jvp, in_place_of=self._jvp_op) if is_replayable else self._jvp_op
         # Neither links to autograd. Where nothing is looking for the op, a replay skips the dispatcher.
         self.forward: Callable[..., Result] = self._forward_op
         self.backward: Callable[..., Gradients] = self._backward_op
@@ -163,7 +171,7 @@ class Ops:
 
     def attend_transformed(self, problem: Problem) -> Result:
         with_stats = problem._replace(return_stats=self._reads_stats and problem.needs_gradient)
-        return transforms.attend(self.forward, self.backward, with_stats)
+        return transforms.attend(transforms.Passes(self.forward, self.backward, self._jvp), with_stats)
 
     def _linked(
         self, forward: Callable[..., Result], backward: Callable[..., Gradients], problem: Problem, extra: Sequence[Any]
@@ -188,6 +196,11 @@ class Ops:
         _, op, _ = self._plain if problem.mods is None else self._with_mods
         return _gradients_from(op(*outcome, *extra, *arguments_of(problem)), problem)
 
+    def _jvp_op(self, problem: Problem, tangents: Tangents) -> DualResult:
+        op = self._plain_jvp if problem.mods is None else self._jvp_with_mods
+        *results, t_out, t_lse = op(*tangents, *arguments_of(problem))
+        return DualResult(*_as_asked(problem, *results), t_out, t_lse)
+
     def _define(self, name: str, types: Types) -> tuple[Any, Any, Any]:
         extras, outcomes = len(self._extra), len(_OUTCOME_TYPES)
 
@@ -205,6 +218,8 @@ class Ops:
             return _as_tensors(problem_from(arguments[extras:], out).new_result())[1:]
 
         def linked_forward(*arguments: Any) -> tuple[Tensor, ...]:
+            if _torch.has_dual_level() and problem_from(arguments[extras:]).has_tangent:
+                raise Unsupported("an input has a tangent, and a traced graph has no forward-mode gradient")
             if torch.is_grad_enabled() and (problem := problem_from(arguments[extras:])).needs_gradient:
                 return _as_tensors(self._linked(self.forward, self.backward, problem, arguments[:extras]))
             with _torch.below_autograd():
@@ -235,8 +250,22 @@ class Ops:
         self.forward_ops.append(forward_op)
         if not extras:
             for op, first in ((forward_op, 0), (out_op, 1), (backward_op, outcomes)):
-                flops.register(op, partial(_problem_after, first), is_backward=op is backward_op)
+                flops.register(op, partial(_problem_after, first), "backward" if op is backward_op else "forward")
         return forward_op, backward_op, out_op
+
+
+def _define_jvp(name: str, types: Types, run: Callable[[Problem, Tangents], DualResult]) -> Any:
+    first = len(_TANGENT_TYPES)
+
+    op = define(
+        f"{name}_jvp",
+        _TANGENT_TYPES | dict(types) | {"return": tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]},
+        lambda *arguments: _as_tensors(run(_problem_after(first, arguments), Tangents(*arguments[:first]))),
+        lambda *arguments: _as_tensors(_problem_after(first, arguments).new_dual_result()),
+    )
+    torch.library.register_autograd(op, _refuse_second_derivative, lib=_library)
+    flops.register(op, partial(_problem_after, first), "jvp")
+    return op
 
 
 def _problem_after(first: int, arguments: Sequence[Any]) -> Problem:
@@ -282,7 +311,7 @@ class _Attention(torch.autograd.Function):
         stats = out.new_empty(0) if stats is None else stats
         # A hook on saved tensors, such as offloading, may return them in another layout.
         outcome = Outcome(out.contiguous(), stats.contiguous(), d_out, None if d_lse is None else d_lse.contiguous())
-        if not torch.is_grad_enabled():
+        if not (torch.is_grad_enabled() or _torch.has_dual_level()):
             gradients = ctx.backward_pass(problem, outcome, *ctx.extra)
         elif ctx.extra or (mods is not None and mods.opaque is not None):
             listed = _Gradients.apply((ctx.backward_pass, problem, outcome, ctx.extra), *outcome)
@@ -316,7 +345,7 @@ def _differentiable(problem: Problem) -> tuple[Tensor | None, ...]:
     return own if mods is None else (*own, *mods.tensors, *(() if mods.opaque is None else mods.opaque.learned))
 
 
-def _as_tensors(result: Result) -> tuple[Tensor, ...]:
+def _as_tensors(result: Result | DualResult) -> tuple[Tensor, ...]:
     """An op cannot return None."""
     return tuple(result.lse.new_empty(0) if tensor is None else tensor for tensor in result)
 

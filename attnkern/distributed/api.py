@@ -122,6 +122,8 @@ def ring_attention(
 
     if _torch.is_under_transform():
         raise Unsupported("ring_attention cannot run under a torch.func transform, such as vmap or grad")
+    if local.has_tangent:
+        raise Unsupported("an input has a tangent, and ring_attention has no forward-mode gradient: detach it")
     # No block is larger than the shard, so a variant that can run the shard can run them all.
     backend = backends.select(local._replace(return_lse=True, out_dtype=torch.float32), variant)
     # The sides in `local` were cut down to the length of a shard.

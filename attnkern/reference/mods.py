@@ -1,4 +1,4 @@
-"""The mods of one tile of scores, `[batch, heads, rows, keys]`, and their part in the backward pass."""
+"""The mods of one tile of scores, `[batch, heads, rows, keys]`, and their part in its derivatives."""
 
 from collections.abc import Sequence
 
@@ -57,6 +57,19 @@ class TileMods:
                 terms = (d_logits * results[factor]).masked_fill_(is_unseen, 0)
                 _add_at(sums[mods.wanted.index(slot)], [results[index] for index in indices], terms)
         return (d_logits * evaluate(with_slope(mods.score), mods.tensors, inputs)[1]).masked_fill_(is_unseen, 0)
+
+    def push_forward(self, scores: Tensor, t_scores: Tensor, t_captured: Sequence[Tensor]) -> Tensor:
+        """The tangent of `changed(scores)`, given those of the scores and of the `wanted` tensors."""
+        mods, inputs = self.mods, {**self.place, "score": scores}
+        if mods.score is None:
+            return t_scores
+        t_logits = t_scores * evaluate(with_slope(mods.score), mods.tensors, inputs)[1]
+        program, shares = load_gradients(mods.score, mods.wanted)
+        results = evaluate(program, mods.tensors, inputs) if shares else ()
+        for slot, factor, indices in shares:
+            tangent = t_captured[mods.wanted.index(slot)]
+            t_logits += results[factor] * tangent[inside([results[index] for index in indices], tangent.shape)]
+        return t_logits
 
     def _after_program(self, scores: Tensor) -> Tensor:
         if self.mods.score is None:

@@ -148,7 +148,7 @@ def _differentiate_tile(
     d_q = torch.zeros_like(tile.q)
     for keys in tile.key_tiles():
         scores = tile.scores(keys)
-        slope = problem.scale if problem.softcap is None else _cap_slope(scores, problem.softcap).mul_(problem.scale)
+        slope = problem.scale if problem.softcap is None else cap_slope(scores, problem.softcap).mul_(problem.scale)
         scores, mods = tile.capped_and_sloped(scores, keys), tile.mods(keys)
         weights = softmax.weights(tile.modded_and_masked(scores if mods is None else scores.clone(), keys))
         d_scores, kept_weights = d_weights(keys), weights
@@ -165,7 +165,7 @@ def _differentiate_tile(
     return d_q.masked_fill_(is_empty, 0).transpose(1, 2), d_sinks.squeeze(3).mT
 
 
-def _cap_slope(scores: Tensor, softcap: float) -> Tensor:
+def cap_slope(scores: Tensor, softcap: float) -> Tensor:
     """Unlike 1 - tanh², this stays accurate where the cap is reached."""
     return (scores / softcap).cosh_().pow_(-2)
 

@@ -147,11 +147,14 @@ class QueryTile:
 
     def capped_and_sloped(self, scores: Tensor, keys: slice) -> Tensor:
         """In place."""
-        problem = self.problem
-        if problem.softcap is not None:
-            scores.div_(problem.softcap).tanh_().mul_(problem.softcap)
-        if problem.alibi_slopes is not None:
-            slopes = problem.alibi_slopes[:, :, None, None].to(self.dtype)
+        if (softcap := self.problem.softcap) is not None:
+            scores.div_(softcap).tanh_().mul_(softcap)
+        return self.sloped(scores, keys)
+
+    def sloped(self, scores: Tensor, keys: slice) -> Tensor:
+        """In place."""
+        if self.problem.alibi_slopes is not None:
+            slopes = self.problem.alibi_slopes[:, :, None, None].to(self.dtype)
             scores.addcmul_(slopes, self._ahead(keys).abs().to(self.dtype), value=-1)
         return scores
 

@@ -97,8 +97,8 @@ def assemble(problem: Problem, spans: Spans, results: Iterable[BatchResult]) -> 
     whole = passes.attend_to_nothing(problem)
     targets = [_with_spare_row(tensor) for tensor in _by_token(whole)]
     for queries, dense in results:
-        for padded, target in zip(_by_token(dense), targets, strict=True):
-            queries.scatter(padded, target)
+        for source, target in zip(_by_token(dense), targets, strict=True):
+            queries.scatter(source, target)
     invalid = spans.invalid_queries(problem.seq_q)[None]
     for tensor, target in zip(_by_token(whole), targets, strict=True):
         tensor.copy_(_fill(target[:, :-1], invalid, math.nan))
@@ -116,11 +116,11 @@ def differentiate_packed(
     spans, batches = plan_batches(problem, spans_of(problem))
     gradients = [_with_spare_row(gradient) for gradient in passes.gradients_without_keys(problem, d_lse)]
     for batch in batches:
-        dense, padding, queries, keys = _padded(problem, spans, batch)
+        dense, padding, queries, keys = padded(problem, spans, batch)
         dense_d_lse = None if d_lse is None else queries.gather(d_lse.mT).mT
         dense_gradients = passes.differentiate_dense(dense, queries.gather(d_out), dense_d_lse, captured_sums, padding)
-        for slots, padded, packed in zip((queries, keys, keys, queries), dense_gradients, gradients, strict=True):
-            slots.scatter(padded, packed)
+        for slots, gradient, packed in zip((queries, keys, keys, queries), dense_gradients, gradients, strict=True):
+            slots.scatter(gradient, packed)
     d_q, d_k, d_v, d_sinks = (gradient[:, :-1] for gradient in gradients)
     invalid_q, invalid_k = spans.invalid_queries(problem.seq_q)[None], spans.invalid_keys(problem.seq_k)[None]
     d_q, d_k, d_v = (
@@ -141,7 +141,7 @@ def padded_queries(problem: Problem, spans: Spans, batch: Batch) -> tuple[Proble
     return dense._replace(q=queries.gather(problem.q), cu_seqlens_q=None, cu_seqlens_k=None), padding, queries
 
 
-def _padded(problem: Problem, spans: Spans, batch: Batch) -> tuple[Problem, Padding, _Slots, _Slots]:
+def padded(problem: Problem, spans: Spans, batch: Batch) -> tuple[Problem, Padding, _Slots, _Slots]:
     """The batch as a dense Problem, and the slots of its queries and keys."""
     dense, padding, queries = padded_queries(problem, spans, batch)
     keys = _slots(spans.start_k[batch.sequences], padding.keys, batch.seq_k)
@@ -149,7 +149,7 @@ def _padded(problem: Problem, spans: Spans, batch: Batch) -> tuple[Problem, Padd
 
 
 def _attend_batch(problem: Problem, spans: Spans, batch: Batch) -> BatchResult:
-    dense, padding, queries, _ = _padded(problem, spans, batch)
+    dense, padding, queries, _ = padded(problem, spans, batch)
     return queries, passes.attend_dense(dense, padding)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from attnkern._torch import current_device, is_intercepted
 from attnkern.mods.ir.program import Program
 from attnkern.mods.ir.traced import BlockGrid, TracedMods
-from attnkern.problem import ALIGNMENT, CacheWrite, NewTokens, Outcome, Problem
+from attnkern.problem import ALIGNMENT, CacheWrite, NewTokens, Outcome, Problem, Tangents
 from attnkern.replay.layouts import Layout
 from attnkern.replay.script import with_items
 
@@ -18,7 +18,7 @@ from attnkern.replay.script import with_items
 DEVICE_TYPE = "cuda"
 _TENSORS = frozenset((Tensor, torch.nn.Parameter))
 _CONSTANTS = frozenset((bool, float, str, torch.dtype, Program))
-_SEQUENCES = frozenset((tuple, list, Problem, CacheWrite, NewTokens, Outcome, TracedMods, BlockGrid))
+_SEQUENCES = frozenset((tuple, list, Problem, CacheWrite, NewTokens, Outcome, Tangents, TracedMods, BlockGrid))
 # With more, a call is most likely a mistake, such as a list that holds itself.
 _MOST_VALUES = 256
 

@@ -12,7 +12,7 @@ import torch
 
 from attnkern import replay
 from attnkern.backend import Backend, Capability, Unsupported
-from attnkern.problem import ALIGNMENT, Gradients, NewTokens, Outcome, Problem, Result
+from attnkern.problem import ALIGNMENT, DualResult, Gradients, NewTokens, Outcome, Problem, Result, Tangents
 
 IS_INSTALLED = importlib.util.find_spec("triton") is not None
 if IS_INSTALLED:
@@ -37,9 +37,9 @@ _failure_lock = threading.Lock()
 class TritonBackend(Backend):
     _: KW_ONLY
     # Beside this file. It has `plan_forward(problem, card)`, and `plan_backward(problem, outcome, card)` unless the
-    # backend lacks that pass.
+    # backend lacks that pass. It may have `plan_jvp(problem, tangents, card)`, for tangents of q, k and v.
     folder: str
-    switches: dict[str, Any] = field(default_factory=dict)  # further keywords of both
+    switches: dict[str, Any] = field(default_factory=dict)  # further keywords of each
     is_gluon: bool = False  # which the interpreter cannot run
 
     is_replayable: ClassVar[bool] = True
@@ -64,6 +64,13 @@ class TritonBackend(Backend):
             raise Unsupported(f"variant {self.name!r} has no backward pass")
         return self._kernels.plan_backward(problem, outcome, card, **self.switches)
 
+    @property
+    def has_jvp(self) -> bool:
+        return hasattr(self._kernels, "plan_jvp")
+
+    def plan_jvp(self, problem: Problem, tangents: Tangents, card: "Card") -> "Plan[DualResult]":
+        return self._kernels.plan_jvp(problem, tangents, card, **self.switches)
+
     def forward(self, problem: Problem) -> Result:
         if interpreter.lacks_a_dtype(problem):
             return interpreter.forward(self.forward, problem)
@@ -73,6 +80,14 @@ class TritonBackend(Backend):
         if interpreter.lacks_a_dtype(problem):
             return interpreter.backward(self.backward, problem, outcome)
         return self.plan_backward(problem, outcome, card_of(problem.q.device)).run(problem.q)
+
+    def jvp(self, problem: Problem, tangents: Tangents) -> DualResult | None:
+        has_others = tangents.sinks is not None or tangents.alibi_slopes is not None or tangents.captured
+        if has_others or not self.has_jvp:
+            return None
+        if interpreter.lacks_a_dtype(problem):
+            return interpreter.jvp(self.jvp, problem, tangents)
+        return self.plan_jvp(problem, tangents, card_of(problem.q.device)).run(problem.q)
 
     def append(self, problem: Problem, new: NewTokens) -> None:
         if not (problem.k.numel() and problem.seq_k and problem.sequences):

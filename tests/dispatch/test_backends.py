@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 from packaging.version import Version
-from torch.autograd import forward_ad
 from torch.nn.attention.flex_attention import BlockMask
 
 import attnkern
@@ -308,25 +307,6 @@ def test_slopes_that_need_a_gradient_are_refused_on_a_cache():
     call["alibi_slopes"].requires_grad_()
     with pytest.raises(attnkern.Unsupported, match="attention to a cache has no gradient"):
         attend(None, call)
-
-
-def _with_a_tangent(function, q):
-    with forward_ad.dual_level():
-        function(forward_ad.make_dual(q, torch.ones_like(q)))
-
-
-TRANSFORMS = {
-    "dual": _with_a_tangent,
-    "jvp": lambda function, q: torch.func.jvp(function, (q,), (q,)),
-}
-
-
-@pytest.mark.parametrize("variant", [None, *attnkern.variants()])
-@pytest.mark.parametrize("transform", TRANSFORMS)
-def test_no_other_kind_of_derivative_is_dropped(variant, transform):
-    q, k, v, _ = Case(9, 9).inputs()
-    with pytest.raises(attnkern.Unsupported, match="grad"):
-        TRANSFORMS[transform](lambda q: attnkern.attention(q, k, v, variant=variant), q)
 
 
 @pytest.mark.parametrize("variant", QUICK_VARIANTS)

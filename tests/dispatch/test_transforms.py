@@ -163,12 +163,6 @@ def test_what_a_transform_cannot_do_is_refused(options, message):
         vmap(partial(attnkern.attention, **options))(*draw((2, *Q), (2, *KV), (2, *KV)))
 
 
-def test_a_tangent_under_vmap_is_refused():
-    (q,) = draw((2, *Q))
-    with pytest.raises(attnkern.Unsupported, match="forward-mode"):
-        torch.func.jvp(vmap(lambda q: attnkern.attention(q, q, q)), (q,), (q,))
-
-
 def _penalty_by_autograd(function, *tensors):
     leaves = [x.detach().requires_grad_() for x in tensors]
     first = torch.autograd.grad(function(*leaves).sin().sum(), leaves, create_graph=True)

@@ -1,6 +1,7 @@
 """A call whose lengths are new is replayed too, and must launch just what a fresh plan would."""
 
 import random
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -115,6 +116,15 @@ def _any_head_dim(draw):
     return _dense(draw, draw.choice([64, 96, 128]))
 
 
+def _with_tangents(make_call, draw):
+    function, (q, k, v, *rest), options = make_call(draw)
+
+    def jvp(primals, tangents, *rest, **options):
+        return torch.func.jvp(lambda *qkv: function(*qkv, *rest, **options), primals, tangents)[1]
+
+    return jvp, ((q, k, v), tuple(map(torch.empty_like, (q, k, v))), *rest), options
+
+
 def _launches_of(log, function, arguments, options, trains):
     log.start((arguments, list(options.values())))
     if trains:
@@ -149,6 +159,7 @@ _CALLS = [
     (_dense, "triton", True),
     (_any_head_dim, "triton_tma", False),
     (_serving, "triton", False),
+    *((partial(_with_tangents, make), None, False) for make in (_dense, _packed_with_options)),
 ]
 
 

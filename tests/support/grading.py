@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from benchmarks.harness.oracles import gradient_oracle, oracle
+from benchmarks.harness.oracles import gradient_oracle, oracle, tangent_oracle
 from benchmarks.harness.oracles.mod_oracle import Mods, Origin
 from tests.support.machine import HALF
 from tests.support.training import PACKING, Call, Result, forward, train
@@ -41,6 +41,18 @@ def check(result, call, *, keep=None, ignored=()):
     assert result.lse.shape == (call.q.shape[1], call.q.shape[0])
     if result.d_sinks is not None:
         _check_shared_sinks(result.d_sinks, parts)
+
+
+def check_tangents(tangents, call, twin):
+    """`twin` is the call with the tangents of q, k and v in their place."""
+    dense = _for_the_oracles(call, None)
+    if not call.is_packed:
+        tangent_oracle.check(*tangents[:2], dense[:3], twin[:3], **dense.options)
+        return
+    for index, rows, keys in spans(call):
+        part, its_twin = (_sequence_of(x, index, rows, keys) for x in (dense, twin._replace(options=dense.options)))
+        if part.q.numel():
+            tangent_oracle.check(*cut(tangents, rows, keys)[:2], part[:3], its_twin[:3], **part.options)
 
 
 def check_learned(gradients, learned, call):

@@ -5,6 +5,7 @@ import numbers
 import torch
 from torch import Tensor
 
+from attnkern import _torch
 from attnkern.api.validation.options import Descale, check_descale
 from attnkern.api.validation.tensors import (
     INDEX_DTYPES,
@@ -19,6 +20,7 @@ from attnkern.api.validation.tensors import (
     check_writable,
     fits_queries,
 )
+from attnkern.backend import Unsupported
 from attnkern.problem import CacheWrite, NewTokens, Problem
 from attnkern.semantics import dtypes
 
@@ -101,6 +103,8 @@ def _storable(name: str, new: Tensor, cache_name: str, cache: Tensor) -> Tensor:
         raise TypeError(f"{name} has dtype {new.dtype}; expected {cache.dtype}, the dtype of {cache_name}")
     if new.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires grad; expected a detached tensor, since a cache passes no gradient")
+    if _torch.has_dual_level() and _torch.has_tangent(new):
+        raise Unsupported(f"{name} has a tangent, and a cache passes no gradient: detach it")
     return new
 
 

@@ -58,7 +58,7 @@ def objection_to_layer(*arguments: Any, **keywords: Any) -> str | None:
 def _objection(x: Tensor, heads: int, arguments: Any) -> str | None:
     if reason := routing.objection_to_tensors(x, x, arguments):
         return reason
-    if routing.avoids_losses and (reason := losses.by_shape(x, x.shape[1], x.shape[1])):
+    if routing.weighs_speed() and (reason := losses.by_shape(x, x.shape[1], x.shape[1])):
         return reason
     return routing.objection_of_kernels(x, x.shape[2] // heads, x.shape[2] // heads, may_decode=False)
 

@@ -42,6 +42,11 @@ avoids_losses = True
 counts: Counter[Route] = Counter()
 
 
+def weighs_speed() -> bool:
+    """Not in forward mode, which the originals' kernels lack."""
+    return avoids_losses and not _torch.has_dual_level()
+
+
 def stand_in(
     ours: Function, original: Function | None, why_slower: Objection, *, prefix: str = "", may_decode: bool = False
 ) -> Function:
@@ -55,7 +60,7 @@ def stand_in(
         value: Any = arguments[value_place] if len(arguments) > value_place else keywords.get(value_name)
         if reason := objection_to_tensors(query, value, (*arguments, *keywords.values())):
             return reason
-        if avoids_losses and original is not None and (reason := why_slower(query, value, arguments, keywords)):
+        if weighs_speed() and original is not None and (reason := why_slower(query, value, arguments, keywords)):
             return reason
         return objection_of_kernels(query, query.size(-1), value.size(-1), may_decode)
 

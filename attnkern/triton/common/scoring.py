@@ -100,6 +100,15 @@ def scale_and_cap(scores: tl.tensor, scoring: Scoring, descale: tl.tensor = 1.0)
 
 
 @triton.jit
+def through_cap(tangents: tl.tensor, capped: tl.tensor, scoring: Scoring) -> tl.tensor:
+    """Times the soft cap's derivative, which is 0 where `capped` has been masked."""
+    if scoring.softcap is not None:
+        fraction = capped * (1 / scoring.softcap)
+        tangents *= tl.maximum(1 - fraction * fraction, 0.0)
+    return tangents
+
+
+@triton.jit
 def add_alibi(
     scores: tl.tensor, scoring: Scoring, slope: tl.tensor, diagonal: tl.tensor, down: tl.tensor, across: tl.tensor
 ) -> tl.tensor:

@@ -259,6 +259,27 @@ def portable_backward_settings(problem: Problem, card: Card) -> BackwardSettings
     return row if problem.mods is None else BackwardSettings(*(_with_room_for_loads(own, problem) for own in row))
 
 
+# The portable kernel of forward mode, which holds twice the tiles of a forward pass.
+JVP_SM90: Mapping[HeadDims, PortableSettings] = {
+    (64, 64): PortableSettings(rows=64, keys=64, warps=4, stages=2, resident=2),
+    (128, 128): PortableSettings(rows=128, keys=64, warps=8, stages=2, resident=1),
+    (256, 256): PortableSettings(rows=32, keys=32, warps=4, stages=2, resident=2),
+}
+JVP_OTHER: Mapping[HeadDims, PortableSettings] = {
+    (128, 128): PortableSettings(rows=64, keys=32, warps=4, stages=2, resident=1),
+    (256, 256): PortableSettings(rows=32, keys=16, warps=4, stages=2, resident=1),
+}
+JVP_FLOAT32: Mapping[HeadDims, PortableSettings] = {
+    (64, 64): PortableSettings(rows=32, keys=32, warps=8, stages=2, resident=1),
+    (256, 256): PortableSettings(rows=16, keys=16, warps=8, stages=1, resident=1),
+}
+
+
+def portable_jvp_settings(problem: Problem, card: Card) -> PortableSettings:
+    table = JVP_FLOAT32 if problem.q.element_size() == 4 else JVP_SM90 if card.capability == (9, 0) else JVP_OTHER
+    return _with_room_for_loads(look_up(problem, table), problem)
+
+
 def _with_room_for_loads(settings: PortableSettings, problem: Problem) -> PortableSettings:
     """Triton fetches a score function's tiles ahead too. One of float32 fits in the place of a stage of K and V."""
     loaded = _loaded_bytes(problem)

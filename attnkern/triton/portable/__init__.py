@@ -2,5 +2,6 @@
 
 from attnkern.triton.portable.backward import plan as plan_backward
 from attnkern.triton.portable.forward import plan as plan_forward
+from attnkern.triton.portable.jvp import plan as plan_jvp
 
-__all__ = ["plan_backward", "plan_forward"]
+__all__ = ["plan_backward", "plan_forward", "plan_jvp"]

@@ -1,10 +1,11 @@
 """Triton's interpreter has no bfloat16 arithmetic and rounds fp8 wrongly, so it is handed float32 for both."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from attnkern.problem import Gradients, NewTokens, Outcome, Problem, Result
+from attnkern.problem import DualResult, Gradients, NewTokens, Outcome, Problem, Result, Tangents
 from attnkern.semantics import dtypes
 from attnkern.triton._compat import INTERPRETED
 
@@ -40,6 +41,12 @@ def backward(run: Callable[[Problem, Outcome], Gradients], problem: Problem, out
     wide = outcome._replace(out=outcome.out.float(), d_out=outcome.d_out.float())
     dq, dk, dv, d_sinks, captured = run(_widened(problem), wide)
     return Gradients(dq.bfloat16(), dk.bfloat16(), dv.bfloat16(), d_sinks, captured)
+
+
+def jvp(run: Callable[[Problem, Tangents], Any], problem: Problem, tangents: Tangents) -> DualResult:
+    q, k, v = (None if tangent is None else tangent.float() for tangent in tangents[:3])
+    wide = run(_widened(problem), Tangents(q, k, v))
+    return wide._replace(out=wide.out.to(problem.result_dtype), t_out=wide.t_out.to(problem.result_dtype))
 
 
 def _widened(problem: Problem) -> Problem:
