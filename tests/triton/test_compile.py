@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import attnkern
-from attnkern.offline import compile_attention, compile_backward
+from attnkern.offline import compile_attention, compile_backward, compile_jvp
 from attnkern.triton.config import tables
 from attnkern.triton.hopper.backward import workspace
 from benchmarks.harness.resources import most_usage
@@ -138,6 +138,27 @@ def test_the_backward_pass_in_rounds_fits(without_interpreter, row):
     resources = without_interpreter(_resources_in_rounds, Case(dim=row.dim, dim_v=row.dim_v, dtype=torch.bfloat16))
     assert 0 < resources.shared_bytes <= SHARED_MEMORY[SM90]
     assert resources.spill_bytes <= spill_limit(SPILLS_IN_ROUNDS.get((row.dim, row.dim_v), 0), is_backward=True)
+
+
+JVP_ROWS = [
+    *(("hopper", SM90, dim, torch.bfloat16) for dim, _ in tables.HOPPER_JVP),
+    *(("triton_tma", SM90, dim, torch.bfloat16) for dim, _ in tables.JVP_SM90),
+    *(("triton", SM86, dim, torch.bfloat16) for dim, _ in tables.JVP_OTHER),
+    *(("triton", SM86, dim, torch.float32) for dim, _ in tables.JVP_FLOAT32),
+]
+
+
+@pytest.mark.parametrize(
+    ("variant", "capability", "dim", "dtype"),
+    [pytest.param(*row, marks=() if row[2] == 128 else pytest.mark.slow) for row in JVP_ROWS],
+    ids=str,
+)
+def test_forward_mode_fits_its_card(without_interpreter, variant, capability, dim, dtype):
+    resources = without_interpreter(_resources, compile_jvp, variant, Case(dim=dim, dtype=dtype), capability)
+    assert 0 < resources.shared_bytes <= SHARED_MEMORY[capability]
+    if variant == "hopper":
+        # What a tile's epilogue needs, and not the loop over its blocks.
+        assert resources.spill_bytes <= 96
 
 
 def test_packing_takes_no_more_shared_memory(without_interpreter):

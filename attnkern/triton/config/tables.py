@@ -151,6 +151,13 @@ def hopper_backward_settings(problem: Problem) -> HopperBackwardSettings:
     return settings._replace(rows=64) if is_curved or problem.dropout_p else settings
 
 
+# Two accumulators and two blocks of scores fill the registers. Wider heads go to the portable kernel.
+HOPPER_JVP: Mapping[HeadDims, HopperSettings] = {
+    (64, 64): HopperSettings(keys=128, queries_in_registers=False),
+    (128, 128): HopperSettings(keys=64, queries_in_registers=False),
+}
+
+
 class PortableSettings(NamedTuple):
     rows: int  # queries in a tile
     keys: int  # keys in a block

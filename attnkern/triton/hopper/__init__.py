@@ -2,5 +2,6 @@
 
 from attnkern.triton.hopper.backward.launch import plan as plan_backward
 from attnkern.triton.hopper.forward.launch import plan as plan_forward
+from attnkern.triton.hopper.jvp.launch import plan as plan_jvp
 
-__all__ = ["plan_backward", "plan_forward"]
+__all__ = ["plan_backward", "plan_forward", "plan_jvp"]
