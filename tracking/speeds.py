@@ -25,12 +25,14 @@ _SPEED_TITLES = {
     "track_ratio_to_bf16": "speed against bf16",
     "track_ratio_to_copy": "share of a copy's bandwidth",
     "track_ratio_to_built_in": "speed against causal=True",
+    "track_ratio_to_forward": "speed against the forward pass",
     "track_ratio_to_sdpa": "speed of the host against SDPA",
 }
 # The title, and the size of the unit.
 _AMOUNTS = {
     "track_build_seconds": ("microseconds to build the block lists", 1e-6),
     "track_host_seconds": ("microseconds on the host", 1e-6),
+    "track_jvp_seconds": ("microseconds for the output and its tangent", 1e-6),
     "track_forward_memory": ("MB beyond inputs and results, forward", 1e6),
     "track_training_memory": ("MB beyond inputs and results, both passes", 1e6),
 }

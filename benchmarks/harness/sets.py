@@ -153,6 +153,18 @@ DETERMINISTIC_GPU = Grid(
 TRAINING_GPU = replace(BACKWARD_GPU, pass_=Pass.BOTH, default=cross(["headline-4096"], ["hopper"]))
 TRAINING_CPU = replace(FORWARD_CPU, pass_=Pass.BOTH, default=cross(["small-causal-256"], ["torch"]))
 
+_JVP_CASES = tuple(
+    f"{name}-{seq}" for name in ("headline", "flash-causal", "flash-full", "dim96", "dim256") for seq in (1024, 4096)
+)
+_JVP_DEFAULT = cross(["headline-4096"], [DEFAULT])
+JVP_GPU = Grid(
+    device="cuda",
+    cases=_JVP_CASES,
+    variants=(DEFAULT, "triton_tma"),
+    default=_JVP_DEFAULT,
+    only_full=cross(_JVP_CASES, (DEFAULT, "triton_tma")) - _JVP_DEFAULT,
+)
+
 PACKED_FORWARD_GPU = Grid(
     device="cuda",
     cases=tuple(cases.PACKED),
@@ -316,6 +328,7 @@ GRIDS = {
     "deterministic.Gpu": DETERMINISTIC_GPU,
     "training.Gpu": TRAINING_GPU,
     "training.Cpu": TRAINING_CPU,
+    "jvp.Gpu": JVP_GPU,
     "packed.ForwardGpu": PACKED_FORWARD_GPU,
     "packed.ForwardCpu": PACKED_FORWARD_CPU,
     "packed.BackwardGpu": PACKED_BACKWARD_GPU,

@@ -1,11 +1,13 @@
 """The only importer of attnkern. The package may be of any commit: what that commit lacks is a skip."""
 
+import functools
 import importlib
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from benchmarks.harness.cases import Pass
@@ -28,6 +30,21 @@ def attention(variant: str, inputs: Inputs) -> Callable[[], Tensor]:
     def call() -> Tensor:
         try:
             return function(inputs.q, inputs.k, inputs.v, variant=name, **inputs.options)
+        except unsupported as refusal:
+            raise Skip(str(refusal)) from None
+
+    return call
+
+
+def jvp(variant: str, inputs: Inputs, tangents: tuple[Tensor, ...]) -> Callable[[], Any]:
+    """As `attention`, for the output and its tangent. A commit without forward mode refuses, which is a skip."""
+    _require_support(variant, inputs)
+    name, unsupported = None if variant == DEFAULT else variant, _find("attnkern", "Unsupported")
+    function = functools.partial(_entry_point(inputs), variant=name, **inputs.options)
+
+    def call() -> Any:
+        try:
+            return torch.func.jvp(function, inputs[:3], tangents)
         except unsupported as refusal:
             raise Skip(str(refusal)) from None
 
