@@ -109,7 +109,7 @@ def watch_calls(monkeypatch, variant=None):
             f"attnkern.compat.huggingface.{module}.{function.__name__}", functools.partial(watched, function)
         )
     # A replay would pass them by.
-    monkeypatch.setattr(layer, "_attend_to_band", layer._attend_to_band.__wrapped__)
+    monkeypatch.setattr(layer, "_attend_to_band", inspect.unwrap(layer._attend_to_band))
     return calls
 
 

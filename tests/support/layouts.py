@@ -80,7 +80,7 @@ def guarded_results(filler=math.nan):
         unreplayed(),
         mock.patch.multiple(
             Problem,
-            new_out=lambda problem: guard(new_out(problem)),
+            new_out=lambda problem: guard(new_out(problem)) if problem.out is None else problem.out,
             new_lse=lambda problem: guard(new_lse(problem)),
             new_stats=lambda problem: guard(new_stats(problem)),
             new_gradients=lambda problem: Gradients(*map(guard, new_gradients(problem)[:4])),

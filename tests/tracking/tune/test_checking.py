@@ -30,13 +30,13 @@ def _patience(monkeypatch):
     monkeypatch.setattr(workload, "_HUNG_AFTER_SECONDS", 600)
 
 
-def test_every_table_can_be_tuned():
+def test_every_table_but_forward_modes_can_be_tuned():
     modules = {"": tables, "split.": split_tuning}
     names = {
         prefix + name
         for prefix, module in modules.items()
         for name, value in vars(module).items()
-        if name.isupper() and isinstance(value, Mapping)
+        if name.isupper() and isinstance(value, Mapping) and "JVP" not in name
     }
     assert names == overrides.TABLES.keys() == USES.keys()
 

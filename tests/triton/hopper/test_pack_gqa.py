@@ -66,6 +66,8 @@ def _apart(case, *tensors):
 @each_variant([*_drawn_cases(), *SEVERAL_WAVES], ["hopper"])
 def test_a_group_gives_what_its_heads_give_apart(variant, case):
     q, k, v, options = case.inputs()
+    # Otherwise few queries on many keys may be split, which rounds differently.
+    options["deterministic"] = True
     assert_identical(attend_and_check(variant, q, k, v, **options), attend(variant, q, *_apart(case, k, v), **options))
 
 
