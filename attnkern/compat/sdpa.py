@@ -89,10 +89,17 @@ def scaled_dot_product_attention(
     is_by_head = query.is_contiguous()
     may_join = is_by_head and bias is None and k.shape[2] == q.shape[2]
     # A DTensor would be gathered.
-    joins = may_join and key.is_contiguous() and value.is_contiguous() and (type(q) is Tensor or not is_sharded(q))
+    is_whole = type(q) is Tensor or not is_sharded(q)
+    joins = may_join and key.is_contiguous() and value.is_contiguous() and is_whole
+    # nn.MultiheadAttention has the tokens outermost. With the batch among the heads, neither pass takes a copy.
+    is_by_token = not is_by_head and bias is None and is_whole and len(leading) == 2 and _are_by_token(q, k, v)
     if joins:
         q, k, v = _heads_in_batch(q), _heads_in_batch(k), _heads_in_batch(v)
+    elif is_by_token:
+        q, k, v = (tensor.transpose(0, 1).flatten(1, 2)[None] for tensor in (q, k, v))
     out = attention(q, k, v, window=window, scale=scale, bias=bias, dropout_p=dropout_p)
+    if is_by_token:
+        return out.view(seq_q, *leading, -1).permute(1, 2, 0, 3)
     out = out.transpose(1, 2).contiguous() if is_by_head else out.transpose(1, 2)
     # A view costs host time in both passes.
     return out.view(out_shape) if joins or len(leading) != 2 else out
@@ -123,6 +130,10 @@ def _attend_jagged(
     offsets = query.offsets(), (query if is_square else key).offsets()
     out = varlen_attention(q, k, v, *offsets, *bounds, scale=_as_number(scale), dropout_p=dropout_p, **masks)
     return torch.nested.nested_tensor_from_jagged(out, offsets[0], None, None, shortest, longest).transpose(1, 2)
+
+
+def _are_by_token(*tensors: Tensor) -> bool:
+    return all(each.stride(1) > each.stride(0) and each.transpose(0, 1).is_contiguous() for each in tensors)
 
 
 def _heads_in_batch(tensor: Tensor) -> Tensor:

@@ -383,3 +383,11 @@ def test_output_is_laid_out_like_the_query(is_by_head, kv_heads, is_masked):
     out = scaled_dot_product_attention(*tensors, **options)
     assert out.stride() == tensors[0].stride()
     torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(*tensors, **options))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_tokens_stay_outermost_as_in_multi_head_attention(kv_heads, is_causal):
+    tensors = [x.permute(1, 2, 0, 3) for x in draw((5, 3, 4, 8), (7, 3, kv_heads, 8), (7, 3, kv_heads, 6))]
+    assert_as_pytorch(*tensors, is_causal=is_causal, enable_gqa=True)
+    assert scaled_dot_product_attention(*tensors, enable_gqa=True).permute(2, 0, 1, 3).is_contiguous()
