@@ -40,9 +40,12 @@ def _tokens(size: Size) -> Tensor:
 
 
 def _flux(size: Size) -> Model:
-    """A ninth of the tokens are text. It has as many single blocks as double ones."""
+    """A ninth of the tokens are text.
+
+    It has only double blocks. A single block's dO has other strides, and SDPA then faults on torch 2.11.
+    """
     diffusers = importlib.import_module("diffusers")
-    blocks = {"num_layers": size.layers // 2, "num_single_layers": size.layers // 2}
+    blocks = {"num_layers": size.layers, "num_single_layers": 0}
     rotary = size.dim // 8, 7 * size.dim // 16, 7 * size.dim // 16
     model = diffusers.FluxTransformer2DModel(
         **blocks, num_attention_heads=size.heads, attention_head_dim=size.dim, axes_dims_rope=rotary

@@ -64,10 +64,10 @@ def _apart(case, *tensors):
 
 @pytest.mark.gpu
 @each_variant([*_drawn_cases(), *SEVERAL_WAVES], ["hopper"])
-def test_a_group_gives_what_its_heads_give_apart(variant, case):
+def test_a_group_gives_what_its_heads_give_apart(variant, case, monkeypatch):
+    # Few queries on many keys would be split, which rounds differently.
+    monkeypatch.setattr("attnkern.triton.hopper.forward.launch.uses_stream_k", lambda problem, card: False)
     q, k, v, options = case.inputs()
-    # Otherwise few queries on many keys may be split, which rounds differently.
-    options["deterministic"] = True
     assert_identical(attend_and_check(variant, q, k, v, **options), attend(variant, q, *_apart(case, k, v), **options))
 
 
