@@ -9,7 +9,7 @@ from benchmarks.harness.cases.mods import CUSTOM_MASKS, FLEX_MODS
 from benchmarks.harness.sets import GRIDS
 from docs import tables
 from docs.tables import code
-from docs.tables.stored import Values, against_the_best, card, latest, over_peer, rate, speeds
+from docs.tables.stored import Card, Values, against_any, against_the_best, card, latest, over_peer, rate, speeds
 from tracking.analysis.variants import PEERS
 from tracking.text import markdown_text
 
@@ -25,7 +25,7 @@ _PASSES = tuple(_DENSE)
 _LONG, _SHORT = r"-\d{4,}$", r"-\d{3}$"
 _LENGTHS = (128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 _BEST_DENSE = "cuDNN or FlashAttention-4"
-_BEST_DECODE = "cuDNN, FlashAttention-2 or -4"
+_BEST_DECODE = "cuDNN, FlashAttention-2, -3 or -4"
 _FLEX = "Compiled FlexAttention, untuned"
 
 
@@ -174,6 +174,34 @@ def packed() -> str:
     return _table(("Speed", *(code([name]) for name in names)), rows)
 
 
+def against_engines() -> str:
+    on = card("fa3")
+
+    def batches(cases: str) -> Values:
+        return against_any(on, r"serving\.Gpu", cases, "fa3")
+
+    def decodes(cases: str, suites: str = r"decode\.(Dims)?Gpu") -> Values:
+        return against_any(on, suites, cases, "fa2", "fa3", "fa4")
+
+    rows = [
+        ("The `serve-*` batches", "FlashAttention-2 or -3", batches("^serve")),
+        ("The `drawn-*` batches, which we tuned on", "", batches("^drawn")),
+        ("Even decode, all shapes", _BEST_DECODE, decodes("")),
+        ("32 heads on 8, long contexts", "", decodes(r"32on8-b\d+-(?!1088)")),
+        ("Six layouts of heads, about 1024 keys", "", decodes(r"^(?!.*5on1).*-10\d\d$", r"decode\.Gpu")),
+        ("5 heads on 1", "", decodes("decode-5on1")),
+        ("The same with four queries", "", decodes("decode4")),
+        ("Head dims 64 and 256", "", decodes("", r"decode\.DimsGpu")),
+    ]
+    return _comparisons(rows, on)
+
+
+def each_batch() -> str:
+    on = card("fa3")
+    found = against_any(on, r"serving\.Gpu", "^serve", "fa3")
+    return _table(("Case", "Speed"), ((code([key.case]), f"{speed:.2f}") for key, speed in found.items()), on)
+
+
 def serving() -> str:
     def paged(cases: str) -> Values:
         return speeds(r"paged\.Gpu", f"^page16-{cases}", "ratio_to_contiguous")
@@ -184,12 +212,6 @@ def serving() -> str:
     long, contiguous = r"32on8-b\d+-(?!1088)", "Our contiguous cache"
     return _comparisons(
         [
-            ("Decode, all shapes", _BEST_DECODE, _decode("")),
-            ("", "cuDNN alone", speeds(r"decode\.Gpu")),
-            ("Decode, 32 heads on 8, long contexts", _BEST_DECODE, _decode(long)),
-            ("Decode, six layouts of heads, about 1024 keys", _BEST_DECODE, _decode(r"^(?!.*5on1).*-10\d\d$")),
-            ("Decode, 5 heads on 1", _BEST_DECODE, _decode("decode-5on1")),
-            ("The same with four queries", _BEST_DECODE, _decode("decode4")),
             ("512 queries on 1664 keys", PEERS["fa2"], speeds(r"append\.Gpu", "^append")),
             ("Pages of 16: long decodes", contiguous, paged("decode")),
             ("Pages of 16: eight uneven decodes", contiguous, paged("uneven")),
@@ -243,16 +265,14 @@ def host() -> str:
     return _table(("A repeated call", "Case", "µs", "÷ SDPA's"), rows)
 
 
-def _decode(cases: str) -> Values:
-    return against_the_best(r"decode\.Gpu", cases, "fa2", "fa4")
-
-
-def _comparisons(comparisons: Iterable[Comparison]) -> str:
+def _comparisons(comparisons: Iterable[Comparison], on: Card | None = None) -> str:
     rows = (
         (calls, against, *_summary(found), _reduced(max, found), code([min(found, key=found.__getitem__).case]))
         for calls, against, found in comparisons
     )
-    return _table(("Calls", "Against", "Cases", "Geometric mean", "Worst", "Cases lost", "Best", "Worst case"), rows)
+    return _table(
+        ("Calls", "Against", "Cases", "Geometric mean", "Worst", "Cases lost", "Best", "Worst case"), rows, on
+    )
 
 
 def _summary(found: Values) -> tuple[str, ...]:
@@ -272,5 +292,5 @@ def _one(found: Values, style: str = ".2f", unit: float = 1) -> str:
     return _reduced(lambda values: values[0] / unit, found, style)
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return f"{tables.table(header, rows)}\n*{markdown_text(' and '.join(card().setup('gpu')))}*\n"
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]], on: Card | None = None) -> str:
+    return f"{tables.table(header, rows)}\n*{markdown_text(' and '.join((on or card()).setup('gpu')))}*\n"

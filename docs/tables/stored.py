@@ -1,4 +1,4 @@
-"""What results/ holds for the most measured card: each point's latest value, as in the dashboard's Standing view."""
+"""What results/ holds for a card: each point's latest value, as in the dashboard's Standing view."""
 
 import functools
 import math
@@ -25,8 +25,8 @@ class Card(NamedTuple):
 
 
 @functools.cache
-def card() -> Card:
-    """Another machine or environment takes its place only once more points have been measured there."""
+def card(variant: str | None = None) -> Card:
+    """The machine and environment with the most points, or the most of that variant or peer."""
     found = history.load()
     if found.damaged or (found.is_shallow and found.off_branch):
         raise SetupError(
@@ -36,13 +36,15 @@ def card() -> Card:
     cards = [Card(runs, series.gather(runs, suites)) for runs in found.series.values()]
     if not (cards := [each for each in cards if each.setup("gpu")]):
         raise SetupError("results/ holds nothing from a GPU for a commit on the first-parent line of HEAD")
-    return max(cards, key=lambda each: len(each.points))
+    return max(cards, key=lambda each: sum(variant in (None, key.variant) for key in each.points))
 
 
-def latest(suites: str, cases: str = "", figure: str = series.RATIO, variant: str | None = None) -> Values:
+def latest(
+    suites: str, cases: str = "", figure: str = series.RATIO, variant: str | None = None, on: Card | None = None
+) -> Values:
     """Of the default kernel, unless a variant is named. `suites` must match whole names, and `cases` a part."""
     values = {}
-    for key, point in card().points.items():
+    for key, point in (on or card()).points.items():
         if key.variant != (variant or default_kernel(key.suite)):
             continue
         if not (re.fullmatch(suites, key.suite) and re.search(cases, key.case)):
@@ -70,6 +72,13 @@ def against_the_best(suites: str, cases: str, *peers: str) -> Values:
     """Speeds against the fastest of the reference and the peers, on the cases that have them all."""
     ratios = [latest(suites, cases), *(over_peer(suites, cases, peer) for peer in peers)]
     return {key: 1 / max(each[key] for each in ratios) for key in ratios[0] if all(key in each for each in ratios)}
+
+
+def against_any(on: Card, suites: str, cases: str, *peers: str) -> Values:
+    """Speeds against the fastest of the reference and of those peers that take each case."""
+    ours = latest(suites, cases, on=on)
+    theirs = [{key[:2]: ratio for key, ratio in latest(suites, cases, variant=peer, on=on).items()} for peer in peers]
+    return {key: min(each.get(key[:2], 1) for each in [*theirs, {}]) / ratio for key, ratio in ours.items()}
 
 
 def rate(suites: str, cases: str) -> Values:
