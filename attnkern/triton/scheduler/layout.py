@@ -142,7 +142,7 @@ def _limits(problem: Problem, kernel: Kernel, keys: int, resident: int) -> tuple
 
 
 def _settled_splits(problem: Problem, card: Card, kernel: Kernel, counts: tuple[int, int, int]) -> int:
-    """Of every tile, where no lengths could change the survey's answer, and otherwise 0."""
+    """Of every tile, where no lengths could repay the survey, and otherwise 0."""
     if problem.is_packed:
         return 0
     tiles, keys, most_splits = counts
