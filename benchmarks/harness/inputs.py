@@ -17,6 +17,7 @@ PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 MODS = ("mask_mod", "score_mod")
 # Normal values then fill most of the range of e4m3. Dividing by a power of two rounds nothing.
 _DESCALE = 1 / 32
+_WIDEST_USUAL_HEAD = 256
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -40,6 +41,11 @@ class Inputs(NamedTuple):
     def is_latent(self) -> bool:
         """Whether V is the first columns of K."""
         return self.k.data_ptr() == self.v.data_ptr()
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether a head dim is past the limit of FlashAttention and cuDNN."""
+        return max(self.q.shape[-1], self.v.shape[-1]) > _WIDEST_USUAL_HEAD
 
     @property
     def has_mods(self) -> bool:
@@ -114,8 +120,13 @@ def _uncached(case: Case, generator: torch.Generator) -> Inputs:
 def _cached(case: CacheCase, generator: torch.Generator) -> Inputs:
     device = generator.device
 
+    def apart(tensor: Tensor) -> tuple[Tensor, Tensor]:
+        return tensor[..., case.dim_v :].contiguous(), tensor[..., : case.dim_v].contiguous()
+
     def keys_and_values(*tokens: int) -> tuple[Tensor, Tensor]:
         k = _normal((*tokens, case.kv_heads, case.dim), case.cache_dtype, generator)
+        if case.through_qv:
+            return apart(k)
         if case.latent:
             return k, k[..., : case.dim_v]
         return k, _normal((*tokens, case.kv_heads, case.dim_v), case.cache_dtype, generator)
@@ -125,6 +136,8 @@ def _cached(case: CacheCase, generator: torch.Generator) -> Inputs:
     cached = [keys - queries * case.writes for queries, keys in zip(case.queries, case.keys, strict=True)]
     options: dict[str, Any] = {"cache_seqlens": torch.tensor(cached, dtype=torch.int32, device=device)}
     options |= _shared_options(case, generator)
+    if case.through_qv:
+        q, options["qv"] = apart(q)
     if case.is_packed:
         options |= {"cu_seqlens_q": offsets_of(case.queries, device), "max_seqlen_q": max(case.queries)}
     if case.writes:

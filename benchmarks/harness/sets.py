@@ -233,7 +233,21 @@ SERVING_GPU = Grid(
     default=cross(("serve-one-long", "serve-uneven", "serve-uneven-and-chunk"), [DEFAULT]),
 )
 
-SERVING_LATENT_GPU = Grid(device="cuda", cases=tuple(serving_cases.LATENT), variants=(DEFAULT, "fa3", "flash_mla"))
+SERVING_LATENT_GPU = Grid(
+    device="cuda",
+    cases=tuple(serving_cases.LATENT),
+    variants=(DEFAULT, "fa3", "flash_mla"),
+    default=cross(["latent-uneven-128heads"], [DEFAULT]),
+)
+
+WIDE_FORWARD_GPU = Grid(
+    device="cuda",
+    cases=tuple(cases.WIDE_HEADS),
+    variants=(DEFAULT, "triton", "efficient", "flex"),
+    default=cross(["wide-16on2-4096"], [DEFAULT]),
+)
+
+WIDE_BACKWARD_GPU = replace(WIDE_FORWARD_GPU, pass_=Pass.BACKWARD, variants=(DEFAULT, "efficient", "flex"))
 GENERATE_GPU = _grid(serving_cases.PROMPTS, (DEFAULT,))
 
 FP8_GPU = Grid(
@@ -345,6 +359,8 @@ GRIDS = {
     "paged.Cpu": PAGED_CPU,
     "serving.Gpu": SERVING_GPU,
     "serving.LatentGpu": SERVING_LATENT_GPU,
+    "wide.ForwardGpu": WIDE_FORWARD_GPU,
+    "wide.BackwardGpu": WIDE_BACKWARD_GPU,
     "generate.Gpu": GENERATE_GPU,
     "dtypes.Fp8Gpu": FP8_GPU,
     "dtypes.PairsGpu": DTYPE_PAIRS_GPU,

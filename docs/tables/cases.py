@@ -142,7 +142,7 @@ def _columns(case: cases.AnyCase) -> list[Sequence[object]]:
     if isinstance(case, CacheCase):
         lengths, other_dtype = [case.queries, case.keys], case.cache_dtype
         options |= {"full": not case.causal, f"page{case.page_size}": case.page_size}
-        options |= {"mla": case.latent, "write": case.writes, f"window{case.left}": case.left}
+        options |= {"mla": case.latent, "qv": case.through_qv, "write": case.writes, f"window{case.left}": case.left}
     else:
         lengths, other_dtype = [(case.seq,)], case.out_dtype or case.dtype
         options |= {"full": not (case.causal or case.mod), f"window{case.left}": case.left, "mod": case.mod}

@@ -107,6 +107,7 @@ def error(name, peer, pass_=Pass.FORWARD):
         "b2-h4-kv2-d16-s9-k20-window3",
         "h4-kv2-d16-5on9-2x3on3-causal",
         f"b2-s2-k20-{MLA}-page4",
+        f"b2-s2-k20-{MLA}-qv-page4",
     ],
 )
 def test_fa3_computes_the_same_function(install, build, name):

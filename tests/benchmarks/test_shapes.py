@@ -87,6 +87,7 @@ def test_a_shape_can_say_what_a_named_case_says(words, name):
         ("h8-s64-k32-cache", "fewer keys than queries"),
         ("h8-s64-cache=fp16", "a cache has the dtype of q"),
         ("h8-s64-mla-v512", "v cannot be wider than k"),
+        ("h8-s64-cache-qv", "qv takes mla"),
     ],
     ids=lambda text: ascii(text[:24]),
 )

@@ -84,7 +84,8 @@ def params(suite: str, case_name: str) -> dict[str, Any] | None:
         return None if case is None else case._asdict()
     if isinstance(case, CacheCase):
         seq_q, seq_k = max(case.queries), max(case.keys)
-        options = {"cache_dtype": case.cache_dtype} | _in_use(case, "page_size", "latent", "writes", "softcap", "sinks")
+        in_use = _in_use(case, "page_size", "latent", "through_qv", "writes", "softcap", "sinks")
+        options = {"cache_dtype": case.cache_dtype} | in_use
         if case.left is not None:
             options["window"] = case.left
         if len(set(case.queries)) > 1 or len(set(case.keys)) > 1:

@@ -106,7 +106,7 @@ def usual_variants(case_name: str, device: str) -> tuple[str, ...]:
     if device == "cpu":
         return DEFAULT, "sdpa"
     if isinstance(case, Case):
-        return DEFAULT, "cudnn", "fa2"
+        return (DEFAULT, "efficient", "flex") if max(case.dim, case.dim_v) > 256 else (DEFAULT, "cudnn", "fa2")
     if case.latent:
         return DEFAULT, "fa3", "flash_mla"
     return (DEFAULT, "fa3") if case.page_size else (DEFAULT, "cudnn", "fa2", "fa3")

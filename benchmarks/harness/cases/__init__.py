@@ -38,6 +38,22 @@ HEAD_DIMS = {
     for name, dim, dim_v in (("dim96", 96, 96), ("dim192", 192, 192), ("dim192v128", 192, 128), ("dim256", 256, 256))
     for seq in (1024, 4096)
 }
+WIDE_HEADS = {
+    f"wide-{name}": grammar.parse(words)
+    for name, words in {
+        "16on2-4096": "b2-h16-kv2-s4096-d512-causal",
+        "16on2-8192": "h16-kv2-s8192-d512-causal",
+        "16on2-16384": "h16-kv2-s16384-d512-causal",
+        "8on8-4096": "b2-h8-s4096-d512-causal",
+        "32on4-4096": "h32-kv4-s4096-d512-causal",
+        "64on1-4096": "h64-kv1-s4096-d512-causal",
+        "full-4096": "h16-kv2-s4096-d512",
+        "window-8192": "h64-kv1-s8192-d512-causal-window128-sinks",
+        "packed-4096": "b4-h16-kv2-s4096-d512-causal-cv0.5",
+        "dim576v512-4096": "h16-kv1-s4096-d576-v512-causal",
+        "dim320-4096": "b2-h16-kv2-s4096-d320-causal",
+    }.items()
+}
 OPTIONS = {
     "window-4096": replace(HEADLINE["headline-4096"], left=1024),
     "window-16384": replace(HEADLINE["headline-16384"], left=1024),
@@ -126,7 +142,7 @@ DTYPE_KERNELS = {
 
 _WITHOUT_A_CACHE = (
     (HEADLINE | FLASH | GROUPED | HEAD_DIMS | OPTIONS | DROPOUT | LONG | DETERMINISTIC | PACKED)
-    | (FP8 | DTYPE_PAIRS | MOD_CASES | PREFILL_CASES)
+    | (WIDE_HEADS | FP8 | DTYPE_PAIRS | MOD_CASES | PREFILL_CASES)
     | (SMALL | SMALL_PACKED | SMALL_DTYPES)
     | (KERNELS | TRAINING_KERNELS | DTYPE_KERNELS)
 )

@@ -37,6 +37,8 @@ class CacheCase:
     packs_queries: bool = False
     # MLA: V is a view of the first `dim_v` columns of K.
     latent: bool = False
+    # MLA on two caches: V's columns of Q are passed as `qv`, and Q and K have only the others.
+    through_qv: bool = False
     # The call writes the keys and values of its queries to the cache.
     writes: bool = False
     # A copy that moves as many bytes is timed in the same rounds.

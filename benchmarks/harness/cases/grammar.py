@@ -29,6 +29,7 @@ On a cache, which each of these words asks for:
   cache=DTYPE     e4m3 or e5m2 keys and values
   write           the call also writes the keys and values of its queries
   mla             v is the first vN columns of k
+  qv              with mla: those columns of q are passed as qv, and k has a cache of its own for the others
 Also on a cache:
   sNtoM           drafts: the requests have N, N + 1, ... M queries in turn
   packed          the queries lie end to end, even if every request has as many"""
@@ -74,7 +75,7 @@ def is_meant_as_a_shape(name: str) -> bool:
 def _uncached(words: Words) -> Case:
     if "mod" in words:
         _require_only(words, _WITH_A_MOD, "a mod")
-    _require(words.keys().isdisjoint(("sNtoM", "packed")), "sNtoM and packed are words for a cache")
+    _require(words.keys().isdisjoint(("sNtoM", "packed", "qv")), "sNtoM, packed and qv are words for a cache")
     fields: Words = _shared(words) | {
         "out_dtype": words.get("out"),
         "alibi": "alibi" in words,
@@ -96,7 +97,7 @@ def _uncached(words: Words) -> Case:
 
 
 def _cached(words: Words) -> CacheCase:
-    _require_only(words, (*_SHARED, *_ON_A_CACHE, "sNtoM", "packed"), "a cache")
+    _require_only(words, (*_SHARED, *_ON_A_CACHE, "sNtoM", "packed", "qv"), "a cache")
     _require("k" in words or "decode" not in words, "it lacks the number of keys, as in k4096")
     shared = _shared(words)
     cache_dtype = words.get("cache") or shared["dtype"]
@@ -106,6 +107,8 @@ def _cached(words: Words) -> CacheCase:
     is_narrower = cache_dtype in (E4M3, E5M2) and shared["dtype"] not in (E4M3, E5M2)
     _require(cache_dtype == shared["dtype"] or is_narrower, "a cache has the dtype of q, or fp8 beside a wider q")
     _require("mla" not in words or shared["dim_v"] <= shared["dim"], "with mla, v cannot be wider than k")
+    has_both_parts = "mla" in words and shared["dim_v"] < shared["dim"]
+    _require("qv" not in words or has_both_parts, "qv takes mla, with v narrower than k")
     queries, keys = zip(*requests, strict=True)
     return CacheCase(
         queries=queries,
@@ -114,6 +117,7 @@ def _cached(words: Words) -> CacheCase:
         page_size=words.get("page"),
         packs_queries="packed" in words,
         latent="mla" in words,
+        through_qv="qv" in words,
         writes="write" in words,
         **shared,
     )
@@ -156,7 +160,7 @@ def _read(word: str) -> tuple[str, Any]:
         return "dtype", DTYPES[word]
     if word in ("causal", "full"):
         return "mask", word
-    if word in ("alibi", "sinks", "deterministic", "cache", "decode", "write", "mla", "packed"):
+    if word in ("alibi", "sinks", "deterministic", "cache", "decode", "write", "mla", "qv", "packed"):
         return word, None
     match = _WORD.fullmatch(word)
     if match is None or match[1] not in _VALUES:

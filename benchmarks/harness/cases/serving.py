@@ -62,6 +62,24 @@ LATENT = {
     "latent-decode-128heads": _batch("b128-h128-kv1-d576-v512-mla-s1-k4096-page64"),
     "latent-drafts-128heads": _batch("b128-h128-kv1-d576-v512-mla-s2-k4096-page64"),
     "latent-decode-16heads": _batch("b64-h16-kv1-d576-v512-mla-s1-k8192-page64"),
+    **{
+        f"latent-{kind}-{heads}heads": _batch(f"h{heads}-kv1-d576-v512-mla-{words}")
+        for kind, words, numbers_of_heads in (
+            ("decode", "b64-s1-k8192-page64", (8, 32, 64)),
+            ("drafts", "b64-s2-k8192-page64", (16,)),
+            ("drafts3", "b32-s3-k4096-cv0.5-page64", (32,)),
+            ("drafts4", "b32-s4-k8192-page64", (16, 128)),
+            ("uneven", f"{_uneven(96)}-page64", (16, 64, 128)),
+            ("onelong", "31x1on500-1on120000-page64", (16, 128)),
+            ("single", "1on32768-page64", (128,)),
+            ("page16", f"{_uneven(96)}-page16", (16, 128)),
+            ("qv", f"{_uneven(96)}-qv-page64", (16, 128)),
+            ("fp8kv", f"{_uneven(96)}-cache=e4m3-page64", (16, 128)),
+            ("prefill", "1024on8192-page64", (16,)),
+            ("mixed", f"{_uneven(32)}-256on4096-page64", (128,)),
+        )
+        for heads in numbers_of_heads
+    },
 }
 # The prompts of `benchmarks/generate.py`, and the heads of its model.
 PROMPTS = {

@@ -61,8 +61,22 @@ def fa2(inputs: Inputs) -> Call:
 
 
 def efficient(inputs: Inputs) -> Call:
-    """SDPA's only fused kernel for fp32 on a GPU."""
-    return _sdpa("Memory-efficient SDPA", inputs, SDPBackend.EFFICIENT_ATTENTION, can_use_efficient_attention)
+    """SDPA's only fused kernel on a GPU for fp32 and for wide heads.
+
+    It has no GQA, so the call repeats K and V for each query head, as a model's does.
+    """
+    name, (q, k, v, options) = "Memory-efficient SDPA", inputs
+    require_options(name, inputs, "causal", "dropout_p")
+    group = q.shape[2] // k.shape[2]
+
+    def repeated() -> Call:
+        keys, values = (tensor.unsqueeze(3).expand(-1, -1, -1, group, -1).flatten(2, 3) for tensor in (k, v))
+        return _sdpa(
+            name, Inputs(q, keys, values, options), SDPBackend.EFFICIENT_ATTENTION, can_use_efficient_attention
+        )
+
+    call = repeated()
+    return call if group == 1 else lambda: repeated()()
 
 
 def sdpa(inputs: Inputs) -> Call:
@@ -83,6 +97,9 @@ def fa4(inputs: Inputs) -> Call:
 
 
 def flex(inputs: Inputs) -> Call:
+    if inputs.is_wide and inputs.options.keys() == {"causal"}:
+        # No other peer is fast at these dims, so here it gets a mod for the built-in mask.
+        inputs = inputs._replace(options={"mask_mod": lambda b, h, q_idx, kv_idx: q_idx >= kv_idx})
     require_options("FlexAttention", inputs, *MODS)
     if inputs.q.shape[1] != inputs.k.shape[1]:
         raise Skip("FlexAttention is called only with as many keys as queries")
@@ -91,6 +108,8 @@ def flex(inputs: Inputs) -> Call:
 
 def gpu_reference(inputs: Inputs) -> str:
     """cuDNN, unless it would have to read its mask from memory. PyTorch never gives it packed sequences."""
+    if inputs.is_wide:
+        return "efficient"
     return "fa2" if inputs.is_packed or is_shifted(inputs) else "cudnn"
 
 

@@ -14,6 +14,8 @@ from benchmarks.harness.suite import Skip
 
 _BLOCK = 128
 _PAIRS_AT_ONCE = 1 << 26
+# Its own tiles for wide heads overflow shared memory.
+_WIDE_TILES = {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 32, "fwd_num_warps": 8, "fwd_num_stages": 2}
 
 
 def flex(inputs: Inputs) -> Callable[[], Tensor]:
@@ -24,7 +26,8 @@ def flex(inputs: Inputs) -> Callable[[], Tensor]:
     score_mod, grouped = inputs.options.get("score_mod"), q.shape[1] != k.shape[1]
     allow_retained_graphs()
     attend = compiled(flex_attention)
-    return lambda: attend(q, k, v, score_mod, blocks, enable_gqa=grouped).transpose(1, 2)
+    tiles = {"kernel_options": _WIDE_TILES} if inputs.is_wide and q.is_cuda else {}
+    return lambda: attend(q, k, v, score_mod, blocks, enable_gqa=grouped, **tiles).transpose(1, 2)
 
 
 @functools.cache

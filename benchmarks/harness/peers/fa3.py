@@ -21,7 +21,6 @@ _SHARED = ("causal", "window", "softcap", "sinks", *_DESCALES)
 _MOST_SPLITS = 32
 # Every split has a float32 copy of the whole output.
 _WORKSPACE_BYTES = 1 << 30
-_WIDEST_HEAD = 256
 
 
 def uncached(inputs: Inputs) -> Call:
@@ -41,7 +40,7 @@ def uncached(inputs: Inputs) -> Call:
 
 
 def cached(inputs: Inputs) -> Call:
-    require_options(_NAME, inputs, *_SHARED, "cache_seqlens", "page_table", "cu_seqlens_q", "max_seqlen_q")
+    require_options(_NAME, inputs, *_SHARED, "cache_seqlens", "page_table", "cu_seqlens_q", "max_seqlen_q", "qv")
     return _on_a_cache(_module(upstream=False), inputs)
 
 
@@ -55,8 +54,9 @@ def _on_a_cache(module: ModuleType, inputs: Inputs) -> Call:
         offsets, longest, q = offsets_of([q.shape[1]] * len(q), q.device), q.shape[1], q.flatten(0, 1)
     capacity = k.shape[1] * (1 if table is None else table.shape[1])
     keywords = _keywords(module, inputs, len(lengths)) | {"cu_seqlens_q": offsets, "max_seqlen_q": longest}
-    qv = None
-    if q.shape[-1] > _WIDEST_HEAD and inputs.is_latent:
+    if (qv := options.get("qv")) is not None:
+        qv = qv.flatten(0, -3)
+    elif inputs.is_wide and inputs.is_latent:
         # It takes apart the columns that meet V and those that only K has.
         qv, q, k = q[..., : v.shape[-1]], q[..., v.shape[-1] :], k[..., v.shape[-1] :]
     if _is_vllm(module):
@@ -94,10 +94,10 @@ def _on_a_cache(module: ModuleType, inputs: Inputs) -> Call:
 
 
 def _keywords(module: ModuleType, inputs: Inputs, batch: int) -> dict[str, Any]:
-    q, k, _, options = inputs
+    q, k, v, options = inputs
     causal, (left, _) = options.get("causal", False), options.get("window", (None, None))
     keywords = {
-        "softmax_scale": q.shape[-1] ** -0.5,
+        "softmax_scale": (q.shape[-1] + v.shape[-1] * ("qv" in options)) ** -0.5,
         "causal": causal,
         "window_size": (-1, -1) if left is None else (left, 0 if causal else -1),
         "softcap": options.get("softcap", 0.0),
