@@ -11,7 +11,7 @@ from attnkern.problem import DualResult, Gradients, NewTokens, Outcome, Problem,
 
 Capability = tuple[int, int]
 HeadDims = tuple[int, int]  # of Q and K, and of V
-Feature = Literal["backward", "dropout", "packed keys", "cache", "qv", "max scores"]
+Feature = Literal["backward", "dropout", "packed keys", "cache", "qv", "max scores", "key indices"]
 
 # For each feature, whether a problem needs it, and the reason that a backend without it gives.
 _FEATURES: dict[Feature, tuple[Callable[[Problem], bool], str]] = {
@@ -21,6 +21,7 @@ _FEATURES: dict[Feature, tuple[Callable[[Problem], bool], str]] = {
     "cache": (lambda problem: problem.is_cached, "takes no cache, so it cannot run kvcache_attention"),
     "qv": (lambda problem: problem.qv is not None, "takes no qv"),
     "max scores": (lambda problem: problem.return_max_scores, "has no return_max_scores"),
+    "key indices": (lambda problem: problem.key_indices is not None, "takes no key_indices"),
 }
 
 

@@ -54,6 +54,8 @@ class Problem(NamedTuple):
     qv: Tensor | None = None  # [batch, seq_q, heads, dim_v], only with a cache. `qv · v` is added to `q · k`
     return_stats: bool = False  # those of `semantics/stats.py`, for a backward pass or a merge
     return_max_scores: bool = False
+    # [batch, seq_q, kv_heads, n], like the offsets. One list for all the KV heads has a stride of 0
+    key_indices: Tensor | None = None
     mods: TracedMods | None = None  # bias, mask_mod, score_mod and block_mask; None if there is none of them
     out: Tensor | None = None  # the caller's, [batch, seq_q, heads, dim_v]. A backend gets only one that it `can_write`
 
@@ -92,6 +94,12 @@ class Problem(NamedTuple):
     def seq_k(self) -> int:
         """Of a cache, the most keys that a sequence can have."""
         return capacity(self.k, self.page_table)
+
+    @property
+    def chosen_keys(self) -> int:
+        """The entries of a query's `key_indices`."""
+        assert self.key_indices is not None
+        return self.key_indices.shape[3]
 
     @property
     def longest_q(self) -> int:
@@ -143,6 +151,8 @@ class Problem(NamedTuple):
     @property
     def is_empty(self) -> bool:
         """Whether the shapes alone say that there is no query-key pair."""
+        if self.key_indices is not None and self.chosen_keys == 0:
+            return True
         return self.q.numel() == 0 or self.k.numel() == 0 or self.seq_k == 0 or self.sequences == 0
 
     @property

@@ -58,6 +58,7 @@ def attention(
     mask_mod: MaskMod | None = None,
     score_mod: ScoreMod | None = None,
     block_mask: BlockMask | None = None,
+    key_indices: Tensor | None = None,
     dropout_p: float = 0,  # 0.0 would make torch.compile(dynamic=True) trace the call twice
     q_descale: Descale | None = None,
     k_descale: Descale | None = None,
@@ -89,6 +90,8 @@ def attention(
         mask_mod: `(b, h, q_idx, kv_idx) -> bool`, as for FlexAttention: whether the query sees the key.
         score_mod: `(score, b, h, q_idx, kv_idx) -> score`, applied after the cap, ALiBi and bias.
         block_mask: A FlexAttention `BlockMask` for these lengths, in place of `mask_mod`.
+        key_indices: `[batch, seq_q, kv_heads or 1, n]`, int32 or int64: the only keys that each query sees, each at most
+            once. -1 is padding.
         dropout_p: The chance that a weight is dropped after the softmax. Follows `torch.manual_seed`.
         q_descale, k_descale, v_descale: What an fp8 tensor is multiplied by: a number, or float32 with one element or
             `[batch, kv_heads]`. `k` and `v` may be fp8 beside a wider `q`.
@@ -122,6 +125,7 @@ def attention(
         mask_mod=mask_mod,
         score_mod=score_mod,
         block_mask=block_mask,
+        key_indices=key_indices,
         dropout_p=dropout_p,
         q_descale=q_descale,
         k_descale=k_descale,
@@ -209,6 +213,7 @@ def varlen_attention(
     mask_mod: MaskMod | None = None,
     score_mod: ScoreMod | None = None,
     block_mask: BlockMask | None = None,
+    key_indices: Tensor | None = None,
     dropout_p: float = 0.0,
     q_descale: Descale | None = None,
     k_descale: Descale | None = None,
@@ -236,6 +241,7 @@ def varlen_attention(
 
     The options are those of `attention`, with sequences in place of the batch. The indices of a mod count from the
     start of sequence `b`. `bias` and `block_mask` have the lengths `max_seqlen_q` and `max_seqlen_k`.
+    `key_indices` is `[tokens_q, kv_heads or 1, n]`, and also counts from the start of the sequence.
 
     Returns:
         The output, `[tokens_q, heads, dim_v]`; the lse and the max scores are `[heads, tokens_q]`.
@@ -263,6 +269,7 @@ def varlen_attention(
         mask_mod=mask_mod,
         score_mod=score_mod,
         block_mask=block_mask,
+        key_indices=key_indices,
         dropout_p=dropout_p,
         q_descale=q_descale,
         k_descale=k_descale,

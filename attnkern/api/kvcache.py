@@ -92,6 +92,7 @@ def kvcache_attention(
     mask_mod: MaskMod | None = None,
     score_mod: ScoreMod | None = None,
     block_mask: BlockMask | None = None,
+    key_indices: Tensor | None = None,
     dropout_p: float = 0,
     q_descale: Descale | None = None,
     k_descale: Descale | None = None,
@@ -128,6 +129,7 @@ def kvcache_attention(
 
     The other options are those of `attention`. A mod's `q_idx` is `p`, so a `block_mask` has the cache's capacity for
     both its lengths. `bias` has a row for each query `i`, and a column for each token of that capacity.
+    `key_indices` has the leading axes of `q`, and holds positions in the request, whichever pages they are in.
 
     Returns:
         What `attention` returns or, with `cu_seqlens_q`, what `varlen_attention` does.
@@ -160,6 +162,7 @@ def kvcache_attention(
         mask_mod=mask_mod,
         score_mod=score_mod,
         block_mask=block_mask,
+        key_indices=key_indices,
         dropout_p=dropout_p,
         q_descale=q_descale,
         k_descale=k_descale,

@@ -12,7 +12,7 @@ from attnkern.triton.backend import TritonBackend
 
 _HALF = (torch.float16, torch.bfloat16, *dtypes.FP8_DTYPES)
 _UP_TO_FLOAT32 = (torch.float16, torch.bfloat16, torch.float32, *dtypes.FP8_DTYPES)
-_FLEX_LACKS: tuple[Feature, ...] = ("dropout", "cache", "max scores")
+_FLEX_LACKS: tuple[Feature, ...] = ("dropout", "cache", "max scores", "key indices")
 
 
 def _portable(name: str, *, use_tma: bool, persistent: bool) -> Backend:
@@ -23,7 +23,7 @@ def _portable(name: str, *, use_tma: bool, persistent: bool) -> Backend:
         cards=Cards((9, 0) if use_tma else (8, 0)),
         dtypes=_UP_TO_FLOAT32,
         head_dims=(256, 256),
-        lacks=("qv",),
+        lacks=("qv", "key indices"),
     )
 
 
@@ -37,7 +37,7 @@ BACKENDS: dict[str, Backend] = {
             cards=Cards((9, 0), (9, 0)),
             dtypes=_HALF,
             head_dims=(256, 256),
-            lacks=("qv",),
+            lacks=("qv", "key indices"),
             fallback="triton_tma",
         ),
         _portable("triton_tma", use_tma=True, persistent=False),
@@ -50,7 +50,7 @@ BACKENDS: dict[str, Backend] = {
             cards=Cards((8, 0)),
             dtypes=_UP_TO_FLOAT32,
             head_dims=(576, 512),
-            lacks=("backward", "dropout", "packed keys"),
+            lacks=("backward", "dropout", "packed keys", "key indices"),
         ),
         ReferenceBackend("torch"),
         FlexBackend("flex_inductor", is_fused=True, dtypes=_UP_TO_FLOAT32, lacks=_FLEX_LACKS),

@@ -89,6 +89,7 @@ def _options(call: Call) -> tuple[list[str], list[str]]:
     option(problem.left not in (None, problem.seq_k), f"window{problem.left}")
     option(problem.softcap, f"softcap{problem.softcap or 0:.9f}".rstrip("0").rstrip("."))
     option(problem.sinks is not None, "sinks")
+    option(problem.key_indices is not None, "key_indices", unless=True)
     option(problem.alibi_slopes is not None, "alibi", unless=is_cached)
     option(problem.deterministic, "deterministic", unless=is_cached)
     is_square = not problem.is_packed and problem.seq_q == problem.seq_k

@@ -28,6 +28,8 @@ def register(
 
 def _pairs(problem: Problem) -> int:
     """Of a query and a key. It waits for the lengths. Where a tracer hides them, it takes their bounds."""
+    if problem.key_indices is not None:
+        return problem.batch * problem.seq_q * problem.chosen_keys
     if problem.cache_seqlens is not None and has_values(problem.cache_seqlens):
         requests = requests_of(problem)
         return int((requests.length_q * requests.end_key).sum())

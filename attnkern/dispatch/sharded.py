@@ -11,13 +11,14 @@ from attnkern import dispatch
 from attnkern.backend import Unsupported
 from attnkern.mods.ir.traced import UserMods
 from attnkern.problem import Call, NewTokens, Problem
+from attnkern.semantics.key_indices import check_distinct
 
 # The axes of the batch and of the heads in a tensor. None where it has no such axis, or one that broadcasts.
 Axes = tuple[int | None, int | None]
 _BATCH, _HEADS = 0, 1
 _TOKENS: Axes = (0, 2)
 _AXES: dict[str, Axes] = {
-    **dict.fromkeys(("q", "k", "v", "qv"), _TOKENS),
+    **dict.fromkeys(("q", "k", "v", "qv", "key_indices"), _TOKENS),
     **dict.fromkeys(("alibi_slopes", "q_descale", "k_descale", "v_descale"), (0, 1)),
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "page_table", "cache_leftpad"), (None, None)),
     "sinks": (None, 0),
@@ -87,6 +88,7 @@ def run(call: Call, variant: str | None, run_locally: Callable[[Call, str | None
         new = NewTokens(split.local(new.k, _TOKENS), split.local(new.v, _TOKENS))
     fields = {name: split.local(getattr(problem, name), axes) for name, axes in _AXES.items()}
     local = Problem(*problem._replace(**fields))
+    check_distinct(local)
     if problem.dropout_p:
         # The mask hashes the first word plus the sequence, and the second plus the head. So it is that of one process.
         seed = dispatch.new_seed(local.q)

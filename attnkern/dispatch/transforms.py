@@ -27,12 +27,12 @@ Dims = Sequence[int | None]
 
 # The tensors of a call: these fields, the grid of a BlockMask, and then those that the mods read.
 _FIELDS = (
-    *("q", "k", "v", "sinks", "alibi_slopes", "q_descale", "k_descale", "v_descale"),
+    *("q", "k", "v", "sinks", "alibi_slopes", "q_descale", "k_descale", "v_descale", "key_indices"),
     *("dropout_seed", "cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "page_table", "cache_leftpad", "qv"),
 )
 _GRID, _CAPTURED = len(_FIELDS), len(_FIELDS) + 1
 # Where the heads are in those that have any, in an Outcome and in a DualResult. The batch is always first.
-_HEAD_AXES, _OUTCOME_HEAD_AXES, _RESULT_HEAD_AXES = (2, 2, 2, 0, 1, 1, 1, 1), (2, 1, 2, 1), (2, 1, 1, 1, 2, 1)
+_HEAD_AXES, _OUTCOME_HEAD_AXES, _RESULT_HEAD_AXES = (2, 2, 2, 0, 1, 1, 1, 1, 2), (2, 1, 2, 1), (2, 1, 1, 1, 2, 1)
 _RESULTS = len(Result._fields)
 
 

@@ -6,7 +6,7 @@ import torch
 
 from attnkern.backend import Backend
 from attnkern.problem import Gradients, NewTokens, Outcome, Problem, Result
-from attnkern.reference import paged_kv, passes, varlen
+from attnkern.reference import key_indices, paged_kv, passes, varlen
 from attnkern.reference.mods import new_sums
 from attnkern.reference.tiles import working_dtype
 from attnkern.semantics import dtypes
@@ -23,6 +23,8 @@ class ReferenceBackend(Backend):
             return wide._replace(out=dtypes.cast(wide.out, problem.result_dtype))
         attend: Callable[[Problem], Result] = varlen.attend_packed if problem.is_packed else passes.attend_dense
         attend = varlen.attend_cached if problem.is_cached else passes.attend_to_nothing if problem.is_empty else attend
+        if problem.key_indices is not None and not problem.is_empty:
+            attend = key_indices.attend
         # Autocast would round the scores to 16 bits.
         with dtypes.autocast_off(problem.q.device.type):
             return attend(problem)
@@ -34,6 +36,7 @@ class ReferenceBackend(Backend):
         if problem.is_empty:
             return passes.gradients_without_keys(problem, outcome.d_lse).summed(problem, sums)
         differentiate = varlen.differentiate_packed if problem.is_packed else passes.differentiate_dense
+        differentiate = differentiate if problem.key_indices is None else key_indices.differentiate
         with dtypes.autocast_off(problem.q.device.type):
             return differentiate(problem, outcome.d_out, outcome.d_lse, sums).summed(problem, sums)
 
@@ -57,7 +60,7 @@ def _cannot_be_traced(problem: Problem) -> bool:
     # Inductor cannot compile fp8 for every device on which PyTorch can convert it.
     has_fp8 = problem.k.dtype in dtypes.FP8_DTYPES or problem.result_dtype in dtypes.FP8_DTYPES
     is_plain = not (problem.is_packed or problem.is_cached or problem.dropout_p > 0 or problem.mods is not None)
-    return problem.needs_gradient or has_fp8 or not is_plain
+    return problem.needs_gradient or has_fp8 or problem.key_indices is not None or not is_plain
 
 
 def _has_symbolic_sizes(problem: Problem) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attnkern.problem import Problem, Result, Tangents
-from attnkern.reference import passes, varlen
+from attnkern.reference import key_indices, passes, varlen
 from attnkern.reference.tiles import TILE_ROWS, Padding, QueryTile, grouped_matmul, parts_of, slices
 from attnkern.semantics import dtypes
 from attnkern.semantics.offsets import spans_of
@@ -28,6 +28,8 @@ def tangents_of(problem: Problem, tangents: Tangents) -> Result:
     if problem.is_empty:
         return passes.attend_to_nothing(twin)
     with dtypes.autocast_off(q.device.type):
+        if problem.key_indices is not None:
+            return _of_chosen_keys(problem, twin, tangents.captured)
         if not problem.is_packed:
             return _of_dense(problem, twin, tangents.captured)
 
@@ -45,6 +47,15 @@ def _of_dense(problem: Problem, twin: Problem, captured: Sequence[Tensor], paddi
         for rows in slices(0, problem.seq_q, TILE_ROWS):
             both = _of_tile(QueryTile(part, rows), QueryTile(its_twin, rows), captured)
             t_out[part.batches, rows, part.heads], t_lse[part.batches, part.heads, rows] = both
+    return Result(t_out, t_lse)
+
+
+def _of_chosen_keys(problem: Problem, twin: Problem, captured: Sequence[Tensor]) -> Result:
+    t_out, t_lse = problem.new_out(), problem.new_lse()
+    for tile, its_twin in zip(key_indices.tiles_of(problem), key_indices.tiles_of(twin), strict=True):
+        rows, row_lse = _of_tile(tile, its_twin, captured)
+        tile.store(t_out, rows)
+        tile.store(t_lse.mT[..., None], row_lse[:, None])
     return Result(t_out, t_lse)
 
 

@@ -70,7 +70,7 @@ def attend_dense(problem: Problem, padding: Padding | None = None, pool: Pool | 
     out, lse, stats, max_scores = result = problem.new_result()
     for part in parts_of(problem, padding, pool):
         for rows in slices(0, problem.seq_q, TILE_ROWS):
-            out[part.batches, rows, part.heads], row_lse, softmax = _attend_tile(QueryTile(part, rows))
+            out[part.batches, rows, part.heads], row_lse, softmax = attend_tile(QueryTile(part, rows))
             lse[part.batches, part.heads, rows] = row_lse
             if stats is not None:
                 stats[part.batches, part.heads, rows] = softmax.stats()
@@ -79,7 +79,7 @@ def attend_dense(problem: Problem, padding: Padding | None = None, pool: Pool | 
     return result
 
 
-def _attend_tile(tile: QueryTile) -> tuple[Tensor, Tensor, Softmax]:
+def attend_tile(tile: QueryTile) -> tuple[Tensor, Tensor, Softmax]:
     dim_v, sinks = tile.problem.dim_v, tile.problem.sinks
     out, softmax = weighted_mean(tile, lambda weights, keys: grouped_matmul(weights, tile.values(keys)), dim_v)
     lse = (softmax.row_max + softmax.row_sum.log()).squeeze(3)
@@ -121,12 +121,12 @@ def differentiate_dense(
         for rows in slices(0, problem.seq_q, TILE_ROWS):
             tile, place = QueryTile(part, rows), (part.batches, rows, part.heads)
             its_d_out, its_d_lse = (tile.load(x[part.batches, :, part.heads], rows) for x in (d_out, d_lse[..., None]))
-            d_q[place], d_sinks[place] = _differentiate_tile(tile, its_d_out, its_d_lse, key_sums, captured_sums)
+            d_q[place], d_sinks[place] = differentiate_tile(tile, its_d_out, its_d_lse, key_sums, captured_sums)
         d_k[part.batches, :, part.kv_heads], d_v[part.batches, :, part.kv_heads] = (x.transpose(1, 2) for x in key_sums)
     return TokenGradients(d_q, d_k, d_v, d_sinks)
 
 
-def _differentiate_tile(
+def differentiate_tile(
     tile: QueryTile, d_out: Tensor, d_lse: Tensor, key_sums: Sequence[Tensor], captured_sums: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
     """Returns the gradients of these queries and their shares of the sinks'. Adds to the sums."""

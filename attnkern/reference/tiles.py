@@ -60,10 +60,13 @@ def indexed(problem: Problem, sequences: Tensor | slice, heads: slice, kv_heads:
     )
 
 
+def budget_of(problem: Problem) -> int:
+    return _CPU_BUDGET if problem.q.is_cpu else _DEVICE_BUDGET
+
+
 def parts_of(problem: Problem, padding: Padding | None, pool: Pool | None = None) -> Iterator[Part]:
-    budget = _CPU_BUDGET if problem.q.is_cpu else _DEVICE_BUDGET
     rows, keys = problem.group * min(problem.seq_q, TILE_ROWS), min(problem.seq_k, TILE_KEYS)
-    fitting = max(1, budget // max(rows * keys, max(rows, keys) * max(problem.dim, problem.dim_v)))
+    fitting = max(1, budget_of(problem) // max(rows * keys, max(rows, keys) * max(problem.dim, problem.dim_v)))
     batch_slices = slices(0, problem.batch, max(1, fitting // problem.kv_heads))
     for batches, kv_heads in itertools.product(batch_slices, slices(0, problem.kv_heads, fitting)):
         heads = slice(kv_heads.start * problem.group, kv_heads.stop * problem.group)

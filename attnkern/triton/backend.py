@@ -83,7 +83,7 @@ class TritonBackend(Backend):
 
     def jvp(self, problem: Problem, tangents: Tangents) -> DualResult | None:
         has_others = tangents.sinks is not None or tangents.alibi_slopes is not None or tangents.captured
-        if has_others or not self.has_jvp:
+        if has_others or problem.key_indices is not None or not self.has_jvp:
             return None
         if interpreter.lacks_a_dtype(problem):
             return interpreter.jvp(self.jvp, problem, tangents)

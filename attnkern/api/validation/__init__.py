@@ -7,7 +7,7 @@ from torch import Tensor
 from attnkern.api.validation import cache
 from attnkern.api.validation.mods import with_mods
 from attnkern.api.validation.options import OPTIONS, dtype_of_out, longest, with_options
-from attnkern.api.validation.tensors import check_offset_pair, check_offsets, checked_qkv
+from attnkern.api.validation.tensors import check_offset_pair, check_offsets, checked_key_indices, checked_qkv
 from attnkern.api.validation.values import check_values
 from attnkern.problem import Call, capacity
 
@@ -28,6 +28,8 @@ def validate(
     **options: Any,
 ) -> Call:
     q, k, v = checked_qkv(q, k, v, ("batch", "seq", "heads", "dim"))
+    if options.get("key_indices") is not None:
+        options["key_indices"] = checked_key_indices(options["key_indices"], q, k)
     if out is not None:
         options["out_dtype"] = dtype_of_out(out, q, v, options.get("out_dtype"))
     problem = with_options(q, k, v, q.shape[0], k.shape[1], **options)
@@ -53,6 +55,8 @@ def validate_packed(
 ) -> Call:
     q, k, v = checked_qkv(q, k, v, ("tokens", "heads", "dim"))
     check_offset_pair(cu_seqlens_q, cu_seqlens_k, q)
+    if options.get("key_indices") is not None:
+        options["key_indices"] = checked_key_indices(options["key_indices"], q, k)
     if out is not None:
         options["out_dtype"] = dtype_of_out(out, q, v, options.get("out_dtype"))
     dense = with_options(q[None], k[None], v[None], cu_seqlens_q.shape[0] - 1, k.shape[0], **options)
@@ -92,6 +96,8 @@ def validate_cached(
         qv = cache.checked_qv(qv, q, v_cache)
         if options.get("scale") is None:
             options["scale"] = (q.shape[-1] + qv.shape[-1]) ** -0.5
+    if options.get("key_indices") is not None:
+        options["key_indices"] = checked_key_indices(options["key_indices"], q, k_cache)
     if out is not None:
         options["out_dtype"] = dtype_of_out(out, q, v_cache, options.get("out_dtype"))
     given_q = max_seqlen_q

@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     mask_mod: MaskMod | None
     score_mod: ScoreMod | None
     block_mask: BlockMask | None
+    key_indices: Tensor | None
     dropout_p: float
     q_descale: Descale | None
     k_descale: Descale | None
@@ -58,6 +59,7 @@ def with_options(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    key_indices: Tensor | None = None,  # checked already
     dropout_p: float = 0.0,
     q_descale: Descale | None = None,
     k_descale: Descale | None = None,
@@ -96,6 +98,7 @@ def with_options(
         v_descale=None if v_descale is None else _descale("v", v_descale, v, (batch, k.shape[2])),
         out_dtype=None if out_dtype is None else _out_dtype(out_dtype, q),
         return_max_scores=return_max_scores,
+        key_indices=key_indices,
     )
 
 

@@ -84,6 +84,19 @@ def check_qv(qv: Tensor, q: Tensor, v: Tensor) -> None:
         raise ValueError(f"qv has shape {tuple(qv.shape)}; expected {expected}: that of q, with the head dim of v")
 
 
+def checked_key_indices(indices: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """For `q` as the caller gave it. They come back with a batch axis, and with a list for each KV head."""
+    check_tensor("key_indices", indices, q, INDEX_DTYPES)
+    tokens, kv_heads = tuple(q.shape[:-2]), k.shape[-2]
+    if indices.ndim != q.ndim or indices.shape[:-2] != tokens or not broadcasts_to(indices.shape[-2:-1], (kv_heads,)):
+        raise ValueError(
+            f"key_indices has shape {tuple(indices.shape)}; expected ({', '.join(map(str, tokens))}, "
+            f"{f'{kv_heads} or 1' if kv_heads > 1 else 1}, n): the leading axes of q, and then the KV heads"
+        )
+    indices = indices if indices.ndim == 4 else indices[None]
+    return indices if indices.shape[2] == kv_heads else indices.expand(*indices.shape[:2], kv_heads, indices.shape[3])
+
+
 def fits_queries(k: Tensor, q: Tensor) -> bool:
     """Keys have the dtype of the queries, or are fp8 beside wider ones."""
     return k.dtype == q.dtype or (k.dtype in dtypes.FP8_DTYPES and q.dtype not in dtypes.FP8_DTYPES)

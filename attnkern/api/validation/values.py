@@ -2,12 +2,21 @@
 
 from torch import Tensor
 
+from attnkern.dispatch import is_sharded
 from attnkern.problem import Problem
+from attnkern.semantics.key_indices import check_distinct
 from attnkern.semantics.offsets import may_read, requests_of
 
 
 def check_values(problem: Problem) -> None:
     """Does nothing where it would have to wait for a GPU unasked, or where a tracer or vmap hides the values."""
+    _check_lengths_and_descales(problem)
+    # Each rank checks its own part of a DTensor.
+    if problem.key_indices is not None and not is_sharded(problem.q):
+        check_distinct(problem)
+
+
+def _check_lengths_and_descales(problem: Problem) -> None:
     if problem.cu_seqlens_q is None and problem.cache_seqlens is None and problem.k.itemsize > 1:
         return
     descales = {"q_descale": problem.q_descale, "k_descale": problem.k_descale, "v_descale": problem.v_descale}
