@@ -120,6 +120,8 @@ def _sequence_of(call, index, rows, keys):
     options = call.options | {"origin": Origin(batch=index)}
     if (slopes := options.get("alibi_slopes")) is not None and slopes.ndim == 2:
         options["alibi_slopes"] = None if index is None else slopes[index]
+    if options.get("key_indices") is not None:
+        options["key_indices"] = options["key_indices"][None, rows]
     if options["keep"] is not None:
         options["keep"] = options["keep"][None, :, rows, : k.shape[1]]
     if index is None:

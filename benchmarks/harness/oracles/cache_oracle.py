@@ -66,6 +66,8 @@ def check(
     for index, request in enumerate(every):
         own = options | {name: _row_of(options.get(name), index) for name in _PER_REQUEST}
         own["origin"] = request.origin
+        if own.get("key_indices") is not None:
+            own["key_indices"] = own["key_indices"][request.rows][None]
         result = _cut(out, lse, request.rows)
         try:
             if index in chosen and k_new is not None and v_new is not None:

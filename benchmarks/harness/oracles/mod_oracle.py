@@ -1,4 +1,4 @@
-"""What `mask_mod`, `score_mod`, `block_mask` and `bias` mean, for the other oracles.
+"""What `mask_mod`, `score_mod`, `block_mask`, `bias` and `key_indices` mean, for the other oracles.
 
 Mods are never traced. They are called on whole tensors of indices, so each must work element by element.
 """
@@ -39,6 +39,8 @@ class Mods(NamedTuple):
     block_mask: Any = None
     bias: Tensor | None = None
     origin: Origin = Origin()
+    # [batch, seq_q, kv_heads or 1, n], cut like the queries and the KV heads. Its entries are values of kv_idx.
+    key_indices: Tensor | None = None
 
     @property
     def changes_scores(self) -> bool:
@@ -59,6 +61,8 @@ class Mods(NamedTuple):
             hidden = hidden | _hidden_by_blocks(self.block_mask, pairs)
         if self.bias is not None and not self.bias.is_floating_point():
             hidden = hidden | ~_entries(self.bias, pairs)
+        if self.key_indices is not None:
+            hidden = hidden | ~_is_chosen(self.key_indices, pairs, self.origin)
         return hidden
 
     def logits(self, scores: Tensor, hidden: Tensor, pairs: Pairs) -> Tensor:
@@ -113,6 +117,16 @@ def _entries(bias: Tensor, pairs: Pairs) -> Tensor:
 
 def _broadcast_read(tensor: Tensor, *indices: Tensor) -> Tensor:
     return tensor[tuple(index * (size > 1) for index, size in zip(indices, tensor.shape, strict=True))]
+
+
+def _is_chosen(key_indices: Tensor, pairs: Pairs, origin: Origin) -> Tensor:
+    """The whole mask, which the package never makes."""
+    lists = key_indices[pairs.b.flatten() - origin.batch][:, pairs.row.flatten()].transpose(1, 2).long() - origin.key
+    keys = len(pairs.kv_idx)
+    # The last column takes the padding.
+    columns = lists.where((lists >= 0) & (lists < keys), keys)
+    chosen = lists.new_zeros((*lists.shape[:3], keys + 1), dtype=torch.bool).scatter_(3, columns, True)[..., :keys]
+    return chosen if chosen.shape[1] == 1 else chosen.repeat_interleave(len(pairs.h) // chosen.shape[1], 1)
 
 
 def _hidden_by_blocks(block_mask: Any, pairs: Pairs) -> Tensor:

@@ -54,7 +54,7 @@ def attention(
     `options` are `causal`, `window`, `scale`, `softcap`, `alibi_slopes`, `sinks` and the three descales, and for
     dropout `dropout_p` with `keep`, a boolean `[batch, heads, seq_q, seq_k]`. An fp8 `out_dtype` saturates the output,
     and none rounds it. `rows` keeps only those queries. The lse is at least float32. So are logits after a
-    `score_mod` or a `bias`; these, `mask_mod`, `block_mask` and `origin` are described in `mod_oracle`.
+    `score_mod` or a `bias`; these, `mask_mod`, `block_mask`, `key_indices` and `origin` are in `mod_oracle`.
 
     An fp8 `dtype` means float32, but for the weights: they are summed, and then rounded to e4m3.
     """
