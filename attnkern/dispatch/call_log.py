@@ -89,7 +89,8 @@ def _options(call: Call) -> tuple[list[str], list[str]]:
     option(problem.left not in (None, problem.seq_k), f"window{problem.left}")
     option(problem.softcap, f"softcap{problem.softcap or 0:.9f}".rstrip("0").rstrip("."))
     option(problem.sinks is not None, "sinks")
-    option(problem.key_indices is not None, "key_indices", unless=True)
+    if problem.key_indices is not None:
+        option(True, f"top{problem.chosen_keys}", unless=problem.dropout_p > 0, name="key_indices")
     option(problem.alibi_slopes is not None, "alibi", unless=is_cached)
     option(problem.deterministic, "deterministic", unless=is_cached)
     is_square = not problem.is_packed and problem.seq_q == problem.seq_k

@@ -99,9 +99,20 @@ def gradient_error(case: Case, variant: str, inputs: Inputs) -> float:
         options.pop("out_dtype", None)  # With gradients it is that of q.
         if case.dropout_p:
             options["keep"] = _kept_weights(case, variant, inputs, part)
-        tensors = (*part.of_inputs(q, k, v), part.of_queries(d_out))
-        errors.append(gradient_oracle.check(part.of_inputs(*gradients), *tensors, **options))
+        tensors = (*part.of_inputs(*gradients), *part.of_inputs(q, k, v), part.of_queries(d_out))
+        if case.chosen is not None and not (case.sinks or case.alibi):
+            tensors, options = _with_heads_as_queries(tensors, options)
+        errors.append(gradient_oracle.check(tensors[:3], *tensors[3:], **options))
     return errors[0]
+
+
+def _with_heads_as_queries(
+    tensors: Sequence[Tensor], options: dict[str, Any]
+) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
+    """The oracle would copy K and V for each of 128 heads. The chosen keys lie inside the band, so that can go."""
+    lists = options["key_indices"].repeat_interleave(tensors[0].shape[2], 1)
+    others = {name: value for name, value in options.items() if name not in ("causal", "window")}
+    return tuple(tensor.flatten(1, 2)[:, :, None] for tensor in tensors), others | {"key_indices": lists}
 
 
 def checked_rows(seq: int) -> Tensor:
@@ -135,11 +146,12 @@ def _part(case: Case, index: int) -> _Part:
 def _oracle_options(case: Case, inputs: Inputs, part: _Part) -> dict[str, Any]:
     # A part has gathered its own pages, and sees all of them.
     applied = (*PACKING, "deterministic", *(["mask_mod"] if case.has_pages else []))
+    lists = {"key_indices": inputs.options["key_indices"][part.queries]} if case.chosen else {}
     return {
         name: value[part.heads] if name in ("alibi_slopes", "sinks") else value
         for name, value in inputs.options.items()
         if name not in applied
-    } | {"origin": part.origin}
+    } | {"origin": part.origin, **lists}
 
 
 def _kept_weights(case: Case, variant: str, inputs: Inputs, part: _Part) -> Tensor:

@@ -17,6 +17,7 @@ PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 MODS = ("mask_mod", "score_mod")
 # Normal values then fill most of the range of e4m3. Dividing by a power of two rounds nothing.
 _DESCALE = 1 / 32
+_DRAWS_AT_ONCE = 1 << 26
 _WIDEST_USUAL_HEAD = 256
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -56,6 +57,8 @@ def make_inputs(case: AnyCase, device: str) -> Inputs:
     """Seeded normal values. Constant data draws less power, and would run faster than real data does."""
     generator = torch.Generator(device).manual_seed(0)
     inputs = _cached(case, generator) if isinstance(case, CacheCase) else _uncached(case, generator)
+    if case.chosen is not None:
+        inputs.options["key_indices"] = _chosen_keys(case, generator).view(*inputs.q.shape[:-2], 1, case.chosen)
     # Tensors, since a number would be written to the device in every call.
     for side, tensor in zip("qkv", (inputs.q, inputs.k, inputs.v), strict=True):
         if tensor.itemsize == 1:
@@ -98,7 +101,7 @@ def _uncached(case: Case, generator: torch.Generator) -> Inputs:
 
     q = normal(*tokens(case.lengths), case.heads, case.dim)
     k = normal(*tokens(case.key_lengths), case.kv_heads, case.dim)
-    v = normal(*tokens(case.key_lengths), case.kv_heads, case.dim_v)
+    v = k[..., : case.dim_v] if case.latent else normal(*tokens(case.key_lengths), case.kv_heads, case.dim_v)
     options = _shared_options(case, generator)
     if case.alibi:
         options["alibi_slopes"] = torch.exp2(-8 * torch.arange(1, case.heads + 1, device=device) / case.heads)
@@ -146,6 +149,31 @@ def _cached(case: CacheCase, generator: torch.Generator) -> Inputs:
         return Inputs(q, *keys_and_values(case.batch, max(case.keys)), options)
     options["page_table"] = _shuffled_pages(case.pages).to(device)
     return Inputs(q, *keys_and_values(sum(case.pages), case.page_size), options)
+
+
+def _chosen_keys(case: AnyCase, generator: torch.Generator) -> Tensor:
+    """`[tokens, n]`. Every key that a query could see is as likely, and they come in any order, with -1 at the end."""
+    assert case.chosen is not None
+    lists, device = [], generator.device
+    sequences = case.requests if isinstance(case, CacheCase) else zip(case.lengths, case.key_lengths, strict=True)
+    for queries, keys in sequences:
+        columns = torch.arange(max(keys, case.chosen), device=device)
+        for positions in torch.arange(keys - queries, keys, device=device)[:, None].split(_DRAWS_AT_ONCE // keys + 1):
+            is_hidden = (columns > (positions if case.causal else keys - 1)).expand(len(positions), -1)
+            if case.left is not None:
+                is_hidden = is_hidden | (columns < positions - case.left)
+            draws = torch.rand(is_hidden.shape, generator=generator, device=device).masked_fill_(is_hidden, -1)
+            best, chosen = draws.topk(case.chosen)
+            lists.append(chosen.masked_fill_(best < 0, -1).int())
+    return torch.cat(lists)
+
+
+def mask_of_chosen_keys(inputs: Inputs) -> Tensor:
+    """`[batch, 1, seq_q, seq_k]`, for a peer that takes only a mask. It holds the causal mask and the window too."""
+    lists, keys = inputs.options["key_indices"].transpose(1, 2).long(), inputs.k.shape[1]
+    # The last column takes the padding.
+    mask = lists.new_zeros((*lists.shape[:3], keys + 1), dtype=torch.bool)
+    return mask.scatter_(3, lists.where(lists >= 0, keys), True)[..., :keys].contiguous()
 
 
 def _shuffled_pages(counts: tuple[int, ...]) -> Tensor:

@@ -29,7 +29,7 @@ PEERS = {
     "fa2": Peer("FlashAttention-2", "#868e96", "peers:fa2", "peers.cache:fa2"),
     "fa3": Peer("FlashAttention-3", "#c2255c", "peers.fa3:uncached", "peers.fa3:cached"),
     "fa4": Peer("FlashAttention-4", "#d92d3a", "peers:fa4", "peers.cache:fa4"),
-    "flash_mla": Peer("FlashMLA", "#1c9099", cached="peers.flash_mla:cached"),
+    "flash_mla": Peer("FlashMLA", "#1c9099", "peers.flash_mla:sparse", "peers.flash_mla:cached"),
     "efficient": Peer("memory-efficient SDPA", "#9c8a3c", "peers:efficient"),
     "flex": Peer("compiled FlexAttention", "#b07aa1", "peers:flex", "peers.cache:flex"),
     "sdpa": Peer("SDPA", "#5fa000", "peers:sdpa", "peers.cache:sdpa"),

@@ -15,6 +15,7 @@ from benchmarks.harness.cases import prefill as prefill_cases
 from benchmarks.harness.cases import serving as serving_cases
 from benchmarks.harness.cases.cache import CacheCase
 from benchmarks.harness.cases.dtypes import ITEMSIZE
+from benchmarks.harness.cases.key_indices import CHOSEN, CHOSEN_DECODE
 from benchmarks.harness.cases.limits import LIMITS
 
 # On the axis of variants, this stands for `variant=None`.
@@ -248,6 +249,17 @@ WIDE_FORWARD_GPU = Grid(
 )
 
 WIDE_BACKWARD_GPU = replace(WIDE_FORWARD_GPU, pass_=Pass.BACKWARD, variants=(DEFAULT, "efficient", "flex"))
+
+CHOSEN_FORWARD_GPU = Grid(
+    device="cuda",
+    cases=tuple(CHOSEN),
+    variants=(DEFAULT, "triton", "flash_mla", "efficient", "flex"),
+    default=cross(["chosen-128heads-1024on16384"], [DEFAULT]),
+)
+
+CHOSEN_BACKWARD_GPU = replace(CHOSEN_FORWARD_GPU, pass_=Pass.BACKWARD, variants=(DEFAULT, "efficient", "flex"))
+CHOSEN_TRAINING_GPU = _grid(CHOSEN, CHOSEN_BACKWARD_GPU.variants, Pass.BOTH)
+CHOSEN_DECODE_GPU = Grid(device="cuda", cases=tuple(CHOSEN_DECODE), variants=(DEFAULT, "triton", "flash_mla"))
 GENERATE_GPU = _grid(serving_cases.PROMPTS, (DEFAULT,))
 
 FP8_GPU = Grid(
@@ -361,6 +373,10 @@ GRIDS = {
     "serving.LatentGpu": SERVING_LATENT_GPU,
     "wide.ForwardGpu": WIDE_FORWARD_GPU,
     "wide.BackwardGpu": WIDE_BACKWARD_GPU,
+    "key_indices.ForwardGpu": CHOSEN_FORWARD_GPU,
+    "key_indices.BackwardGpu": CHOSEN_BACKWARD_GPU,
+    "key_indices.TrainingGpu": CHOSEN_TRAINING_GPU,
+    "key_indices.DecodeGpu": CHOSEN_DECODE_GPU,
     "generate.Gpu": GENERATE_GPU,
     "dtypes.Fp8Gpu": FP8_GPU,
     "dtypes.PairsGpu": DTYPE_PAIRS_GPU,

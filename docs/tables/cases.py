@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from benchmarks.harness import cases
-from benchmarks.harness.cases import cache, grammar, mods, prefill, serving
+from benchmarks.harness.cases import cache, grammar, key_indices, mods, prefill, serving
 from benchmarks.harness.cases.cache import CacheCase
 from benchmarks.harness.cases.dense import Case
 from benchmarks.harness.cases.dtypes import DTYPES
@@ -89,7 +89,7 @@ def _groups() -> dict[str, str]:
     """For each case, the name of the smallest public dictionary that holds it: the one to which a case is added."""
     found = {
         name: named
-        for module in (cases, cache, prefill, serving)
+        for module in (cases, cache, prefill, serving, key_indices)
         for name, named in vars(module).items()
         if isinstance(named, dict) and not name.startswith("_") and named.keys() <= cases.CASES.keys()
     }
@@ -148,7 +148,8 @@ def _columns(case: cases.AnyCase) -> list[Sequence[object]]:
         options |= {"full": not (case.causal or case.mod), f"window{case.left}": case.left, "mod": case.mod}
         options |= {f"softcap{case.softcap or 0:g}": case.softcap, f"cv{case.variation or 0:g}": case.variation}
         options |= {f"dropout {case.dropout_p}": case.dropout_p}
-        options |= {name: getattr(case, name) for name in ("alibi", "sinks", "deterministic")}
+        options |= {name: getattr(case, name) for name in ("alibi", "sinks", "deterministic", "latent")}
+    options[f"top{case.chosen}"] = case.chosen
     heads, dims = distinct((case.heads, case.kv_heads), " on "), distinct((case.dim, case.dim_v), "/")
     dtypes = [_DTYPE_NAMES[dtype] for dtype in (case.dtype, other_dtype)]
     return [[case.batch], [heads], [dims], *lengths, dtypes, [word for word, is_on in options.items() if is_on]]

@@ -70,6 +70,12 @@ def mla_with_kvcache(q, k, table, lengths, dim_v, schedule, splits=None, *, caus
     return attnkern.kvcache_attention(q, k, k[..., :dim_v], **options), None
 
 
+def mla_sparse(q, kv, indices, scale, dim_v, attn_sink=None, use_legacy=False):
+    assert use_legacy and indices.dtype == torch.int32
+    options = {"key_indices": indices[None], "scale": scale, "sinks": attn_sink}
+    return attnkern.attention(q[None], kv[None], kv[None, ..., :dim_v], **options)[0], None, None
+
+
 BUILDS = {
     "vllm_fa3.flash_attn_interface": {"FA3_AVAILABLE": True, "flash_attn_varlen_func": vllm_varlen},
     "flash_attn_interface": {
@@ -77,7 +83,11 @@ BUILDS = {
         "flash_attn_varlen_func": varlen,
         "flash_attn_func": lambda q, k, v, num_splits, **options: attnkern.attention(q, k, v, **_options(**options)),
     },
-    "flash_mla": {"flash_mla_with_kvcache": mla_with_kvcache, "get_mla_metadata": lambda *_: ("schedule", None)},
+    "flash_mla": {
+        "flash_mla_with_kvcache": mla_with_kvcache,
+        "get_mla_metadata": lambda *_: ("schedule", None),
+        "flash_mla_sparse_fwd": mla_sparse,
+    },
 }
 VLLM, UPSTREAM, FLASH_MLA = BUILDS
 
@@ -232,3 +242,19 @@ def test_generate_is_checked_and_then_timed_beside_sdpa(monkeypatch):
     monkeypatch.setattr(subject, "transformers_name", lambda: "blind")
     with pytest.raises(AssertionError, match="the logits have a relative error"):
         generate.timing(name, "cpu", run._replace(rounds=1))
+
+
+@pytest.mark.parametrize(
+    "words", ["b2-s3-k9-latent-sinks", "3on9-2on4-latent", "b2-s2-k9-mla", "1on9-3on20-mla-page4-window7"]
+)
+def test_flash_mla_gets_the_chosen_keys_as_rows_of_its_pool(install, words):
+    install(FLASH_MLA)
+    assert 0 < error(f"{words}-h2-kv1-d576-v512-causal-top5", "flash_mla") < 0.02
+
+
+@pytest.mark.parametrize(("words", "variant"), [("b2-s6-k9", "sdpa"), ("3on9-6on6-window4", "torch")])
+def test_chosen_keys_are_counted_and_graded_in_both_passes(words, variant):
+    name = f"{words}-h4-kv2-d16-causal-top5-latent"
+    chosen = make_inputs(case_named(name), "cpu").options["key_indices"] >= 0
+    assert case_named(name).flops == 2 * 4 * 32 * chosen.sum()
+    assert 0 < error(name, variant) < 0.02 and 0 < error(name, variant, Pass.BACKWARD) < 0.02

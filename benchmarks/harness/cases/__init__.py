@@ -10,6 +10,7 @@ from benchmarks.harness.cases.cache import CACHE_CASES, CONSTANT_TOKENS, CacheCa
 from benchmarks.harness.cases.dense import Case as Case
 from benchmarks.harness.cases.dense import shape as shape
 from benchmarks.harness.cases.dtypes import DTYPES, E4M3, E5M2, PAIRS
+from benchmarks.harness.cases.key_indices import CHOSEN, CHOSEN_DECODE
 from benchmarks.harness.cases.mods import CUSTOM_MASKS, FLEX_MODS, Mod
 from benchmarks.harness.cases.prefill import PREFILL_CASES
 from benchmarks.harness.cases.serving import SERVING_CASES
@@ -146,7 +147,7 @@ _WITHOUT_A_CACHE = (
     | (SMALL | SMALL_PACKED | SMALL_DTYPES)
     | (KERNELS | TRAINING_KERNELS | DTYPE_KERNELS)
 )
-CASES: dict[str, AnyCase] = {**_WITHOUT_A_CACHE, **CACHE_CASES, **SERVING_CASES}
+CASES: dict[str, AnyCase] = {**_WITHOUT_A_CACHE, **CACHE_CASES, **SERVING_CASES, **CHOSEN, **CHOSEN_DECODE}
 
 
 def case_named(name: str) -> AnyCase:

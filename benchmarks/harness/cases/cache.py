@@ -32,6 +32,8 @@ class CacheCase:
     left: int | None = None
     softcap: float | None = None
     sinks: bool = False
+    # Each query chooses this many of the keys that it could see, or all if they are fewer.
+    chosen: int | None = None
     page_size: int | None = None
     # The queries lie end to end even if every request has as many, as an engine passes them.
     packs_queries: bool = False
@@ -82,13 +84,13 @@ class CacheCase:
     @property
     def flops(self) -> int:
         """The two matrix products, over visible pairs only."""
-        pairs = sum(pairs_in_band(*request, self.causal, self.left) for request in self.requests)
+        pairs = sum(pairs_in_band(*request, self.causal, self.left, self.chosen) for request in self.requests)
         return 2 * self.heads * pairs * (self.dim + self.dim_v)
 
     @property
     def bytes_moved(self) -> int:
         """q and the keys in use are read once, and the output and new keys written once. Indices are left out."""
-        seen = sum(keys_in_band(*request, self.left) for request in self.requests)
+        seen = sum(keys_in_band(*request, self.left, self.chosen) for request in self.requests)
         return self._bytes_with(seen + (sum(self.queries) if self.writes else 0))
 
     @property

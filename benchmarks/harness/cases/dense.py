@@ -35,6 +35,10 @@ class Case:
     softcap: float | None = None
     alibi: bool = False
     sinks: bool = False
+    # Each query chooses this many of the keys that it could see, or all if they are fewer.
+    chosen: int | None = None
+    # V is a view of the first `dim_v` columns of K.
+    latent: bool = False
     dropout_p: float = 0.0
     deterministic: bool = False
     # Packs `batch` documents end to end. Their lengths have the mean `seq` and this coefficient of variation.
@@ -101,8 +105,11 @@ class Case:
     def bytes_moved(self) -> int:
         """In the forward pass q and the keys that some query sees are read once, and the output is written once."""
         query = self.dim * ITEMSIZE[self.dtype] + self.dim_v * result_itemsize(self.dtype, self.out_dtype)
-        key = (self.dim + self.dim_v) * ITEMSIZE[self.dtype]
-        seen = sum(keys_in_band(*lengths, self.left) for lengths in zip(self.lengths, self.key_lengths, strict=True))
+        key = (self.dim + (0 if self.latent else self.dim_v)) * ITEMSIZE[self.dtype]
+        seen = sum(
+            keys_in_band(*lengths, self.left, self.chosen)
+            for lengths in zip(self.lengths, self.key_lengths, strict=True)
+        )
         return sum(self.lengths) * self.heads * query + seen * self.kv_heads * key
 
     @property
@@ -118,7 +125,7 @@ class Case:
         """In one sequence."""
         if self.mod is not None:
             return self.mod.visible_pairs(queries)
-        return pairs_in_band(queries, keys or queries, self.causal, self.left)
+        return pairs_in_band(queries, keys or queries, self.causal, self.left, self.chosen)
 
     def _lengths_around(self, mean: int) -> tuple[int, ...]:
         if self.has_documents:
@@ -128,7 +135,13 @@ class Case:
         return document_lengths(self.batch, mean, self.variation, normal=self.normal_lengths)
 
 
-def pairs_in_band(queries: int, keys: int, causal: bool, left: int | None) -> int:
+def pairs_in_band(queries: int, keys: int, causal: bool, left: int | None, chosen: int | None = None) -> int:
+    if chosen is not None:
+        ends = (
+            (0 if left is None else max(0, p - left), p + 1 if causal else keys) for p in range(keys - queries, keys)
+        )
+        return sum(min(chosen, max(0, end - first)) for first, end in ends)
+
     def at_least_behind(distance: int) -> int:
         return triangle(keys - distance) - triangle(keys - queries - distance)
 
@@ -136,9 +149,10 @@ def pairs_in_band(queries: int, keys: int, causal: bool, left: int | None) -> in
     return (at_least_behind(0) if causal else queries * keys) - outside_the_window
 
 
-def keys_in_band(queries: int, keys: int, left: int | None) -> int:
-    """Those that some query sees."""
-    return keys if left is None else min(keys, queries + left)
+def keys_in_band(queries: int, keys: int, left: int | None, chosen: int | None = None) -> int:
+    """Those that some query sees, or with `chosen` the most that they can."""
+    seen = keys if left is None else min(keys, queries + left)
+    return seen if chosen is None else min(seen, queries * chosen)
 
 
 def shape(batch: int, heads: int, seq: int, dim: int, *, causal: bool = True) -> Case:

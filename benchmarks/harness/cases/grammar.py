@@ -18,10 +18,12 @@ A shape is words joined by dashes, in any order, as in b4-h32-kv8-s4096-d128-cau
   causal, full    a mask that aligns at the bottom right, or none (the default)
   windowN         a query sees at most N keys to its left
   softcapX, sinks
+  topN            each query chooses N of the keys that it could see, at random, by key_indices
   cvX             log-normal lengths with this coefficient of variation: packed sequences, or the keys of a cache
   QonK, NxQonK    one more sequence, or N, of Q queries on K keys, as in 63x1on500-1on120000. It may be repeated
 Without a cache:
   alibi, deterministic, dropoutX, out=DTYPE
+  latent          v is the first vN columns of k
   mod=NAME        {", ".join(FLEX_MODS)}
 On a cache, which each of these words asks for:
   cache, decode   sN queries, or one, on kN keys
@@ -39,7 +41,7 @@ _LARGEST_BATCH = 1 << 16
 _WORD = re.compile(r"([a-z]+)(?:=(.*)|([0-9.]+))?", re.DOTALL)
 _COUNT = "([1-9][0-9]{0,8})"
 _LISTED, _RANGE = re.compile(f"(?:{_COUNT}x)?{_COUNT}on{_COUNT}"), re.compile(f"s{_COUNT}to{_COUNT}")
-_SHARED = ("b", "h", "kv", "s", "k", "d", "v", "dtype", "mask", "window", "softcap", "sinks", "cv", "QonK")
+_SHARED = ("b", "h", "kv", "s", "k", "d", "v", "dtype", "mask", "window", "softcap", "sinks", "top", "cv", "QonK")
 _ON_A_CACHE = ("cache", "decode", "page", "write", "mla")
 _WITH_A_MOD = ("b", "h", "kv", "s", "d", "v", "dtype", "mod")
 
@@ -79,6 +81,7 @@ def _uncached(words: Words) -> Case:
     fields: Words = _shared(words) | {
         "out_dtype": words.get("out"),
         "alibi": "alibi" in words,
+        "latent": "latent" in words,
         "deterministic": "deterministic" in words,
         "dropout_p": words.get("dropout", 0.0),
         "mod": words.get("mod"),
@@ -90,6 +93,8 @@ def _uncached(words: Words) -> Case:
         seq_k = None if words.get("k") == words["s"] else words.get("k")
         case = Case(batch=words.get("b", 1), seq=words["s"], seq_k=seq_k, variation=words.get("cv"), **fields)
     _require(min(*case.lengths, *case.key_lengths) > 0, "its sequences are too short to vary so much")
+    _require(not case.latent or case.dim_v <= case.dim, "with latent, v cannot be wider than k")
+    _require(not (case.dropout_p and case.chosen), "dropout is not measured with top")
     _require(case.dropout_p < 1, "dropout takes a number below 1")
     is_square = not case.is_packed and case.seq_k is None
     _require(is_square or not case.dropout_p, "dropout is measured only on a dense batch with as many keys as queries")
@@ -151,6 +156,7 @@ def _shared(words: Words) -> dict[str, Any]:
         "left": words.get("window"),
         "softcap": words.get("softcap"),
         "sinks": "sinks" in words,
+        "chosen": words.get("top"),
         "with_baseline": False,
     }
 
@@ -160,7 +166,7 @@ def _read(word: str) -> tuple[str, Any]:
         return "dtype", DTYPES[word]
     if word in ("causal", "full"):
         return "mask", word
-    if word in ("alibi", "sinks", "deterministic", "cache", "decode", "write", "mla", "qv", "packed"):
+    if word in ("alibi", "sinks", "deterministic", "cache", "decode", "write", "mla", "latent", "qv", "packed"):
         return word, None
     match = _WORD.fullmatch(word)
     if match is None or match[1] not in _VALUES:
@@ -190,7 +196,7 @@ def _one_of(choices: Mapping[str, Any]) -> _Value:
 
 
 _VALUES: dict[str, _Value] = {
-    **dict.fromkeys(("b", "h", "kv", "s", "k", "d", "v", "page"), _whole(1)),
+    **dict.fromkeys(("b", "h", "kv", "s", "k", "d", "v", "page", "top"), _whole(1)),
     "window": _whole(0),
     **dict.fromkeys(("softcap", "cv", "dropout"), ("a number above 0", _positive)),
     **dict.fromkeys(("out", "cache"), _one_of(DTYPES)),

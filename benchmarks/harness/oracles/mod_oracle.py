@@ -121,7 +121,7 @@ def _broadcast_read(tensor: Tensor, *indices: Tensor) -> Tensor:
 
 def _is_chosen(key_indices: Tensor, pairs: Pairs, origin: Origin) -> Tensor:
     """The whole mask, which the package never makes."""
-    lists = key_indices[pairs.b.flatten() - origin.batch][:, pairs.row.flatten()].transpose(1, 2).long() - origin.key
+    lists = key_indices[pairs.b.view(-1, 1) - origin.batch, pairs.row.flatten()].transpose(1, 2).long() - origin.key
     keys = len(pairs.kv_idx)
     # The last column takes the padding.
     columns = lists.where((lists >= 0) & (lists < keys), keys)

@@ -18,10 +18,11 @@ from torch.backends.cuda import (
     can_use_flash_attention,
 )
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.harness.cases import case_named
-from benchmarks.harness.inputs import MODS, PACKING, Inputs, make_inputs
+from benchmarks.harness.inputs import MODS, PACKING, Inputs, make_inputs, mask_of_chosen_keys
 from benchmarks.harness.peers import compiled_flex
 from benchmarks.harness.suite import NOT_INSTALLED, Skip
 
@@ -66,7 +67,7 @@ def efficient(inputs: Inputs) -> Call:
     It has no GQA, so the call repeats K and V for each query head, as a model's does.
     """
     name, (q, k, v, options) = "Memory-efficient SDPA", inputs
-    require_options(name, inputs, "causal", "dropout_p")
+    require_options(name, inputs, "causal", "dropout_p", "key_indices")
     group = q.shape[2] // k.shape[2]
 
     def repeated() -> Call:
@@ -81,7 +82,7 @@ def efficient(inputs: Inputs) -> Call:
 
 def sdpa(inputs: Inputs) -> Call:
     """PyTorch's fused CPU kernel."""
-    require_options("SDPA", inputs, "causal", *PACKING)
+    require_options("SDPA", inputs, "causal", *(PACKING if inputs.is_packed else ["key_indices"]))
     if inputs.is_packed:
         return _sdpa_on_each_document(inputs)
     fits = inputs.q.is_cpu and inputs.q.shape[3] == inputs.v.shape[3]
@@ -97,6 +98,13 @@ def fa4(inputs: Inputs) -> Call:
 
 
 def flex(inputs: Inputs) -> Call:
+    if "key_indices" in inputs.options:
+        require_options("FlexAttention", inputs, "causal", "window", "key_indices")
+        mask, seq_q, seq_k = mask_of_chosen_keys(inputs), inputs.q.shape[1], inputs.k.shape[1]
+        blocks = create_block_mask(
+            lambda b, h, q_idx, kv_idx: mask[b, 0, q_idx, kv_idx], len(mask), 1, seq_q, seq_k, mask.device
+        )
+        return tried("FlexAttention", compiled_flex.flex(inputs, blocks))
     if inputs.is_wide and inputs.options.keys() == {"causal"}:
         # No other peer is fast at these dims, so here it gets a mod for the built-in mask.
         inputs = inputs._replace(options={"mask_mod": lambda b, h, q_idx, kv_idx: q_idx >= kv_idx})
@@ -178,7 +186,7 @@ def cudnn_refusals_as_skips(key: Hashable = None) -> Iterator[None]:
 
 
 def _sdpa(name: str, inputs: Inputs, backend: SDPBackend, can_use: Callable[[Any], bool]) -> Call:
-    require_options(name, inputs, "causal", "dropout_p")
+    require_options(name, inputs, "causal", "dropout_p", "key_indices")
     q, k, v = (tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v))
     causal, grouped = inputs.options.get("causal", False), q.shape[1] != k.shape[1]
     dropout_p = inputs.options.get("dropout_p", 0.0)
@@ -186,7 +194,9 @@ def _sdpa(name: str, inputs: Inputs, backend: SDPBackend, can_use: Callable[[Any
     # SDPA aligns a causal mask top-left. Only with equal lengths is that the same mask.
     if causal and seq_q > seq_k:
         raise Skip(f"{name} is not called with queries that see no key")
-    if is_shifted(inputs):
+    if "key_indices" in inputs.options:
+        mask, causal = mask_of_chosen_keys(inputs), False
+    elif is_shifted(inputs):
         mask, causal = q.new_full((seq_q, seq_k), -math.inf).triu(seq_k - seq_q + 1), False
     with sdpa_kernel(backend):
         if not can_use(SDPAParams(q, k, v, mask, dropout_p, causal, grouped)):

@@ -18,11 +18,12 @@ _PAIRS_AT_ONCE = 1 << 26
 _WIDE_TILES = {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 32, "fwd_num_warps": 8, "fwd_num_stages": 2}
 
 
-def flex(inputs: Inputs) -> Callable[[], Tensor]:
+def flex(inputs: Inputs, blocks: BlockMask | None = None) -> Callable[[], Tensor]:
     if inputs.q.is_cpu and inputs.q.requires_grad:
         raise Skip("FlexAttention has no backward pass on a CPU")
     q, k, v = (tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v))
-    blocks = block_mask(inputs.options.get("mask_mod", noop_mask), q.shape[2], q.device)
+    if blocks is None:
+        blocks = block_mask(inputs.options.get("mask_mod", noop_mask), q.shape[2], q.device)
     score_mod, grouped = inputs.options.get("score_mod"), q.shape[1] != k.shape[1]
     allow_retained_graphs()
     attend = compiled(flex_attention)
