@@ -19,6 +19,8 @@ Varied = Mapping[str, tuple[str, ...]]
 _STEPS = {
     "rows": (16, 32, 64, 128, 256),
     "keys": (16, 32, 64, 128, 256),
+    "step": (16, 32, 64, 128),
+    "width": (64, 128, 256),
     "warps": (4, 8),
     "stages": (1, 2, 3, 4, 5),
     "resident": (1, 2, 3, 4),

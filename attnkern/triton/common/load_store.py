@@ -30,38 +30,57 @@ Source: TypeAlias = Pointers | tl.tensor_descriptor
 
 @triton.jit
 def load_tile(
-    source: "Source", span: Span, head: tl.tensor, row: tl.tensor, table: "PageTable | None" = None
+    source: "Source",
+    span: Span,
+    head: tl.tensor,
+    row: tl.tensor,
+    table: "PageTable | None" = None,
+    column: tl.tensor = 0,
 ) -> tl.tensor:
     """Zeros stand in for what lies past the last row or the head dim. With a table, the batch is a pool of pages."""
     if isinstance(source, tl.tensor_descriptor):
-        tile = source.load(tma_corner(span, head, row, 0, len(source.block_shape)))
+        tile = source.load(tma_corner(span, head, row, column, len(source.block_shape)))
         tile = tile.reshape(tile.shape[-2], tile.shape[-1])
     else:
-        addresses, inside = _locate(source, span, head, row, table)
+        addresses, inside = _locate(source, span, head, row, table, column)
         tile = tl.load(addresses, inside, other=0.0)
     return tile
 
 
 @triton.jit
 def store_tile(
-    target: "Source", span: Span, head: tl.tensor, row: tl.tensor, tile: tl.tensor, table: "PageTable | None" = None
+    target: "Source",
+    span: Span,
+    head: tl.tensor,
+    row: tl.tensor,
+    tile: tl.tensor,
+    table: "PageTable | None" = None,
+    column: tl.tensor = 0,
 ) -> None:
     """A cast to fp8 saturates."""
     if isinstance(target, tl.tensor_descriptor):
         target.store(
-            tma_corner(span, head, row, 0, len(target.block_shape)), tile.to(target.dtype).reshape(target.block_shape)
+            tma_corner(span, head, row, column, len(target.block_shape)),
+            tile.to(target.dtype).reshape(target.block_shape),
         )
     else:
-        addresses, inside = _locate(target, span, head, row, table)
+        addresses, inside = _locate(target, span, head, row, table, column)
         tl.store(addresses, tile.to(addresses.dtype.element_ty), inside)
 
 
 @triton.jit
+def add_tile(target: Pointers, span: Span, head: tl.tensor, row: tl.tensor, tile: tl.tensor, column: tl.tensor) -> None:
+    """Unlike a load and a store, it does not wait for memory."""
+    addresses, inside = _locate_in_line(target, span, head, row, column)
+    tl.atomic_add(addresses, tile, inside, sem="relaxed")
+
+
+@triton.jit
 def locate_rows(
-    tensor: Pointers, batch: tl.tensor, row: tl.tensor, head: tl.tensor, inside: tl.tensor
+    tensor: Pointers, batch: tl.tensor, row: tl.tensor, head: tl.tensor, inside: tl.tensor, column: tl.tensor = 0
 ) -> tuple[tl.tensor, tl.tensor]:
     """The addresses of a tile whose rows lie anywhere, and which of them exist."""
-    across = tl.arange(0, tensor.block_dim)[None, :]
+    across = column + tl.arange(0, tensor.block_dim)[None, :]
     starts = (tensor.base + row_offsets(tensor, batch, row, head))[:, None]
     return starts + _offset(across, tensor.dim_stride, 1), inside[:, None] & (across < tensor.dim)
 
@@ -82,21 +101,23 @@ def _unsigned(number: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _locate(
-    source: Pointers, span: Span, head: tl.tensor, row: tl.tensor, table: "PageTable | None"
+    source: Pointers, span: Span, head: tl.tensor, row: tl.tensor, table: "PageTable | None", column: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     if table is not None:
         down = tl.arange(0, source.block_rows)
         page, slot, inside = find_pages(table, span.batch, span.start + row + down, down < span.length - row)
-        located = locate_rows(source, page, slot, head, inside)
+        located = locate_rows(source, page, slot, head, inside, column)
     else:
-        located = _locate_in_line(source, span, head, row)
+        located = _locate_in_line(source, span, head, row, column)
     return located
 
 
 @triton.jit
-def _locate_in_line(tensor: Pointers, span: Span, head: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _locate_in_line(
+    tensor: Pointers, span: Span, head: tl.tensor, row: tl.tensor, column: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     down = tl.arange(0, tensor.block_rows)[:, None]
-    across = tl.arange(0, tensor.block_dim)[None, :]
+    across = column + tl.arange(0, tensor.block_dim)[None, :]
     start = tensor.base + _offset(span.batch, tensor.batch_stride, tensor.multiple)
     start += _offset(head, tensor.head_stride, tensor.multiple)
     start += _offset(span.start + row, tensor.row_stride, tensor.multiple)

@@ -24,12 +24,15 @@ def float16_magnitude(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def qk_mma(queries: tl.tensor, keys: tl.tensor, acc: "tl.tensor | None" = None) -> tl.tensor:
+def qk_mma(
+    queries: tl.tensor, keys: tl.tensor, acc: "tl.tensor | None" = None, IS_PARTIAL: tl.constexpr = False
+) -> tl.tensor:
     """A score has the same bits in every kernel, and with the two operands swapped. The backward pass relies on it."""
     if IS_INTERPRETED:
-        # NumPy's order of summation depends on the shapes and strides.
-        scores = tl.dot(queries.to(tl.float64), keys.to(tl.float64).T, out_dtype=tl.float64).to(tl.float32)
-        return scores if acc is None else scores + acc
+        # NumPy's order of summation depends on the shapes and strides. So a sum is rounded only once it is whole.
+        scores = tl.dot(queries.to(tl.float64), keys.to(tl.float64).T, out_dtype=tl.float64)
+        scores = scores if acc is None else scores + acc
+        return scores if IS_PARTIAL else scores.to(tl.float32)
     else:
         # "ieee" matters only to float32 inputs, which Triton would otherwise round to TF32.
         return tl.dot(queries, widen(keys, queries.dtype).T, acc, input_precision="ieee")

@@ -41,7 +41,7 @@ def first_statistic(queries: Span, head: tl.tensor, heads: tl.tensor, seq_q: tl.
 
 
 @triton.jit
-def tma_corner(span: Span, head: tl.tensor, row: tl.tensor, column: tl.constexpr, RANK: tl.constexpr) -> tl.tuple:
+def tma_corner(span: Span, head: tl.tensor, row: tl.tensor, column: tl.tensor, RANK: tl.constexpr) -> tl.tuple:
     """The coordinates of a tile. TMA reads zeros and writes nothing outside the span, so no neighbour leaks in."""
     if RANK == 4:
         corner: tl.tuple = (span.batch, head, row, column)

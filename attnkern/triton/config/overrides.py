@@ -23,6 +23,8 @@ _TILE_SIDES, _PADDED_DIMS = (16, 32, 64, 128, 256, 512, 1024), (64, 96, 128, 192
 _ALLOWED: dict[str, Sequence[int]] = {
     "rows": _TILE_SIDES,
     "keys": _TILE_SIDES,
+    "step": _TILE_SIDES,
+    "width": _TILE_SIDES,
     "warps": (1, 2, 4, 8, 16, 32),
     "resident": range(1, 33),
     "consumers": (1, 2, 3),

@@ -171,28 +171,33 @@ PORTABLE_SM90: Mapping[HeadDims, PortableSettings] = {
     (64, 64): PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=3),
     (128, 128): PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
     (256, 256): PortableSettings(rows=128, keys=64, warps=8, stages=2, resident=1),
+    (576, 512): PortableSettings(rows=64, keys=32, warps=8, stages=2, resident=1),
 }
 # The same for a persistent launch, whose output needs shared memory of its own while the next tile loads.
 PERSISTENT_SM90: Mapping[HeadDims, PortableSettings] = {
     (64, 64): PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=3),
     (128, 128): PortableSettings(rows=128, keys=64, warps=8, stages=3, resident=1),
     (256, 256): PortableSettings(rows=128, keys=32, warps=8, stages=3, resident=1),
+    (576, 512): PortableSettings(rows=64, keys=16, warps=8, stages=2, resident=1),
 }
 # fp8 queries on sm_90, persistent or not. Each block's MMA takes a second accumulator.
 FP8_SM90: Mapping[HeadDims, PortableSettings] = {
     (128, 128): PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
     (256, 256): PortableSettings(rows=64, keys=64, warps=8, stages=2, resident=1),
+    (576, 512): PortableSettings(rows=32, keys=32, warps=8, stages=2, resident=1),
 }
 # 16-bit inputs on any other card. Not tuned: sized for the 99 KiB of shared memory that sm_86 gives a program.
 PORTABLE_OTHER: Mapping[HeadDims, PortableSettings] = {
     (64, 64): PortableSettings(rows=128, keys=64, warps=4, stages=3, resident=2),
     (128, 128): PortableSettings(rows=128, keys=32, warps=8, stages=3, resident=1),
     (256, 256): PortableSettings(rows=64, keys=32, warps=4, stages=2, resident=1),
+    (576, 512): PortableSettings(rows=32, keys=16, warps=8, stages=2, resident=1),
 }
 # float32 inputs on any card. Their dots bypass the tensor cores and are unrolled, so tiles are small.
 PORTABLE_FLOAT32: Mapping[HeadDims, PortableSettings] = {
     (64, 64): PortableSettings(rows=64, keys=32, warps=8, stages=2, resident=2),
     (256, 256): PortableSettings(rows=32, keys=16, warps=8, stages=2, resident=1),
+    (576, 512): PortableSettings(rows=16, keys=16, warps=8, stages=1, resident=1),
 }
 
 
@@ -210,7 +215,9 @@ def _portable_row(problem: Problem, card: Card, persistent: bool) -> PortableSet
     if problem.q.element_size() == 4:
         return look_up(problem, PORTABLE_FLOAT32, capability=card.capability)
     if card.capability != (9, 0):
-        return look_up(problem, PORTABLE_OTHER, capability=card.capability)
+        row = look_up(problem, PORTABLE_OTHER, capability=card.capability)
+        # An fp8 MMA sums over 32 keys at a time.
+        return row._replace(keys=max(row.keys, 32)) if problem.q.element_size() == 1 else row
     if problem.q.element_size() == 1:
         return look_up(problem, FP8_SM90)
     return look_up(problem, PERSISTENT_SM90 if persistent else PORTABLE_SM90)
@@ -266,6 +273,60 @@ def portable_backward_settings(problem: Problem, card: Card) -> BackwardSettings
     return row if problem.mods is None else BackwardSettings(*(_with_room_for_loads(own, problem) for own in row))
 
 
+class ScoreSettings(NamedTuple):
+    rows: int  # queries in a block of P and dS
+    keys: int
+    step: int  # columns of the head dim at a time
+    warps: int
+    stages: int
+    resident: int
+
+
+class GradientSettings(NamedTuple):
+    width: int  # columns of dQ, dK or dV in a tile
+    step: int  # queries or keys at a time
+    warps: int
+    stages: int
+
+
+class WideBackwardSettings(NamedTuple):
+    for_scores: ScoreSettings
+    for_gradients: GradientSettings
+
+
+WIDE_BACKWARD_SM90: Mapping[HeadDims, WideBackwardSettings] = {
+    (576, 512): WideBackwardSettings(
+        ScoreSettings(rows=128, keys=128, step=64, warps=8, stages=4, resident=1),
+        GradientSettings(width=256, step=64, warps=8, stages=4),
+    ),
+}
+WIDE_BACKWARD_OTHER: Mapping[HeadDims, WideBackwardSettings] = {
+    (576, 512): WideBackwardSettings(
+        ScoreSettings(rows=128, keys=128, step=32, warps=8, stages=4, resident=1),
+        GradientSettings(width=128, step=32, warps=8, stages=4),
+    ),
+}
+WIDE_BACKWARD_FLOAT32: Mapping[HeadDims, WideBackwardSettings] = {
+    (576, 512): WideBackwardSettings(
+        ScoreSettings(rows=64, keys=64, step=32, warps=8, stages=2, resident=1),
+        GradientSettings(width=128, step=16, warps=8, stages=2),
+    ),
+}
+
+
+def is_wide(problem: Problem) -> bool:
+    """Whether a tile of dK and dV, or of an output and its tangent, would overflow a program's registers."""
+    return max(problem.dim, problem.dim_v) > 256
+
+
+def wide_backward_settings(problem: Problem, card: Card) -> WideBackwardSettings:
+    if problem.q.element_size() == 4:
+        table = WIDE_BACKWARD_FLOAT32
+    else:
+        table = WIDE_BACKWARD_SM90 if card.capability == (9, 0) else WIDE_BACKWARD_OTHER
+    return look_up(problem, table, capability=card.capability)
+
+
 # The portable kernel of forward mode, which holds twice the tiles of a forward pass.
 JVP_SM90: Mapping[HeadDims, PortableSettings] = {
     (64, 64): PortableSettings(rows=64, keys=64, warps=4, stages=2, resident=2),
@@ -294,6 +355,9 @@ def _with_room_for_loads(settings: PortableSettings, problem: Problem) -> Portab
 
 
 def captured_gradient_settings(problem: Problem, card: Card) -> PortableSettings:
+    if is_wide(problem):
+        side = 128 // problem.q.element_size()
+        return PortableSettings(rows=side, keys=side, warps=8, stages=2, resident=1)
     return portable_backward_settings(problem, card).for_queries._replace(stages=1)
 
 
@@ -330,4 +394,7 @@ overrides.register(
     BACKWARD_SM90=BACKWARD_SM90,
     BACKWARD_OTHER=BACKWARD_OTHER,
     BACKWARD_FLOAT32=BACKWARD_FLOAT32,
+    WIDE_BACKWARD_SM90=WIDE_BACKWARD_SM90,
+    WIDE_BACKWARD_OTHER=WIDE_BACKWARD_OTHER,
+    WIDE_BACKWARD_FLOAT32=WIDE_BACKWARD_FLOAT32,
 )

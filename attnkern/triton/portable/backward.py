@@ -34,6 +34,7 @@ from attnkern.triton.common.softmax_backward import (
 )
 from attnkern.triton.config import tables
 from attnkern.triton.portable.mod_gradients import with_captured_gradients
+from attnkern.triton.portable.wide import launch as wide
 from attnkern.triton.runtime import gradients, tensors
 from attnkern.triton.runtime.arguments import dropout_of, scoring_of, settings_arguments
 from attnkern.triton.runtime.launch import Card, Launch, Plan
@@ -214,6 +215,8 @@ def portable_key_gradients(
 
 
 def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persistent: bool) -> Plan[Gradients]:
+    if tables.is_wide(problem):
+        return wide.plan(problem, outcome, card, use_tma=use_tma)
     for_queries, for_keys = tables.portable_backward_settings(problem, card)
     order: Order = "pairs" if persistent else "singles"
     query_schedule = schedule_tiles(problem, for_queries.rows, card.sms * for_queries.resident, order)

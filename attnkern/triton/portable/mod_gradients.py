@@ -27,6 +27,7 @@ from attnkern.triton.common.scoring import Scoring, adjust, load_slope
 from attnkern.triton.common.sequences import first_statistic
 from attnkern.triton.common.softmax_backward import RowTerms, Scales, delta_of, load_row_terms, weigh_again
 from attnkern.triton.config import tables
+from attnkern.triton.portable.streaming import streamed_delta_factors, streamed_mma
 from attnkern.triton.runtime.arguments import dropout_of, scoring_of
 from attnkern.triton.runtime.gradients import scales_of
 from attnkern.triton.runtime.launch import Card, Launch, Plan
@@ -35,6 +36,7 @@ from attnkern.triton.scheduler.device import Schedule, is_spare, tile_at
 from attnkern.triton.scheduler.host import SIZE_PARAMETERS, schedule_tiles
 
 _INTEGER_BITS = 62
+_WIDE_STEP = 64
 
 
 class Sums(NamedTuple):
@@ -79,6 +81,7 @@ def captured_gradients(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     FINDS_PEAKS: tl.constexpr,
+    STEP: tl.constexpr,  # columns of a wide head at a time. None takes whole rows
 ) -> None:
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata)
     if is_spare(schedule):
@@ -88,17 +91,26 @@ def captured_gradients(
     sequence, head, row = tile
     band = Band(sequence.queries.length, sequence.keys.length, left, right)
     slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
-    queries, d_outputs = load_tile(q, sequence.queries, head, row), load_tile(d_out, sequence.queries, head, row)
+    if STEP is None:
+        queries, d_outputs = load_tile(q, sequence.queries, head, row), load_tile(d_out, sequence.queries, head, row)
     index, inside = first_statistic(sequence.queries, head, heads, seq_q) + row + down, down < band.seq_q - row
     own = load_row_terms(stats, index, inside, scoring.unit)
-    delta, _ = delta_of(load_tile(out, sequence.queries, head, row), d_outputs, own, scales, d_lse, index, inside, tile)
+    if STEP is None:
+        outputs = load_tile(out, sequence.queries, head, row)
+    else:
+        outputs, d_outputs = streamed_delta_factors(out, d_out, tile, v.dim, BLOCK_M, STEP)
+    delta, _ = delta_of(outputs, d_outputs, own, scales, d_lse, index, inside, tile)
     by_row = RowTerms(own.row_max[:, None], own.offset[:, None])
     first, end = listed_blocks(mods, sequence, head, band, row, BLOCK_M, BLOCK_N)
     for entry in range(first, end):
         block, clauses = block_at(mods, tl.cast(entry, tl.int32))
         key, site = block * BLOCK_N, Site(sequence, head, clauses)
-        qk = qk_mma(queries, load_tile(k, sequence.keys, head // group, key))
-        d_weights = tl.dot(d_outputs, load_tile(v, sequence.keys, head // group, key).T, input_precision="ieee")
+        if STEP is None:
+            qk = qk_mma(queries, load_tile(k, sequence.keys, head // group, key))
+            d_weights = tl.dot(d_outputs, load_tile(v, sequence.keys, head // group, key).T, input_precision="ieee")
+        else:
+            qk = streamed_mma(q, k, tile, head // group, key, q.dim, BLOCK_M, BLOCK_N, STEP)
+            d_weights = streamed_mma(d_out, v, tile, head // group, key, v.dim, BLOCK_M, BLOCK_N, STEP)
         weights, _sensitivity = weigh_again(qk, by_row, scoring, slope, band, row, key, down, across, mods, site, True)
         if dropout is not None:
             is_kept = kept(dropout, stream, (row + down)[:, None], (key + across)[None, :])
@@ -167,7 +179,8 @@ def _plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[tuple[Tensor, 
     sums = {slot: zeros(t.shape, dtype=torch.int64 if is_whole else torch.float32) for slot, t in tensors.items()}
     peaks = {slot: zeros((), dtype=torch.int32) for slot in wanted if is_whole}
     units = 2.0 ** (_INTEGER_BITS - (schedule.tiles * math.ceil(problem.seq_k / keys) * len(shares)).bit_length())
-    source = partial(source_of, use_tma=False, is_packed=problem.is_packed)
+    step = _WIDE_STEP if tables.is_wide(problem) else None
+    source = partial(source_of, use_tma=False, is_packed=problem.is_packed, width=step)
     arguments = {
         "q": source(problem.q, rows),
         "k": source(problem.k, keys),
@@ -187,6 +200,7 @@ def _plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[tuple[Tensor, 
         "SHARES": share_function(score, wanted, lower(problem, rows, keys).context),
         "BLOCK_M": rows,
         "BLOCK_N": keys,
+        "STEP": step,
         "num_warps": settings.warps,
         "num_stages": settings.stages,
     }

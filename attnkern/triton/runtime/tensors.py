@@ -47,8 +47,11 @@ def box(shape: list[int], rows: int, width: int) -> list[int]:
     return [1] * (len(shape) - 2) + [rows, width]
 
 
-def source_of(tensor: Tensor, rows: int, *, use_tma: bool, is_packed: bool, least: int = 16) -> Source:
-    width = block_width(tensor.shape[3], least)
+def source_of(
+    tensor: Tensor, rows: int, *, use_tma: bool, is_packed: bool, least: int = 16, width: int | None = None
+) -> Source:
+    """A tile holds whole rows, unless it is given a `width`."""
+    width = width or block_width(tensor.shape[3], least)
     if use_tma:
         tensor = readable(tensor)
         shape, strides = shape_and_strides(tensor, is_packed)
