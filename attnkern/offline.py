@@ -52,8 +52,8 @@ def compile_jvp(
 ) -> tuple[CompiledKernel, ...]:
     """The kernels of that call in forward mode, with tangents of q, k and v."""
     problem, backend, card = _checked(problem_of(q, k, v, **options), variant, capability)
-    if (reason := why_no_tangent(problem)) is not None or not backend.has_jvp:
-        raise Unsupported(reason or f"variant {variant!r} has no kernel for tangents")
+    if (reason := why_no_tangent(problem)) is not None or not backend.has_jvp(problem):
+        raise Unsupported(reason or f"variant {variant!r} has no kernel for the tangents of this call")
     problem, tangents = problem._replace(return_stats=problem.needs_gradient), Tangents(problem.q, problem.k, problem.v)
     return () if problem.is_empty else _compiled(backend.plan_jvp(problem, tangents, card), card)
 

@@ -22,7 +22,7 @@ def _portable(name: str, *, use_tma: bool, persistent: bool) -> Backend:
         switches={"use_tma": use_tma, "persistent": persistent},
         cards=Cards((9, 0) if use_tma else (8, 0)),
         dtypes=_UP_TO_FLOAT32,
-        head_dims=(256, 256),
+        head_dims=(576, 512),
         lacks=("qv", "key indices"),
     )
 

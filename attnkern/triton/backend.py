@@ -18,6 +18,7 @@ IS_INSTALLED = importlib.util.find_spec("triton") is not None
 if IS_INSTALLED:
     from attnkern.triton import _compat
     from attnkern.triton._compat import INTERPRETED
+    from attnkern.triton.config.tables import is_wide
     from attnkern.triton.kvcache import append
     from attnkern.triton.runtime import interpreter
     from attnkern.triton.runtime.arguments import score_unit
@@ -64,9 +65,8 @@ class TritonBackend(Backend):
             raise Unsupported(f"variant {self.name!r} has no backward pass")
         return self._kernels.plan_backward(problem, outcome, card, **self.switches)
 
-    @property
-    def has_jvp(self) -> bool:
-        return hasattr(self._kernels, "plan_jvp")
+    def has_jvp(self, problem: Problem) -> bool:
+        return hasattr(self._kernels, "plan_jvp") and problem.key_indices is None and not is_wide(problem)
 
     def plan_jvp(self, problem: Problem, tangents: Tangents, card: "Card") -> "Plan[DualResult]":
         return self._kernels.plan_jvp(problem, tangents, card, **self.switches)
@@ -83,7 +83,7 @@ class TritonBackend(Backend):
 
     def jvp(self, problem: Problem, tangents: Tangents) -> DualResult | None:
         has_others = tangents.sinks is not None or tangents.alibi_slopes is not None or tangents.captured
-        if has_others or problem.key_indices is not None or not self.has_jvp:
+        if has_others or not self.has_jvp(problem):
             return None
         if interpreter.lacks_a_dtype(problem):
             return interpreter.jvp(self.jvp, problem, tangents)

@@ -75,7 +75,7 @@ SHAPES = [
     *(Case(1, 140, dim=dim, dim_v=dim_v, inductor=dim == 72) for dim, dim_v in HEAD_DIMS),
     *(Case(140, 140, dim=dim, dim_v=dim_v, causal=True, inductor=dim_v == 128) for dim, dim_v in HEAD_DIMS),
     # Too wide for shared memory: a variant runs it or says why not.
-    Case(20, 40, dim=512),
+    Case(20, 40, dim=640),
 ]
 
 # Each side of every tile size. The interpreter is slow, and gets each length twice on either axis.

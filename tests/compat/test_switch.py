@@ -74,7 +74,7 @@ def test_sdpa_runs_on_a_kernel(switch, launches, wrap):
 
 @either_way
 @pytest.mark.parametrize(
-    ("dim", "dtype", "reason"), [(16, torch.float64, "not torch.float64"), (264, torch.float32, "up to 256, not 264")]
+    ("dim", "dtype", "reason"), [(16, torch.float64, "not torch.float64"), (584, torch.float32, "up to 576, not 584")]
 )
 def test_what_no_kernel_takes_goes_to_the_original(switch, launches, wrap, dim, dtype, reason):
     (q,) = draw((1, 2, 9, dim), dtype=dtype)

@@ -45,9 +45,9 @@ ON_SM90 = {
     Case(dim=192, dim_v=128): EVERY_VARIANT,
     Case(dim=256, **EVERY_OPTION): EVERY_VARIANT,
     Case(dim=256, dtype=torch.float32): EVERY_VARIANT - HOPPER,
-    Case(dim=257): SPLIT_KV | TORCH | {"flex_eager"},
-    Case(dim_v=512): SPLIT_KV | TORCH | {"flex_eager"},
-    Case(dim=576, dim_v=512): SPLIT_KV | TORCH | {"flex_eager"},
+    Case(dim=257): TRITON | SPLIT_KV | TORCH | {"flex_eager"},
+    Case(dim_v=512): TRITON | SPLIT_KV | TORCH | {"flex_eager"},
+    Case(dim=576, dim_v=512): TRITON | SPLIT_KV | TORCH | {"flex_eager"},
     Case(dim=577, dim_v=64): TORCH | {"flex_eager"},
     Case(dim_v=513): TORCH | {"flex_eager"},
 }
@@ -124,7 +124,7 @@ def launches(monkeypatch):
 
 
 @pytest.mark.parametrize("variant", QUICK_VARIANTS)
-@pytest.mark.parametrize("case", [Case(9, 9), Case(9, 9, dtype=torch.float64), Case(9, 9, dim=257)], ids=str)
+@pytest.mark.parametrize("case", [Case(9, 9), Case(9, 9, dtype=torch.float64), Case(9, 9, dim=577)], ids=str)
 def test_named_variant_runs_or_says_why_not(variant, case, launches):
     q, k, v, _ = case.inputs()
     reasons = attnkern.explain(q, k, v)[variant]
@@ -183,13 +183,13 @@ def test_default_variant_on_a_cache(case, launches):
 
 
 def test_explain_answers_for_every_variant_in_order():
-    q, k, v, _ = Case(dtype=torch.float64, dim=300).inputs()
+    q, k, v, _ = Case(dtype=torch.float64, dim=600).inputs()
     explanation = attnkern.explain(q, k, v, variant="torch")
     assert tuple(explanation) == attnkern.variants()
     assert explanation["torch"] == ()
     # Every reason, so that mending one does not just reveal the next.
     assert any("float64" in reason for reason in explanation["triton"])
-    assert any("300" in reason for reason in explanation["triton"])
+    assert any("600" in reason for reason in explanation["triton"])
 
 
 def test_unsupported_is_no_error_that_callers_already_catch():

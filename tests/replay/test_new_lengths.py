@@ -106,6 +106,12 @@ def _latent(draw):
     return attnkern.kvcache_attention, arguments, {"page_table": _integers(requests, _length(draw, 100))}
 
 
+def _wide(draw):
+    """Long enough for several rounds."""
+    seq = draw.choice([_length(draw, 9000), draw.randint(8200, 8300)])
+    return attnkern.attention, (_empty(1, seq, 4, 512), *_empty(2, 1, seq, 1, 512)), {"causal": True}
+
+
 def _writing(draw):
     tokens = _length(draw, 3000)
     return attnkern.write_cache, (*_empty(2, 50, 16, 8, 128), *_empty(2, tokens, 8, 128), _integers(tokens)), {}
@@ -157,6 +163,7 @@ _CALLS = [
     *((make, None, True) for make in (_dense, _packed, _packed_with_options)),
     (_packed_with_options, "triton_persistent_tma", True),
     (_dense, "triton", True),
+    (_wide, "triton_tma", True),
     (_any_head_dim, "triton_tma", False),
     (_serving, "triton", False),
     *((partial(_with_tangents, make), None, False) for make in (_dense, _packed_with_options)),

@@ -54,7 +54,9 @@ def backward_rows_for(variant, capability=THIS_CARD):
     if variant == "hopper":
         return [Row(*dims) for dims in tables.HOPPER_BACKWARD]
     table = tables.BACKWARD_SM90 if capability == SM90 else tables.BACKWARD_OTHER
-    return [*(Row(*dims) for dims in table), *(Row(*dims, float32=True) for dims in tables.BACKWARD_FLOAT32)]
+    wide = tables.WIDE_BACKWARD_SM90 if capability == SM90 else tables.WIDE_BACKWARD_OTHER
+    float32 = (*tables.BACKWARD_FLOAT32, *tables.WIDE_BACKWARD_FLOAT32)
+    return [*(Row(*dims) for dims in (*table, *wide)), *(Row(*dims, float32=True) for dims in float32)]
 
 
 def preferred(problem):

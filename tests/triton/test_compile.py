@@ -105,7 +105,13 @@ BUILD = ("compile_pass", "variant", "case", "capability")
 
 def _marked(build):
     """A small machine compiles hopper's most used rows, and the widest of the portable kernels."""
-    _, variant, case, _ = build.values
+    _, variant, case, capability = build.values
+    if case.dim > 256 and variant != "hopper":
+        # Of the wide rows, only those with the least shared memory to spare.
+        is_tight = case.dtype != torch.float32 and (capability == SM86 or variant == "triton_persistent_tma")
+        return pytest.param(
+            *build.values, id=build.id, marks=pytest.mark.slow if is_tight else pytest.mark.cross_product
+        )
     is_first = case.dim <= 128 if variant == "hopper" else case.dim == 256 and case.dtype != torch.float32
     return pytest.param(*build.values, id=build.id, marks=() if is_first else pytest.mark.slow)
 

@@ -51,7 +51,10 @@ def _row_cases(variant):
 
 def _cases_at_head_dims(row):
     shape = {"dim": row.dim, "dim_v": row.dim_v, "dtype": torch.float32 if row.float32 else HALF}
-    if not ON_GPU:
+    if row.dim > 256:
+        # api/test_wide_heads.py has more, and all that the interpreter has time for.
+        yield from [Case(**MASKS[0], heads=12, kv_heads=4, **shape)] * ON_GPU
+    elif not ON_GPU:
         yield Case(140, 150, heads=3, causal=True, **shape)
     elif row.float32:
         yield from (Case(**mask, **GPU_HEADS, **shape) for mask in MASKS if "window" not in mask)
@@ -110,6 +113,8 @@ def test_the_lengths_and_not_the_batch_choose_hoppers_row(shape, consumers):
 def _backward_row_cases(variant):
     for row in backward_rows_for(variant):
         shape = {"dim": row.dim, "dim_v": row.dim_v, "dtype": torch.float32 if row.float32 else HALF}
+        if not ON_GPU and row.dim > 256:
+            continue
         if not ON_GPU:
             yield Step(70, 140, heads=1, causal=True, **shape)
         elif row.float32 or variant != "hopper":

@@ -20,7 +20,15 @@ from attnkern.triton.common.softmax import finish, max_score, store_stats, updat
 from attnkern.triton.config import tables
 from attnkern.triton.runtime.arguments import dropout_of, page_table_of, scoring_of, settings_arguments
 from attnkern.triton.runtime.launch import Card, Launch, Plan
-from attnkern.triton.runtime.tensors import block_width, can_address, least_width, new_target, source_of
+from attnkern.triton.runtime.tensors import (
+    block_width,
+    can_address,
+    column_parts,
+    least_width,
+    new_target,
+    readable,
+    source_of,
+)
 from attnkern.triton.scheduler.device import Schedule, in_cache, is_spare, step_count, tile_at
 from attnkern.triton.scheduler.host import SIZE_PARAMETERS, schedule_tiles
 from attnkern.triton.split_kv.launch import short_launches
@@ -30,6 +38,8 @@ from attnkern.triton.split_kv.launch import short_launches
 def portable_forward(
     q: "Source",
     k: "Source",
+    q_tail: "Source | None",  # the columns that follow those of `q`, where a power of two would pad a wide head too far
+    k_tail: "Source | None",
     v: "Source",
     table: "PageTable | None",
     out: "Source",
@@ -71,6 +81,8 @@ def portable_forward(
         slope, stream = load_slope(scoring, sequence, head), stream_of(dropout, sequence.number, head)
         descale = load_descale(scoring, sequence, kv_head)
         queries = load_tile(q, sequence.queries, head, row)
+        if q_tail is not None:
+            tail = load_tile(q_tail, sequence.queries, head, row, None, queries.shape[1])
         row_max = tl.full([BLOCK_M], float("-inf"), tl.float32)
         row_sum = tl.zeros([BLOCK_M], tl.float32)
         acc = tl.zeros([BLOCK_M, DIM_V], tl.float32)
@@ -79,7 +91,9 @@ def portable_forward(
         )
         for place in range(first, end, stride):
             key, clauses = key_at(mods, place, BLOCK_N)
-            scores = qk_mma(queries, load_tile(k, sequence.keys, kv_head, key, table))
+            scores = qk_mma(queries, load_tile(k, sequence.keys, kv_head, key, table), None, q_tail is not None)
+            if q_tail is not None:
+                scores = qk_mma(tail, load_tile(k_tail, sequence.keys, kv_head, key, table, queries.shape[1]), scores)
             scores = adjust(scores, scoring, descale, slope, position(band, row) - key, down, across)
             scores = modify(scores, mods, Site(sequence, head, clauses), row, key, down, across)
             scores = mask(scores, band, row, key, down, across)
@@ -118,9 +132,15 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
     source = partial(source_of, use_tma=use_tma, is_packed=problem.is_packed, least=least)
     # TMA can follow neither small pages nor the length of each request.
     keys = partial(source, rows=settings.keys, use_tma=use_tma and not problem.is_cached)
+    main, *tail = column_parts(problem.dim, least) if tables.is_wide(problem) else (None,)
+    # Whatever needs a copy is copied once, for both parts.
+    q = readable(problem.q) if use_tma else problem.q
+    k = readable(problem.k) if use_tma and not problem.is_cached else problem.k
     arguments = {
-        "q": source(problem.q, settings.rows),
-        "k": keys(problem.k),
+        "q": source(q, settings.rows, width=main),
+        "k": keys(k, width=main),
+        "q_tail": source(q, settings.rows, width=tail[0]) if tail else None,
+        "k_tail": keys(k, width=tail[0]) if tail else None,
         "v": keys(problem.v),
         "table": page_table_of(problem),
         **result._asdict(),

@@ -97,7 +97,7 @@ MORE_HEAD_DIMS = list(_at_head_dims((8, 8), (72, 72), (96, 96)))
     (MORE_HEAD_DIMS, ("hopper", *UNCOMPILED)),
     (RARE_OPTIONS, UNCOMPILED),
     # Too wide for shared memory: a variant runs it or says why not.
-    ([Step(20, 40, dim=512)], MAIN_AND_FLEX),
+    ([Step(20, 40, dim=640)], MAIN_AND_FLEX),
 )
 def test_gradients_match_float64(variant, case):
     check_step(variant, case)
