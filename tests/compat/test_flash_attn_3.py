@@ -146,7 +146,7 @@ def test_unused_tokens_may_hold_anything_and_get_zeros(spare_q, spare_k, chunk):
     ],
     ids=str,
 )
-def test_qv_and_wide_values_run_forward_and_refuse_a_backward_pass(case, has_qv, chunk):
+def test_qv_and_wide_values_run_and_only_qv_refuses_a_backward_pass(case, has_qv, chunk):
     function, expected = _function_and_mask(case, chunk)
     call = case.call().with_leaves()
     given, tensors, rows, qv = keywords(call.options), call[:3], slice(None), call.d_out if has_qv else None
@@ -157,8 +157,12 @@ def test_qv_and_wide_values_run_forward_and_refuse_a_backward_pass(case, has_qv,
     if has_qv:
         call = call._replace(q=torch.cat([call.q, call.d_out], -1), k=torch.cat([call.k, call.v], -1))
     grading.check(Result(out[rows], lse[..., rows]), call.with_options(**expected))
-    with pytest.raises(attnkern.Unsupported, match="qv has no backward" if has_qv else "v wider than 256"):
-        (lse if chunk else out).sum().backward()
+    if has_qv:
+        with pytest.raises(attnkern.Unsupported, match="qv has no backward"):
+            (lse if chunk else out).sum().backward()
+    else:
+        gradients = torch.autograd.grad(out[rows], call[:3], call.d_out)
+        grading.check(Result(out[rows], lse[..., rows], *gradients), call.with_options(**expected))
 
 
 @pytest.mark.parametrize("descales", [False, True])

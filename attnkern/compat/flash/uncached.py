@@ -1,4 +1,4 @@
-"""FlashAttention-3's calls without a cache. Those with MLA's shapes run as if their keys were in one."""
+"""FlashAttention-3's calls without a cache. Those with `qv` run as if their keys were in one."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -60,9 +60,6 @@ def _for_three(name: str, descale: Any, sequences: int) -> Any:
     return descale.repeat_interleave(3, 0)
 
 
-# Wider values fit only the kernel for caches.
-_WIDEST_TRAINED = 256
-
 Result = tuple[Tensor, Tensor]
 
 
@@ -73,7 +70,7 @@ def dense(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, chunk: int, option
         return q.new_full((q.shape[0],), number, dtype=torch.int32)
 
     def attend() -> Result:
-        if _is_latent(v, qv):
+        if qv is not None:
             return kvcache_attention(q, k, v, each(k.shape[1]), qv=qv, return_lse=True, **in_chunks(options, chunk))
         shift = each(k.shape[1] - q.shape[1]) if chunk and k.shape[1] != q.shape[1] else None
         return attention(q, k, v, return_lse=True, **in_chunks(options, chunk, shift))
@@ -98,7 +95,7 @@ def packed(
         cu_q, cu_k, options = cut_at_used(queries, keys, options)
 
     def attend() -> Result:
-        if not _is_latent(v, qv):
+        if qv is None:
             shift = cu_k.diff() - cu_q.diff() if chunk else None
             return varlen_attention(
                 q, k, v, cu_q, cu_k, most_q, most_k, return_lse=True, **in_chunks(options, chunk, shift)
@@ -113,11 +110,7 @@ def packed(
     return _run(attend, q, k, v, qv)
 
 
-def _is_latent(v: Tensor, qv: Tensor | None) -> bool:
-    return qv is not None or v.shape[-1] > _WIDEST_TRAINED
-
-
 def _run(attend: Callable[[], Result], q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> Result:
-    if _is_latent(v, qv):
-        return forward_only(f"v wider than {_WIDEST_TRAINED}" if qv is None else "qv", (q, k, v, qv), attend)
+    if qv is not None:
+        return forward_only("qv", (q, k, v, qv), attend)
     return forward_only("fp8", (q, k, v), attend) if k.dtype in dtypes.FP8_DTYPES else attend()
