@@ -11,7 +11,7 @@ from attnkern.problem import DualResult, Gradients, NewTokens, Outcome, Problem,
 
 Capability = tuple[int, int]
 HeadDims = tuple[int, int]  # of Q and K, and of V
-Feature = Literal["backward", "dropout", "packed keys", "cache", "qv", "max scores", "key indices"]
+Feature = Literal["backward", "dropout", "packed keys", "cache", "qv", "qv on all keys", "max scores", "key indices"]
 
 # For each feature, whether a problem needs it, and the reason that a backend without it gives.
 _FEATURES: dict[Feature, tuple[Callable[[Problem], bool], str]] = {
@@ -20,6 +20,10 @@ _FEATURES: dict[Feature, tuple[Callable[[Problem], bool], str]] = {
     "packed keys": (lambda problem: problem.cu_seqlens_k is not None, "takes no packed keys"),
     "cache": (lambda problem: problem.is_cached, "takes no cache, so it cannot run kvcache_attention"),
     "qv": (lambda problem: problem.qv is not None, "takes no qv"),
+    "qv on all keys": (
+        lambda problem: problem.qv is not None and problem.key_indices is None,
+        "takes no qv without key_indices",
+    ),
     "max scores": (lambda problem: problem.return_max_scores, "has no return_max_scores"),
     "key indices": (lambda problem: problem.key_indices is not None, "takes no key_indices"),
 }

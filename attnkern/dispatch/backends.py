@@ -23,7 +23,7 @@ def _portable(name: str, *, use_tma: bool, persistent: bool) -> Backend:
         cards=Cards((9, 0) if use_tma else (8, 0)),
         dtypes=_UP_TO_FLOAT32,
         head_dims=(576, 512),
-        lacks=("qv", "key indices"),
+        lacks=("qv on all keys",),
     )
 
 

@@ -105,6 +105,19 @@ def test_options_keep_their_meaning_and_their_gradients(ranks, placements):
     ranks.call(4, _every_option, placements)
 
 
+def _chosen_keys(_):
+    q, k = draw((2, 3, 4, 16), (2, 9, 2, 16))
+    indices = torch.rand(2, 3, 2, 9, generator=torch.Generator().manual_seed(0)).argsort()[..., :4]
+    sharded = [distribute_tensor(x, _mesh(), [Shard(0), Shard(2)]) for x in (q, k, k)]
+    for lists in (indices, indices[:, :, :1]):
+        expected = attnkern.attention(q.double(), k.double(), k.double(), key_indices=lists)
+        assert_as_float64(attnkern.attention(*sharded, key_indices=lists).full_tensor(), expected)
+
+
+def test_each_rank_gets_the_chosen_keys_of_its_own_queries(ranks):
+    ranks.call(4, _chosen_keys)
+
+
 def _without_communication(_):
     by_heads = partial(distribute_tensor, device_mesh=_mesh()["tensor"])
     packed, cache, new = draw((9, 2, 16), (1, 8, 2, 16), (1, 1, 2, 16))

@@ -112,6 +112,16 @@ def _wide(draw):
     return attnkern.attention, (_empty(1, seq, 4, 512), *_empty(2, 1, seq, 1, 512)), {"causal": True}
 
 
+def _chosen(draw):
+    function, (q, k, v), options = _dense(draw)
+    return function, (q, k, v), {"key_indices": _integers(*q.shape[:2], 1, draw.choice([96, 2048])), **options}
+
+
+def _chosen_in_a_cache(draw):
+    function, (q, *rest), options = _latent(draw)
+    return function, (q, *rest), {"key_indices": _integers(*q.shape[:2], 1, _length(draw, 2048)), **options}
+
+
 def _writing(draw):
     tokens = _length(draw, 3000)
     return attnkern.write_cache, (*_empty(2, 50, 16, 8, 128), *_empty(2, tokens, 8, 128), _integers(tokens)), {}
@@ -166,6 +176,8 @@ _CALLS = [
     (_wide, "triton_tma", True),
     (_any_head_dim, "triton_tma", False),
     (_serving, "triton", False),
+    (_chosen, "triton", True),
+    (_chosen_in_a_cache, "triton", False),
     *((partial(_with_tangents, make), None, False) for make in (_dense, _packed_with_options)),
 ]
 

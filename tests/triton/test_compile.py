@@ -167,6 +167,24 @@ def test_forward_mode_fits_its_card(without_interpreter, variant, capability, di
         assert resources.spill_bytes <= 96
 
 
+def _resources_with_chosen_keys(dim, dim_v, is_latent, dtype, capability):
+    q, k, v, _ = Case(2, 70, heads=128, kv_heads=1, dim=dim, dim_v=dim_v, dtype=dtype).inputs("cpu")
+    tensors, indices = (q, k, k[..., :dim_v] if is_latent else v), torch.arange(64).expand(1, 2, 1, 64)
+    options = {"key_indices": indices, "variant": "triton", "capability": capability}
+    kernels = [kernel for compile_pass in ROWS_FOR for kernel in compile_pass(*tensors, **options)]
+    return most_usage(kernels), any(re.search(r"(red|atom)\.global\S*\.v4\.f32", each.asm["ptx"]) for each in kernels)
+
+
+@pytest.mark.cross_product
+@pytest.mark.parametrize("capability", [SM80, SM86, SM90, SM100], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("heads", [(128, 128, False), (256, 256, False), (576, 512, False), (576, 512, True)], ids=str)
+def test_the_kernels_for_chosen_keys_fit_their_card(without_interpreter, heads, dtype, capability):
+    resources, adds_vectors = without_interpreter(_resources_with_chosen_keys, *heads, dtype, capability)
+    assert 0 < resources.shared_bytes <= SHARED_MEMORY[capability]
+    assert adds_vectors == (capability >= SM90)
+
+
 def test_packing_takes_no_more_shared_memory(without_interpreter):
     build = (compile_attention, "triton_tma", Case(dim=256, dtype=torch.bfloat16), SM90)
     dense, packed = (without_interpreter(_resources, *build, is_training) for is_training in (False, True))

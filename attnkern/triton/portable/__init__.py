@@ -1,7 +1,21 @@
 """The kernels for any card from sm_80 on. Read them first: each is its whole algorithm in about 25 lines."""
 
-from attnkern.triton.portable.backward import plan as plan_backward
-from attnkern.triton.portable.forward import plan as plan_forward
+from attnkern.problem import Gradients, Outcome, Problem, Result
+from attnkern.triton.portable import backward, forward, key_indices
 from attnkern.triton.portable.jvp import plan as plan_jvp
+from attnkern.triton.runtime.launch import Card, Plan
 
 __all__ = ["plan_backward", "plan_forward", "plan_jvp"]
+
+
+def plan_forward(problem: Problem, card: Card, **switches: bool) -> Plan[Result]:
+    # TMA cannot gather, so chosen keys have one kernel for all the switches.
+    if problem.key_indices is not None:
+        return key_indices.plan_forward(problem, card)
+    return forward.plan(problem, card, **switches)
+
+
+def plan_backward(problem: Problem, outcome: Outcome, card: Card, **switches: bool) -> Plan[Gradients]:
+    if problem.key_indices is not None:
+        return key_indices.plan_backward(problem, outcome, card)
+    return backward.plan(problem, outcome, card, **switches)

@@ -6,7 +6,7 @@ order; a first launch finds the scale at which those cannot overflow.
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attnkern.mods.ir.derivative import load_gradients
+from attnkern.mods.ir.traced import TracedMods
 from attnkern.problem import Gradients, Outcome, Problem
 from attnkern.triton.block_sparse.device import block_at, listed_blocks
 from attnkern.triton.block_sparse.host import listed_mods
@@ -118,11 +119,11 @@ def captured_gradients(
         d_logits = weights * (d_weights - delta[:, None])
         scores = adjust(qk, scoring, 1.0, slope, position(band, row) - key, down, across)
         block_pairs = tile_pairs(mods, sequence, head, row, key, down, across)
-        SHARES(scores, block_pairs, mods.captured, _add_share, Sums(sums, peaks, units, weights, d_logits, FINDS_PEAKS))
+        SHARES(scores, block_pairs, mods.captured, add_share, Sums(sums, peaks, units, weights, d_logits, FINDS_PEAKS))
 
 
 @triton.jit
-def _add_share(sums: Sums, TENSOR: tl.constexpr, factors: tl.tensor, places: tl.tensor) -> None:
+def add_share(sums: Sums, TENSOR: tl.constexpr, factors: tl.tensor, places: tl.tensor) -> None:
     terms = _sum_to_shape(tl.where(sums.weights == 0, 0.0, sums.d_logits * factors.to(tl.float32)), places)
     if sums.peaks is None:
         _add(sums.gradients[TENSOR] + places, terms)
@@ -156,6 +157,39 @@ def _add(addresses: tl.tensor, terms: tl.tensor) -> None:
     tl.atomic_add(addresses, terms, terms != 0, sem="relaxed")
 
 
+def units_for(terms: int) -> float:
+    """How many units the largest of so many terms can be, if their sum is to fit an int64."""
+    return 2.0 ** (_INTEGER_BITS - int(terms).bit_length())
+
+
+class CapturedSums:
+    """The gradients of the wanted tensors, while a kernel adds the shares of so many blocks to them."""
+
+    def __init__(self, problem: Problem, blocks: int) -> None:
+        self._problem, self._mods = problem, problem.mods or TracedMods()
+        score, wanted, zeros = self._mods.score, self._mods.wanted, problem.q.new_zeros
+        shares = len(load_gradients(score, wanted)[1]) if score is not None and wanted else 0
+        self.has_shares, self._units = shares > 0, units_for(blocks * shares) if shares else 1.0
+        self._tensors = [self._mods.tensors[slot] for slot in wanted]
+        dtype = torch.int64 if problem.deterministic else torch.float32
+        self._sums = tuple(zeros(tensor.shape, dtype=dtype) for tensor in self._tensors)
+        self._peaks = tuple(zeros((), dtype=torch.int32) for _ in wanted) if problem.deterministic else None
+
+    def arguments(self, rows: int = 0, keys: int = 0) -> dict[str, Any]:
+        """For blocks as `lower` takes them."""
+        if not self.has_shares:
+            return {"sums": None, "peaks": None, "units": 1.0, "SHARES": None}
+        function = share_function(self._mods.score, self._mods.wanted, lower(self._problem, rows, keys).context)
+        return {"sums": self._sums, "peaks": self._peaks, "units": self._units, "SHARES": function}
+
+    def collect(self) -> tuple[Tensor, ...]:
+        totals = self._sums
+        if self._peaks is not None:
+            both = zip(totals, self._peaks, strict=True)
+            totals = tuple(total.float().div_(self._units).mul_(peak.view(torch.float32)) for total, peak in both)
+        return tuple(total.to(tensor.dtype) for total, tensor in zip(totals, self._tensors, strict=True))
+
+
 def with_captured_gradients(plan: Plan[Gradients], problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     """A backward pass, followed by what it takes to fill `Gradients.captured`."""
     if problem.mods is None or not problem.mods.wanted:
@@ -165,20 +199,13 @@ def with_captured_gradients(plan: Plan[Gradients], problem: Problem, outcome: Ou
 
 
 def _plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[tuple[Tensor, ...]]:
-    assert problem.mods is not None
-    score, wanted = problem.mods.score, problem.mods.wanted
-    tensors = {slot: problem.mods.tensors[slot] for slot in wanted}
-    if score is None or not (shares := load_gradients(score, wanted)[1]):
-        return Plan((), lambda: tuple(tensor.new_zeros(tensor.shape) for tensor in tensors.values()))
     settings = tables.captured_gradient_settings(problem, card)
     rows, keys = settings.rows, settings.keys
     schedule = schedule_tiles(problem, rows, card.sms * settings.resident, "singles")
+    sums = CapturedSums(problem, schedule.tiles * math.ceil(problem.seq_k / keys))
+    if not sums.has_shares:
+        return Plan((), sums.collect)
     listed = listed_mods(problem, card, schedule, rows, keys)
-    is_whole = problem.deterministic
-    zeros = problem.q.new_zeros
-    sums = {slot: zeros(t.shape, dtype=torch.int64 if is_whole else torch.float32) for slot, t in tensors.items()}
-    peaks = {slot: zeros((), dtype=torch.int32) for slot in wanted if is_whole}
-    units = 2.0 ** (_INTEGER_BITS - (schedule.tiles * math.ceil(problem.seq_k / keys) * len(shares)).bit_length())
     step = _WIDE_STEP if tables.is_wide(problem) else None
     source = partial(source_of, use_tma=False, is_packed=problem.is_packed, width=step)
     arguments = {
@@ -189,26 +216,18 @@ def _plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[tuple[Tensor, 
         "d_out": source(outcome.d_out, rows),
         "stats": outcome.stats,
         "d_lse": outcome.d_lse,
-        "sums": tuple(sums.values()),
-        "peaks": tuple(peaks.values()) if is_whole else None,
-        "units": units,
+        **sums.arguments(rows, keys),
         "scales": scales_of(problem)._replace(early=None),
         "scoring": scoring_of(problem),
         "dropout": dropout_of(problem),
         "mods": listed.mods,
         **schedule.arguments,
-        "SHARES": share_function(score, wanted, lower(problem, rows, keys).context),
         "BLOCK_M": rows,
         "BLOCK_N": keys,
         "STEP": step,
         "num_warps": settings.warps,
         "num_stages": settings.stages,
     }
-    passes = (True, False) if is_whole else (False,)
+    passes = (True, False) if problem.deterministic else (False,)
     launches = (Launch(captured_gradients, schedule.programs, {**arguments, "FINDS_PEAKS": finds}) for finds in passes)
-
-    def collect(slot: int) -> Tensor:
-        total = sums[slot].float().div_(units).mul_(peaks[slot].view(torch.float32)) if is_whole else sums[slot]
-        return total.to(tensors[slot].dtype)
-
-    return Plan((*schedule.preparation, *listed.launches, *launches), lambda: tuple(map(collect, wanted)))
+    return Plan((*schedule.preparation, *listed.launches, *launches), sums.collect)

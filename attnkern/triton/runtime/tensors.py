@@ -21,6 +21,11 @@ def readable(tensor: Tensor) -> Tensor:
     return tensor if can_address(tensor) else empty(tensor, *tensor.shape).copy_(tensor)
 
 
+def starts_with(k: Tensor, v: Tensor) -> bool:
+    """Whether V is a view of the first columns of K, as in MLA."""
+    return v.data_ptr() == k.data_ptr() and v.stride() == k.stride() and v.shape[3] <= k.shape[3]
+
+
 def empty(like: Tensor, batch: int, seq: int, heads: int, dim: int) -> Tensor:
     """It is contiguous unless its rows had to be padded."""
     padding = -dim % (ALIGNMENT // like.element_size())

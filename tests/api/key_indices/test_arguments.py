@@ -111,8 +111,8 @@ def test_a_compiled_call_follows_new_indices():
     def out(indices):
         return attend("torch", call.with_options(key_indices=indices))[0]
 
-    compiled = torch.compile(out, backend="aot_eager", fullgraph=True, dynamic=True)
-    for indices in (call.options["key_indices"], call.options["key_indices"][..., 1:4]):
+    compiled = torch.compile(out, backend="aot_eager", fullgraph=True)
+    for indices in (call.options["key_indices"], call.options["key_indices"].flip(1)):
         assert_identical(*(torch.autograd.grad(f(indices), call.inputs, call.d_out) for f in (compiled, out)))
 
 

@@ -30,7 +30,7 @@ def test_only_split_kv_and_torch_take_it():
     *tensors, options = for_explain(_with_qv(DECODE))
     reasons = attnkern.explain(*tensors, **options)
     assert {name for name, own in reasons.items() if not own} - {"split_kv"} == {"torch"}
-    assert "takes no qv" in reasons["triton"]
+    assert "takes no qv without key_indices" in reasons["triton"]
     *tensors, options = for_explain(_with_qv(Cached(1, (5,), dim=72, dim_v=300)))
     assert any("not 640" in reason for reason in attnkern.explain(*tensors, **options)["split_kv"])
 
