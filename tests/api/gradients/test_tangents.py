@@ -58,6 +58,8 @@ OTHERS = [
 @each_of(
     (PLAIN + OTHERS, MAIN),
     (PLAIN[1:2], ["triton_persistent_tma"]),
+    # Too wide for a kernel, so they come from PyTorch.
+    ([Step(5, 9, heads=1, dim=512)], MAIN_KERNELS),
     ([Step(20, 30, dim=20, scale=-0.3, alibi="batch")], UNCOMPILED),
 )
 def test_tangents(variant, case):
