@@ -98,6 +98,12 @@ def test_other_dims_dtypes_and_options(variant, case):
     check_step(variant, case)
 
 
+@each_variant([Step(40 * UNIT, 9, batch=2, heads=1, **WIDE)], MAIN_KERNELS)
+def test_a_round_may_end_inside_a_later_head(variant, case):
+    with _rounds_of(3):
+        check_step(variant, case)
+
+
 MASKED = Modded(Step(*_lengths(40, 170), **GROUPED, **WIDE, window=_lengths(150, 0)), checkers, learned)
 PACKED_MODS = Modded(Packed(_lengths(90, 0, 40), **GROUPED, **WIDE, interpreter=False), documents, curved, Bias("1hqk"))
 

@@ -46,7 +46,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool) -> Pl
     # Under a window or in packed sequences, a part of a group's queries sees only a part of its keys.
     seen_blocks = min(key_blocks, math.ceil(each / problem.group * rows / keys) + slots)
     splits = _splits(problem, math.ceil(each / of_a_group) * seen_blocks * (parts + parts_v), card)
-    adds = splits > 1 or each < of_a_group
+    adds = splits > 1 or each % of_a_group != 0
 
     results, deltas = problem.new_gradients(), problem.new_lse()
     dk, dv = (_sums_for(result, splits) if adds else result for result in (results.k, results.v))
