@@ -32,6 +32,7 @@ class _ModArguments(NamedTuple):
     grid: Tensor | None
     grid_rows: int
     grid_keys: int
+    grid_chosen: int
     mask: str | None  # the text of a Program
     score: str | None
     wanted: Sequence[int]
@@ -94,15 +95,15 @@ def arguments_of(problem: Problem) -> tuple[Any, ...]:
     if (mods := problem.mods) is None:
         return fields_of(problem)
     texts = (None if mods.mask is None else mods.mask.text, None if mods.score is None else mods.score.text)
-    return *fields_of(problem), list(mods.tensors), *(mods.grid or (None, 0, 0)), *texts, list(mods.wanted)
+    return *fields_of(problem), list(mods.tensors), *(mods.grid or (None, 0, 0, 0)), *texts, list(mods.wanted)
 
 
 def problem_from(arguments: Sequence[Any], out: Tensor | None = None) -> Problem:
     if len(arguments) == len(PROBLEM_TYPES):
         return Problem._make((*arguments, None, out))
-    captured, kinds, rows, keys, *texts, wanted = arguments[len(PROBLEM_TYPES) :]
+    captured, kinds, rows, keys, chosen, *texts, wanted = arguments[len(PROBLEM_TYPES) :]
     mask, score = (None if text is None else Program.parse(text) for text in texts)
-    grid = None if kinds is None else BlockGrid(kinds.contiguous(), rows, keys)
+    grid = None if kinds is None else BlockGrid(kinds.contiguous(), rows, keys, chosen)
     return Problem._make(
         (*arguments[: len(PROBLEM_TYPES)], TracedMods(mask, score, tuple(captured), grid, tuple(wanted)), out)
     )

@@ -31,10 +31,10 @@ class TileMods:
         seen = torch.ones_like(is_query) if mods.mask is None else evaluate(mods.mask, mods.tensors, self.place)[0]
         if mods.opaque is not None and mods.opaque.mask_mod is not None:
             seen = seen & opaque.mapped(mods.opaque.mask_mod, *self._indices)
-        if mods.grid is not None:
-            kinds, rows, keys = mods.grid
-            b, h, q_idx, kv_idx = self._indices
-            kind = kinds[inside((b, h, q_idx // rows, kv_idx // keys), kinds.shape)]
+        if (grid := mods.grid) is not None:
+            b, h, _, kv_idx = self._indices
+            block = (b, h, self.place[grid.query_input] // grid.rows, kv_idx // grid.keys)
+            kind = grid.kinds[inside(block, grid.kinds.shape)]
             seen = (kind == FULL) | ((kind == PARTIAL) & seen)
         return ~(seen & is_query)
 

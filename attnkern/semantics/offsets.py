@@ -51,9 +51,9 @@ def covered_lengths(problem: Problem) -> tuple[int, int]:
         for shape, axis, name in mods.direct_indices():
             if name in most and shape[axis] != 1:
                 most[name] = min(most[name], shape[axis])
-        if mods.grid is not None:
-            most["q_idx"] = min(most["q_idx"], mods.grid.kinds.shape[2] * mods.grid.rows)
-            most["kv_idx"] = min(most["kv_idx"], mods.grid.kinds.shape[3] * mods.grid.keys)
+        if (grid := mods.grid) is not None:
+            most[grid.query_input] = min(most[grid.query_input], grid.kinds.shape[2] * grid.rows)
+            most["kv_idx"] = min(most["kv_idx"], grid.kinds.shape[3] * grid.keys)
     if problem.is_cached:
         return most["row"], min(most["q_idx"], most["kv_idx"])
     return min(most["row"], most["q_idx"]), most["kv_idx"]

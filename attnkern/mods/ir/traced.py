@@ -1,4 +1,4 @@
-"""The mods of one call as its backend receives them, with a BlockMask as a grid of blocks."""
+"""The mods of one call as its backend receives them, with a BlockMask or chosen blocks as a grid of blocks."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from attnkern.mods.ir.builder import Builder
+from attnkern.mods.ir.builder import Builder, Value
 from attnkern.mods.ir.program import Program
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -20,11 +20,17 @@ EMPTY, PARTIAL, FULL = 0, 1, 2
 
 
 class BlockGrid(NamedTuple):
-    """A BlockMask. A pair is seen if its block is FULL, or is PARTIAL and the mask allows it."""
+    """A BlockMask, or `block_indices`. A pair is seen if its block is FULL, or is PARTIAL and the mask allows it."""
 
     kinds: Tensor  # contiguous int8 [sequences or 1, heads or 1, q_idx // rows, kv_idx // keys]
     rows: int
     keys: int
+    chosen: int = 0  # the most blocks in a row of `block_indices`, at least 1. It is 0 for a BlockMask
+
+    @property
+    def query_input(self) -> str:
+        """What picks a row of blocks. The two differ in a cache."""
+        return "row" if self.chosen else "q_idx"
 
 
 class Opaque(NamedTuple):
@@ -87,16 +93,24 @@ def with_grid_in_mask(mods: TracedMods) -> TracedMods:
     if (grid := mods.grid) is None:
         return mods
     has_axis = (bool(grid.kinds.shape[0] != 1), bool(grid.kinds.shape[1] != 1))
-    mask = _with_grid(mods.mask, len(mods.tensors), has_axis, grid.rows, grid.keys)
+    mask = _with_grid(mods.mask, len(mods.tensors), has_axis, grid.query_input, grid.rows, grid.keys)
     return mods._replace(mask=mask, tensors=(*mods.tensors, grid.kinds))
 
 
 @functools.lru_cache(maxsize=256)
-def _with_grid(mask: Program | None, slot: int, has_axis: tuple[bool, bool], rows: int, keys: int) -> Program:
+def _with_grid(
+    mask: Program | None, slot: int, has_axis: tuple[bool, bool], query_input: str, rows: int, keys: int
+) -> Program:
     builder = Builder()
     allows = builder.const(True, torch.bool) if mask is None else builder.copy(mask)[mask.results[0]]
-    b, h, q_idx, kv_idx = (builder.step(name, torch.int32) for name in ("b", "h", "q_idx", "kv_idx"))
+    b, h = (builder.step(name, torch.int32) for name in ("b", "h"))
     outer = [index if is_there else index.like(0) for index, is_there in zip((b, h), has_axis, strict=True)]
-    block = [q_idx.apply("floordiv", rows), kv_idx.apply("floordiv", keys)]
-    kind = builder.step("load", torch.int8, outer + block, slot).to(torch.int32)
+    kind = kind_at(builder, slot, outer, query_input, rows, keys)
     return builder.program(kind.eq(FULL) | (kind.eq(PARTIAL) & allows))
+
+
+def kind_at(builder: Builder, slot: int, outer: list[Value], query_input: str, rows: int, keys: int) -> Value:
+    """Of a pair's block, in the grid that is tensor number `slot`. `outer` has its first two indices."""
+    query, key = (builder.step(name, torch.int32) for name in (query_input, "kv_idx"))
+    block = [query.apply("floordiv", rows), key.apply("floordiv", keys)]
+    return builder.step("load", torch.int8, outer + block, slot).to(torch.int32)

@@ -36,7 +36,7 @@ def trace(mods: UserMods, q: Tensor) -> TracedMods | None:
     keep, term = (bias, None) if bias is not None and bias.dtype == torch.bool else (None, bias)
     if keep is not None and grid is not None:
         # The bias decides in full blocks too, where mask_mod still must not.
-        mask_mod = None if mask_mod is None else _unless_full(mask_mod, grid)
+        mask_mod = mask_mod if mask_mod is None or grid.chosen else _unless_full(mask_mod, grid)
         grid = grid._replace(kinds=grid.kinds.clamp(max=PARTIAL))
     tensors: list[Tensor] = []
     mask = _trace("mask_mod", mask_mod, keep, q, tensors)
@@ -223,7 +223,7 @@ def placed(tensor: Tensor, q: Tensor) -> Tensor:
 
 
 def _unless_full(mask_mod: Mod, grid: BlockGrid) -> Mod:
-    kinds, rows, keys = grid
+    kinds, rows, keys, _ = grid
     has_batch, has_heads = bool(kinds.shape[0] != 1), bool(kinds.shape[1] != 1)
 
     def allows(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:

@@ -1,18 +1,25 @@
-"""The kernel that writes the block lists of `device.py`, for the tiles of the kernel that will read them."""
+"""The kernel that writes the block lists of `device.py`, for the tiles of the kernel that will read them.
+
+A mask function is evaluated on every block of the band. A grid says at once which blocks are empty or full, for lists
+of keys and of queries alike, and leaves a function only the rest.
+"""
 
 import triton
 import triton.language as tl
 
 from attnkern.mods.ir import traced
+from attnkern.triton._compat import INTERPRETED
 from attnkern.triton.block_sparse.device import CLAIMED, entry_of, has_lists, row_start
 from attnkern.triton.common.mask import Band, seen_blocks, sees, transposed
 from attnkern.triton.common.mods import ALL_CLAUSES, KernelMods, tile_pairs
 from attnkern.triton.common.primitives import decode_int
-from attnkern.triton.common.sequences import Sequence
+from attnkern.triton.common.sequences import Sequence, divide
 from attnkern.triton.scheduler.device import Schedule, first_key, in_cache, tile_count, tile_in_pairs
 from attnkern.triton.scheduler.host import SIZE_PARAMETERS
 
-_PARTIAL, _FULL = tl.constexpr(traced.PARTIAL), tl.constexpr(traced.FULL)
+_EMPTY, _PARTIAL, _FULL = map(tl.constexpr, (traced.EMPTY, traced.PARTIAL, traced.FULL))
+# Blocks that are looked up in a grid at a time.
+_LOOKED_UP = tl.constexpr(8 if INTERPRETED else 256)
 _SCAN_TILES, _SCAN_BLOCKS = tl.constexpr(16), tl.constexpr(128)
 
 
@@ -34,9 +41,10 @@ def list_blocks(
     DOWN: tl.constexpr,
     ACROSS: tl.constexpr,
     PACKED: tl.constexpr,
-    KIND: tl.constexpr,  # reads a BlockMask's grid; None if there is none
+    KIND: tl.constexpr,  # reads the grid; None if there is none
     GRID_STEPS: tl.constexpr,  # its block size, down and across
     SAMPLES: tl.constexpr,  # enough such steps to cross a block of the lists
+    HAS_FUNCTION: tl.constexpr,  # beside the grid
     HAS_ORDER: tl.constexpr,
     COUNTS_ORDER: tl.constexpr,  # The second launch, which sums what the first has marked
 ) -> None:
@@ -62,7 +70,20 @@ def list_blocks(
                 band = Band(sequence.queries.length, sequence.keys.length, left, right)
             if has_lists(mods, band, ACROSS):
                 if not COUNTS_ORDER:
-                    _list_tile(mods, sequence, head, band, row, DOWN, ACROSS, KIND, GRID_STEPS, SAMPLES, HAS_ORDER)
+                    _list_tile(
+                        mods,
+                        sequence,
+                        head,
+                        band,
+                        row,
+                        DOWN,
+                        ACROSS,
+                        KIND,
+                        GRID_STEPS,
+                        SAMPLES,
+                        HAS_FUNCTION,
+                        HAS_ORDER,
+                    )
                 elif row == 0:
                     _count_order(mods, sequence, head, band, DOWN, ACROSS)
 
@@ -79,31 +100,85 @@ def _list_tile(
     KIND: tl.constexpr,
     GRID_STEPS: tl.constexpr,
     SAMPLES: tl.constexpr,
+    HAS_FUNCTION: tl.constexpr,
     HAS_ORDER: tl.constexpr,
 ) -> None:
     own = mods.lists.base + row_start(mods, sequence, head, row, DOWN)
     first, end = seen_blocks(band, row, DOWN, ACROSS)
     count = 0
-    for block in range(first, end):
-        column, kind = tl.cast(block, tl.int32) * ACROSS, _PARTIAL
-        if KIND is not None:
-            down = tl.minimum(tl.arange(0, SAMPLES[0]) * GRID_STEPS[0], DOWN - 1)
-            across = tl.minimum(tl.arange(0, SAMPLES[1]) * GRID_STEPS[1], ACROSS - 1)
-            kinds = KIND(tile_pairs(mods, sequence, head, row, column, down, across), mods.captured)
-            kinds += 0 * (down[:, None] + across[None, :])
-            kind = tl.where(tl.min(kinds) == tl.max(kinds), tl.max(kinds), _PARTIAL)
-        is_seen, clauses = tl.cast(kind == _FULL, tl.int32), 0
-        if kind == _PARTIAL:
+    if KIND is None:
+        for block in range(first, end):
+            column = tl.cast(block, tl.int32) * ACROSS
             is_seen, clauses = _classify(mods, sequence, head, band, row, column, DOWN, ACROSS)
-        tl.store(own + 1 + count, entry_of(block, clauses), is_seen != 0)
-        count += is_seen
-        if HAS_ORDER:
-            tl.store(own + 1 + decode_int(mods.lists.capacity) + block, is_seen)
+            tl.store(own + 1 + count, entry_of(block, clauses), is_seen != 0)
+            count += is_seen
+            if HAS_ORDER:
+                tl.store(own + 1 + decode_int(mods.lists.capacity) + block, is_seen)
+    else:
+        for start in range(first, end, _LOOKED_UP):
+            blocks = tl.cast(start, tl.int32) + tl.arange(0, _LOOKED_UP)
+            least, most = _kinds(mods, sequence, head, band, row, blocks, DOWN, ACROSS, KIND, GRID_STEPS, SAMPLES)
+            seen = ((most != _EMPTY) & (blocks < end)).to(tl.int32)
+            hiding = tl.where(least != _FULL if HAS_FUNCTION else least == _EMPTY, ALL_CLAUSES, 0)
+            if HAS_FUNCTION:
+                seen, hiding = _classify_partial(mods, sequence, head, band, row, blocks, seen, hiding, DOWN, ACROSS)
+            tl.store(own + count + tl.cumsum(seen, 0), entry_of(blocks, hiding), seen != 0)
+            count += tl.sum(seen)
+            if HAS_ORDER:
+                tl.store(own + 1 + decode_int(mods.lists.capacity) + blocks, seen, blocks < end)
     if not mods.keys_down:
         # A forward kernel takes at least one block. All of this one is hidden, by the mask or by the band.
         tl.store(own + 1, entry_of(0, ALL_CLAUSES), count == 0)
         count = tl.maximum(count, 1)
     tl.store(own, count)
+
+
+@triton.jit
+def _kinds(
+    mods: KernelMods,
+    sequence: Sequence,
+    head: tl.tensor,
+    band: Band,
+    row: tl.tensor,
+    blocks: tl.tensor,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
+    KIND: tl.constexpr,
+    GRID_STEPS: tl.constexpr,
+    SAMPLES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """For each of the `blocks`, the least and the greatest kind among the grid's blocks that it overlaps."""
+    least, most = tl.zeros_like(blocks) + _FULL, tl.zeros_like(blocks) + _EMPTY
+    for sample in range(SAMPLES[0] * SAMPLES[1]):
+        down, across = divide(sample, SAMPLES[1])
+        down = tl.minimum(down * GRID_STEPS[0], tl.minimum(DOWN, band.seq_q - row) - 1) + tl.arange(0, 1)
+        columns = tl.minimum(blocks * ACROSS + tl.minimum(across * GRID_STEPS[1], ACROSS - 1), band.seq_k - 1)
+        kinds = KIND(tile_pairs(mods, sequence, head, row, 0, down, columns), mods.captured).reshape(_LOOKED_UP)
+        least, most = tl.minimum(least, kinds), tl.maximum(most, kinds)
+    return least, most
+
+
+@triton.jit
+def _classify_partial(
+    mods: KernelMods,
+    sequence: Sequence,
+    head: tl.tensor,
+    band: Band,
+    row: tl.tensor,
+    blocks: tl.tensor,
+    seen: tl.tensor,
+    hiding: tl.tensor,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`seen` and `hiding`, with the answer of `_classify` wherever both are set."""
+    is_left = (seen != 0) & (hiding != 0)
+    block = tl.max(tl.where(is_left, blocks, -1))
+    while block >= 0:
+        is_seen, clauses = _classify(mods, sequence, head, band, row, block * ACROSS, DOWN, ACROSS)
+        seen, hiding = tl.where(blocks == block, is_seen, seen), tl.where(blocks == block, clauses, hiding)
+        block = tl.max(tl.where(is_left & (blocks < block), blocks, -1))
+    return seen, hiding
 
 
 @triton.jit

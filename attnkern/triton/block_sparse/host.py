@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attnkern.mods.ir.builder import Builder
 from attnkern.mods.ir.program import Program
+from attnkern.mods.ir.traced import kind_at
 from attnkern.problem import Problem
 from attnkern.replay import looked_up
 from attnkern.semantics.offsets import covered_lengths
@@ -21,8 +22,7 @@ from attnkern.triton.codegen.functions import Lowered, index_function, lower
 from attnkern.triton.common.mods import KernelMods
 from attnkern.triton.common.primitives import encode_int
 from attnkern.triton.runtime.arguments import leaves_short_requests
-from attnkern.triton.runtime.launch import Card, Launch
-from attnkern.triton.runtime.tensors import block_width
+from attnkern.triton.runtime.launch import Card, Launch, register_limit
 from attnkern.triton.scheduler.host import SIZE_PARAMETERS, TileSchedule
 
 # Beyond this, comparing the tensors with a snapshot costs about as much as building the lists.
@@ -30,6 +30,8 @@ MAX_WATCHED_BYTES = 8 << 20
 # Larger lists are not built, and every block is then masked. Their indices must fit 32 bits when encoded.
 MAX_LIST_SIZE = 1 << 28
 _RESIDENT = 8
+# Where a grid alone is read, a tile is little work.
+_GRID_RESIDENT, _GRID_WARPS = 32, 2
 _PAIRS_OF_A_WARP = 1024
 
 
@@ -74,7 +76,9 @@ def listed_mods(
     shape = _shape(problem, mask, down, across, of_keys, ordered)
     lengths = (problem.cu_seqlens_q, problem.cu_seqlens_k, problem.cache_seqlens, problem.cache_leftpad)
     watched = [*(lowered.traced.tensors[slot] for slot in mask.slots), *(t for t in lengths if t is not None)]
-    key = _key(problem, watched, mask, shape, down, across, of_keys)
+    # Reading a grid takes no longer than comparing it with a snapshot.
+    has_function = problem.mods.mask is not None
+    key = _key(problem, watched, mask, shape, down, across, of_keys) if has_function else None
     found = None if key is None else looked_up(reuse.find, key, problem.q.device)
     size = FIRST_ROW.value + shape.rows * shape.width
     lists = found.lists if found else problem.q.new_empty(size, dtype=torch.int32)
@@ -92,12 +96,16 @@ def listed_mods(
         "ACROSS": across,
         "PACKED": problem.is_packed,
         **_grid_arguments(lowered, down, across, of_keys),
+        "HAS_FUNCTION": has_function,
         "HAS_ORDER": ordered,
-        "num_warps": min(16, max(4, down * across // _PAIRS_OF_A_WARP)),
+        "num_warps": min(16, max(4, down * across // _PAIRS_OF_A_WARP)) if has_function else _GRID_WARPS,
         "num_stages": 1,
     }
+    if has_function and problem.mods.grid is not None:
+        # Left to itself, ptxas gives this kernel half as many, and spills.
+        arguments["maxnreg"] = register_limit(arguments["num_warps"])
     for counts_order in (False, True) if ordered else (False,):
-        programs = min(schedule.tiles, _RESIDENT * card.sms)
+        programs = min(schedule.tiles, (_RESIDENT if has_function else _GRID_RESIDENT) * card.sms)
         launches.append(Launch(list_blocks, programs, {**arguments, "COUNTS_ORDER": counts_order}))
     if use:
         launches[-1] = launches[-1]._replace(then=use.keep)
@@ -134,18 +142,23 @@ def _key(problem: Problem, watched: list[Tensor], *settings: Hashable) -> Hashab
 def _grid_arguments(lowered: Lowered, down: int, across: int, of_keys: bool) -> dict[str, Any]:
     if (grid := lowered.traced.grid) is None:
         return {"KIND": None, "GRID_STEPS": None, "SAMPLES": None}
-    kind = index_function(_kind(len(lowered.traced.tensors) - 1, grid.rows, grid.keys), lowered.context)
+    context, program = lowered.context, _kind(len(lowered.traced.tensors) - 1, grid.query_input, grid.rows, grid.keys)
+    # Its indices span many blocks, so they have no tile in common.
+    kind = index_function(program, context._replace(rows=0, keys=0))
     steps = (grid.keys, grid.rows) if of_keys else (grid.rows, grid.keys)
-    samples = tuple(
-        block_width(math.ceil(side / step) + 1, 1) for side, step in zip((down, across), steps, strict=True)
-    )
+    samples = tuple(_samples(side, step, context.is_cached) for side, step in zip((down, across), steps, strict=True))
     return {"KIND": kind, "GRID_STEPS": steps, "SAMPLES": samples}
 
 
+def _samples(side: int, step: int, starts_anywhere: bool) -> int:
+    """The most blocks of the grid that one of the lists overlaps, along one axis."""
+    is_aligned = not starts_anywhere and 0 in (side % step, step % side)
+    return math.ceil(side / step) if is_aligned else math.ceil((side - 1) / step) + 1
+
+
 @functools.lru_cache(64)
-def _kind(slot: int, rows: int, keys: int) -> Program:
+def _kind(slot: int, query_input: str, rows: int, keys: int) -> Program:
     """Reads the grid. An axis of one serves every sequence or head, since indices are clamped."""
     builder = Builder()
-    b, h, q_idx, kv_idx = (builder.step(name, torch.int32) for name in ("b", "h", "q_idx", "kv_idx"))
-    indices = [b, h, q_idx.apply("floordiv", rows), kv_idx.apply("floordiv", keys)]
-    return builder.program(builder.step("load", torch.int8, indices, slot).to(torch.int32))
+    b, h = (builder.step(name, torch.int32) for name in ("b", "h"))
+    return builder.program(kind_at(builder, slot, [b, h], query_input, rows, keys))

@@ -190,9 +190,11 @@ class Writer:
         if number <= 0:
             return None
         name, source = f"v{dividend}", self._steps[dividend]
-        tile = {"q_idx": self._context.rows, "kv_idx": self._context.keys}.get(source.op)
+        # Where tiles are aligned, a query's row is its index.
+        index = "q_idx" if source.op == "row" else source.op
+        tile = {"q_idx": self._context.rows, "kv_idx": self._context.keys}.get(index)
         if op == "floordiv" and tile and number % tile == 0:
-            name = f"tl.cast(pairs.first_{source.op}, tl.int32)"
+            name = f"tl.cast(pairs.first_{index}, tl.int32)"
         if number.bit_count() == 1:
             return f"{name} >> {number.bit_length() - 1}" if op == "floordiv" else f"{name} & (v{divisor} - 1)"
         if dividend in self._never_negative:
