@@ -8,6 +8,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from attnkern import _torch, dispatch
 from attnkern.api.validation import validate, validate_either, validate_packed
+from attnkern.api.validation.blocks import BlockSize
 from attnkern.api.validation.options import Descale, Options, Window
 from attnkern.dispatch import backends
 from attnkern.mods.ir.traced import MaskMod, ScoreMod
@@ -59,6 +60,8 @@ def attention(
     score_mod: ScoreMod | None = None,
     block_mask: BlockMask | None = None,
     key_indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_size: BlockSize = (128, 128),
     dropout_p: float = 0,  # 0.0 would make torch.compile(dynamic=True) trace the call twice
     q_descale: Descale | None = None,
     k_descale: Descale | None = None,
@@ -92,6 +95,9 @@ def attention(
         block_mask: A FlexAttention `BlockMask` for these lengths, in place of `mask_mod`.
         key_indices: `[batch, seq_q, kv_heads or 1, n]`, int32 or int64: the only keys that each query sees, each at most
             once. -1 is padding.
+        block_indices: `[batch or 1, query blocks, heads or kv_heads or 1, n]`: the same for blocks. Each block of
+            queries can see only the blocks of keys that it lists.
+        block_size: `(queries, keys)` in such a block. Both are multiples of 64, or the first is 1.
         dropout_p: The chance that a weight is dropped after the softmax. Follows `torch.manual_seed`.
         q_descale, k_descale, v_descale: What an fp8 tensor is multiplied by: a number, or float32 with one element or
             `[batch, kv_heads]`. `k` and `v` may be fp8 beside a wider `q`.
@@ -126,6 +132,8 @@ def attention(
         score_mod=score_mod,
         block_mask=block_mask,
         key_indices=key_indices,
+        block_indices=block_indices,
+        block_size=block_size,
         dropout_p=dropout_p,
         q_descale=q_descale,
         k_descale=k_descale,
@@ -214,6 +222,8 @@ def varlen_attention(
     score_mod: ScoreMod | None = None,
     block_mask: BlockMask | None = None,
     key_indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_size: BlockSize = (128, 128),
     dropout_p: float = 0.0,
     q_descale: Descale | None = None,
     k_descale: Descale | None = None,
@@ -242,6 +252,7 @@ def varlen_attention(
     The options are those of `attention`, with sequences in place of the batch. The indices of a mod count from the
     start of sequence `b`. `bias` and `block_mask` have the lengths `max_seqlen_q` and `max_seqlen_k`.
     `key_indices` is `[tokens_q, kv_heads or 1, n]`, and also counts from the start of the sequence.
+    `block_indices` has the query blocks of `max_seqlen_q`. For blocks of one query it may be `[tokens_q, heads, n]`.
 
     Returns:
         The output, `[tokens_q, heads, dim_v]`; the lse and the max scores are `[heads, tokens_q]`.
@@ -270,6 +281,8 @@ def varlen_attention(
         score_mod=score_mod,
         block_mask=block_mask,
         key_indices=key_indices,
+        block_indices=block_indices,
+        block_size=block_size,
         dropout_p=dropout_p,
         q_descale=q_descale,
         k_descale=k_descale,
@@ -300,6 +313,9 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, tuple[
         # The answer depends on the traced mods, which Dynamo never sees.
         _torch.graph_break("explain takes a bias or a mod only outside a graph: ask before compiling")
         return torch.compiler.disable(explain)(q, k, v, **options)
+    if mods is not None and mods.blocks is not None:
+        # The form that they take depends on the variant.
+        return {name: row.reasons(dispatch.with_traced(problem, mods, name)) for name, row in backends.BACKENDS.items()}
     problem = dispatch.with_traced(problem, mods)
     return {name: backend.reasons(problem) for name, backend in backends.BACKENDS.items()}
 

@@ -8,6 +8,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from attnkern import dispatch
 from attnkern.api.validation import validate_cached
+from attnkern.api.validation.blocks import BlockSize
 from attnkern.api.validation.cache import checked_write
 from attnkern.api.validation.options import Descale, Options, Window
 from attnkern.dispatch import cache_writes
@@ -93,6 +94,8 @@ def kvcache_attention(
     score_mod: ScoreMod | None = None,
     block_mask: BlockMask | None = None,
     key_indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_size: BlockSize = (128, 128),
     dropout_p: float = 0,
     q_descale: Descale | None = None,
     k_descale: Descale | None = None,
@@ -130,6 +133,7 @@ def kvcache_attention(
     The other options are those of `attention`. A mod's `q_idx` is `p`, so a `block_mask` has the cache's capacity for
     both its lengths. `bias` has a row for each query `i`, and a column for each token of that capacity.
     `key_indices` has the leading axes of `q`, and holds positions in the request, whichever pages they are in.
+    `block_indices` has blocks of the queries `i`, and holds blocks of those positions.
 
     Returns:
         What `attention` returns or, with `cu_seqlens_q`, what `varlen_attention` does.
@@ -163,6 +167,8 @@ def kvcache_attention(
         score_mod=score_mod,
         block_mask=block_mask,
         key_indices=key_indices,
+        block_indices=block_indices,
+        block_size=block_size,
         dropout_p=dropout_p,
         q_descale=q_descale,
         k_descale=k_descale,

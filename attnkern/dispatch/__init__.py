@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnkern import _torch, replay
 from attnkern.backend import Backend, Unsupported
-from attnkern.dispatch import backends, call_log, given_out
+from attnkern.dispatch import backends, call_log, chosen_blocks, given_out
 from attnkern.dispatch.backends import BACKENDS
 from attnkern.dispatch.ops import PROBLEM_TYPES, Ops, define, fields_of, pin_offset
 from attnkern.mods.ir.traced import UserMods
@@ -50,6 +50,8 @@ def run(call: Call, variant: str | None) -> Tensor | tuple[Tensor, ...]:
     # In this order, so that no compiled graph has a guard on the logs.
     if not torch.compiler.is_compiling() and call_log.open_logs:
         call_log.add(call)
+    if mods is not None:
+        problem, mods = chosen_blocks.lowered(problem, mods, variant)
     if mods is None:
         return execute(problem, variant, new, out)
     if not torch.compiler.is_dynamo_compiling():
@@ -65,7 +67,8 @@ def is_sharded(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 
-def with_traced(problem: Problem, mods: UserMods | None) -> Problem:
+def with_traced(problem: Problem, mods: UserMods | None, variant: str | None = None) -> Problem:
+    problem, mods = chosen_blocks.lowered(problem, mods, variant)
     if mods is None:
         return problem
     traced = trace(mods, problem.q)

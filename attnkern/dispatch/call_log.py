@@ -91,6 +91,7 @@ def _options(call: Call) -> tuple[list[str], list[str]]:
     option(problem.sinks is not None, "sinks")
     if problem.key_indices is not None:
         option(True, f"top{problem.chosen_keys}", unless=problem.dropout_p > 0, name="key_indices")
+    option(mods and mods.blocks, "block_indices", unless=True)
     option(problem.alibi_slopes is not None, "alibi", unless=is_cached)
     option(problem.deterministic, "deterministic", unless=is_cached)
     is_square = not problem.is_packed and problem.seq_q == problem.seq_k

@@ -23,7 +23,13 @@ def register(
             # The op starts with the tangents of q, k and v. Each takes a product, and so does that of the weights.
             t_q, t_k, t_v = (tangent is not None for tangent in arguments[:3])
             terms += (t_q + t_k) * problem.dim + (1 + t_v) * problem.dim_v
-        return 2 * problem.heads * terms * _pairs(problem)
+        return 2 * problem.heads * terms * _chosen_pairs(problem)
+
+
+def _chosen_pairs(problem: Problem) -> int:
+    if problem.mods is None or (grid := problem.mods.grid) is None or not grid.chosen:
+        return _pairs(problem)
+    return min(_pairs(problem), problem.batch * problem.seq_q * grid.chosen * grid.keys)
 
 
 def _pairs(problem: Problem) -> int:

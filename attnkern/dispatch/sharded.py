@@ -11,6 +11,7 @@ from attnkern import dispatch
 from attnkern.backend import Unsupported
 from attnkern.mods.ir.traced import UserMods
 from attnkern.problem import Call, NewTokens, Problem
+from attnkern.semantics import block_indices
 from attnkern.semantics.key_indices import check_distinct
 
 # The axes of the batch and of the heads in a tensor. None where it has no such axis, or one that broadcasts.
@@ -96,7 +97,10 @@ def run(call: Call, variant: str | None, run_locally: Callable[[Call, str | None
     if mods is not None:
         bias = None if mods.bias is None else split.broadcast_local(mods.bias)
         grid = None if mods.grid is None else mods.grid._replace(kinds=split.broadcast_local(mods.grid.kinds))
-        mods = UserMods(bias, split.shifted(mods.mask_mod), split.shifted(mods.score_mod), grid)
+        if (blocks := mods.blocks) is not None:
+            blocks = blocks._replace(indices=split.local(blocks.indices, _axes_of_blocks(blocks.indices)))
+            block_indices.check_distinct(local, blocks)
+        mods = UserMods(bias, split.shifted(mods.mask_mod), split.shifted(mods.score_mod), grid, blocks)
     if mods is None or mods.score_mod is None:
         result = run_locally(Call(local, mods, new), variant)
     else:
@@ -107,9 +111,14 @@ def run(call: Call, variant: str | None, run_locally: Callable[[Call, str | None
     return split.whole(result, out_axes)
 
 
+def _axes_of_blocks(indices: Tensor) -> Axes:
+    has_batch = indices.ndim == 4 and indices.shape[0] != 1
+    return 0 if has_batch else None, None if indices.shape[-2] == 1 else indices.ndim - 2
+
+
 @torch.compiler.disable(reason="the ranks sum the gradients of what a score_mod reads, which Dynamo cannot see")
 def _run_with_shared_tensors(split: _Split, call: Call, variant: str | None) -> Any:
-    problem = dispatch.with_traced(call.problem, call.mods)
+    problem = dispatch.with_traced(call.problem, call.mods, variant)
     if (mods := problem.mods) is not None:
         assert call.mods is not None
         if mods.opaque is not None and mods.opaque.learned:

@@ -118,6 +118,23 @@ def test_each_rank_gets_the_chosen_keys_of_its_own_queries(ranks):
     ranks.call(4, _chosen_keys)
 
 
+def _chosen_blocks(_, rows):
+    q, k = draw((2, 3, 4, 16), (2, 130, 2, 16))
+    indices = torch.arange(4).view(2, 1, 2, 1).expand(-1, -(-3 // rows), -1, -1) % 3
+    sharded = [distribute_tensor(x, _mesh(), [Shard(0), Shard(2)]) for x in (q, k, k, indices)]
+    expected = attnkern.attention(q.double(), k.double(), k.double(), block_indices=indices, block_size=(rows, 64))
+    for given in (indices, sharded[3]):
+        out = attnkern.attention(*sharded[:3], block_indices=given, block_size=(rows, 64))
+        assert_as_float64(out.full_tensor(), expected)
+    with pytest.raises(ValueError, match="block_indices repeats"):
+        attnkern.attention(*sharded[:3], block_indices=indices.repeat(1, 1, 1, 2), block_size=(rows, 64))
+
+
+@pytest.mark.parametrize("rows", [1, 64])
+def test_each_rank_takes_its_own_blocks(ranks, rows):
+    ranks.call(4, _chosen_blocks, rows)
+
+
 def _without_communication(_):
     by_heads = partial(distribute_tensor, device_mesh=_mesh()["tensor"])
     packed, cache, new = draw((9, 2, 16), (1, 8, 2, 16), (1, 1, 2, 16))

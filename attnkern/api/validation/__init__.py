@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from attnkern.api.validation import cache
+from attnkern.api.validation.blocks import BLOCK_SIZE, BlockSize
 from attnkern.api.validation.mods import with_mods
 from attnkern.api.validation.options import OPTIONS, dtype_of_out, longest, with_options
 from attnkern.api.validation.tensors import check_offset_pair, check_offsets, checked_key_indices, checked_qkv
@@ -25,6 +26,8 @@ def validate(
     mask_mod: Any = None,
     score_mod: Any = None,
     block_mask: Any = None,
+    block_indices: Tensor | None = None,
+    block_size: BlockSize = BLOCK_SIZE,
     **options: Any,
 ) -> Call:
     q, k, v = checked_qkv(q, k, v, ("batch", "seq", "heads", "dim"))
@@ -34,7 +37,7 @@ def validate(
         options["out_dtype"] = dtype_of_out(out, q, v, options.get("out_dtype"))
     problem = with_options(q, k, v, q.shape[0], k.shape[1], **options)
     check_values(problem)
-    return with_mods(problem, None, bias, mask_mod, score_mod, block_mask, out)
+    return with_mods(problem, None, bias, mask_mod, score_mod, block_mask, block_indices, block_size, out)
 
 
 def validate_packed(
@@ -51,6 +54,8 @@ def validate_packed(
     mask_mod: Any = None,
     score_mod: Any = None,
     block_mask: Any = None,
+    block_indices: Tensor | None = None,
+    block_size: BlockSize = BLOCK_SIZE,
     **options: Any,
 ) -> Call:
     q, k, v = checked_qkv(q, k, v, ("tokens", "heads", "dim"))
@@ -67,7 +72,9 @@ def validate_packed(
         max_seqlen_k=longest("max_seqlen_k", max_seqlen_k, k.shape[0]),
     )
     check_values(problem)
-    return with_mods(problem, (max_seqlen_q, max_seqlen_k), bias, mask_mod, score_mod, block_mask, out)
+    return with_mods(
+        problem, (max_seqlen_q, max_seqlen_k), bias, mask_mod, score_mod, block_mask, block_indices, block_size, out
+    )
 
 
 def validate_cached(
@@ -89,6 +96,8 @@ def validate_cached(
     mask_mod: Any = None,
     score_mod: Any = None,
     block_mask: Any = None,
+    block_indices: Tensor | None = None,
+    block_size: BlockSize = BLOCK_SIZE,
     **options: Any,
 ) -> Call:
     q = cache.checked_queries(q, k_cache, v_cache, is_packed=cu_seqlens_q is not None, is_paged=page_table is not None)
@@ -125,7 +134,8 @@ def validate_cached(
         problem = problem._replace(seq_new=new.k.shape[1])
     check_values(problem)
     lengths = None if given_q is None else (given_q, problem.seq_k)
-    return with_mods(problem, lengths, bias, mask_mod, score_mod, block_mask, out, new if problem.seq_new else None)
+    new = new if problem.seq_new else None
+    return with_mods(problem, lengths, bias, mask_mod, score_mod, block_mask, block_indices, block_size, out, new)
 
 
 def validate_either(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Call:

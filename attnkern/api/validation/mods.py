@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from attnkern import _torch
+from attnkern.api.validation.blocks import BlockSize, checked_blocks
 from attnkern.api.validation.tensors import INDEX_DTYPES, broadcasts_to, check_tensor
 from attnkern.mods.ir.traced import UserMods, grid_of
 from attnkern.problem import Call, NewTokens, Problem
@@ -24,6 +25,8 @@ def with_mods(
     mask_mod: Any,
     score_mod: Any,
     block_mask: Any,
+    block_indices: Tensor | None,
+    block_size: BlockSize,
     out: Tensor | None,
     new: NewTokens | None = None,
 ) -> Call:
@@ -31,10 +34,13 @@ def with_mods(
     learns_slopes = (
         slopes is not None and torch.is_grad_enabled() and not problem.is_cached and _torch.requires_grad_inside(slopes)
     )
+    blocks = None
+    if block_indices is not None:
+        blocks = checked_blocks(block_indices, block_size, problem, lengths or (problem.longest_q, problem.seq_k))
     if bias is None and mask_mod is None and score_mod is None and block_mask is None and not learns_slopes:
-        return Call(problem, None, new, out)
+        return Call(problem, None if blocks is None else UserMods(None, None, None, None, blocks), new, out)
     if not torch.compiler.is_compiling():
-        problem, lengths = with_fixed_sizes((problem, lengths))
+        problem, lengths, blocks = with_fixed_sizes((problem, lengths, blocks))
     lengths = lengths or (problem.longest_q, problem.seq_k)
     for name, mod in (("mask_mod", mask_mod), ("score_mod", score_mod)):
         if mod is not None and (isinstance(mod, Tensor) or not callable(mod)):
@@ -51,7 +57,7 @@ def with_mods(
     if learns_slopes:
         problem, score_mod = problem._replace(alibi_slopes=None), _after_alibi(problem, score_mod)
     # A new Problem: torch 2.11 cannot carry the result of `_replace` across a graph break, which a mod may cause.
-    return Call(Problem(*problem), UserMods(bias, mask_mod, score_mod, grid), new, out)
+    return Call(Problem(*problem), UserMods(bias, mask_mod, score_mod, grid, blocks), new, out)
 
 
 def _after_alibi(problem: Problem, score_mod: Any) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from attnkern import _torch
+from attnkern.api.validation.blocks import BlockSize
 from attnkern.api.validation.tensors import check_per_head, check_tensor, check_writable
 from attnkern.mods.ir.traced import MaskMod, ScoreMod
 from attnkern.problem import Problem, default_out_dtype
@@ -35,6 +36,8 @@ class Options(TypedDict, total=False):
     score_mod: ScoreMod | None
     block_mask: BlockMask | None
     key_indices: Tensor | None
+    block_indices: Tensor | None
+    block_size: BlockSize
     dropout_p: float
     q_descale: Descale | None
     k_descale: Descale | None
@@ -102,7 +105,8 @@ def with_options(
     )
 
 
-OPTIONS = (*(with_options.__kwdefaults__ or ()), "out", "bias", "mask_mod", "score_mod", "block_mask")
+_OF_MODS = ("bias", "mask_mod", "score_mod", "block_mask", "block_indices", "block_size")
+OPTIONS = (*(with_options.__kwdefaults__ or ()), "out", *_OF_MODS)
 
 
 def dtype_of_out(out: Tensor, q: Tensor, v: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:

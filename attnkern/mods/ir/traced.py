@@ -32,6 +32,20 @@ class BlockGrid(NamedTuple):
         """What picks a row of blocks. The two differ in a cache."""
         return "row" if self.chosen else "q_idx"
 
+    def kind_of(self, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        """For a mod to call, on the grid of a BlockMask."""
+        batch, heads = self.kinds.shape[:2]
+        return self.kinds[b if batch != 1 else 0, h if heads != 1 else 0, q_idx // self.rows, kv_idx // self.keys]
+
+
+class ChosenBlocks(NamedTuple):
+    """`block_indices` and `block_size`, checked."""
+
+    indices: Tensor  # [sequences or 1, query blocks, lists, n], or for single packed queries [tokens, lists, n]
+    rows: int
+    keys: int
+    seq_k: int  # of the longest sequence
+
 
 class Opaque(NamedTuple):
     """The callables that have no Program. Each is applied after the Program of its kind, if there is one."""
@@ -52,6 +66,7 @@ class UserMods(NamedTuple):
     mask_mod: MaskMod | None
     score_mod: ScoreMod | None
     grid: BlockGrid | None
+    blocks: ChosenBlocks | None = None  # until `dispatch/chosen_blocks.py` has given them another form
 
 
 class TracedMods(NamedTuple):

@@ -32,7 +32,8 @@ class _Traced(NamedTuple):
 
 def trace(mods: UserMods, q: Tensor) -> TracedMods | None:
     """None if the mods change nothing. Raises TypeError or ValueError for one that is malformed."""
-    bias, mask_mod, score_mod, grid = mods
+    bias, mask_mod, score_mod, grid, blocks = mods
+    assert blocks is None
     keep, term = (bias, None) if bias is not None and bias.dtype == torch.bool else (None, bias)
     if keep is not None and grid is not None:
         # The bias decides in full blocks too, where mask_mod still must not.
@@ -223,11 +224,4 @@ def placed(tensor: Tensor, q: Tensor) -> Tensor:
 
 
 def _unless_full(mask_mod: Mod, grid: BlockGrid) -> Mod:
-    kinds, rows, keys, _ = grid
-    has_batch, has_heads = bool(kinds.shape[0] != 1), bool(kinds.shape[1] != 1)
-
-    def allows(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-        kind = kinds[b if has_batch else 0, h if has_heads else 0, q_idx // rows, kv_idx // keys]
-        return (kind == FULL) | mask_mod(b, h, q_idx, kv_idx)
-
-    return allows
+    return lambda b, h, q_idx, kv_idx: (grid.kind_of(b, h, q_idx, kv_idx) == FULL) | mask_mod(b, h, q_idx, kv_idx)

@@ -1,4 +1,4 @@
-"""What `mask_mod`, `score_mod`, `block_mask`, `bias` and `key_indices` mean, for the other oracles.
+"""What `mask_mod`, `score_mod`, `block_mask`, `bias` and chosen keys or blocks mean, for the other oracles.
 
 Mods are never traced. They are called on whole tensors of indices, so each must work element by element.
 """
@@ -41,6 +41,9 @@ class Mods(NamedTuple):
     origin: Origin = Origin()
     # [batch, seq_q, kv_heads or 1, n], cut like the queries and the KV heads. Its entries are values of kv_idx.
     key_indices: Tensor | None = None
+    # [batch or 1, query blocks, lists, n], with the whole batch, and cut like the heads.
+    block_indices: Tensor | None = None
+    block_size: tuple[int, int] = (128, 128)
 
     @property
     def changes_scores(self) -> bool:
@@ -63,6 +66,8 @@ class Mods(NamedTuple):
             hidden = hidden | ~_entries(self.bias, pairs)
         if self.key_indices is not None:
             hidden = hidden | ~_is_chosen(self.key_indices, pairs, self.origin)
+        if self.block_indices is not None:
+            hidden = hidden | ~_is_in_chosen_block(self.block_indices, *self.block_size, pairs)
         return hidden
 
     def logits(self, scores: Tensor, hidden: Tensor, pairs: Pairs) -> Tensor:
@@ -126,6 +131,14 @@ def _is_chosen(key_indices: Tensor, pairs: Pairs, origin: Origin) -> Tensor:
     # The last column takes the padding.
     columns = lists.where((lists >= 0) & (lists < keys), keys)
     chosen = lists.new_zeros((*lists.shape[:3], keys + 1), dtype=torch.bool).scatter_(3, columns, True)[..., :keys]
+    return chosen if chosen.shape[1] == 1 else chosen.repeat_interleave(len(pairs.h) // chosen.shape[1], 1)
+
+
+def _is_in_chosen_block(block_indices: Tensor, rows: int, keys: int, pairs: Pairs) -> Tensor:
+    """Each block is compared with each entry, where the package scatters the entries."""
+    lists = block_indices[pairs.b.flatten() * (len(block_indices) > 1)][:, pairs.row.flatten() // rows].transpose(1, 2)
+    blocks, of_key = (pairs.kv_idx // keys).unique(return_inverse=True)
+    chosen = (lists[..., None] == blocks).any(3)[..., of_key]
     return chosen if chosen.shape[1] == 1 else chosen.repeat_interleave(len(pairs.h) // chosen.shape[1], 1)
 
 
