@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnkern import _torch, replay
 from attnkern.backend import Backend, Unsupported
-from attnkern.dispatch import backends, call_log, chosen_blocks, given_out
+from attnkern.dispatch import backends, call_log, chosen_blocks, given_out, slow_path
 from attnkern.dispatch.backends import BACKENDS
 from attnkern.dispatch.ops import PROBLEM_TYPES, Ops, define, fields_of, pin_offset
 from attnkern.mods.ir.traced import UserMods
@@ -84,6 +84,8 @@ def execute(
         problem = given_out.with_out(problem, out)
     # The choice comes first, so that a call that is refused leaves the cache as it was.
     backend = backends.select(problem, variant)
+    if variant is None and backend.name == "torch":
+        slow_path.notice(problem)
     problem = _with_sizes_for(backend, problem)
     if new is not None:
         (_append_op if torch.compiler.is_compiling() else _append_replayed)(backend.name, *new, *fields_of(problem))

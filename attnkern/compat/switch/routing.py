@@ -12,7 +12,7 @@ from torch import Tensor
 
 from attnkern import _torch
 from attnkern.backend import Unsupported
-from attnkern.dispatch import backends
+from attnkern.dispatch import backends, slow_path
 from attnkern.problem import Problem
 
 Function = Callable[..., Any]
@@ -80,7 +80,7 @@ def routed(name: str, ours: Function, original: Function | None, objection: Obje
             return result
         if reason is None:
             try:
-                result = ours(*arguments, **keywords)
+                result = ours(*arguments, **keywords) if is_traced else _only_on_kernels(ours, arguments, keywords)
             except (Unsupported, TypeError, ValueError) as error:
                 # If the call is malformed, its caller gets the error that it expects.
                 reason = error.args[0]
@@ -93,6 +93,15 @@ def routed(name: str, ours: Function, original: Function | None, objection: Obje
     # Dynamo keeps its graphs, and counts them against a limit, by code object.
     call.__code__ = call.__code__.replace(co_name=ours.__name__)
     return functools.wraps(ours)(call)
+
+
+def _only_on_kernels(ours: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """Tensors that the kernels take may still come with options that they do not."""
+    slow_path.this_thread.refuses = True
+    try:
+        return ours(*arguments, **keywords)
+    finally:
+        slow_path.this_thread.refuses = False
 
 
 def objection_to_tensors(query: Any, value: Any, arguments: Sequence[Any]) -> str | None:
