@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from attnkern import Unsupported, attention, dispatch, kvcache_attention
 from attnkern.api.validation.options import Options, Window
-from attnkern.compat.huggingface import paged
+from attnkern.compat.huggingface import paged, sparse
 from attnkern.compat.huggingface.packing import also_kept, attend_packed, can_run_packed, keep_within_sequences
 from attnkern.compat.huggingface.record import Mask
 from attnkern.semantics.dtypes import autocast_input
@@ -21,6 +21,8 @@ _REFUSED = {
     "head_mask": "it scales the weights, which are never stored",
     "block_table": "it belongs to the paged cache of generate_batch",
 }
+# With up to so many, listing the blocks of a mask would cost more than it spares.
+_FEW_QUERIES = 128
 
 
 def attend(
@@ -87,6 +89,8 @@ def attend(
             position_bias = None if position_bias is None else position_bias[..., :keys]
         options, filled = _from_record(attention_mask, position_bias), attention_mask.filled
         can_be_packed = attention_mask.causal or attention_mask.mask_mod is not None or q.shape[1] == k.shape[1]
+    elif attention_mask is None and block_indices is not None and sparse.TOKEN_COUNTS in keywords:
+        options, can_be_packed = sparse.from_token_counts(keywords[sparse.TOKEN_COUNTS], q, k), q.shape[1] == k.shape[1]
     elif attention_mask is None:
         _warn_if_causal(module, is_causal, q)
         options = {"bias": position_bias}
@@ -94,9 +98,11 @@ def attend(
     else:
         options, can_be_packed = _from_users_mask(attention_mask, position_bias), q.shape[1] == k.shape[1]
     if indices is not None:
-        options["bias"] = _also_hidden(options["bias"], _selected(indices[:, None], k.shape[1]))
+        sparse.select_keys(options, indices, q, k)
+    elif s_aux is not None and q.shape[1] > _FEW_QUERIES and isinstance(attention_mask, Tensor):
+        sparse.skip_hidden_blocks(options)
     if block_indices is not None:
-        options["bias"] = _also_hidden(options["bias"], _selected_blocks(module, block_indices, q, k))
+        sparse.select_blocks(options, module, block_indices, q, k)
     options.update(
         {
             "scale": scaling,
@@ -199,24 +205,3 @@ def _from_users_mask(mask: Tensor | BlockMask, position_bias: Tensor | None) -> 
     if position_bias is not None:
         mask = position_bias + mask if mask.is_floating_point() else torch.where(mask, position_bias, -torch.inf)
     return {"bias": mask[(None,) * (4 - mask.ndim)]}
-
-
-def _also_hidden(bias: Tensor | None, kept: Tensor) -> Tensor:
-    if bias is None:
-        return kept
-    return torch.where(kept, bias, torch.finfo(bias.dtype).min) if bias.is_floating_point() else bias & kept
-
-
-def _selected(indices: Tensor, count: int) -> Tensor:
-    """A sparse layer's `[..., n]` indices as `[..., count]` booleans. An index outside that range is padding."""
-    places = torch.where((indices >= 0) & (indices < count), indices, count).long()
-    return indices.new_zeros((*indices.shape[:-1], count + 1), dtype=torch.bool).scatter(-1, places, True)[..., :count]
-
-
-def _selected_blocks(module: torch.nn.Module, indices: Tensor, q: Tensor, k: Tensor) -> Tensor:
-    """`indices` is `[batch, groups of heads, seq_q, n]`."""
-    size = getattr(getattr(module, "indexer", None), "block_size", None)
-    if size is None:
-        raise Unsupported("attnkern cannot honour block_indices: the layer has no indexer.block_size")
-    seen = _selected(indices, -(-k.shape[1] // size)).repeat_interleave(size, -1)[..., : k.shape[1]]
-    return seen.repeat_interleave(q.shape[2] // indices.shape[1], 1)

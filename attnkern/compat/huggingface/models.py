@@ -15,7 +15,7 @@ from torch.nn import Module
 from transformers import AttentionInterface, PreTrainedModel
 
 from attnkern import Unsupported
-from attnkern.compat.huggingface import NAME, is_ours, layer, windows
+from attnkern.compat.huggingface import NAME, is_ours, layer, sparse, windows
 from attnkern.compat.huggingface.record import as_tensors
 
 _TWO_SEQUENCES = "one set of offsets cannot describe both the encoder's and the decoder's tokens"
@@ -102,6 +102,8 @@ def _check(model: PreTrainedModel) -> None:
             _add_hook(module, windows.drop_texts_offsets)
         elif model.config.is_encoder_decoder:
             refused["cu_seq_lens_q"] = _TWO_SEQUENCES
+        if sparse.block_size_of(module) is not None:
+            _add_hook(module, sparse.pass_on_token_counts)
         module.attnkern_refused = refused
         # A layer with windows gets no offsets but its own.
         module.attnkern_attends_to_text = has_windows or _attends_to_text(model, path, module)

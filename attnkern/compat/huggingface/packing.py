@@ -11,9 +11,9 @@ from attnkern.mods.ir.traced import MaskMod
 
 
 def can_run_packed(options: Options) -> bool:
-    """A float bias or a `BlockMask` is laid out by rows, and a packed call would read it by sequences."""
-    bias = options.get("bias")
-    return options.get("block_mask") is None and (bias is None or not bias.is_floating_point())
+    """A float bias, a `BlockMask` and indices are laid out by rows, and a packed call would read them by sequences."""
+    bias, lists = options.get("bias"), map(options.get, ("block_mask", "key_indices", "block_indices"))
+    return all(given is None for given in lists) and (bias is None or not bias.is_floating_point())
 
 
 def attend_packed(q: Tensor, k: Tensor, v: Tensor, options: Options, keywords: dict[str, Any]) -> Tensor:

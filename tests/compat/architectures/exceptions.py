@@ -17,6 +17,9 @@ _HUNYUAN = {"rope_parameters.mrope_section": [16, 16, 16, 16], "head_dim": 128}
 _GLM = {"head_dim": 128}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256}
 _INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 2}
+# The default config has no sparse layer. It comes first, since in 5.17 its indexer reads the states of padding.
+_SPARSE_BLOCKS = {"layer_types": None, "sparse_attention_config": {"sparse_attention_freq": [1, 0]}}
+_SPARSE_BLOCKS |= {"num_attention_heads": 4, "num_key_value_heads": 2, "index_n_heads": 2}
 _OMNI = {"text_config.head_dim": 128, "audio_config.max_source_positions": 100, "vision_start_token_id": 12}
 _ASSISTANT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 _VISUAL_TOKENS = {f"<|visual token {i:06}|>": 260 + i for i in range(8)}
@@ -95,6 +98,8 @@ SETTINGS = _by_name(
         "llama4": _within("vision_config", dict.fromkeys(["intermediate_size", "vision_output_dim"], 384))
         | _within("vision_config", dict.fromkeys(["projector_input_dim", "projector_output_dim"], 384)),
         "lw_detr": {"projector_scale_factors": [1.0], "projector_in_channels": [256], "num_feature_levels": 1},
+        "minimax_m3_vl": _within("text_config", _SPARSE_BLOCKS),
+        "minimax_m3_vl_text": _SPARSE_BLOCKS,
         "mllama": {"vision_config.vision_output_dim": 320},
         "moonshine_streaming": {"num_key_value_heads": 2},
         "muse_glimmer muse_spark": {"out_hidden_size": 768},
