@@ -24,6 +24,7 @@ _SPEED_TITLES = {
     "track_ratio_to_contiguous": "speed against a contiguous cache",
     "track_ratio_to_bf16": "speed against bf16",
     "track_ratio_to_copy": "share of a copy's bandwidth",
+    "track_ratio_to_all_blocks": "FLOP rate against the same call over all blocks",
     "track_ratio_to_built_in": "speed against causal=True",
     "track_ratio_to_forward": "speed against the forward pass",
     "track_ratio_to_sdpa": "speed of the host against SDPA",

@@ -147,6 +147,8 @@ def _oracle_options(case: Case, inputs: Inputs, part: _Part) -> dict[str, Any]:
     # A part has gathered its own pages, and sees all of them.
     applied = (*PACKING, "deterministic", *(["mask_mod"] if case.has_pages else []))
     lists = {"key_indices": inputs.options["key_indices"][part.queries]} if case.chosen else {}
+    if case.blocks is not None:
+        lists["block_indices"] = inputs.options["block_indices"][:, :, part.kv_heads]
     return {
         name: value[part.heads] if name in ("alibi_slopes", "sinks") else value
         for name, value in inputs.options.items()

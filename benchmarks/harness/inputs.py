@@ -14,7 +14,7 @@ from benchmarks.harness.cases.mods import CANVAS, PAGES, Mod
 
 # A packed case has these among its options.
 PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
-MODS = ("mask_mod", "score_mod")
+MODS = ("mask_mod", "score_mod", "block_indices", "block_size")
 # Normal values then fill most of the range of e4m3. Dividing by a power of two rounds nothing.
 _DESCALE = 1 / 32
 _DRAWS_AT_ONCE = 1 << 26
@@ -113,6 +113,11 @@ def _uncached(case: Case, generator: torch.Generator) -> Inputs:
         options["out_dtype"] = getattr(torch, case.out_dtype)
     if case.mod is not None:
         options |= _mod_keywords(case, device)
+    if case.blocks is not None:
+        rows, keys, chosen = case.blocks
+        size = (case.batch, case.seq // rows, case.kv_heads, case.seq // keys)
+        drawn = torch.rand(size, generator=generator, device=device).topk(chosen).indices
+        options |= {"block_indices": drawn.int(), "block_size": (rows, keys)}
     if case.is_packed:
         offsets = offsets_of(case.lengths, device)
         key_offsets = offsets if case.seq_k is None else offsets_of(case.key_lengths, device)

@@ -81,6 +81,8 @@ def timing(case: AnyCase, variant: str, device: str, pass_: Pass) -> Timing:
     calls = {"measured": _fastest(make_call(variant, inputs_of(case), pass_), time)}
     if reference := _reference(case, inputs_of(case.for_reference), pass_):
         calls["reference"] = reference
+    if (indices := inputs_of(case).options.get("block_indices")) is not None:
+        calls = {name: functools.partial(_on_other_blocks, indices, call) for name, call in calls.items()}
     if baseline := case.baseline:
         calls["baseline"] = _fastest(make_call(variant, inputs_of(baseline), pass_), time)
     if isinstance(case, CacheCase) and case.beside_copy:
@@ -88,6 +90,12 @@ def timing(case: AnyCase, variant: str, device: str, pass_: Pass) -> Timing:
     samples = time(calls)
     baseline_seconds = [seconds * case.flops / baseline.flops for seconds in samples["baseline"]] if baseline else None
     return Timing(samples["measured"], samples.get("reference"), baseline_seconds, samples.get("copy"))
+
+
+def _on_other_blocks(indices: torch.Tensor, call: timer.Call) -> object:
+    """Each block gives way to its neighbour, so that no list of the call before is of any use."""
+    indices.bitwise_xor_(1)
+    return call()
 
 
 def _fastest(call: peers.Call, time: Callable[..., dict[str, list[float]]]) -> timer.Call:

@@ -318,6 +318,15 @@ CAUSAL_MOD_BACKWARD_GPU = replace(CAUSAL_MOD_FORWARD_GPU, pass_=Pass.BACKWARD, d
 MODS_PAGED_GPU = Grid(device="cuda", cases=tuple(cache_cases.PAGED_PREFILL), variants=(DEFAULT, "flex"))
 MODS_CPU = Grid(device="cpu", cases=tuple(cases.SMALL_MODS), variants=("torch", "flex_eager", "flex"))
 
+BLOCKS_FORWARD_GPU = Grid(
+    device="cuda",
+    cases=tuple(cases.BLOCKS),
+    variants=(DEFAULT,),
+    default=cross(["blocks-eighth-32768"], [DEFAULT]),
+)
+
+BLOCKS_TRAINING_GPU = replace(BLOCKS_FORWARD_GPU, pass_=Pass.BOTH)
+
 MODS_BUILD_GPU = Grid(
     device="cuda",
     pass_=Pass.BOTH,
@@ -389,6 +398,8 @@ GRIDS = {
     "mods.BuildGpu": MODS_BUILD_GPU,
     "mods.MemoryGpu": MODS_MEMORY_GPU,
     "mods.Cpu": MODS_CPU,
+    "block_indices.ForwardGpu": BLOCKS_FORWARD_GPU,
+    "block_indices.TrainingGpu": BLOCKS_TRAINING_GPU,
     "host.ForwardGpu": HOST_FORWARD_GPU,
     "host.TrainingGpu": HOST_TRAINING_GPU,
     "compiled.Sm90": COMPILED_SM90,

@@ -149,6 +149,8 @@ def _columns(case: cases.AnyCase) -> list[Sequence[object]]:
         options |= {f"softcap{case.softcap or 0:g}": case.softcap, f"cv{case.variation or 0:g}": case.variation}
         options |= {f"dropout {case.dropout_p}": case.dropout_p}
         options |= {name: getattr(case, name) for name in ("alibi", "sinks", "deterministic", "latent")}
+        if case.blocks is not None:
+            options["{2} blocks of {0}x{1}".format(*case.blocks)] = True
     options[f"top{case.chosen}"] = case.chosen
     heads, dims = distinct((case.heads, case.kv_heads), " on "), distinct((case.dim, case.dim_v), "/")
     dtypes = [_DTYPE_NAMES[dtype] for dtype in (case.dtype, other_dtype)]

@@ -101,7 +101,7 @@ def _is_backend(name: str) -> bool:
 
 def usual_variants(case_name: str, device: str) -> tuple[str, ...]:
     case = case_named(case_name)
-    if isinstance(case, Case) and case.mod is not None:
+    if isinstance(case, Case) and (case.mod or case.blocks):
         return DEFAULT, "flex"
     if device == "cpu":
         return DEFAULT, "sdpa"

@@ -31,7 +31,7 @@ def group(point: Point) -> tuple[str, ...]:
     if isinstance(case, CacheCase):
         # Heads and queries decide the kernel, and there are too many shapes for one worker to build cuDNN's plans.
         return variant, f"{max(case.queries)} queries of {case.heads} heads on {case.kv_heads}", case.dtype
-    if case.mod is not None:
+    if case.mod or case.blocks:
         # FlexAttention is compiled for each case and pass, once for all variants, and our kernels for each mod.
         return point.case.rpartition("-")[0], grid.pass_.name
     if ours == DEFAULT:

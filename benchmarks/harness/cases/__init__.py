@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from benchmarks.harness.cases import grammar
 from benchmarks.harness.cases.cache import CACHE_CASES, CONSTANT_TOKENS, CacheCase
+from benchmarks.harness.cases.dense import Blocks
 from benchmarks.harness.cases.dense import Case as Case
 from benchmarks.harness.cases.dense import shape as shape
 from benchmarks.harness.cases.dtypes import DTYPES, E4M3, E5M2, PAIRS
@@ -97,6 +98,15 @@ MODS = {
     for batch, heads, seq, dim in CONSTANT_TOKENS
 }
 CAUSAL_MOD = {f"causal-mod-{seq}": replace(MODS[f"mod-causal-{seq}"], beside_built_in=True) for seq in _LENGTHS}
+# The first shape is a video model's, and the last has the heads and blocks of Native Sparse Attention.
+_VIDEO = shape(1, 12, 32768, 128, causal=False)
+BLOCKS = {
+    "blocks-eighth-32768": replace(_VIDEO, blocks=Blocks(128, 128, 32)),
+    "blocks-eighth-8192": replace(_VIDEO, seq=8192, blocks=Blocks(128, 128, 8)),
+    "blocks-32nd-32768": replace(_VIDEO, blocks=Blocks(128, 128, 8)),
+    "blocks-64x64-eighth-32768": replace(_VIDEO, blocks=Blocks(64, 64, 64)),
+    "blocks-1x64-16on1-32768": replace(_VIDEO, heads=16, kv_heads=1, blocks=Blocks(1, 64, 16)),
+}
 
 SMALL = {
     "small-causal-256": shape(2, 4, 256, 64),
@@ -143,7 +153,7 @@ DTYPE_KERNELS = {
 
 _WITHOUT_A_CACHE = (
     (HEADLINE | FLASH | GROUPED | HEAD_DIMS | OPTIONS | DROPOUT | LONG | DETERMINISTIC | PACKED)
-    | (WIDE_HEADS | FP8 | DTYPE_PAIRS | MOD_CASES | PREFILL_CASES)
+    | (WIDE_HEADS | FP8 | DTYPE_PAIRS | MOD_CASES | BLOCKS | PREFILL_CASES)
     | (SMALL | SMALL_PACKED | SMALL_DTYPES)
     | (KERNELS | TRAINING_KERNELS | DTYPE_KERNELS)
 )

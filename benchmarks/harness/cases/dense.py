@@ -7,7 +7,7 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.harness.cases.dtypes import E4M3, E5M2, ITEMSIZE, result_itemsize
 from benchmarks.harness.cases.mods import DOCUMENT, PAGES, Mod, triangle
@@ -15,6 +15,14 @@ from benchmarks.harness.cases.mods import DOCUMENT, PAGES, Mod, triangle
 _VARIATION_UNDER_A_MASK = 0.5
 _HALVINGS = 30
 _WIDEST_SIGMA = 8.0
+
+
+class Blocks(NamedTuple):
+    """For each KV head, each block of `rows` queries sees `chosen` blocks of `keys` keys, drawn at random."""
+
+    rows: int
+    keys: int
+    chosen: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +45,8 @@ class Case:
     sinks: bool = False
     # Each query chooses this many of the keys that it could see, or all if they are fewer.
     chosen: int | None = None
+    # Only in a dense batch without a mask, whose length is a multiple of twice their keys.
+    blocks: Blocks | None = None
     # V is a view of the first `dim_v` columns of K.
     latent: bool = False
     dropout_p: float = 0.0
@@ -83,10 +93,10 @@ class Case:
 
     @property
     def baseline(self) -> "Case | None":
-        """The case that shows what packing, determinism, another dtype or a mod costs: the same without them."""
+        """The case that shows what packing, determinism, another dtype, a mod or blocks cost: the same without them."""
         if self.mod is not None:
             return replace(self, mod=None, causal=True, beside_built_in=False) if self.beside_built_in else None
-        plain = replace(self, variation=None, deterministic=False, dtype="bfloat16", out_dtype=None)
+        plain = replace(self, variation=None, deterministic=False, dtype="bfloat16", out_dtype=None, blocks=None)
         return plain if self.with_baseline and plain != self else None
 
     @property
@@ -125,6 +135,8 @@ class Case:
         """In one sequence."""
         if self.mod is not None:
             return self.mod.visible_pairs(queries)
+        if self.blocks is not None:
+            return queries * self.blocks.chosen * self.blocks.keys
         return pairs_in_band(queries, keys or queries, self.causal, self.left, self.chosen)
 
     def _lengths_around(self, mean: int) -> tuple[int, ...]:

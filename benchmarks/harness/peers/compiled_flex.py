@@ -1,4 +1,4 @@
-"""PyTorch's own compiled FlexAttention, with a BlockMask that is built beforehand."""
+"""PyTorch's own compiled FlexAttention, with a BlockMask that is built beforehand, unless blocks are chosen."""
 
 import functools
 import importlib
@@ -22,6 +22,8 @@ def flex(inputs: Inputs, blocks: BlockMask | None = None) -> Callable[[], Tensor
     if inputs.q.is_cpu and inputs.q.requires_grad:
         raise Skip("FlexAttention has no backward pass on a CPU")
     q, k, v = (tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v))
+    if "block_indices" in inputs.options:
+        return _on_chosen_blocks(q, k, v, inputs.options["block_indices"], inputs.options["block_size"])
     if blocks is None:
         blocks = block_mask(inputs.options.get("mask_mod", noop_mask), q.shape[2], q.device)
     score_mod, grouped = inputs.options.get("score_mod"), q.shape[1] != k.shape[1]
@@ -29,6 +31,29 @@ def flex(inputs: Inputs, blocks: BlockMask | None = None) -> Callable[[], Tensor
     attend = compiled(flex_attention)
     tiles = {"kernel_options": _WIDE_TILES} if inputs.is_wide and q.is_cuda else {}
     return lambda: attend(q, k, v, score_mod, blocks, enable_gqa=grouped, **tiles).transpose(1, 2)
+
+
+def _on_chosen_blocks(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, size: tuple[int, int]) -> Callable[[], Tensor]:
+    """Each call makes its BlockMask, by compiled code."""
+    if size[0] % _BLOCK or size[1] % _BLOCK:
+        raise Skip(f"FlexAttention's own tiles need blocks that are multiples of {_BLOCK}")
+    allow_retained_graphs()
+    attend, listed, (heads, length) = compiled(flex_attention), compiled(_of_chosen_blocks), q.shape[1:3]
+
+    def call() -> Tensor:
+        blocks = listed(indices, size, heads, length, q.requires_grad)
+        return attend(q, k, v, None, blocks, enable_gqa=heads != k.shape[1]).transpose(1, 2)
+
+    return call
+
+
+def _of_chosen_blocks(indices: Tensor, size: tuple[int, int], heads: int, length: int, both_ways: bool) -> BlockMask:
+    """All are full, which spares its kernel the mask."""
+    lists = indices.transpose(1, 2).repeat_interleave(heads // indices.shape[2], 1)
+    counts = torch.full_like(lists[..., 0], lists.shape[3])
+    lists = torch.nn.functional.pad(lists, (0, length // size[1] - lists.shape[3])).contiguous()
+    partial = (torch.zeros_like(counts), torch.zeros_like(lists))
+    return BlockMask.from_kv_blocks(*partial, counts, lists, size, None, (length, length), compute_q_blocks=both_ways)
 
 
 @functools.cache
