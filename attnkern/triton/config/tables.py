@@ -102,12 +102,28 @@ def _hopper_row(problem: Problem, stream_k: bool) -> HopperSettings:
         return look_up(problem, HOPPER_FEW_ROWS, HOPPER_CACHED)
     if gathers:
         return look_up(problem, HOPPER_CACHED)
+    if (settings := _fitted_to_grid(problem)) is not None:
+        return settings
     # ALiBi makes three consumers slower than two, dropout makes them spill, and mods may do either.
     if problem.alibi_slopes is not None or problem.dropout_p or problem.mods is not None:
         return look_up(problem, HOPPER)
     if _is_short(problem):
         return look_up(problem, HOPPER_SHORT, HOPPER)
     return look_up(problem, HOPPER_LONG, HOPPER) if _has_long_rows(problem) else look_up(problem, HOPPER)
+
+
+def _fitted_to_grid(problem: Problem) -> HopperSettings | None:
+    """A tile computes every block of a grid that it overlaps. Without a function, neighbours may share none."""
+    if (mods := problem.mods) is None or (grid := mods.grid) is None or mods.mask is not None:
+        return None
+    if grid.rows % 64 or grid.keys % 64:
+        return None
+    # A lone consumer has no registers for more.
+    if grid.rows % 128 and not (problem.changes_scores or problem.dropout_p):
+        settings = look_up(problem, HOPPER_SHORT, HOPPER)
+    else:
+        settings = look_up(problem, HOPPER)
+    return settings._replace(keys=64) if grid.keys % settings.keys else settings
 
 
 def _is_short(problem: Problem) -> bool:

@@ -194,6 +194,9 @@ def tiling_of(problem: Problem, consumers: int, resident: int) -> Tiling:
     pack_gqa = consumers > 1 and not (problem.is_packed or problem.is_cached or problem.has_mask)
     if pack_gqa:
         schedule = schedule_gqa_tiles(problem, rows, WARPGROUP_ROWS.value, resident)
+    elif has_queue and problem.mods is not None and problem.mods.mask is None:
+        # Under a grid alone, tiles read their keys in no common order. Sections of half the heads stay in the L2 cache.
+        schedule = schedule_tiles(problem, rows, math.ceil(resident / 2), "sections")
     else:
         schedule = schedule_tiles(problem, rows, resident, "sections" if has_queue else "pairs")
     # Consumers of fp8 cannot stand by, and widened keys would be widened again for each copy.
