@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from attnkern.mods.ir.builder import Builder
@@ -107,6 +108,9 @@ def listed_mods(
     for counts_order in (False, True) if ordered else (False,):
         programs = min(schedule.tiles, (_RESIDENT if has_function else _GRID_RESIDENT) * card.sms)
         launches.append(Launch(list_blocks, programs, {**arguments, "COUNTS_ORDER": counts_order}))
+    if of_keys and not has_function and _lists_whole_blocks(problem, shape, rows, keys):
+        # Even a branch that is never taken costs registers. A forward kernel needs it for its empty tiles.
+        mods = mods._replace(clause_count=tl.constexpr(0))
     if use:
         launches[-1] = launches[-1]._replace(then=use.keep)
     return Listed(mods, tuple(launches))
@@ -127,6 +131,13 @@ def _shape(problem: Problem, mask: Program, down: int, across: int, of_keys: boo
     if rows * width > MAX_LIST_SIZE:
         return Shape(0, 0, 0, 0, 0)
     return Shape(rows, capacity, width, sequence_stride, head_stride)
+
+
+def _lists_whole_blocks(problem: Problem, shape: Shape, rows: int, keys: int) -> bool:
+    """Whether every sequence has lists, and each of their blocks lies within one of the grid."""
+    assert problem.mods is not None and problem.mods.grid is not None
+    grid = problem.mods.grid
+    return shape.rows > 0 and not problem.is_packed and grid.rows % rows == grid.keys % keys == 0
 
 
 def _key(problem: Problem, watched: list[Tensor], *settings: Hashable) -> Hashable | None:
