@@ -4,7 +4,6 @@ import argparse
 import fnmatch
 import functools
 import os
-import subprocess
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from tracking.choice import case_files
 from tracking.files import ROOT
 from tracking.git import PACKAGE
 from tracking.runner import checkout
+from tracking.runner.fork_server import Command
 from tracking.runner.interpreter import Interpreter
 from tracking.runner.points import benchmarks_of, in_set
 from tracking.text import say
@@ -135,8 +135,8 @@ def outside_kernels(given: Sequence[str] = ()) -> list[str]:
 def check_kernels(python: Interpreter, *, at_commits: bool) -> None:
     """Once, or every point would fail in a worker of its own, and be stored as a failure."""
     for name, function in kernels.outside().items():
-        command = [python.python, "-P", "-c", _FIND_KERNEL, function, module := kernels.top_module(name)]
-        done = subprocess.run(command, env=python.environment(ROOT), capture_output=True, text=True, errors="replace")
+        command = ["-c", _FIND_KERNEL, function, module := kernels.top_module(name)]
+        done = python.server.run(Command(command, python.environment(ROOT)))
         if done.returncode:
             reason = "".join(done.stderr.strip().splitlines()[-1:]) or f"exit status {done.returncode}"
             hint = ". Put it in this repository, or on PYTHONPATH" * (f"No module named {module!r}" in reason)

@@ -12,6 +12,7 @@ from asv.machine import Machine
 from tracking import files
 from tracking.runner import checkout
 from tracking.runner.environments import Recipe, interpreter_for
+from tracking.runner.fork_server import Command
 from tracking.runner.interpreter import Interpreter, interpreter
 
 
@@ -64,6 +65,11 @@ def run_python(env: Environment, args: list[str], /, **kwargs: Any) -> Any:
     """How asv starts its own scripts, such as the one that discovers the suites."""
     python = interpreter_of(env)
     kwargs["env"] = python.environment(package_root(env))
+    if args[1:2] == ["discover"]:
+        done = python.server.run(Command(args, kwargs["env"], kwargs["cwd"]))
+        if done.returncode:
+            raise util.ProcessError(done.args, done.returncode, done.stdout, done.stderr)
+        return done.stdout
     return util.check_output([python.python, *args], **kwargs)
 
 

@@ -60,8 +60,7 @@ class Unavailable(SetupError):
 
 class Inspector(Supervised):
     def __init__(self, python: Interpreter, package_root: Path) -> None:
-        arguments = [str(package_root), python.device]
-        super().__init__(python.python, "tracking.runner.inspector", arguments, python.environment(package_root))
+        super().__init__(python.server, python.worker("tracking.runner.inspector", package_root, python.device))
 
     def ask(self, action: Action, target: Target, *arguments: Any) -> None:
         self.send((action, target, arguments))

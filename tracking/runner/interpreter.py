@@ -14,6 +14,7 @@ from typing import Any
 
 from tracking import SetupError
 from tracking.files import ROOT, STATE, digest, write_atomically
+from tracking.runner.fork_server import Command, ForkServer
 
 _PRINT_SITES = "import sys; print(*(path for path in sys.path if path.endswith('-packages')), sep='\\n')"
 
@@ -51,10 +52,20 @@ class Interpreter:
         return variables
 
     @functools.cached_property
+    def server(self) -> ForkServer:
+        return ForkServer(self.python, self.environment(ROOT))
+
+    def worker(self, module: str, package_root: Path, *arguments: str) -> Command:
+        command = Command(["-m", module, str(package_root), *arguments], self.environment(package_root))
+        return command._replace(compiles_for_gpu=self.device == "cuda")
+
+    @functools.cached_property
     def setup(self) -> dict[str, Any]:
         """Hardware and versions. torch is asked, because a GPU that it cannot use does not count."""
-        command = [self.python, "-P", "-m", "tracking.runner.describe", *self.packages]
-        done = subprocess.run(command, env=self.environment(ROOT), capture_output=True, text=True)
+        try:
+            done = self.server.run(Command(["-m", "tracking.runner.describe", *self.packages], self.environment(ROOT)))
+        except ChildProcessError as error:
+            raise DoesNotLoad(f"{self.python} cannot load torch and Triton:\n{error}") from None
         if done.returncode:
             raise DoesNotLoad(f"{self.python} cannot load torch and Triton:\n{done.stderr}")
         return json.loads(done.stdout.splitlines()[-1])

@@ -29,7 +29,7 @@ class WorkerProcess(Supervised):
     """A worker process, replaced after any failure: a CUDA error stays with its process."""
 
     def __init__(self, python: Interpreter, package_root: Path) -> None:
-        super().__init__(python.python, "tracking.runner.worker", [str(package_root)], python.environment(package_root))
+        super().__init__(python.server, python.worker("tracking.runner.worker", package_root))
 
     def ask(self, action: Action, point: Point, *arguments: int) -> None:
         self.send((action, point, arguments))

@@ -1,7 +1,6 @@
 """A process that answers requests under a time limit, and whose owner outlives whatever a request does to it."""
 
 import contextlib
-import ctypes
 import multiprocessing.connection
 import os
 import signal
@@ -9,12 +8,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-# Importing torch from a cold network disk. It does not count against a request's limit.
+from tracking.runner.fork_server import Command, Forked, ForkServer
+
+# Imports from a cold network disk. It does not count against a request's limit.
 _START_SECONDS = 600.0
-_PR_SET_PDEATHSIG = 1
 
 
 class Lost(NamedTuple):
@@ -27,10 +27,10 @@ class Lost(NamedTuple):
 class Supervised:
     """Runs a module that calls `connect`. That answers a request with None as it takes it up, and then in full."""
 
-    def __init__(self, python: str, module: str, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
-        self._command = [python, "-P", "-u", "-X", "faulthandler", "-m", module]
-        self._arguments, self._environment = arguments, environment
-        self._process: subprocess.Popen[bytes] | None = None
+    def __init__(self, server: ForkServer, command: Command) -> None:
+        """The command runs in a scratch directory."""
+        self._server, self._command = server, command
+        self._process: Forked | None = None
 
     @property
     def is_running(self) -> bool:
@@ -40,7 +40,7 @@ class Supervised:
         if not self.is_running:
             self.stop()
             self._start()
-        self._output.truncate(0)
+        self._output.truncate(self._output.seek(0))
         self._deadline = time.monotonic() + _START_SECONDS
         self.connection.send(request)
 
@@ -85,16 +85,8 @@ class Supervised:
         self.connection, theirs = multiprocessing.connection.Pipe()
         self._resources.enter_context(self.connection)
         with theirs:
-            self._process = subprocess.Popen(
-                [*self._command, str(os.getpid()), str(theirs.fileno()), *self._arguments],
-                env=self._environment,
-                cwd=scratch,
-                stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+            command = self._command._replace(directory=scratch)
+            self._process = self._server.start(command, self._output, self._output, theirs)
 
 
 def wait_for_any(workers: Iterable[Supervised]) -> None:
@@ -104,16 +96,11 @@ def wait_for_any(workers: Iterable[Supervised]) -> None:
 
 def connect() -> tuple[multiprocessing.connection.Connection, list[str]]:
     """In the supervised process: the line to its owner, and its arguments."""
-    parent, descriptor, *arguments = sys.argv[1:]
-    # A hung worker would otherwise hold the GPU after its owner was killed.
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != int(parent):
-        sys.exit()
+    descriptor, *arguments = sys.argv[1:]
     return multiprocessing.connection.Connection(int(descriptor)), arguments
 
 
-def _cause_of_death(process: subprocess.Popen[bytes]) -> Lost:
+def _cause_of_death(process: Forked) -> Lost:
     try:
         status = process.wait(timeout=10)
     except subprocess.TimeoutExpired:

@@ -13,6 +13,7 @@ import torch
 from attnkern.backend import Capability
 from attnkern.triton._compat import INTERPRETED
 from tracking import SetupError
+from tracking.runner.fork_server import Command, ForkServer
 from tracking.runner.supervised import Lost, Supervised, wait_for_any
 
 OLDEST = (8, 0)
@@ -68,7 +69,8 @@ class Workers:
             "OMP_NUM_THREADS": "1",
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         }
-        self._workers = [Supervised(sys.executable, "tracking.tune.worker", (), environment) for _ in range(count)]
+        server, command = ForkServer(sys.executable, environment), Command(["-m", "tracking.tune.worker"], environment)
+        self._workers = [Supervised(server, command) for _ in range(count)]
         self._timeout = timeout
 
     def __enter__(self) -> "Workers":
