@@ -20,6 +20,21 @@ from attnkern.dispatch.backends import BACKENDS
 LEAST_WORK = 1 << 34
 # With no more queries and keys than this, the forward pass is slower, and on tiny windows the backward pass.
 SHORT = 256
+SMALL = "attnkern's host time would outweigh so small a call"
+
+
+def is_small(query: Any, value: Any) -> bool:
+    """Asked before anything else, since such a call also feels the time that it takes to route it."""
+    return (
+        type(query) is type(value) is Tensor
+        and not torch.compiler.is_compiling()
+        and query.is_cuda
+        and not (query.is_nested or value.is_nested)
+        and value.ndim > 1
+        # torch.jit.trace makes sizes tensors.
+        and type(elements := query.numel()) is int
+        and elements * value.shape[-2] < LEAST_WORK
+    )
 
 
 def sdpa(query: Tensor, value: Tensor, arguments: Sequence[Any], keywords: dict[str, Any]) -> str | None:
@@ -52,7 +67,7 @@ def by_shape(query: Tensor, queries: int, keys: int) -> str | None:
         else statically_known_true
     )
     if holds(work < LEAST_WORK):
-        return "attnkern's host time would outweigh so small a call"
+        return SMALL
     if holds(queries <= SHORT) and holds(keys <= SHORT):
         return f"attnkern is slower on sequences of up to {SHORT} tokens"
     if query.dtype == torch.float32 and not torch.is_autocast_enabled(query.device.type):

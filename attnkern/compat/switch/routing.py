@@ -12,6 +12,7 @@ from torch import Tensor
 
 from attnkern import _torch
 from attnkern.backend import Unsupported
+from attnkern.compat.switch import losses
 from attnkern.dispatch import backends, slow_path
 from attnkern.problem import Problem
 
@@ -58,6 +59,8 @@ def stand_in(
     def objection(*arguments: Any, **keywords: Any) -> str | None:
         query: Any = arguments[0] if arguments else keywords.get(query_name)
         value: Any = arguments[value_place] if len(arguments) > value_place else keywords.get(value_name)
+        if why_slower is losses.sdpa and losses.is_small(query, value) and weighs_speed():
+            return losses.SMALL
         if reason := objection_to_tensors(query, value, (*arguments, *keywords.values())):
             return reason
         if weighs_speed() and original is not None and (reason := why_slower(query, value, arguments, keywords)):
