@@ -116,6 +116,7 @@ MODELS: dict[str, tuple[Callable[[Size], Model], Size]] = {
     "flex_attention": (_flex, Size(1, 8192, 32, 128)),
     "flash_attn": (_flash_attn, Size(1, 8192, 32, 128)),
     "diffusers": (_flux, Size(1, 4608, 24, 128)),
+    "diffusers-batch-2": (_flux, Size(2, 4608, 24, 128)),
 }
 
 
@@ -141,7 +142,7 @@ class Comparison:
             oracle.require(error <= 2 * allowed, f"the error is {error:.3g}, and without the switch {allowed:.3g}")
         return switch.report()
 
-    def timing(self, *, is_training: bool, rounds: int = 7, steps: int = 4) -> measure.Timing:
+    def timing(self, *, is_training: bool, rounds: int = 41, steps: int = 4) -> measure.Timing:
         seconds: dict[Any, list[float]] = {state: [] for state in self._models}
         for turn in range(rounds):
             for state in list(seconds)[:: 1 if turn % 2 else -1]:
@@ -178,8 +179,9 @@ class Comparison:
 
 
 def described(found: measure.Timing) -> str:
-    speeds, milliseconds = sorted(1 / ratio for ratio in found.ratios()), 1e3 * statistics.median(found.seconds)
-    return f"{milliseconds:.2f} ms, {statistics.median(speeds):.3f}x (rounds: {speeds[0]:.3f} to {speeds[-1]:.3f})"
+    speeds, milliseconds = [1 / ratio for ratio in found.ratios()], 1e3 * statistics.median(found.seconds)
+    low, median, high = statistics.quantiles(speeds, method="inclusive")
+    return f"{milliseconds:.2f} ms, {median:.3f}x (half of the rounds: {low:.3f} to {high:.3f})"
 
 
 if __name__ == "__main__":
@@ -188,7 +190,7 @@ if __name__ == "__main__":
     if not torch.cuda.is_available():
         raise SystemExit("error: this needs a GPU")
     for name in sys.argv[1:] or MODELS:
-        if name == "diffusers" and importlib.util.find_spec(name) is None:
+        if name.startswith("diffusers") and importlib.util.find_spec("diffusers") is None:
             print("diffusers is not installed")
             continue
         comparison = Comparison(*MODELS[name], "cuda")
