@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from attnkern import _torch
+from attnkern import _torch, dispatch, replay
 from attnkern.api.attention import attention, varlen_attention
 from attnkern.api.validation.tensors import broadcasts_to
-from attnkern.dispatch import is_sharded
 from attnkern.flex.masks import causal
 from attnkern.semantics.dtypes import autocast_input
 
@@ -22,6 +21,7 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _AS_FLOAT = (bool, torch.SymFloat)
 
 
+@dispatch.replayed
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -89,7 +89,7 @@ def scaled_dot_product_attention(
     is_by_head = query.is_contiguous()
     may_join = is_by_head and bias is None and k.shape[2] == q.shape[2]
     # A DTensor would be gathered.
-    is_whole = type(q) is Tensor or not is_sharded(q)
+    is_whole = type(q) is Tensor or not dispatch.is_sharded(q)
     joins = may_join and key.is_contiguous() and value.is_contiguous() and is_whole
     # nn.MultiheadAttention has the tokens outermost. With the batch among the heads, neither pass takes a copy.
     is_by_token = not is_by_head and bias is None and is_whole and len(leading) == 2 and _are_by_token(q, k, v)
@@ -100,7 +100,7 @@ def scaled_dot_product_attention(
     out = attention(q, k, v, window=window, scale=scale, bias=bias, dropout_p=dropout_p)
     if is_by_token:
         return out.view(seq_q, *leading, -1).permute(1, 2, 0, 3)
-    out = out.transpose(1, 2).contiguous() if is_by_head else out.transpose(1, 2)
+    out = _contiguous(out.transpose(1, 2)) if is_by_head else out.transpose(1, 2)
     # A view costs host time in both passes.
     return out.view(out_shape) if joins or len(leading) != 2 else out
 
@@ -140,8 +140,15 @@ def _heads_in_batch(tensor: Tensor) -> Tensor:
     return tensor.transpose(1, 2).flatten(0, 1)[:, :, None]
 
 
+def _contiguous(out: Tensor) -> Tensor:
+    """A recording does not know the layout of what autograd returns, and would otherwise serve only these lengths."""
+    return out.contiguous() if torch.compiler.is_compiling() else replay.as_one_step(Tensor.contiguous, out)
+
+
 def _as_number(number: Any) -> Any:
     """PyTorch reads a tensor without axes wherever it wants a float."""
+    if type(number) is replay.Size:
+        return replay.as_constant(number)
     is_number = isinstance(number, Tensor) and number.ndim == 0 and not number.requires_grad
     return number.item() if is_number else float(number) if isinstance(number, _AS_FLOAT) else number
 

@@ -3,6 +3,7 @@
 Each rule takes the layout of the step's tensor, and then its other arguments. It gives None for what it does not cover.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -65,6 +66,13 @@ def _transposed(layout: Layout, first: int, second: int) -> Layout:
     return Layout(tuple(shape), tuple(strides))
 
 
+def _flattened(layout: Layout, first: int, last: int) -> Layout | None:
+    shape = layout.shape
+    if not 0 <= first < last or 0 in shape or layout.strides[-1] != 1 or not layout.is_contiguous():
+        return None
+    return contiguous((*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
+
+
 def _expanded(layout: Layout, *sizes: Any) -> Layout:
     shape, added = list(_shape(sizes)), len(_shape(sizes)) - len(layout.shape)
     strides = [0] * len(shape)
@@ -113,6 +121,7 @@ FROM_LAYOUT: dict[str, Callable[..., Layout | None]] = {
     "contiguous": lambda layout: contiguous(layout.shape),
     "detach": _same,
     "expand": _expanded,
+    "flatten": _flattened,
     "float": _converted,
     "to": _converted,
     "transpose": _transposed,

@@ -30,7 +30,7 @@ _Found = TypeVar("_Found", bound=tuple[Any, ...])
 # A signature settles their answers, so a replay need not ask.
 _QUESTIONS = {
     *("ndim", "layout", "is_nested", "data_ptr", "requires_grad"),
-    *("dtype", "itemsize", "element_size", "device", "get_device", "is_cpu", "is_cuda"),
+    *("dtype", "itemsize", "element_size", "device", "get_device", "is_cpu", "is_cuda", "is_floating_point"),
 }
 # So it does theirs, but for the sizes that vary.
 _ABOUT_SIZES: Mapping[str, Callable[..., Any]] = {
@@ -40,7 +40,10 @@ _ABOUT_SIZES: Mapping[str, Callable[..., Any]] = {
     "is_contiguous": lambda layout: layout.is_contiguous(),
 }
 # It also settles the shapes and strides of their results.
-_VIEWS = {"__getitem__", "as_strided", "expand", "squeeze", "transpose", "unflatten", "view", "detach"}
+_VIEWS = {
+    *("__getitem__", "as_strided", "expand", "squeeze", "transpose", "permute", "unflatten", "view", "detach"),
+    "flatten",  # or a copy
+}
 _COPIES = {"contiguous", "to", "float"}  # or their tensor itself
 _STEPS = {
     *_VIEWS,
@@ -111,7 +114,7 @@ class _Recorder(TorchFunctionMode):
             # Kernels are compiled for the alignment of an address, and a plan may compare two.
             if layout.offset:
                 pinned(layout.offset * result.itemsize % ALIGNMENT)
-        elif name in ("new_empty", "__getitem__", "as_strided"):
+        elif name in ("new_empty", "__getitem__", "as_strided", "flatten"):
             self.fix_sizes()
         if name == "new_empty":
             shape, strides, _ = layout or (tuple(result.shape), result.stride(), 0)

@@ -3,6 +3,7 @@
 import inspect
 import random
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -391,3 +392,25 @@ def test_tokens_stay_outermost_as_in_multi_head_attention(kv_heads, is_causal):
     tensors = [x.permute(1, 2, 0, 3) for x in draw((5, 3, 4, 8), (7, 3, kv_heads, 8), (7, 3, kv_heads, 6))]
     assert_as_pytorch(*tensors, is_causal=is_causal, enable_gqa=True)
     assert scaled_dot_product_attention(*tensors, enable_gqa=True).permute(2, 0, 1, 3).is_contiguous()
+
+
+@pytest.mark.usefixtures("on_a_kernel", "replays_on_this_device")
+@pytest.mark.parametrize(
+    ("order", "is_masked"), [((0, 1, 2, 3), False), ((0, 2, 1, 3), False), ((2, 0, 1, 3), False), ((0, 2, 1, 3), True)]
+)
+def test_a_repeated_call_skips_the_checks(order, is_masked):
+    """`order` has the axes as they lie in memory."""
+
+    def step(number):
+        *tensors, mask = (x.roll(number, -1) for x in draw(*[(2, 2, 9, 32)] * 3, (2, 1, 1, 9), dtype=HALF))
+        tensors = [torch.empty_permuted(x.shape, order, dtype=HALF, device=DEVICE).copy_(x) for x in tensors]
+        tensors += [mask] * is_masked
+        actual = both_passes(scaled_dot_product_attention, tensors)
+        assert_within_twice_the_error(
+            actual, both_passes(unfused, tensors), both_passes(pytorch, tensors, torch.float64)
+        )
+
+    for number in range(5 if is_masked else 3):
+        step(number)
+    with mock.patch.object(sdpa, "_checked_inputs", side_effect=AssertionError):
+        step(7)

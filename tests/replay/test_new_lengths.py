@@ -9,6 +9,7 @@ import torch
 
 import attnkern
 from attnkern import replay
+from attnkern.compat.sdpa import scaled_dot_product_attention
 from attnkern.replay import layouts
 from attnkern.triton.runtime.launch import Launch
 from tests.support.absent_card import Log, absent_card
@@ -63,6 +64,15 @@ def _dense(draw, dim=64):
         (_empty(batch, seq_q, 4, dim), *_empty(batch, seq_k, 2, 2, dim).unbind(2)),
         {"causal": True},
     )
+
+
+def _sdpa(draw, order=(0, 2, 1, 3)):
+    """`order` has the axes as they lie in memory."""
+    batch, seq_q = draw.choice([1, 3]), _length(draw, 3000)
+    seq_k, back = draw.choice([seq_q, _length(draw, 3000)]), [order.index(axis) for axis in range(4)]
+    shapes = [(batch, 4, seq, 64) for seq in (seq_q, seq_k, seq_k)]
+    tensors = tuple(_empty(*(shape[axis] for axis in order)).permute(back) for shape in shapes)
+    return scaled_dot_product_attention, tensors, {"is_causal": True, "scale": draw.choice([1, 2])}
 
 
 def _unaligned(draw):
@@ -172,6 +182,8 @@ _CALLS = [
     *((make, None, False) for make in (_serving, _serving_fp8, _latent, _writing, _layer_of_a_model)),
     *((make, None, True) for make in (_dense, _packed, _packed_with_options)),
     (_packed_with_options, "triton_persistent_tma", True),
+    *((partial(_sdpa, order=order), None, True) for order in ((0, 1, 2, 3), (2, 0, 1, 3))),
+    (_sdpa, None, False),
     (_dense, "triton", True),
     (_wide, "triton_tma", True),
     (_any_head_dim, "triton_tma", False),
@@ -281,6 +293,7 @@ _STEPS = {
     "contiguous": lambda x: x.contiguous(),
     "detach": lambda x: x.detach(),
     "expand": lambda x: x[:1].expand(x.shape[2], x.shape[1], -1, x.shape[2]),
+    "flatten": lambda x: x.flatten(0, 1),
     "float": lambda x: x.float(),
     "to": lambda x: x.to(torch.float64),
     "transpose": lambda x: x.transpose(0, -1),
