@@ -76,7 +76,7 @@ class _Recorder(TorchFunctionMode):
         self.arithmetic.is_open = False
 
     def invalidate(self) -> None:
-        self.script.is_invalid = True
+        self.script.invalidate()
         self.fix_sizes()
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:

@@ -70,6 +70,11 @@ class Script:
     def note_same_address(self, view: Tensor, base: Tensor) -> None:
         self._addresses[id(view)] = self._text(base, self._addresses)
 
+    def invalidate(self) -> None:
+        """What the call has made so far need not outlast its use."""
+        self.is_invalid = True
+        self._variables.clear()
+
     def end_checks(self) -> None:
         if self._known_to_checks is None:
             self._known_to_checks = set(self._variables)

@@ -220,7 +220,7 @@ def test_a_replay_allocates_inference_tensors_only_in_that_mode():
 
 def test_an_invalid_recording_keeps_no_tile_alive():
     def tile_by_tile(tensor):
-        tiles = [weakref.ref(tensor.exp().mul_(2)) for _ in range(3)]
+        tiles = [weakref.ref(tensor.new_zeros(3)), *(weakref.ref(tensor.exp().mul_(2)) for _ in range(3))]
         assert not any(tile() is not None for tile in tiles)
         return tensor
 
