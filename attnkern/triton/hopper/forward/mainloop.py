@@ -102,7 +102,8 @@ def masked_scores(
         release(params.q, state.q_iteration)
     sequence, _, row = state.tile
     band = Band(sequence.queries.length, sequence.keys.length, params.left, params.right)
-    key, down, across = block * params.block_n, state.down, state.across
+    # Triton 3.7 would count the mask's bounds in five loop variables, and ptxas then copy the weights between the MMAs.
+    key, down, across = not_hoisted(block) * params.block_n, state.down, state.across
     scores = adjust(scores, params.scoring, state.descale, state.slope, position(band, row) - key, down, across)
     scores = modify(scores, params.mods, Site(sequence, state.head, clauses), row, key, down, across)
     return mask(scores, band, row, key, down, across)
