@@ -108,7 +108,8 @@ def _marked(build):
     _, variant, case, capability = build.values
     if case.dim > 256 and variant != "hopper":
         # Of the wide rows, only those with the least shared memory to spare.
-        is_tight = case.dtype != torch.float32 and (capability == SM86 or variant == "triton_persistent_tma")
+        is_widest = case.dim == 576 and case.dtype != torch.float32
+        is_tight = is_widest and (capability == SM86 or variant == "triton_persistent_tma")
         return pytest.param(
             *build.values, id=build.id, marks=pytest.mark.slow if is_tight else pytest.mark.cross_product
         )

@@ -311,6 +311,10 @@ class WideBackwardSettings(NamedTuple):
 
 
 WIDE_BACKWARD_SM90: Mapping[HeadDims, WideBackwardSettings] = {
+    (384, 384): WideBackwardSettings(
+        ScoreSettings(rows=128, keys=128, step=64, warps=8, stages=4, resident=1),
+        GradientSettings(width=128, step=64, warps=4, stages=3),
+    ),
     (576, 512): WideBackwardSettings(
         ScoreSettings(rows=128, keys=128, step=64, warps=8, stages=4, resident=1),
         GradientSettings(width=256, step=64, warps=8, stages=4),
