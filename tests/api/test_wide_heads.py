@@ -16,6 +16,7 @@ from attnkern import replay
 from attnkern.api.attention import problem_of
 from attnkern.triton.config import tables
 from attnkern.triton.portable.wide import launch, workspace
+from tests.support.block_indices import Blocks
 from tests.support.cases import assert_identical, check_case, each_variant
 from tests.support.draws import QUICK, cases
 from tests.support.formats import E4M3, Mixed
@@ -106,9 +107,10 @@ def test_a_round_may_end_inside_a_later_head(variant, case):
 
 MASKED = Modded(Step(*_lengths(40, 170), **GROUPED, **WIDE, window=_lengths(150, 0)), checkers, learned)
 PACKED_MODS = Modded(Packed(_lengths(90, 0, 40), **GROUPED, **WIDE, interpreter=False), documents, curved, Bias("1hqk"))
+CHOSEN_BLOCKS = Modded(Step(*_lengths(70, 140), **GROUPED, **WIDE, interpreter=False), Blocks(64, 64))
 
 
-@each_variant([MASKED, PACKED_MODS], MAIN_KERNELS)
+@each_variant([MASKED, PACKED_MODS, CHOSEN_BLOCKS], MAIN_KERNELS)
 def test_mods_and_their_gradients(variant, case):
     # In the second round the workspace still holds the first one's blocks, which a mask must not let back in.
     with _rounds_of(3):
