@@ -48,7 +48,7 @@ from attnkern.triton.runtime.launch import Card, Launch, Plan
 from attnkern.triton.runtime.tensors import block_width, pointers_to, starts_with
 
 # Of the weights and their gradient, unless one list needs more.
-WORKSPACE_BYTES = 1 << 28
+WORKSPACE_BYTES = 1 << 29
 _DELTA_ROWS = 16
 
 

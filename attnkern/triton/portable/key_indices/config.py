@@ -70,9 +70,9 @@ class BackwardSettings(NamedTuple):
 
 
 BACKWARD_LARGE = BackwardSettings(
-    weights=Product(rows=128, keys=128, columns=64, warps=8, stages=3),
+    weights=Product(rows=64, keys=128, columns=64, warps=4, stages=3),
     queries=Product(rows=128, keys=64, columns=256, warps=8, stages=3),
-    keys=Product(rows=128, keys=64, columns=128, warps=4, stages=2),
+    keys=Product(rows=128, keys=64, columns=128, warps=4, stages=3),
 )
 # Other cards, and groups of up to 32 heads.
 BACKWARD_SMALL = BackwardSettings(
