@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attnkern
-from attnkern.triton.portable.key_indices import backward
+from attnkern.triton.portable.key_indices import backward, config
 from tests.support.cases import assert_identical
 from tests.support.grading import check, cut, spans
 from tests.support.key_indices import Chosen, check_chosen
@@ -39,6 +39,13 @@ def test_split_lists_are_combined(variant):
 def test_the_backward_pass_in_rounds(variant, monkeypatch):
     monkeypatch.setattr(backward, "WORKSPACE_BYTES", 1 << 15)
     check_chosen(variant, Chosen(Step(3, 170, **GROUP), 130))
+
+
+@each_kernel
+def test_lists_that_the_backward_pass_sorts(variant, monkeypatch):
+    monkeypatch.setattr(config, "CACHED_SUM_BYTES", 0)
+    queries, keys, n = (9, 5000, 2300) if ON_GPU else (1, 90, 50)
+    check_chosen(variant, Chosen(Step(queries, keys, dim=256, alibi="heads", **GROUP), n))
 
 
 @each_variant

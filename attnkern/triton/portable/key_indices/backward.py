@@ -95,12 +95,16 @@ def chosen_key_gradient(
     first_list: tl.tensor,
     lists: tl.tensor,
     BLOCK_N: tl.constexpr,
+    SUMS_FIT: tl.constexpr,  # the L2 cache
     FINDS_PEAKS: tl.constexpr,
 ) -> None:
     BLOCK_M: tl.constexpr = by_head.block_rows
     PARTS: tl.constexpr = workspace.heads // BLOCK_M
-    # Programs that run together have the same columns, whose sums then stay in the L2 cache.
-    chunk, own = divide(tl.program_id(0) // PARTS, lists)
+    # Programs that run together share their weights, or else their columns of the sums.
+    if SUMS_FIT:
+        own, chunk = divide(tl.program_id(0) // PARTS, (by_head.dim + by_head.block_dim - 1) // by_head.block_dim)
+    else:
+        chunk, own = divide(tl.program_id(0) // PARTS, lists)
     place, members = place_of(choices, first_list + own), tl.program_id(0) % PARTS * BLOCK_M + tl.arange(0, BLOCK_M)
     heads = heads_at(choices, place, 0, members)
     # A row without weights may hold anything, and a weight of 0 would not keep a NaN out.
@@ -186,7 +190,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         scoring_of(problem),
         dropout_of(problem),
     )
-    is_whole = problem.deterministic
+    is_whole, sums_fit = problem.deterministic, config.sums_fit_the_cache(problem)
     # A key that is repeated unchecked may get a term from every entry.
     units = units_for(problem.seq_q * (heads // settings.keys.rows) * entries) if is_whole else 1.0
     dq, dk, dv = q.new_empty(q.shape), *(_KeySums.of(tensor, units, is_whole=is_whole) for tensor in (k, v))
@@ -201,6 +205,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "sink_delta": sink_delta,
         "scales": scales,
         "scoring": scoring,
+        "SORTS": not sums_fit,
     }
     columns = min(tile.columns, block_width(max(problem.dim, problem.dim_v)))
     for_weights = {
@@ -230,7 +235,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
             yield from _query_launches(k, dq, settings.queries, count * heads, shared | {"scale": scales.late})
         for by_head, by_pair, sums, scale in products:
             own = {"by_pair": by_pair, **sums._asdict(), "scale": scale, "lists": count, "FINDS_PEAKS": finds_peaks}
-            yield _key_launch(by_head, settings.keys, count * heads, shared | own)
+            yield _key_launch(by_head, settings.keys, count * heads, shared | own | {"SUMS_FIT": sums_fit})
 
     launches = [
         launch

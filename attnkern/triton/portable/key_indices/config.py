@@ -85,6 +85,14 @@ BACKWARD_FLOAT32 = BackwardSettings(
     queries=Product(rows=32, keys=16, columns=64, warps=4, stages=2),
     keys=Product(rows=32, keys=32, columns=64, warps=4, stages=2),
 )
+# What the 50 MiB of an H100's L2 cache keep of the sums of dK, while the workspace streams through.
+CACHED_SUM_BYTES = 40 << 20
+
+
+def sums_fit_the_cache(problem: Problem) -> bool:
+    """Of one sequence. Atomics on sums that do not are half as fast."""
+    keys = problem.max_seqlen_k if problem.is_packed else problem.seq_k
+    return keys * problem.kv_heads * max(problem.dim, problem.dim_v) * 4 <= CACHED_SUM_BYTES
 
 
 def backward_settings(problem: Problem, card: Card) -> BackwardSettings:

@@ -28,6 +28,8 @@ from attnkern.triton.portable.mod_gradients import Sums, add_share
 
 # A list is padded to a multiple of every block of keys, so no load or store of the workspace needs a mask.
 PADDED_ENTRIES = tl.constexpr(128)
+# So many entries at a time are sorted by the part of the sequence that they name.
+_SORTED_ENTRIES, _BUCKETS = tl.constexpr(2048), tl.constexpr(16)
 
 
 class Workspace(NamedTuple):
@@ -80,8 +82,12 @@ def chosen_rows(
     choices: Choices,
     workspace: Workspace,
     first_list: tl.tensor,
+    SORTS: tl.constexpr,
 ) -> None:
-    """Each program has the deltas of some heads of a list, and as large a share of its entries."""
+    """Each program has the deltas of some heads of a list, and as large a share of its entries.
+
+    Programs that walk sorted lists side by side add to the same few keys, whose sums then stay in the L2 cache.
+    """
     BLOCK_M: tl.constexpr = out.block_rows
     PARTS: tl.constexpr = workspace.heads // BLOCK_M
     own, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
@@ -96,10 +102,28 @@ def chosen_rows(
     tl.store(workspace.deltas + own * workspace.heads + members, delta)
     if sink_delta is not None:
         tl.store(sink_delta + index, for_sink, heads.inside)
-    for first in range(part * PADDED_ENTRIES, padded_entries(choices), PARTS * PADDED_ENTRIES):
-        keys, is_seen = chosen_keys(choices, place, query, first + tl.arange(0, PADDED_ENTRIES))
+    RUN: tl.constexpr = _SORTED_ENTRIES if SORTS else PADDED_ENTRIES
+    for first in range(part * RUN, padded_entries(choices), PARTS * RUN):
+        entries = tl.arange(0, RUN) + first
+        keys, is_seen = chosen_keys(choices, place, query, entries)
         rows = tl.where(is_seen, query.sequence.keys.start + keys, -1)
-        tl.store(rows_at(workspace, choices, own, first, PADDED_ENTRIES), rows)
+        addresses = rows_at(workspace, choices, own, first, RUN)
+        if SORTS:
+            # The padding goes last, so what lies past the end of the list stays there.
+            width = tl.cdiv(tl.maximum(query.sequence.keys.length, 1), _BUCKETS)
+            addresses += _sorted_places(tl.where(is_seen, keys // width, _BUCKETS - 1)) - tl.arange(0, RUN)
+        tl.store(addresses, rows, entries < padded_entries(choices))
+
+
+@triton.jit
+def _sorted_places(buckets: tl.tensor) -> tl.tensor:
+    """A stable counting sort, in a fraction of the time of `tl.sort`."""
+    places, before = tl.zeros_like(buckets), 0
+    for bucket in range(_BUCKETS):
+        is_in = (buckets == bucket).to(tl.int32)
+        places += is_in * (before + tl.cumsum(is_in, 0) - 1)
+        before += tl.sum(is_in)
+    return places
 
 
 @triton.jit(do_not_specialize=("first_list",))
