@@ -24,7 +24,7 @@ LARGE: Mapping[HeadDims, ForwardSettings] = {
     (256, 256): ForwardSettings(rows=64, keys=32, warps=4, stages=3),
     (576, 512): ForwardSettings(rows=32, keys=32, warps=8, stages=2),
 }
-# Tried first where V is a view of K, and takes no shared memory of its own.
+# Where V is a view of K, and takes no shared memory of its own. Only sm_90: sm_100 keeps further copies there.
 LARGE_LATENT: Mapping[HeadDims, ForwardSettings] = {
     (256, 256): LARGE[128, 128],
     (576, 512): ForwardSettings(rows=64, keys=64, warps=8, stages=2),
@@ -48,7 +48,7 @@ def forward_settings(problem: Problem, card: Card, shares_keys: bool) -> Forward
         # What mods load is fetched ahead too.
         table = SMALL
     else:
-        table = LARGE_LATENT if shares_keys and problem.k.itemsize == 2 else LARGE
+        table = LARGE_LATENT if shares_keys and problem.k.itemsize == 2 and card.capability == (9, 0) else LARGE
     settings = look_up(problem, table)
     return settings._replace(rows=min(settings.rows, block_width(problem.group)))
 
