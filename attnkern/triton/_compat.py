@@ -26,6 +26,8 @@ INTERPRETER_OBJECTION = (
 # From 3.7 on the compiler hoists more out of a loop, and computes a tile again as one vector for a branch. Both spill.
 HOISTS_AND_SPILLS = tl.constexpr(_RELEASE >= (3, 7))
 VECTORISES_TILES = tl.constexpr(_RELEASE >= (3, 7) and not INTERPRETED)
+# Triton 3.9 sums a thread's elements as a tree, which leaves more additions for after the last exponential.
+SUMS_AS_A_TREE = tl.constexpr(_RELEASE >= (3, 9))
 # Triton 3.9 warns unless it is told whether to fuse a product with a sum, and later releases will not fuse.
 COMPILE_OPTIONS = {"enable_fp_fusion": True}
 _MESSAGE_CHARACTERS = 300

@@ -8,6 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from attnkern.triton._compat import SUMS_AS_A_TREE
+
 WARPGROUP_ROWS = gl.constexpr(64)
 
 
@@ -77,7 +79,21 @@ def finish_values(started: gl.tuple, weights: gl.tensor, STARTED_SINCE: gl.const
 @gluon.jit
 def lane_sums(weights: gl.tensor) -> gl.tensor:
     """Four lanes share a row. Each sums its own columns: adding the four takes shuffles, and can wait for the end."""
-    return gl.sum(gl.sum(weights.reshape([WARPGROUP_ROWS, weights.shape[1] // 8, 4, 2]), 1), 2)
+    pairs = weights.reshape([WARPGROUP_ROWS, weights.shape[1] // 8, 4, 2])
+    sums = _added_in_order(None, pairs.permute((0, 2, 3, 1))) if SUMS_AS_A_TREE else gl.sum(pairs, 1)
+    return gl.sum(sums, 2)
+
+
+@gluon.jit
+def _added_in_order(total: gl.tensor | None, terms: gl.tensor) -> gl.tensor:
+    """Along the last axis, which lies in one thread."""
+    COUNT: gl.constexpr = terms.shape[3]
+    if COUNT == 1:
+        term = gl.sum(terms, 3)
+        return term if total is None else total + gl.convert_layout(term, total.type.layout, assert_trivial=True)
+    else:
+        low, high = gl.split(terms.reshape([WARPGROUP_ROWS, 4, 2, 2, COUNT // 2]).permute((0, 1, 2, 4, 3)))
+        return _added_in_order(_added_in_order(total, low), high)
 
 
 @gluon.jit
