@@ -28,6 +28,8 @@ HOISTS_AND_SPILLS = tl.constexpr(_RELEASE >= (3, 7))
 VECTORISES_TILES = tl.constexpr(_RELEASE >= (3, 7) and not INTERPRETED)
 # Triton 3.9 sums a thread's elements as a tree, which leaves more additions for after the last exponential.
 SUMS_AS_A_TREE = tl.constexpr(_RELEASE >= (3, 9))
+# With 3.9 the Hopper backward kernel spills more on blocks of 128 queries, unless LLVM and ptxas are both held back.
+SPILLS_LONG_BLOCKS = tl.constexpr(_RELEASE >= (3, 9))
 # Triton 3.9 warns unless it is told whether to fuse a product with a sum, and later releases will not fuse.
 COMPILE_OPTIONS = {"enable_fp_fusion": True}
 _MESSAGE_CHARACTERS = 300

@@ -7,12 +7,14 @@ import torch
 
 from attnkern.problem import Gradients, Outcome, Problem
 from attnkern.semantics.stats import may_have_empty_rows
+from attnkern.triton._compat import SPILLS_LONG_BLOCKS
 from attnkern.triton.block_sparse.host import listed_mods
 from attnkern.triton.config import tables
 from attnkern.triton.hopper.backward import workspace
 from attnkern.triton.hopper.backward.kernel import hopper_backward
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS, TERMS
 from attnkern.triton.hopper.descriptors import descriptors, unswizzled
+from attnkern.triton.hopper.mma import WARPGROUP_ROWS
 from attnkern.triton.portable.mod_gradients import with_captured_gradients
 from attnkern.triton.runtime import gradients, tensors
 from attnkern.triton.runtime.arguments import dropout_of, score_unit, scoring_of
@@ -114,6 +116,8 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "num_warps": 4,
         "maxnreg": register_limit(4 * (CONSUMERS.value + 1)),  # the three single warps count as a whole warpgroup
     }
+    if SPILLS_LONG_BLOCKS and rows > WARPGROUP_ROWS.value:
+        main["ptx_options"] = "--register-usage-level=2"
     after = {"dq": pointers_to(targets.dq, rows, block_width(settings.columns)), "scale": scales.late}
     launches = [*query_schedule.preparation, *key_schedule.preparation, *listed.launches]
     for first, heads in rounds:

@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
+from attnkern.triton._compat import SPILLS_LONG_BLOCKS
 from attnkern.triton.block_sparse.device import block_at
 from attnkern.triton.common.dropout import gain_of, kept, stream_of
 from attnkern.triton.common.mask import inner_keys
@@ -19,7 +20,7 @@ from attnkern.triton.hopper.backward.dq_reducer import send_piece
 from attnkern.triton.hopper.backward.params import Params
 from attnkern.triton.hopper.backward.scheduler import KeyTile, entries_of, locate, receive
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, SIDE, TERMS
-from attnkern.triton.hopper.intrinsics import ping_pong_signal, ping_pong_wait, reinterpret, sync_role
+from attnkern.triton.hopper.intrinsics import opaque, ping_pong_signal, ping_pong_wait, reinterpret, sync_role
 from attnkern.triton.hopper.mma import (
     WARPGROUP_ROWS,
     finish_values,
@@ -60,7 +61,7 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
             first, end = entries_of(params, tile, head)
             for entry in range(end - 1, first - 1, -1):
                 block, clauses = block_at(params.mods, entry)
-                row, site = block * params.block_m, Site(tile.sequence, head, clauses)
+                row, site = _in_loop(params, block) * params.block_m, Site(tile.sequence, head, clauses)
                 if has_empty_rows:
                     _zero_empty_rows(params, iteration)
                 weights, d_scores = _differentiate(
@@ -109,7 +110,7 @@ def _differentiate(
     down = gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, mma_layout(params.block_m)))
     across = gl.arange(0, params.block_m, by_query)
     # The shift adds 0. It keeps what follows from the key inside the loop, where it takes no registers for long.
-    key = own_key(params, tile, INDEX) + (iteration >> 31)
+    key = _in_loop(params, own_key(params, tile, INDEX) + (iteration >> 31))
     qk = warpgroup_mma_wait(0 if params.in_series else len(params.v.buffers), deps=[qk])
     offset = _term(params, iteration, 1)
     terms = RowTerms(
@@ -174,6 +175,11 @@ def _differentiate(
     )
     d_scores = narrow(d_scores, params.k.descriptors[0])
     return weights if params.in_series and IS_CROWDED else narrow(weights, params.k.descriptors[0]), d_scores
+
+
+@gluon.jit
+def _in_loop(params: Params, index: gl.tensor) -> gl.tensor:
+    return opaque(index) if SPILLS_LONG_BLOCKS and params.block_m > WARPGROUP_ROWS else index
 
 
 @gluon.jit
