@@ -224,10 +224,11 @@ def _packed_cases(ours, eager, plain, taken, device):
 
 
 def _eager_masks(apart=None):
-    """The two ways in which the oracle is not plain eager attention, both of which the docs promise.
+    """The three ways in which the oracle is not plain eager attention, all of which the docs promise.
 
     Eager attention adds a boolean mask to the scores, where the model means it to hide keys. And it ignores offsets,
-    so `apart` hides the other sample in each layer whose mask spans the text.
+    so `apart` hides the other sample in each layer whose mask spans the text. A query that sees no key gives 0. That
+    matters only with chosen blocks, since 5.17 picks them by position and may leave a real token none that it can see.
     """
 
     def get_interface(functions, name, default):
@@ -237,7 +238,10 @@ def _eager_masks(apart=None):
                 attention_mask = torch.where(attention_mask, 0.0, lowest)
             if apart is not None and (query.shape[2], key.shape[2]) == apart.shape:
                 attention_mask = torch.where(apart, -torch.inf, 0.0 if attention_mask is None else attention_mask)
-            return default(module, query, key, value, attention_mask, *args, **kwargs)
+            result = default(module, query, key, value, attention_mask, *args, **kwargs)
+            if kwargs.get("block_indices") is None:
+                return result
+            return result[0] * (attention_mask > lowest).any(-1, keepdim=True).transpose(1, 2), result[1]
 
         return eager if name == "eager" else functions.get(name, default)
 
