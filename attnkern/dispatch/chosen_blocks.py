@@ -62,7 +62,9 @@ def _takes_keys(problem: Problem, blocks: ChosenBlocks, variant: str | None) -> 
     if problem.q.device.type != backends.KERNEL_DEVICE:
         return True
     chosen = max(1, indices.shape[2] // problem.kv_heads) * indices.shape[3] * blocks.keys
-    if not gathering_pays(chosen, problem.group, problem.longest_q, blocks.seq_k):
+    # The other requests and the capacity must not choose a deterministic request's kernel.
+    is_fixed = problem.deterministic and problem.is_cached
+    if not is_fixed and not gathering_pays(chosen, problem.group, problem.longest_q, blocks.seq_k):
         return False
     return any(row.cards is not None and not row.reasons(asked) for row in backends.BACKENDS.values())
 

@@ -109,6 +109,15 @@ def test_single_queries_gather_their_keys_where_that_is_less_work(monkeypatch):
     assert (gathered(1, 256), gathered(256, 256), gathered(256, 16384)) == (128, False, 128)
 
 
+@pytest.mark.parametrize(("queries", "slots"), [(1, 4096), (64, 4096), (1, 128)])
+def test_a_deterministic_request_gathers_whatever_its_batch_and_cache(monkeypatch, queries, slots):
+    monkeypatch.setattr(backends, "KERNEL_DEVICE", DEVICE)
+    q, k = (torch.empty(1, size, 1, 64, dtype=HALF, device=DEVICE) for size in (queries, slots))
+    options = {"block_indices": lists([0, 1], 1, queries), "block_size": (1, 64), "deterministic": True}
+    lengths = torch.tensor([100], dtype=torch.int32, device=DEVICE)
+    assert problem_of(q, k, k, cache_seqlens=lengths, **options).key_indices is not None
+
+
 @each_form
 def test_a_graph_takes_new_blocks_and_lengths(rows):
     @partial(torch.compile, backend="aot_eager", fullgraph=True, dynamic=True)
