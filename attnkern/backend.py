@@ -56,7 +56,8 @@ class Backend:
     dtypes: tuple[torch.dtype, ...] | None = None  # of q. None is any
     head_dims: HeadDims | None = None  # the largest
     lacks: tuple[Feature, ...] = ()
-    fallback: str | None = None  # runs a default call if this one's kernels do not compile. It takes all that this does
+    # If its kernels do not compile, the first of these whose row takes a default call runs it. One always does.
+    fallbacks: tuple[str, ...] = ()
 
     # Whether `replay` can record its passes.
     is_replayable: ClassVar[bool] = False

@@ -93,8 +93,8 @@ def attention(
         mask_mod: `(b, h, q_idx, kv_idx) -> bool`, as for FlexAttention: whether the query sees the key.
         score_mod: `(score, b, h, q_idx, kv_idx) -> score`, applied after the cap, ALiBi and bias.
         block_mask: A FlexAttention `BlockMask` for these lengths, in place of `mask_mod`.
-        key_indices: `[batch, seq_q, kv_heads or 1, n]`, int32 or int64: the only keys that each query sees, each at most
-            once. -1 is padding.
+        key_indices: `[batch, seq_q, kv_heads or 1, n]`, int32 or int64: the only keys that each query sees, each at
+            most once. -1 is padding.
         block_indices: `[batch or 1, query blocks, heads or kv_heads or 1, n]`: the same for blocks. Each block of
             queries can see only the blocks of keys that it lists.
         block_size: `(queries, keys)` in such a block. Both are multiples of 64, or the first is 1.

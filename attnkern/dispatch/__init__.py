@@ -162,7 +162,7 @@ def _register(backend: Backend) -> tuple[Ops, Ops]:
         return Ops(name, forward, backward, jvp, is_replayable=backend.is_replayable, reads_stats=backend.reads_stats)
 
     named = ops(backend.name, is_named=True)
-    return named if backend.fallback is None else ops(f"{backend.name}_or_triton", is_named=False), named
+    return ops(f"{backend.name}_or_triton", is_named=False) if backend.fallbacks else named, named
 
 
 def _backward(backend: Backend, problem: Problem, outcome: Outcome) -> Gradients:
@@ -181,10 +181,14 @@ def _run_pass(backend: Backend, run_on: Callable[..., Any], is_named: bool, *arg
 
     So the fallback lies inside the op, where it repeats neither an append nor the draw of a dropout seed.
     """
-    if backend.fallback is None:
+    if not backend.fallbacks:
         return run_on(backend, *arguments)
     assert isinstance(backend, TritonBackend)
-    fall_back = partial(run_on, BACKENDS[backend.fallback], *arguments)
+
+    def fall_back() -> Any:
+        others = (BACKENDS[name] for name in backend.fallbacks)
+        return run_on(next(other for other in others if not any(other.row_objections(arguments[0]))), *arguments)
+
     # A forward pass that was named and has run keeps its backward pass, if that compiles.
     if backend.failure is not None and not is_named:
         return fall_back()

@@ -36,9 +36,8 @@ BACKENDS: dict[str, Backend] = {
             is_gluon=True,
             cards=Cards((9, 0), (9, 0)),
             dtypes=_HALF,
-            head_dims=(256, 256),
-            lacks=("qv", "key indices"),
-            fallback="triton_tma",
+            head_dims=(576, 512),
+            fallbacks=("triton_tma", "split_kv"),
         ),
         _portable("triton_tma", use_tma=True, persistent=False),
         _portable("triton", use_tma=False, persistent=False),
@@ -79,9 +78,12 @@ def select(problem: Problem, variant: str | None) -> Backend:
     elif problem.mods is not None and problem.mods.opaque is not None:
         # No kernel of ours can run such a mod, and `torch` is far slower than compiled Flex.
         candidates = ("flex_inductor", "torch")
+    elif problem.key_indices is not None and not _has_wide_rows(problem):
+        # `hopper` would give each query a tile of 64 rows.
+        candidates = ("triton", *_KERNELS, "torch")
     elif _has_few_queries(problem):
-        candidates = (*(("hopper",) if _has_drafts(problem) else ()), "split_kv", *_KERNELS, "torch")
-    elif problem.is_cached and not (has_aligned_rows(problem.k) and has_aligned_rows(problem.v)):
+        candidates = (*(("hopper",) if _suits_hopper(problem) else ()), "split_kv", *_KERNELS, "torch")
+    elif problem.is_cached and not _has_aligned_keys(problem):
         # `hopper` would copy the whole cache.
         candidates = ("triton", *_KERNELS, "torch")
     else:
@@ -102,13 +104,25 @@ def _has_few_queries(problem: Problem) -> bool:
     return _has_at_most(problem, problem.short_queries) and (problem.is_cached or not _torch.has_dual_level())
 
 
-def _has_drafts(problem: Problem) -> bool:
-    """Beyond the 16 rows of one small MMA the softmax is the limit, which `hopper` hides behind its loads and MMAs."""
-    is_plain = problem.mods is None and not problem.deterministic and problem.k.itemsize == 2
-    if not (is_plain and problem.is_cached and problem.dim <= 128 and problem.dim_v <= 128):
+def _suits_hopper(problem: Problem) -> bool:
+    """Of a call with few queries."""
+    if problem.mods is not None or problem.deterministic:
         return False
-    is_aligned = has_aligned_rows(problem.k) and has_aligned_rows(problem.v)
-    return is_aligned and not _has_at_most(problem, 16 // max(1, problem.group))
+    if _has_wide_rows(problem):
+        return True
+    # Beyond the 16 rows of one small MMA the softmax is the limit, which `hopper` hides behind its loads and MMAs.
+    is_narrow = problem.is_cached and problem.k.itemsize == 2 and problem.dim <= 128 and problem.dim_v <= 128
+    is_plain = problem.qv is None and _has_aligned_keys(problem)
+    return is_narrow and is_plain and not _has_at_most(problem, 16 // max(1, problem.group))
+
+
+def _has_wide_rows(problem: Problem) -> bool:
+    """Which `hopper` reads in place."""
+    return max(problem.score_dim, problem.dim_v) > 256 and _has_aligned_keys(problem)
+
+
+def _has_aligned_keys(problem: Problem) -> bool:
+    return has_aligned_rows(problem.k) and has_aligned_rows(problem.v)
 
 
 def _has_at_most(problem: Problem, queries: int) -> bool:

@@ -1,7 +1,7 @@
 """Which keys `key_indices` gives each query, whatever its entries hold.
 
 An entry counts from the start of the query's sequence, and is padding if the sequence has no such key. The kernels must
-judge alike, in `triton/portable/key_indices/gather.py`.
+judge alike, in `triton/portable/key_indices/gather.py` and `triton/hopper/wide/key_indices.py`.
 """
 
 from typing import NamedTuple

@@ -53,7 +53,7 @@ class TritonBackend(Backend):
             self._kernels = importlib.import_module(f"{__package__}.{self.folder}")
         except Exception as error:
             # Gluon is experimental. A release that renames part of it must not take the other backends down.
-            if self.fallback is None:
+            if not self.fallbacks:
                 raise
             self.record_failure(error)
 

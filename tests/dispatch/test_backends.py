@@ -45,9 +45,9 @@ ON_SM90 = {
     Case(dim=192, dim_v=128): EVERY_VARIANT,
     Case(dim=256, **EVERY_OPTION): EVERY_VARIANT,
     Case(dim=256, dtype=torch.float32): EVERY_VARIANT - HOPPER,
-    Case(dim=257): TRITON | SPLIT_KV | TORCH | {"flex_eager"},
-    Case(dim_v=512): TRITON | SPLIT_KV | TORCH | {"flex_eager"},
-    Case(dim=576, dim_v=512): TRITON | SPLIT_KV | TORCH | {"flex_eager"},
+    Case(dim=257): EVERY_VARIANT - {"flex_inductor"},
+    Case(dim_v=512): EVERY_VARIANT - {"flex_inductor"},
+    Case(dim=576, dim_v=512): EVERY_VARIANT - {"flex_inductor"},
     Case(dim=577, dim_v=64): TORCH | {"flex_eager"},
     Case(dim_v=513): TORCH | {"flex_eager"},
 }
@@ -150,7 +150,7 @@ LEADS = {
     Case(65, 9): False,
     Case(17, 9, heads=4, kv_heads=1): False,
     Case(65, 9, dtype=torch.float32): False,
-    Case(65, 9, dim=512): False,
+    Case(1, 9, dim=512): False,
     Case(9, 9, dtype=torch.float64): True,
 }
 LEADS_ON_A_CACHE = {

@@ -29,7 +29,7 @@ from tests.support.child import Child
 from tests.support.grading import check, train_and_check
 from tests.support.machine import HANG_SECONDS, INTERPRETED, ON_GPU
 from tests.support.mods import Modded, check_modded, documents
-from tests.support.serving import Cached, check_cached
+from tests.support.serving import Cached, check_cached, serve_and_check
 from tests.support.settings import SM90, THIS_CARD
 from tests.support.training import Result, Step, attend, backward, forward
 
@@ -164,6 +164,15 @@ def test_a_kernel_that_does_not_compile_gives_way_to_triton(break_kernel, broken
     plan = break_kernel("hopper", broken_pass, _in_the_compiler(RuntimeError(BREAKAGE)))
     _check_fallback(use)
     assert plan.call_count == 1
+
+
+def test_a_call_that_triton_lacks_gives_way_to_split_kv(break_kernel):
+    break_kernel("hopper", "forward", _in_the_compiler(RuntimeError(BREAKAGE)))
+    call = APPEND.call()
+    qv = torch.randn(call["q"].shape, generator=torch.Generator().manual_seed(0)).to(call["q"].dtype)
+    with _warnings() as messages:
+        serve_and_check(None, call | {"qv": qv})
+    assert len(messages) == 1
 
 
 def test_a_kernel_that_does_not_fit_the_card_gives_way_to_triton(break_kernel):

@@ -189,7 +189,8 @@ _CALLS = [
     (_any_head_dim, "triton_tma", False),
     (_serving, "triton", False),
     (_chosen, "triton", True),
-    (_chosen_in_a_cache, "triton", False),
+    *((_chosen_in_a_cache, variant, False) for variant in ("triton", None)),
+    (_wide, None, False),
     *((partial(_with_tangents, make), None, False) for make in (_dense, _packed_with_options)),
 ]
 

@@ -41,6 +41,12 @@ NUMBER_FREE = gl.constexpr(7)
 D_OUT_FREE = gl.constexpr(10)
 DQ_FULL = gl.constexpr(12)
 DQ_FREE = gl.constexpr(14)
+# Wide heads only.
+WEIGHTS_FULL = gl.constexpr(5)
+WEIGHTS_READ = gl.constexpr(6)
+WIDE_Q_FREE = gl.constexpr(7)
+WIDE_K_FREE = gl.constexpr(8)
+WIDE_V_FREE = gl.constexpr(10)
 
 
 @gluon.jit

@@ -66,12 +66,14 @@ def acquire(pipeline: Pipeline, iteration: gl.tensor) -> None:
 
 
 @gluon.jit
-def issue_load(pipeline: Pipeline, iteration: gl.tensor, span: Span, head: gl.tensor, row: gl.tensor) -> None:
+def issue_load(
+    pipeline: Pipeline, iteration: gl.tensor, span: Span, head: gl.tensor, row: gl.tensor, COLUMN: gl.constexpr = 0
+) -> None:
     BLOCK: gl.constexpr = pipeline.descriptors[0].block_shape
     stage = stage_of(pipeline.full, iteration)
     for part in gl.static_range(len(pipeline.descriptors)):
         mbarrier.expect(pipeline.full.index(stage), pipeline.descriptors[part].block_type.nbytes)
-        corner = tma_corner(span, head, row, part * BLOCK[-1], len(BLOCK))
+        corner = tma_corner(span, head, row, COLUMN + part * BLOCK[-1], len(BLOCK))
         tma_load(pipeline.descriptors[part], corner, pipeline.full.index(stage), pipeline.buffers[part].index(stage))
 
 

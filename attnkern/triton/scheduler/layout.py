@@ -38,6 +38,7 @@ class Kernel(NamedTuple):
     combine_blocks: int  # as long as it takes to write splits and combine them
     half_cost: float = 1  # of a tile with at most half its rows
     gathers: bool = True  # Otherwise TMA loads the keys
+    rounds_shares: bool = False  # up to whole tiles, where those are alike and that costs less than splits would
 
 
 class Layout(NamedTuple):
@@ -120,6 +121,7 @@ def layout_for(problem: Problem, card: Card, kernel: Kernel, *, short_only: bool
         "interleaves": problem.has_mask,
         "has_equal_splits": bool(may_be_equal),
         "has_stream_k": has_stream_k,
+        "rounding": kernel.combine_blocks if kernel.rounds_shares else 0,
     }
     work = Work(
         cache_of(problem),

@@ -37,16 +37,19 @@ class _Task(NamedTuple):
 
 
 @triton.jit
-def for_each_split(work: Work, lanes: tl.tensor, visit: tl.constexpr, context: tl.tuple, state: tl.tuple) -> tl.tuple:
+def for_each_split(
+    work: Work, lanes: tl.tensor, visit: tl.constexpr, context: tl.tuple, state: tl.tuple, resolve: tl.constexpr = None
+) -> tl.tuple:
     """Does `state = visit(context, split, state)` for this program's splits. `lanes` counts from 0 to a power of two.
 
     `visit` is compiled in only once: a launch fetches the start of a kernel ahead, and the rest misses every cache.
+    If the `work` only stands for the real sequences, `resolve(context, split)` gives the real split.
     """
     sizes = Sizes(*[decode_int(size) for size in work.sizes])
     if sizes.most_splits > 1:
         clear_header(work.partials, work.width)
     if not work.has_stream_k:
-        state = _do(work, sizes, _equal_split(work, sizes), visit, context, state)
+        state = _do(work, sizes, _equal_split(work, sizes), visit, context, state, resolve)
     elif work.has_equal_splits:
         task, is_equal = _no_task(), sizes.splits > 0
         if is_equal:
@@ -59,7 +62,7 @@ def for_each_split(work: Work, lanes: tl.tensor, visit: tl.constexpr, context: t
             if not is_equal:
                 place, stretch, walk = next_tile(work, sizes, shares, lanes, walk)
                 task = _own_split(work, sizes, shares, place, stretch)
-            state = _do(work, sizes, task, visit, context, state)
+            state = _do(work, sizes, task, visit, context, state, resolve)
             # Otherwise the task would hold registers to the end of the loop.
             task, is_equal = _no_task(), is_equal & False
     else:
@@ -68,20 +71,30 @@ def for_each_split(work: Work, lanes: tl.tensor, visit: tl.constexpr, context: t
         while walk.position < walk.end:
             place, stretch, walk = next_tile(work, sizes, shares, lanes, walk)
             if not work.is_fixed:
-                state = _do(work, sizes, _own_split(work, sizes, shares, place, stretch), visit, context, state)
+                task = _own_split(work, sizes, shares, place, stretch)
+                state = _do(work, sizes, task, visit, context, state, resolve)
             elif place.rows > 0:
                 state = _do_fixed_splits(work, sizes, shares, place, stretch, visit, context, state)
     return state
 
 
 @triton.jit
-def _do(work: Work, sizes: Sizes, task: _Task, visit: tl.constexpr, context: tl.tuple, state: tl.tuple) -> tl.tuple:
-    split = task.split
+def _do(
+    work: Work,
+    sizes: Sizes,
+    task: _Task,
+    visit: tl.constexpr,
+    context: tl.tuple,
+    state: tl.tuple,
+    resolve: tl.constexpr,
+) -> tl.tuple:
     if task.rows > 0:
+        if resolve is not None:
+            task = _Task(resolve(context, task.split), *task[1:])
         # Without a loop around it, the header can wait until the loads are done.
         if work.has_stream_k:
             _leave_header(work, sizes, task)
-        state = visit(context, split, state)
+        state = visit(context, task.split, state)
         if not work.has_stream_k:
             _leave_header(work, sizes, task)
     return state

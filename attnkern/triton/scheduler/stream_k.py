@@ -140,6 +140,12 @@ def share_out(work: Work, sizes: Sizes, lanes: tl.tensor) -> Shares:
     gangs, _ = divide(tl.num_programs(0), gang)
     # In blocks of each program. No tile may lie in more shares than it can have splits.
     length = _wide_ceiling(total, _wide(work, gangs * gang * work.block_n))
+    if work.rounding:
+        tile = _wide(work, tl.maximum(tl.cdiv(longest, work.block_n), 1))
+        rounded = _wide_ceiling(length, tile) * tile
+        # Tiles that are all as long as the longest divide the line. Any other length is right too.
+        are_alike = _quotient(total, tile * work.block_n) * tile * work.block_n == total
+        length = tl.where(are_alike & (rounded <= length + work.rounding), rounded, length)
     longest = ceiling(tl.cdiv(longest, work.block_n), sizes.most_splits)
     length = tl.maximum(length, tl.maximum(longest, sizes.least_blocks))
     own, member = divide(tl.program_id(0), gang)

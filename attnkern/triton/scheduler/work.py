@@ -65,6 +65,7 @@ class Work(NamedTuple):
     interleaves: tl.constexpr  # see `block_of`
     has_equal_splits: tl.constexpr  # With both of these, the lengths decide
     has_stream_k: tl.constexpr
+    rounding: tl.constexpr  # the most blocks by which a share may grow, to hold only whole tiles
 
 
 class Place(NamedTuple):

@@ -190,7 +190,16 @@ def write_rows(
     queries = sequence.queries
     addresses, inside = locate_rows(results.out, queries.batch, queries.start + rows.query, rows.head, rows.inside)
     tl.store(addresses, (acc * factor[:, None]).to(results.out.base.dtype.element_ty), inside)
-    first_row = first_statistic(queries, rows.head, results.heads, results.seq_q)
+    write_statistics(results, scoring, sequence, rows, kv_head, (row_max, row_sum, row_lse))
+
+
+@triton.jit
+def write_statistics(
+    results: Results, scoring: Scoring, sequence: Sequence, rows: Rows, kv_head: tl.tensor, statistics: tl.tuple
+) -> None:
+    row_max, row_sum, row_lse = statistics
+    tile = Tile(sequence, rows.head, rows.query)
+    first_row = first_statistic(sequence.queries, rows.head, results.heads, results.seq_q)
     if results.lse is not None:
         tl.store(results.lse + first_row + rows.query, row_lse, rows.inside)
     if results.stats is not None:

@@ -10,7 +10,7 @@ from attnkern.triton.codegen.functions import mods_of
 from attnkern.triton.common.load_store import Pointers
 from attnkern.triton.runtime.arguments import leaves_short_requests, page_table_of, scoring_of
 from attnkern.triton.runtime.launch import Card, Launch, Plan, register_limit
-from attnkern.triton.runtime.tensors import block_width, column_parts, least_width, pointers_to
+from attnkern.triton.runtime.tensors import block_width, column_parts, least_width, pointers_to, starts_with
 from attnkern.triton.scheduler.layout import FIXED_SPLITS, Layout, layout_for
 from attnkern.triton.split_kv import config
 from attnkern.triton.split_kv.combine import combine_splits
@@ -39,7 +39,7 @@ def short_launches(problem: Problem, card: Card, result: Result) -> tuple[Launch
 def _launches(problem: Problem, card: Card, result: Result, *, short_only: bool) -> tuple[Launch, ...]:
     main, tail = _factors(problem)
     queries = max(1, min(problem.short_queries, problem.longest_q) if short_only else problem.longest_q)
-    shares_keys = _starts_with(main.k, problem.v) and _width(problem) == main.width
+    shares_keys = starts_with(main.k, problem.v) and _width(problem) == main.width
     settings = config.settings_for(problem, card, queries, shares_keys)
     layout = layout_for(problem, card, config.kernel_for(problem, settings), short_only=short_only)
     arguments = {
@@ -65,6 +65,8 @@ def combine_launches(problem: Problem, card: Card, result: Result, layout: Layou
     if not layout.is_split:
         return ()
     parts = max(1, layout.work.block_m.value * _width(problem) * 4 // _COMBINED_NUMBERS)
+    if _width(problem) > 256:
+        parts = min(parts, 4)  # More would not fit an SM at once.
     arguments = _result_arguments(problem, card, result)
     arguments |= {
         "partials": layout.work.partials,
@@ -112,8 +114,3 @@ def _pointers(suffix: str, factors: _Factors | None, settings: config.SplitSetti
         f"q{suffix}": factors and pointers_to(factors.q, settings.rows, factors.width),
         f"k{suffix}": factors and pointers_to(factors.k, settings.keys, factors.width),
     }
-
-
-def _starts_with(k: Tensor, v: Tensor) -> bool:
-    """Whether V is a view of the first columns of K, as in MLA."""
-    return v.data_ptr() == k.data_ptr() and v.stride() == k.stride() and v.shape[3] <= k.shape[3]

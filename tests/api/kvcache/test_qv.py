@@ -9,6 +9,7 @@ from tests.support.formats import E4M3, SPLITTING
 from tests.support.machine import ON_GPU
 from tests.support.serving import Cached, for_explain, only_appending, serve, serve_and_check
 
+TAKERS = (*SPLITTING, "hopper")
 DECODE = Cached(1, (70, 1, 33), dim_v=256, append=True)
 MIXED = Cached((1, 0, 20), (33, 20, 45), dim=24, dim_v=40, causal=True, scale=0.1, softcap=4.0, page_size=None)
 MLA = Cached(2, (3000, 70) if ON_GPU else (40,), heads=16, kv_heads=1, dim_v=512, causal=True)
@@ -21,15 +22,15 @@ def _with_qv(case):
     return call | {"qv": qv.to(q.device, q.dtype)}
 
 
-@each_variant([DECODE, MIXED, MLA], SPLITTING)
+@each_variant([DECODE, MIXED, MLA], TAKERS)
 def test_each_request_matches_float64(variant, case):
     serve_and_check(variant, _with_qv(case))
 
 
-def test_only_split_kv_and_torch_take_it():
+def test_the_portable_kernel_does_not_take_it():
     *tensors, options = for_explain(_with_qv(DECODE))
     reasons = attnkern.explain(*tensors, **options)
-    assert {name for name, own in reasons.items() if not own} - {"split_kv"} == {"torch"}
+    assert {name for name, own in reasons.items() if not own} - {"hopper", "split_kv"} == {"torch"}
     assert "takes no qv without key_indices" in reasons["triton"]
     *tensors, options = for_explain(_with_qv(Cached(1, (5,), dim=72, dim_v=300)))
     assert any("not 640" in reason for reason in attnkern.explain(*tensors, **options)["split_kv"])

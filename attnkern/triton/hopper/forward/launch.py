@@ -89,7 +89,7 @@ def _with_stream_k(problem: Problem, card: Card, result: Result) -> tuple[Launch
     layout = layout_for(problem, card, kernel)
     widths = _widths(problem)
     arguments = {
-        "q": pointers_to(_in_whole_copies(problem.q), WARPGROUP_ROWS.value, widths[0]),
+        "q": pointers_to(in_whole_copies(problem.q), WARPGROUP_ROWS.value, widths[0]),
         "q_tail": None,
         "Q_WIDTHS": widths,
         "strided_out": pointers_to(result.out, WARPGROUP_ROWS.value, widths[0]),
@@ -166,11 +166,11 @@ def _source(
 ) -> dict[str, Any]:
     if not problem.is_cached:
         return {**descriptors(name, tensor, keys, widths, problem.is_packed, swizzle), f"{name.upper()}_WIDTHS": None}
-    pool = pointers_to(_in_whole_copies(tensor), keys, widths[0])
+    pool = pointers_to(in_whole_copies(tensor), keys, widths[0])
     return {name: pool, f"{name}_tail": None, f"{name.upper()}_WIDTHS": widths}
 
 
-def _in_whole_copies(tensor: Tensor) -> Tensor:
+def in_whole_copies(tensor: Tensor) -> Tensor:
     """`tensor` itself if its rows are whole, aligned copies of the gather, and otherwise one padded with zeros."""
     padding = -tensor.shape[3] % (COPY_BYTES.value // tensor.itemsize)
     if not padding and tensors.can_address(tensor):

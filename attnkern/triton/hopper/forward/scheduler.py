@@ -162,11 +162,16 @@ def allocate_work_tiles(queries: Pipeline, IS_DENSE: gl.constexpr, STREAM_K: gl.
 @gluon.jit
 def send(work_tiles: Pipeline, iteration: gl.tensor, work_tile: WorkTile) -> None:
     """Acquires the stage, for the queries too."""
+    acquire(work_tiles, iteration)
+    publish(work_tiles, iteration, work_tile)
+
+
+@gluon.jit
+def publish(work_tiles: Pipeline, iteration: gl.tensor, work_tile: WorkTile) -> None:
     sequence, head, row = work_tile.tile
     number, queries, keys, poison = sequence
     fields: gl.tuple = (number, head, row, work_tile.first, work_tile.end)
     fields += queries + keys + (poison.to(gl.int32, bitcast=True), work_tile.slot)
-    acquire(work_tiles, iteration)
     stage = stage_of(work_tiles.full, iteration)
     for index in gl.static_range(len(work_tiles.buffers)):
         work_tiles.buffers[index].index(stage).store(
