@@ -127,7 +127,8 @@ def kvcache_attention(
         cache_leftpad: `[batch]`, int32 or int64: how many of a request's first slots hold no key, and are never read.
             Lengths and positions still count them.
         qv: Like `q`, with `dim_v`. Its product with each value is added to that of `q` and the key, as in MLA with
-            separate caches. `scale` is then `(dim + dim_v) ** -0.5` by default. Not for fp8.
+            separate caches. `scale` is then `(dim + dim_v) ** -0.5` by default. For fp8, `k_descale` and
+            `v_descale` must be the same number or the same tensor.
         deterministic: A request's result is bit-equal whatever else is in the batch.
 
     The other options are those of `attention`. A mod's `q_idx` is `p`, so a `block_mask` has the cache's capacity for

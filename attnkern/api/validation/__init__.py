@@ -102,7 +102,7 @@ def validate_cached(
 ) -> Call:
     q = cache.checked_queries(q, k_cache, v_cache, is_packed=cu_seqlens_q is not None, is_paged=page_table is not None)
     if qv is not None:
-        qv = cache.checked_qv(qv, q, v_cache)
+        qv = cache.checked_qv(qv, q, v_cache, options.get("k_descale"), options.get("v_descale"))
         if options.get("scale") is None:
             options["scale"] = (q.shape[-1] + qv.shape[-1]) ** -0.5
     if options.get("key_indices") is not None:

@@ -44,7 +44,10 @@ def checked_queries(q: Tensor, k_cache: Tensor, v_cache: Tensor, *, is_packed: b
     return q
 
 
-def checked_qv(qv: Tensor, q: Tensor, v_cache: Tensor) -> Tensor:
+def checked_qv(qv: Tensor, q: Tensor, v_cache: Tensor, k_descale: Descale | None, v_descale: Descale | None) -> Tensor:
+    has_tensor = isinstance(k_descale, Tensor) or isinstance(v_descale, Tensor)
+    if not (k_descale is v_descale if has_tensor else k_descale == v_descale):
+        raise ValueError("v_descale is not k_descale; expected one number or tensor for both, since qv is given")
     if isinstance(qv, Tensor):
         qv = _autocast_to(qv, q.dtype)
     check_qv(qv, q, v_cache)

@@ -77,8 +77,6 @@ def check_heads(q: Tensor, k: Tensor, v: Tensor, names: tuple[str, str], axes: t
 
 
 def check_qv(qv: Tensor, q: Tensor, v: Tensor) -> None:
-    if v.dtype in dtypes.FP8_DTYPES:
-        raise ValueError(f"qv is given for {v.dtype} values; expected None, since a score has one descale for its keys")
     check_tensor("qv", qv, q, (q.dtype,))
     if qv.shape != (expected := (*q.shape[:-1], v.shape[-1])):
         raise ValueError(f"qv has shape {tuple(qv.shape)}; expected {expected}: that of q, with the head dim of v")

@@ -46,10 +46,15 @@ def test_bad_qv_is_named_and_nothing_is_written(change, error):
         serve(None, call | {"qv": change(call["qv"])})
 
 
-def test_qv_is_refused_for_fp8_and_gets_no_gradient():
-    call = _with_qv(Cached(1, (5,), dim_v=64, kv_dtype=E4M3))
-    with pytest.raises(ValueError, match=r"^qv is given for torch.float8"):
+@each_variant([Cached(2, (70, 3), heads=8, kv_heads=1, dim_v=512 if ON_GPU else 64, kv_dtype=E4M3)], TAKERS)
+def test_an_fp8_cache_has_one_descale(variant, case):
+    call = _with_qv(case)
+    with pytest.raises(ValueError, match=r"^v_descale is not k_descale"):
         serve(None, call)
+    serve_and_check(variant, call | {"v_descale": call["k_descale"]})
+
+
+def test_qv_gets_no_gradient():
     call = _with_qv(DECODE)
     with pytest.raises(attnkern.Unsupported, match="no gradient"):
         serve(None, call | {"qv": call["qv"].requires_grad_()})
