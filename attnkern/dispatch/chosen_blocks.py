@@ -5,6 +5,7 @@ become `key_indices` wherever that is less work.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from attnkern.semantics.block_indices import by_sequence, by_token, keys_of, kin
 
 # The rows of a tile under a mask: its queries, times the heads that share their keys.
 _TILE_ROWS = 128
+_MOST_PADDING = 4
 
 
 def lowered(problem: Problem, mods: UserMods | None, variant: str | None) -> tuple[Problem, UserMods | None]:
@@ -27,7 +29,10 @@ def lowered(problem: Problem, mods: UserMods | None, variant: str | None) -> tup
         return problem, mods
     (indices, rows, keys, seq_k), (bias, mask_mod, score_mod, grid, _) = blocks, mods
     needs_grid = not problem.is_empty
-    if needs_grid and rows == 1 and problem.key_indices is None and _takes_keys(problem, blocks, variant):
+    # A decode's block has one query too. `split_kv` would look for its keys among all the others.
+    is_decode = variant is None and not (problem.is_packed or problem.deterministic) and problem.seq_q == 1
+    is_single = rows == 1 or (is_decode and indices.shape[-2] <= problem.kv_heads)
+    if needs_grid and is_single and problem.key_indices is None and _takes_keys(problem, blocks, variant):
         problem = _with_keys(problem, indices, keys)
         # The heads of a group share their keys, and the grid then tells each of them its own.
         needs_grid = indices.shape[-2] > problem.kv_heads
@@ -44,7 +49,8 @@ def lowered(problem: Problem, mods: UserMods | None, variant: str | None) -> tup
 def gathering_pays(chosen: int, group: int, seq_q: int, seq_k: int) -> bool:
     """Whether `key_indices` with `chosen` keys for a `group` of heads beat a mask over all the keys.
 
-    A gathered key serves one query, and a key under a mask a whole tile of them.
+    A gathered key serves one query, and a key under a mask a whole tile of them. On an H200 at head dim 128, the
+    two take equally long where this says, for groups of 4 and of 16.
     """
     holds: Callable[[Any], bool] = bool
     if torch.compiler.is_compiling():
@@ -64,7 +70,10 @@ def _takes_keys(problem: Problem, blocks: ChosenBlocks, variant: str | None) -> 
     chosen = max(1, indices.shape[2] // problem.kv_heads) * indices.shape[3] * blocks.keys
     # The other requests and the capacity must not choose a deterministic request's kernel.
     is_fixed = problem.deterministic and problem.is_cached
-    if not is_fixed and not gathering_pays(chosen, problem.group, problem.longest_q, blocks.seq_k):
+    # A grid pads every packed sequence to the longest, which in an uneven batch would take too much memory.
+    padded_keys = blocks.seq_k * problem.sequences * problem.longest_q // (problem.batch * problem.seq_q)
+    pays = partial(gathering_pays, chosen, problem.group, problem.longest_q)
+    if not (is_fixed or pays(blocks.seq_k) or pays(padded_keys // _MOST_PADDING)):
         return False
     return any(row.cards is not None and not row.reasons(asked) for row in backends.BACKENDS.values())
 

@@ -16,6 +16,7 @@ from tests.support import plain
 from tests.support.machine import DEVICE, HALF
 from tests.support.plain import assert_as_float64, draw
 from tests.support.replays import TUNED, only_replays, until_recorded
+from tests.support.training import PACKING
 
 each_form = pytest.mark.parametrize("rows", [1, 64])
 
@@ -100,13 +101,19 @@ def test_no_mask_function_searches_the_blocks(monkeypatch):
 def test_single_queries_gather_their_keys_where_that_is_less_work(monkeypatch):
     monkeypatch.setattr(backends, "KERNEL_DEVICE", DEVICE)
 
-    def gathered(seq_q, seq_k):
+    def gathered(seq_q, seq_k, rows=1, sequences=None):
         q, k = (torch.empty(1, *size, 64, dtype=HALF, device=DEVICE) for size in ((seq_q, 16), (seq_k, 1)))
-        problem = problem_of(q, k, k, block_indices=lists([0, 1], 1, seq_q), block_size=(1, 64))
+        options = {"block_indices": lists([0, 1], rows, seq_q), "block_size": (rows, 64)}
+        if sequences:
+            q, k, offsets = q[0], k[0], torch.tensor([0] * sequences + [seq_q], device=DEVICE)
+            options |= dict(zip(PACKING, (offsets, offsets, seq_q, seq_k), strict=True))
+        problem = problem_of(q, k, k, **options)
         assert (problem.key_indices is None) != (problem.mods is None)
         return problem.key_indices is not None and problem.key_indices.shape[3]
 
     assert (gathered(1, 256), gathered(256, 256), gathered(256, 16384)) == (128, False, 128)
+    assert (gathered(1, 256, rows=64), gathered(2, 256, rows=64)) == (128, False)
+    assert (gathered(256, 256, sequences=2), gathered(256, 256, sequences=64)) == (False, 128)
 
 
 @pytest.mark.parametrize(("queries", "slots"), [(1, 4096), (64, 4096), (1, 128)])

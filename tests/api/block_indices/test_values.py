@@ -41,7 +41,7 @@ def test_blocks_of_queries_match_float64(variant, case):
 
 @each_of(
     ([Modded(SHORT, Blocks(1, 64, KV_HEADS))], (*ON_GPU_OR_TORCH, "flex_eager")),
-    ([Modded(Step(2, 140, **GROUPED), Blocks(1, 64))], ["triton"]),
+    ([Modded(SHORT if ON_GPU else Step(2, 140, **GROUPED), Blocks(1, 64))], ["triton"]),
     ([Modded(SHORT, Blocks(1, 64, 1, torch.int64, has_batch=False))], ["torch"]),
     ([Modded(SHORT, Blocks(1, 64)), Modded(PACKED, Blocks(1, 64, KV_HEADS))], ON_GPU_OR_TORCH),
     ([Modded(Cached(2, (90, 300), causal=True), Blocks(1, 64, 1)), Modded(MIXED, Blocks(1, 128))], ON_GPU_OR_TORCH),
@@ -50,11 +50,16 @@ def test_single_queries_match_float64(variant, case):
     check_modded(variant, case)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("lists", [KV_HEADS, None])
-@pytest.mark.parametrize("case", [SHORT, PACKED, MIXED], ids=str)
-def test_single_queries_match_float64_by_default(case, lists):
-    check_modded(None, Modded(case, Blocks(1, 64, lists)))
+@pytest.mark.parametrize(
+    "case",
+    [
+        Modded(Cached(1, (90, 700), leftpad=(70, 0)), Blocks(128, 64, 1)),
+        *[Modded(Step(2, 2000, **GROUPED), Blocks(1, 64, KV_HEADS)), Modded(MIXED, Blocks(1, 64))] * ON_GPU,
+    ],
+    ids=str,
+)
+def test_single_queries_match_float64_by_default(case):
+    check_modded(None, case)
 
 
 @pytest.mark.parametrize(("variant", "lists"), [("torch", 1), ("torch", None), ("flex_eager", 1)])
