@@ -9,7 +9,19 @@ from benchmarks.harness.cases.mods import CUSTOM_MASKS, FLEX_MODS
 from benchmarks.harness.sets import GRIDS
 from docs import tables
 from docs.tables import code
-from docs.tables.stored import Card, Values, against_any, against_the_best, card, latest, over_peer, rate, speeds
+from docs.tables.stored import (
+    Card,
+    Values,
+    against_any,
+    against_the_best,
+    by_seconds,
+    card,
+    latest,
+    over_peer,
+    rate,
+    speeds,
+)
+from tracking.analysis import series
 from tracking.analysis.variants import PEERS
 from tracking.text import markdown_text
 
@@ -26,6 +38,7 @@ _LONG, _SHORT = r"-\d{4,}$", r"-\d{3}$"
 _LENGTHS = (128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 _BEST_DENSE = "cuDNN or FlashAttention-4"
 _BEST_DECODE = "cuDNN, FlashAttention-2, -3 or -4"
+_ALL_BLOCKS = "ratio_to_all_blocks"
 _FLEX = "Compiled FlexAttention, untuned"
 
 
@@ -200,6 +213,40 @@ def each_batch() -> str:
     on = card("fa3")
     found = against_any(on, r"serving\.Gpu", "^serve", "fa3")
     return _table(("Case", "Speed"), ((code([key.case]), f"{speed:.2f}") for key, speed in found.items()), on)
+
+
+def wide_heads() -> str:
+    on = card("flash_mla")
+
+    def against(suites: str, cases: str, *peers: str) -> Values:
+        return by_seconds(on, suites, cases, *peers)
+
+    def over(suites: str, cases: str, figure: str = series.RATIO) -> Values:
+        return {key: 1 / ratio for key, ratio in latest(suites, cases, figure, on=on).items()}
+
+    mla, both, blocks = r"serving\.LatentGpu", "FlashMLA or FlashAttention-3", r"block_indices\.\w+"
+    rows = [
+        ("MLA on pages of 64, even lengths", both, against(mla, "decode|drafts4?-|single", "flash_mla", "fa3")),
+        ("The same, uneven", "", against(mla, "uneven|onelong|drafts3", "flash_mla", "fa3")),
+        ("A prefill, alone or beside decodes", "", against(mla, "prefill|mixed", "flash_mla", "fa3")),
+        ("Uneven, on pages of 16 or through `qv`", PEERS["fa3"], against(mla, "page16|qv", "fa3")),
+        ("Chosen keys, forward", PEERS["flash_mla"], against(r"key_indices\.ForwardGpu", "", "flash_mla")),
+        ("Chosen keys, decode", "", against(r"key_indices\.DecodeGpu", "", "flash_mla")),
+        ("Head dims 320 to 576, forward", "Memory-efficient SDPA", over(r"wide\.ForwardGpu", "^(?!.*window)")),
+        ("The same, backward", "", over(r"wide\.BackwardGpu", "^(?!.*window)")),
+        ("Chosen blocks, forward and both passes", _FLEX, over(blocks, "")),
+        ("An eighth of the blocks, 32,768 tokens", "Our dense FLOP rate", over(blocks, "eighth-32768", _ALL_BLOCKS)),
+        ("Fewer blocks, or 8192 tokens", "", over(blocks, "32nd|8192", _ALL_BLOCKS)),
+    ]
+    return _comparisons(rows, on)
+
+
+def wide_rates() -> str:
+    on = card("flash_mla")
+    found = [rate(rf"(wide|key_indices)\.{pass_}Gpu", "", on) for pass_ in _PASSES]
+    by_case = [{key.case: f"{value:.0f}" for key, value in each.items()} for each in found]
+    rows = ((code([case]), *(each.get(case, "") for each in by_case)) for case in sorted(by_case[0]))
+    return _table(("TFLOP/s", *_PASSES), rows, on)
 
 
 def serving() -> str:

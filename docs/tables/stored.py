@@ -81,7 +81,17 @@ def against_any(on: Card, suites: str, cases: str, *peers: str) -> Values:
     return {key: min(each.get(key[:2], 1) for each in [*theirs, {}]) / ratio for key, ratio in ours.items()}
 
 
-def rate(suites: str, cases: str) -> Values:
+def by_seconds(on: Card, suites: str, cases: str, *peers: str) -> Values:
+    """Speeds against the fastest of the peers in a suite without a reference, on the cases that one of them takes."""
+    theirs = [item for peer in peers for item in latest(suites, cases, series.SECONDS, peer, on).items()]
+    speeds = {}
+    for key, ours in latest(suites, cases, series.SECONDS, on=on).items():
+        if times := [seconds for other, seconds in theirs if other[:2] == key[:2] and not math.isnan(seconds)]:
+            speeds[key] = min(times) / ours
+    return speeds
+
+
+def rate(suites: str, cases: str, on: Card | None = None) -> Values:
     """TFLOP/s, or GB/s where memory is the limit."""
-    times = latest(suites, cases, series.SECONDS).items()
+    times = latest(suites, cases, series.SECONDS, on=on).items()
     return {key: work.amount / seconds for key, seconds in times if (work := rates.work(key.suite, key.case))}
