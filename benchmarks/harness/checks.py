@@ -44,24 +44,28 @@ class _Part(NamedTuple):
 
 def output_error(case: Case, variant: str, inputs: Inputs) -> float:
     """The relative L2 error of the output. Raises AssertionError if the output is wrong."""
-    return max(_dense_error(case, out, inputs) for out in _outputs(variant, inputs))
+    if case.dropout_p:
+        torch.manual_seed(_DROPOUT_SEED)
+    return max(_dense_error(case, variant, out, inputs) for out in _outputs(variant, inputs))
 
 
 def _outputs(variant: str, inputs: Inputs) -> Iterator[Tensor]:
     return (_finished(call, inputs) for call in settings_of(make_call(variant, inputs, Pass.FORWARD)))
 
 
-def _dense_error(case: Case, out: Tensor, inputs: Inputs) -> float:
+def _dense_error(case: Case, variant: str, out: Tensor, inputs: Inputs) -> float:
     q, k, v, options = inputs
-    if not case.is_packed and case.mod is None:
+    if not case.is_packed and case.mod is None and not case.dropout_p:
         options = {name: value for name, value in options.items() if name != "deterministic"}
         return oracle.check(out, None, q, k, v, rows=checked_rows(case.seq), **options)
     _require_finite("out", out, (*q.shape[:-1], case.dim_v), oracle.result_dtype(q, options.get("out_dtype")), q.device)
     errors = []
     for part in _parts(case):
         found, tensors = part.of_queries(out), part.of_inputs(q, k, v)
-        rows = checked_rows(found.shape[1])
-        errors.append(oracle.check(found, None, *tensors, rows=rows, **_oracle_options(case, inputs, part)))
+        options = _oracle_options(case, inputs, part)
+        if case.dropout_p:
+            options["keep"] = _kept_weights(case, variant, inputs, part, with_gradients=False)
+        errors.append(oracle.check(found, None, *tensors, rows=checked_rows(found.shape[1]), **options))
     return errors[0]
 
 
@@ -81,7 +85,7 @@ def cached_error(case: CacheCase, variant: str, inputs: Inputs) -> float:
 
 
 def gradient_error(case: Case, variant: str, inputs: Inputs) -> float:
-    """The worst relative L2 error of dq, dk and dv. Raises AssertionError if one of them is wrong."""
+    """The worst relative L2 error of dq, dk and dv. Raises AssertionError if one of them, or d_bias, is wrong."""
     torch.manual_seed(_DROPOUT_SEED)
     call = make_call(variant, inputs, Pass.BACKWARD)
     # The second call's: every call that is timed finds the graph already used.
@@ -90,20 +94,40 @@ def gradient_error(case: Case, variant: str, inputs: Inputs) -> float:
         oracle.require(all(map(torch.equal, first, gradients)), "the gradients of two deterministic calls differ")
     del call, first
     q, k, v, _ = inputs
+    gradients, of_learned = gradients[:3], gradients[3:]
     for name, gradient, tensor in zip(("dq", "dk", "dv"), gradients, (q, k, v), strict=True):
         _require_finite(name, gradient, tensor.shape, tensor.dtype, tensor.device)
 
     d_out, errors = make_output_gradient(inputs), []
     for part in _parts(case):
-        options = _oracle_options(case, inputs, part)
-        options.pop("out_dtype", None)  # With gradients it is that of q.
-        if case.dropout_p:
-            options["keep"] = _kept_weights(case, variant, inputs, part)
+        options = _gradient_options(case, variant, inputs, part)
         tensors = (*part.of_inputs(*gradients), *part.of_inputs(q, k, v), part.of_queries(d_out))
         if case.chosen is not None and not (case.sinks or case.alibi):
             tensors, options = _with_heads_as_queries(tensors, options)
         errors.append(gradient_oracle.check(tensors[:3], *tensors[3:], **options))
+    if case.bias:
+        _check_bias_gradient(case, variant, inputs, of_learned[0], d_out)
     return errors[0]
+
+
+def _check_bias_gradient(case: Case, variant: str, inputs: Inputs, d_bias: Tensor, d_out: Tensor) -> None:
+    """It is a sum over the batch, so the first and the last head are checked on every sequence."""
+    bias, batch = inputs.options["bias"], (slice(None), slice(None))
+    _require_finite("d_bias", d_bias, bias.shape, bias.dtype, bias.device)
+    for head, kv_head in {0: 0, case.heads - 1: case.kv_heads - 1}.items():
+        part = _Part(batch, batch, slice(head, head + 1), slice(kv_head, kv_head + 1), Origin(0, head))
+        options = _gradient_options(case, variant, inputs, part)
+        tensors = (*part.of_inputs(*inputs[:3]), part.of_queries(d_out))
+        shares = gradient_oracle.captured_shares([options["bias"]], *tensors, **options)
+        gradient_oracle.check_captured(f"d_bias of head {head}", d_bias[:, part.heads], options["bias"], shares)
+
+
+def _gradient_options(case: Case, variant: str, inputs: Inputs, part: _Part) -> dict[str, Any]:
+    options = _oracle_options(case, inputs, part)
+    options.pop("out_dtype", None)  # With gradients it is that of q.
+    if case.dropout_p:
+        options["keep"] = _kept_weights(case, variant, inputs, part, with_gradients=True)
+    return options
 
 
 def _with_heads_as_queries(
@@ -149,28 +173,31 @@ def _oracle_options(case: Case, inputs: Inputs, part: _Part) -> dict[str, Any]:
     lists = {"key_indices": inputs.options["key_indices"][part.queries]} if case.chosen else {}
     if case.blocks is not None:
         lists["block_indices"] = inputs.options["block_indices"][:, :, part.kv_heads]
+    # Only a part's own heads of a learned bias, or the oracle would hold the gradients of all in float64.
+    bias = {"bias": inputs.options["bias"].detach()[:, part.heads], "origin": Origin()} if case.bias else {}
     return {
         name: value[part.heads] if name in ("alibi_slopes", "sinks") else value
         for name, value in inputs.options.items()
         if name not in applied
-    } | {"origin": part.origin, **lists}
+    } | {"origin": part.origin, **lists, **bias}
 
 
-def _kept_weights(case: Case, variant: str, inputs: Inputs, part: _Part) -> Tensor:
+def _kept_weights(case: Case, variant: str, inputs: Inputs, part: _Part, *, with_gradients: bool) -> Tensor:
     """Dropout's mask, read from outside: with the same seed and with columns of the identity for V, out is weights."""
     identity = torch.eye(case.dim_v, dtype=inputs.v.dtype, device=inputs.v.device)
-    # With gradients on, as in the call that is checked, so that the same kernel runs.
-    q, k = (tensor.detach().requires_grad_() for tensor in (inputs.q, inputs.k))
+    # Gradients are on or off as in the call that is checked, so that the same kernel runs.
+    q, k = (tensor.detach().requires_grad_(with_gradients) for tensor in (inputs.q, inputs.k))
     columns = []
     for first in range(0, case.seq, case.dim_v):
         v = torch.zeros_like(inputs.v)
         v[:, first : first + case.dim_v] = identity[: case.seq - first, None]
         torch.manual_seed(_DROPOUT_SEED)
-        out = make_call(variant, Inputs(q, k, v.requires_grad_(), inputs.options), Pass.FORWARD)()
+        out = make_call(variant, Inputs(q, k, v.requires_grad_(with_gradients), inputs.options), Pass.FORWARD)()
         columns.append(part.of_queries(out) != 0)
     keep = torch.cat(columns, dim=3)[..., : case.seq].transpose(1, 2)
 
-    p, weights = case.dropout_p, keep.shape[1] * case.visible_pairs(case.seq)
+    pairs = sum(case.visible_pairs(case.seq, keys) for keys in case.unpadded_lengths[part.queries[0] or slice(None)])
+    p, weights = case.dropout_p, keep.shape[1] * pairs
     dropped = 1 - int(keep.sum()) / weights
     allowed = _DEVIATIONS_OF_THE_KEPT_SHARE * math.sqrt(p * (1 - p) / weights)
     oracle.require(abs(dropped - p) <= allowed, f"{dropped:.4f} of the weights are dropped; expected {p}")

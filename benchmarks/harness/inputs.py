@@ -52,6 +52,16 @@ class Inputs(NamedTuple):
     def has_mods(self) -> bool:
         return any(name in self.options for name in MODS)
 
+    @property
+    def learned(self) -> tuple[Tensor, ...]:
+        """What gets a gradient beside q, k and v."""
+        bias = self.options.get("bias")
+        return (bias,) if bias is not None and bias.requires_grad else ()
+
+    def for_inference(self) -> "Inputs":
+        """A bias that wants a gradient would make a forward pass prepare for the backward pass."""
+        return self._replace(options=self.options | {"bias": self.learned[0].detach()}) if self.learned else self
+
 
 def make_inputs(case: AnyCase, device: str) -> Inputs:
     """Seeded normal values. Constant data draws less power, and would run faster than real data does."""
@@ -105,6 +115,10 @@ def _uncached(case: Case, generator: torch.Generator) -> Inputs:
     options = _shared_options(case, generator)
     if case.alibi:
         options["alibi_slopes"] = torch.exp2(-8 * torch.arange(1, case.heads + 1, device=device) / case.heads)
+    if case.bias:
+        options["bias"] = normal(1, case.heads, q.shape[1], k.shape[1]).requires_grad_()
+    if case.padding is not None:
+        options["bias"] = _padding_mask(case, q)
     if case.dropout_p:
         options["dropout_p"] = case.dropout_p
     if case.deterministic:
@@ -123,6 +137,15 @@ def _uncached(case: Case, generator: torch.Generator) -> Inputs:
         key_offsets = offsets if case.seq_k is None else offsets_of(case.key_lengths, device)
         options |= zip(PACKING, (offsets, key_offsets, max(case.lengths), max(case.key_lengths)), strict=True)
     return Inputs(q, k, v, options)
+
+
+def _padding_mask(case: Case, q: Tensor) -> Tensor:
+    """With a row in memory for each query, as transformers makes it."""
+    lengths = torch.tensor(case.unpadded_lengths, device=q.device)
+    mask = torch.arange(case.seq_k or case.seq, device=q.device) < lengths[:, None, None, None]
+    if case.padding == "float":
+        mask = q.new_zeros(mask.shape).masked_fill_(~mask, torch.finfo(q.dtype).min)
+    return mask.repeat(1, 1, case.seq, 1)
 
 
 def _cached(case: CacheCase, generator: torch.Generator) -> Inputs:

@@ -17,7 +17,7 @@ from benchmarks.harness.peers import cache as cache_peers
 from benchmarks.harness.sets import Grid
 from benchmarks.harness.suite import Skip
 
-_REFERENCE_OPTIONS = ("causal", "dropout_p", "cache_seqlens", *PACKING)
+_REFERENCE_OPTIONS = ("causal", "dropout_p", "bias", "cache_seqlens", *PACKING)
 
 
 class Checked(NamedTuple):

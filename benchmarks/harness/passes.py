@@ -15,16 +15,19 @@ from benchmarks.harness.suite import NotInCommit, Skip
 
 
 def make_call(variant: str, inputs: Inputs, pass_: Pass) -> Callable[[], Any]:
-    """A call that returns the output, or dq, dk and dv. For the backward pass alone, the forward pass runs here."""
+    """A call that returns the output, or the gradients of q, k, v and a learned bias.
+
+    For the backward pass alone, the forward pass runs here.
+    """
     if pass_ is Pass.FORWARD:
-        return _forward(variant, inputs)
+        return _forward(variant, inputs if inputs.q.requires_grad else inputs.for_inference())
     q, k, v = (tensor.detach().requires_grad_() for tensor in (inputs.q, inputs.k, inputs.v))
     forward, d_out = _forward(variant, Inputs(q, k, v, inputs.options)), make_output_gradient(inputs)
     key = peers.plan_key(f"{variant}, backward", inputs)
 
     def differentiate(out: Tensor) -> tuple[Tensor, ...]:
         with peers.cudnn_refusals_as_skips(key):
-            return torch.autograd.grad(out, (q, k, v), d_out, retain_graph=pass_ is Pass.BACKWARD)
+            return torch.autograd.grad(out, (q, k, v, *inputs.learned), d_out, retain_graph=pass_ is Pass.BACKWARD)
 
     if variant == "fa4":
         # Its backward pass takes fewer head dims and options than its forward pass.

@@ -24,6 +24,7 @@ DEFAULT = "default"
 Point = tuple[str, str]  # case, variant
 _WITH_CUDNN = (DEFAULT, "cudnn")
 _WITH_FA4 = (*_WITH_CUDNN, "fa4")
+_WITH_EFFICIENT = (*_WITH_FA4, "fa2", "efficient")
 PASS_NAMES = {Pass.FORWARD: "forward", Pass.BACKWARD: "backward", Pass.BOTH: "training"}
 SET_VARIABLE = "ATTNKERN_BENCH_SET"
 SET_NAMES = ("default", "large", "full")
@@ -78,6 +79,8 @@ FULL_GRIDS = {
     "append.Fp16Gpu": _grid(cache_cases.FP16_APPEND, _WITH_CUDNN),
     "decode.Fp16Gpu": _grid(cache_cases.FP16_DECODE, _WITH_CUDNN),
     "mods.PagedBackwardGpu": _grid(prefill_cases.PAGE_MASK, (DEFAULT,), Pass.BACKWARD),
+    "corners.ForwardGpu": _grid(cases.CORNERS, _WITH_EFFICIENT),
+    "corners.TrainingGpu": _grid(cases.CORNERS, _WITH_EFFICIENT, Pass.BOTH),
 }
 
 
@@ -425,8 +428,8 @@ def suite_for(case_name: str, pass_: Pass, device: str) -> str:
         if pass_ is not Pass.FORWARD:
             raise ValueError(f"{case_name} has only a forward pass: a call on a cache has no gradients")
         return f"decode.{kind}" if case.is_limited_by_memory else f"append.{kind}"
-    if pass_ is Pass.FORWARD and case.dropout_p:
-        raise ValueError(f"{case_name} is timed only with gradients, whose check reads dropout's mask")
+    if case.dropout_p and (ITEMSIZE[case.dtype] == 1 or case.out_dtype not in (None, case.dtype)):
+        raise ValueError(f"{case_name} is not timed: dropout's mask is read only without fp8 or another output dtype")
     if pass_ is not Pass.FORWARD and ITEMSIZE[case.dtype] == 1:
         raise ValueError(f"{case_name} has only a forward pass: fp8 has no gradients")
     if pass_ is not Pass.FORWARD and case.out_dtype not in (None, case.dtype):

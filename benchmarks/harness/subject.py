@@ -54,6 +54,7 @@ def jvp(variant: str, inputs: Inputs, tangents: tuple[Tensor, ...]) -> Callable[
 def compiled_kernels(variant: str, inputs: Inputs, pass_: Pass) -> tuple[Any, ...]:
     """The Triton kernels that the pass would launch on sm_90."""
     _require_support(variant, inputs)
+    inputs = inputs.for_inference() if pass_ is Pass.FORWARD else inputs
     name = {Pass.FORWARD: "compile_attention", Pass.BACKWARD: "compile_backward"}[pass_]
     function, unsupported = _find("attnkern.offline", name), _find("attnkern", "Unsupported")
     try:

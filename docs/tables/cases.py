@@ -147,8 +147,8 @@ def _columns(case: cases.AnyCase) -> list[Sequence[object]]:
         lengths, other_dtype = [(case.seq,)], case.out_dtype or case.dtype
         options |= {"full": not (case.causal or case.mod), f"window{case.left}": case.left, "mod": case.mod}
         options |= {f"softcap{case.softcap or 0:g}": case.softcap, f"cv{case.variation or 0:g}": case.variation}
-        options |= {f"dropout {case.dropout_p}": case.dropout_p}
-        options |= {name: getattr(case, name) for name in ("alibi", "sinks", "deterministic", "latent")}
+        options |= {f"dropout {case.dropout_p}": case.dropout_p, f"pad={case.padding}": case.padding}
+        options |= {name: getattr(case, name) for name in ("alibi", "bias", "sinks", "deterministic", "latent")}
         if case.blocks is not None:
             options["{2} blocks of {0}x{1}".format(*case.blocks)] = True
     options[f"top{case.chosen}"] = case.chosen

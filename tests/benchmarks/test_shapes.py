@@ -83,6 +83,12 @@ def test_a_shape_can_say_what_a_named_case_says(words, name):
         ("h8-b2-1on8-page16", "lacks the number of queries"),
         ("h8-s4-1on8", "QonK replaces"),
         ("h8-s64-dropout1", "below 1"),
+        ("h8-s64-bias-causal", "bias is not measured with causal"),
+        ("h8-s64-bias-pad=bool", "bias is not measured with pad"),
+        ("b4-h8-s64-pad=float-cv0.5", "pad is not measured with cv"),
+        ("h8-s64-pad=int", "one of float, bool"),
+        ("h8-s64-bias-e4m3", "not measured with fp8"),
+        ("h8-k64-decode-bias", "a cache is not measured with bias"),
         ("h8-s64-k9-dropout0.5", "only on a dense batch"),
         ("h8-s64-k32-cache", "fewer keys than queries"),
         ("h8-s64-cache=fp16", "a cache has the dtype of q"),
@@ -168,7 +174,7 @@ def test_a_suite_times_a_shape_and_a_variant_that_are_not_on_its_axes():
         ("small-decode", Pass.BACKWARD, "a cache has no gradients"),
         ("fp8-headline-4096", Pass.BOTH, "fp8 has no gradients"),
         ("h2-s8-out=fp32", Pass.BACKWARD, "only forward"),
-        ("dropout-4096", Pass.FORWARD, "only with gradients"),
+        ("h2-s8-dropout0.5-e4m3", Pass.FORWARD, "only without fp8"),
     ],
 )
 def test_a_pass_that_a_case_lacks_is_refused(name, pass_, reason):

@@ -99,7 +99,7 @@ def params(suite: str, case_name: str) -> dict[str, Any] | None:
 
 def _dense_options(case: Case) -> dict[str, Any]:
     options = _in_use(case, "out_dtype", "softcap", "alibi", "sinks", "dropout_p", "deterministic")
-    options |= _in_use(case, "variation", "normal_lengths", "latent", "chosen", "blocks")
+    options |= _in_use(case, "variation", "normal_lengths", "latent", "chosen", "blocks", "bias", "padding")
     if case.left is not None:
         options["window"] = case.left
     if case.mod is not None:

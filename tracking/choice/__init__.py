@@ -107,6 +107,8 @@ def usual_variants(case_name: str, device: str) -> tuple[str, ...]:
         return DEFAULT, "sdpa"
     if case.chosen is not None:
         return DEFAULT, "flash_mla", *(["efficient"] if isinstance(case, Case) else [])
+    if isinstance(case, Case) and (case.bias or case.padding or case.dtype == "float32"):
+        return DEFAULT, "cudnn", "efficient"
     if isinstance(case, Case):
         return (DEFAULT, "efficient", "flex") if max(case.dim, case.dim_v) > 256 else (DEFAULT, "cudnn", "fa2")
     if case.latent:

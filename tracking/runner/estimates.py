@@ -1,6 +1,6 @@
 """What preparing a point asks of the machine, so that the pool can share the points out."""
 
-from benchmarks.harness.cases import Case, Pass, case_named
+from benchmarks.harness.cases import CORNERS, Case, Pass, case_named
 from benchmarks.harness.cases.cache import CacheCase
 from benchmarks.harness.cases.dtypes import ITEMSIZE
 from benchmarks.harness.sets import DEFAULT, GRIDS
@@ -12,6 +12,7 @@ _BYTES_PER_ELEMENT = 2
 # How many times q, k, v and the output are held. A backward pass adds their gradients and float32 accumulators.
 _FORWARD_COPIES, _BACKWARD_COPIES = 2, 6
 _GRADIENT_CHECK_BYTES = 3 << 30
+_BIAS_CHECK_BYTES = 3 << 30
 _OUTPUT_CHECK_BYTES = 2 << 30
 _PREFILL_CHECK_BYTES = 5 << 30
 _BLOCK_MASK_BYTES = 1 << 30
@@ -34,6 +35,9 @@ def group(point: Point) -> tuple[str, ...]:
     if case.mod or case.blocks:
         # FlexAttention is compiled for each case and pass, once for all variants, and our kernels for each mod.
         return point.case.rpartition("-")[0], grid.pass_.name
+    if point.case in CORNERS:
+        # Nearly each has kernels of its own.
+        return variant, point.case
     if ours == DEFAULT:
         return variant, *_kernel_and_plans(case, grid.pass_)
     if case.out_dtype is not None:
@@ -64,9 +68,11 @@ def gpu_bytes(point: Point) -> int:
         # The oracle holds several float64 copies of a request's keys and values.
         check += _FLOAT64_COPIES * 8 * max(case.keys) * case.kv_heads * case.dim
         return largest + _FORWARD_COPIES * case.bytes_held + check
-    tensors = case.elements * max(_BYTES_PER_ELEMENT, ITEMSIZE[case.dtype])
+    tensors = case.elements * max(_BYTES_PER_ELEMENT, ITEMSIZE[case.dtype]) + case.bias_bytes
     if GRIDS[point.suite].pass_ is not Pass.FORWARD:
-        return _BACKWARD_COPIES * tensors + _GRADIENT_CHECK_BYTES
+        # SDPA writes a bias's gradient for each sequence, and then sums them.
+        of_a_bias = case.batch * case.bias_bytes + _BIAS_CHECK_BYTES if case.bias else 0
+        return _BACKWARD_COPIES * tensors + _GRADIENT_CHECK_BYTES + of_a_bias
     # The check holds an output of another dtype in float32, twice.
     copies = _FORWARD_COPIES + (case.out_dtype is not None)
     return copies * tensors + _OUTPUT_CHECK_BYTES + (0 if case.mod is None else _BLOCK_MASK_BYTES)

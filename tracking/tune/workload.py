@@ -22,6 +22,7 @@ from benchmarks.harness.cases import Case, grammar
 from benchmarks.harness.cases.cache import CacheCase
 from benchmarks.harness.inputs import PACKING, make_inputs, make_output_gradient
 from benchmarks.harness.oracles import cache_oracle, gradient_oracle, oracle
+from benchmarks.harness.oracles.mod_oracle import Origin
 from tracking.tune.rows import Point, Row
 from tracking.tune.workers import ending_if_hung
 
@@ -35,7 +36,8 @@ class Workload:
 
     def __init__(self, row: Row, point: Point, device: str) -> None:
         self.row, self.case = row, grammar.parse(point.shape)
-        self.inputs = make_inputs(self.case, device)
+        # Only the gradients of q, k and v are checked.
+        self.inputs = make_inputs(self.case, device).for_inference()
         # The lse of a forward pass is checked too.
         self._problem = problem_of(*self.inputs[:3], return_lse=not row.use.is_backward, **self.inputs.options)
         backend = BACKENDS[point.variant]
@@ -153,7 +155,7 @@ def _check_output(workload: Workload, case: Case, index: int, found: Sequence[Te
     k, v = (_sequence(tensor, case.key_lengths, index) for tensor in (workload.inputs.k, workload.inputs.v))
     sample = torch.randperm(q.shape[1], generator=torch.Generator().manual_seed(index))[:_CHECKED_ROWS]
     rows = torch.cat([sample, torch.tensor([0, q.shape[1] - 1])]).unique()
-    oracle.check(out, lse[..., 0].transpose(1, 2), q, k, v, rows=rows, **options)
+    oracle.check(out, lse[..., 0].transpose(1, 2), q, k, v, rows=rows, origin=Origin(index), **options)
 
 
 def _check_gradients(
@@ -169,7 +171,7 @@ def _check_gradients(
     )
     own = {name: value[heads] if name in ("alibi_slopes", "sinks") else value for name, value in options.items()}
     own.pop("out_dtype", None)  # With gradients it is that of q.
-    gradient_oracle.check((dq, dk, dv), q, k, v, d_out, **own)
+    gradient_oracle.check((dq, dk, dv), q, k, v, d_out, origin=Origin(index, heads.start), **own)
 
 
 def _sequence(tensor: Tensor, lengths: Sequence[int], index: int) -> Tensor:

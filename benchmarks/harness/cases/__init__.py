@@ -64,6 +64,22 @@ OPTIONS = {
 }
 # A multiple of 1/16, so that a peer with few random bits a weight drops the same share.
 DROPOUT = {"dropout-4096": replace(HEADLINE["headline-4096"], dropout_p=0.125)}
+# Calls of models that come from SDPA, and shapes at which a peer is at its best.
+CORNERS = {
+    f"corner-{name}": grammar.parse(words)
+    for name, words in {
+        "fp32-1024": "b8-h12-s1024-d64-fp32",
+        "windows-49": "b4096-h4-s49-d32",
+        "bias12x64-1024": "b16-h12-s1024-d64-bias",
+        "bias4x32-384": "b256-h4-s384-d32-bias",
+        "dropout-1024": "b16-h12-s1024-d64-causal-dropout0.125",
+        "floatpad-512": "b32-h12-s512-d64-pad=float",
+        "boolpad-512": "b32-h12-s512-d64-pad=bool",
+        "dim256-8192": "b2-h16-kv2-s8192-d256-causal",
+        "video-32760": "h12-s32760-d128",
+        "8on1-4000": "h8-kv1-s4000-d128-causal",
+    }.items()
+}
 # Ten times the tokens should take about ten times the memory.
 LONG = {f"long-{seq}": shape(1, 4, seq, 128) for seq in (13107, 131072)}
 DETERMINISTIC = {
@@ -153,7 +169,7 @@ DTYPE_KERNELS = {
 
 _WITHOUT_A_CACHE = (
     (HEADLINE | FLASH | GROUPED | HEAD_DIMS | OPTIONS | DROPOUT | LONG | DETERMINISTIC | PACKED)
-    | (WIDE_HEADS | FP8 | DTYPE_PAIRS | MOD_CASES | BLOCKS | PREFILL_CASES)
+    | (WIDE_HEADS | CORNERS | FP8 | DTYPE_PAIRS | MOD_CASES | BLOCKS | PREFILL_CASES)
     | (SMALL | SMALL_PACKED | SMALL_DTYPES)
     | (KERNELS | TRAINING_KERNELS | DTYPE_KERNELS)
 )

@@ -43,6 +43,10 @@ class Case:
     softcap: float | None = None
     alibi: bool = False
     sinks: bool = False
+    # A learned bias, `[1, heads, seq, seq_k]`, which gets its gradient. Only in a dense batch without a mask.
+    bias: bool = False
+    # "float" or "bool": in such a batch, a mask `[batch, 1, seq, seq_k]` hides all but the `unpadded_lengths` of keys.
+    padding: str | None = None
     # Each query chooses this many of the keys that it could see, or all if they are fewer.
     chosen: int | None = None
     # Only in a dense batch without a mask, whose length is a multiple of twice their keys.
@@ -92,6 +96,19 @@ class Case:
         return tuple(keys for _, keys in self.listed) or self._lengths_around(self.seq_k or self.seq)
 
     @property
+    def unpadded_lengths(self) -> tuple[int, ...]:
+        """The keys of each sequence that are no padding. With it, they fall evenly to half in the last sequence."""
+        if self.padding is None:
+            return self.key_lengths
+        return tuple(keys - keys // 2 * rank // self.batch for rank, keys in enumerate(self.key_lengths, 1))
+
+    @property
+    def bias_bytes(self) -> int:
+        """Of the learned bias, or of the mask of padding."""
+        planes = self.heads if self.bias else self.batch if self.padding else 0
+        return planes * self.seq * (self.seq_k or self.seq) * (1 if self.padding == "bool" else ITEMSIZE[self.dtype])
+
+    @property
     def baseline(self) -> "Case | None":
         """The case that shows what packing, determinism, another dtype, a mod or blocks cost: the same without them."""
         if self.mod is not None:
@@ -107,24 +124,24 @@ class Case:
     @property
     def flops(self) -> int:
         """The two matrix products of the forward pass, over visible pairs only."""
-        sequences = Counter(zip(self.lengths, self.key_lengths, strict=True))
+        sequences = Counter(zip(self.lengths, self.unpadded_lengths, strict=True))
         pairs = sum(count * self.visible_pairs(*lengths) for lengths, count in sequences.items())
         return 2 * self.heads * pairs * (self.dim + self.dim_v)
 
     @property
     def bytes_moved(self) -> int:
-        """In the forward pass q and the keys that some query sees are read once, and the output is written once."""
+        """The forward pass reads q, a bias and the keys that some query sees once, and writes the output once."""
         query = self.dim * ITEMSIZE[self.dtype] + self.dim_v * result_itemsize(self.dtype, self.out_dtype)
         key = (self.dim + (0 if self.latent else self.dim_v)) * ITEMSIZE[self.dtype]
         seen = sum(
             keys_in_band(*lengths, self.left, self.chosen)
-            for lengths in zip(self.lengths, self.key_lengths, strict=True)
+            for lengths in zip(self.lengths, self.unpadded_lengths, strict=True)
         )
-        return sum(self.lengths) * self.heads * query + seen * self.kv_heads * key
+        return sum(self.lengths) * self.heads * query + seen * self.kv_heads * key + self.bias_bytes
 
     @property
     def bytes_held(self) -> int:
-        return self.elements * ITEMSIZE[self.dtype]
+        return self.elements * ITEMSIZE[self.dtype] + self.bias_bytes
 
     @property
     def elements(self) -> int:

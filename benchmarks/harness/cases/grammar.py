@@ -23,6 +23,8 @@ A shape is words joined by dashes, in any order, as in b4-h32-kv8-s4096-d128-cau
   QonK, NxQonK    one more sequence, or N, of Q queries on K keys, as in 63x1on500-1on120000. It may be repeated
 Without a cache:
   alibi, deterministic, dropoutX, out=DTYPE
+  bias            a learned bias [1, heads, queries, keys], which gets its gradient
+  pad=KIND        float or bool: a mask [batch, 1, queries, keys] that hides up to half of a sequence's keys
   latent          v is the first vN columns of k
   mod=NAME        {", ".join(FLEX_MODS)}
 On a cache, which each of these words asks for:
@@ -44,6 +46,7 @@ _LISTED, _RANGE = re.compile(f"(?:{_COUNT}x)?{_COUNT}on{_COUNT}"), re.compile(f"
 _SHARED = ("b", "h", "kv", "s", "k", "d", "v", "dtype", "mask", "window", "softcap", "sinks", "top", "cv", "QonK")
 _ON_A_CACHE = ("cache", "decode", "page", "write", "mla")
 _WITH_A_MOD = ("b", "h", "kv", "s", "d", "v", "dtype", "mod")
+_WITH_A_BIAS = ("b", "h", "kv", "s", "k", "d", "v", "dtype", "dropout", "deterministic")
 
 Words = dict[str, Any]
 
@@ -77,10 +80,16 @@ def is_meant_as_a_shape(name: str) -> bool:
 def _uncached(words: Words) -> Case:
     if "mod" in words:
         _require_only(words, _WITH_A_MOD, "a mod")
+    for word in ("bias", "pad"):
+        if word in words:
+            _require_only({key: value for key, value in words.items() if value != "full"}, (*_WITH_A_BIAS, word), word)
+            _require(words.get("dtype") not in (E4M3, E5M2), f"{word} is not measured with fp8")
     _require(words.keys().isdisjoint(("sNtoM", "packed", "qv")), "sNtoM, packed and qv are words for a cache")
     fields: Words = _shared(words) | {
         "out_dtype": words.get("out"),
         "alibi": "alibi" in words,
+        "bias": "bias" in words,
+        "padding": words.get("pad"),
         "latent": "latent" in words,
         "deterministic": "deterministic" in words,
         "dropout_p": words.get("dropout", 0.0),
@@ -166,7 +175,7 @@ def _read(word: str) -> tuple[str, Any]:
         return "dtype", DTYPES[word]
     if word in ("causal", "full"):
         return "mask", word
-    if word in ("alibi", "sinks", "deterministic", "cache", "decode", "write", "mla", "latent", "qv", "packed"):
+    if word in ("alibi", "bias", "sinks", "deterministic", "cache", "decode", "write", "mla", "latent", "qv", "packed"):
         return word, None
     match = _WORD.fullmatch(word)
     if match is None or match[1] not in _VALUES:
@@ -201,6 +210,7 @@ _VALUES: dict[str, _Value] = {
     **dict.fromkeys(("softcap", "cv", "dropout"), ("a number above 0", _positive)),
     **dict.fromkeys(("out", "cache"), _one_of(DTYPES)),
     "mod": _one_of(FLEX_MODS),
+    "pad": _one_of({"float": "float", "bool": "bool"}),
 }
 
 

@@ -67,7 +67,7 @@ def efficient(inputs: Inputs) -> Call:
     It has no GQA, so the call repeats K and V for each query head, as a model's does.
     """
     name, (q, k, v, options) = "Memory-efficient SDPA", inputs
-    require_options(name, inputs, "causal", "dropout_p", "key_indices")
+    require_options(name, inputs, "causal", "dropout_p", "key_indices", "bias")
     group = q.shape[2] // k.shape[2]
 
     def repeated() -> Call:
@@ -82,10 +82,10 @@ def efficient(inputs: Inputs) -> Call:
 
 def sdpa(inputs: Inputs) -> Call:
     """PyTorch's fused CPU kernel."""
-    require_options("SDPA", inputs, "causal", *(PACKING if inputs.is_packed else ["key_indices"]))
+    require_options("SDPA", inputs, "causal", *(PACKING if inputs.is_packed else ["key_indices", "bias"]))
     if inputs.is_packed:
         return _sdpa_on_each_document(inputs)
-    fits = inputs.q.is_cpu and inputs.q.shape[3] == inputs.v.shape[3]
+    fits = inputs.q.is_cpu and inputs.q.shape[3] == inputs.v.shape[3] and not inputs.learned
     return _sdpa("SDPA", inputs, SDPBackend.FLASH_ATTENTION, lambda _: fits)
 
 
@@ -115,8 +115,8 @@ def flex(inputs: Inputs) -> Call:
 
 
 def gpu_reference(inputs: Inputs) -> str:
-    """cuDNN, unless it would have to read its mask from memory. PyTorch never gives it packed sequences."""
-    if inputs.is_wide:
+    """cuDNN, unless it lacks the call or would read a causal mask from memory. PyTorch never gives it packed ones."""
+    if inputs.is_wide or inputs.q.dtype == torch.float32 or inputs.learned:
         return "efficient"
     return "fa2" if inputs.is_packed or is_shifted(inputs) else "cudnn"
 
@@ -165,7 +165,9 @@ def fa4_module() -> Any:
 def plan_key(step: str, inputs: Inputs) -> Hashable:
     """What cuDNN's plan for that step depends on."""
     q, k, v, options = inputs
-    return step, q.shape, k.shape, v.shape, q.dtype, q.requires_grad, options.get("causal"), options.get("dropout_p")
+    bias = (options["bias"].shape, options["bias"].dtype) if "bias" in options else None
+    tensors = q.shape, k.shape, v.shape, q.dtype, q.requires_grad, bias
+    return step, *tensors, options.get("causal"), options.get("dropout_p")
 
 
 @contextlib.contextmanager
@@ -186,11 +188,11 @@ def cudnn_refusals_as_skips(key: Hashable = None) -> Iterator[None]:
 
 
 def _sdpa(name: str, inputs: Inputs, backend: SDPBackend, can_use: Callable[[Any], bool]) -> Call:
-    require_options(name, inputs, "causal", "dropout_p", "key_indices")
+    require_options(name, inputs, "causal", "dropout_p", "key_indices", "bias")
     q, k, v = (tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v))
     causal, grouped = inputs.options.get("causal", False), q.shape[1] != k.shape[1]
     dropout_p = inputs.options.get("dropout_p", 0.0)
-    mask, seq_q, seq_k = None, q.shape[2], k.shape[2]
+    mask, seq_q, seq_k = inputs.options.get("bias"), q.shape[2], k.shape[2]
     # SDPA aligns a causal mask top-left. Only with equal lengths is that the same mask.
     if causal and seq_q > seq_k:
         raise Skip(f"{name} is not called with queries that see no key")

@@ -73,6 +73,11 @@ def test_right_results_pass_and_wrong_ones_do_not(row, point, monkeypatch):
     assert workload.fault_of(row, row.current, [point], DEVICE).startswith("wrong")
 
 
+@pytest.mark.parametrize(("row", "word"), [(FORWARD, "pad=bool"), (BACKWARD, "bias")], ids=["padding", "bias"])
+def test_each_sequence_and_head_is_checked_with_its_own_part_of_a_mask(row, word):
+    assert workload.fault_of(row, row.current, [Point(f"b2-h2-s9-d16-fp32-{word}", "triton")], DEVICE) is None
+
+
 def test_a_kernel_that_writes_nothing_is_wrong(monkeypatch):
     monkeypatch.setattr(Launch, "run", lambda launch: None)
     monkeypatch.setattr(Launch, "compile", lambda launch: None)
