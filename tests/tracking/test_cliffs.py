@@ -46,6 +46,19 @@ def test_serving_draws_repeat_and_cover_what_engines_make():
     assert max(case.bytes_held for case in cases) < 2.5 * 2**30
 
 
+def test_training_draws_cover_dtypes_head_dims_lengths_masks_bias_and_dropout():
+    names = draws.shapes("training", 3, 200, "cuda")
+    assert names[:50] == draws.shapes("training", 3, 50, "cuda") != draws.shapes("training", 4, 50, "cuda")
+    cases = list(map(case_named, names))
+    assert {case.dtype for case in cases} == {"bfloat16", "float16", "float32"}
+    assert {case.dim for case in cases} == {16, 32, 64, 96, 128, 192, 256}
+    assert min(case.seq for case in cases) < 49 and max(case.seq for case in cases) > 4096
+    assert {case.padding for case in cases} == {None, "float", "bool"}
+    assert len({(case.bias, case.dropout_p) for case in cases}) == 4
+    assert all(any(getattr(case, name) for case in cases) for name in ("causal", "left", "mod", "is_packed"))
+    assert max(case.batch * case.heads * case.seq**2 for case in cases if case.bias_bytes) <= 2**28
+
+
 def test_the_worst_calls_and_those_far_from_the_limit_are_printed_as_shapes(card, capsys):
     names = draws.shapes("serving", 0, 4, "cuda")
     card |= {"fa3": 1.5, "fa2": 2, (names[1], "default"): 6, (names[2], "default"): 3, (names[2], "fa3"): 8}

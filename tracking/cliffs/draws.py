@@ -19,18 +19,37 @@ class Sizes(NamedTuple):
     cache_bytes: int
     seq: int
     elements: int  # of q, in training
+    tokens: int  # of a batch, in training
+    scores: int  # of a call with a bias or a dense mask. SDPA holds a bias's gradient for each of them.
 
 
 SIZES = {
-    "cuda": Sizes(requests=300, keys=16384, chunk=2048, cache_bytes=2 << 30, seq=8192, elements=1 << 26),
-    "cpu": Sizes(requests=8, keys=256, chunk=64, cache_bytes=8 << 20, seq=128, elements=1 << 17),
+    "cuda": Sizes(300, 16384, 2048, cache_bytes=2 << 30, seq=8192, elements=1 << 26, tokens=1 << 18, scores=1 << 28),
+    "cpu": Sizes(8, 256, 64, cache_bytes=8 << 20, seq=128, elements=1 << 17, tokens=1 << 10, scores=1 << 19),
 }
+_SHORTEST = 32
+# Dropout's mask is read with one call for each head dim's worth of keys.
+_MOST_CALLS_FOR_A_MASK = 64
 # Query heads, KV heads and head dim: those of open models, whole or shared among cards.
 _LAYOUTS = ((32, 8, 128), (64, 8, 128), (28, 4, 128), (16, 2, 128), (8, 1, 128), (64, 8, 64), (16, 8, 256))
-_TRAINING_HEADS = ((8, 8), (12, 12), (16, 16), (8, 1), (16, 2), (28, 4), (32, 8))
+_TRAINING_DIMS = (16, 32, 32, 64, 64, 64, 96, 128, 128, 128, 192, 256)
+_TRAINING_HEADS = ((4, 4), (8, 8), (12, 12), (16, 16), (8, 1), (16, 2), (28, 4), (32, 8))
+_DENSE_MASKS = ("bias", "bias", "bias-dropout0.125", "pad=float", "pad=bool", "pad=float-dropout0.125")
+# What SDPA takes. No other peer has float32 without a mod.
+_SDPA_OPTIONS = (
+    "full",
+    "full",
+    "causal",
+    "causal",
+    "causal",
+    "causal-dropout0.125",
+    "full-dropout0.125",
+    *_DENSE_MASKS,
+)
 _TRAINING_OPTIONS = (
-    *("full", "full", "causal", "causal", "causal", "causal-window256", "causal-window1024", "causal-softcap30"),
-    *("causal-alibi", "causal-sinks", "causal-deterministic", "causal-dropout0.125", "full-dropout0.125"),
+    *_SDPA_OPTIONS,
+    *("causal-window256", "causal-window1024", "causal-softcap30"),
+    *("causal-alibi", "causal-sinks", "causal-deterministic"),
     *("causal-cv0.5", "causal-cv1", "full-cv0.5", "mod=document", "mod=prefix_lm", "mod=rel"),
 )
 
@@ -66,10 +85,17 @@ def _serving(draw: _Draws, sizes: Sizes) -> str:
 
 
 def _training(draw: _Draws, sizes: Sizes) -> str:
-    (heads, kv_heads), dim = draw.one_of(_TRAINING_HEADS), draw.one_of((32, 64, 64, 96, 128, 128, 128, 192, 256))
-    dtype, options = draw.one_of(("bf16",) * 7 + ("fp16", "fp16", "fp32")), draw.one_of(_TRAINING_OPTIONS)
-    seq = draw.log_uniform(sizes.seq / 64, sizes.seq)
-    batch = max(1, draw.log_uniform(sizes.elements / 16, sizes.elements) // (seq * heads * dim))
+    (heads, kv_heads), dim = draw.one_of(_TRAINING_HEADS), draw.one_of(_TRAINING_DIMS)
+    dtype = draw.one_of(("bf16",) * 5 + ("fp16", "fp32"))
+    options = draw.one_of(_SDPA_OPTIONS if dtype == "fp32" else _TRAINING_OPTIONS)
+    longest = min(sizes.seq, math.isqrt(sizes.scores // heads)) if options in _DENSE_MASKS else sizes.seq
+    if "dropout" in options:
+        longest = min(longest, _MOST_CALLS_FOR_A_MASK * dim)
+    seq = draw.log_uniform(_SHORTEST, longest)
+    tokens = min(sizes.tokens, draw.log_uniform(sizes.elements / 16, sizes.elements) // (heads * dim))
+    if options in _DENSE_MASKS:
+        tokens = min(tokens, sizes.scores // (heads * seq))
+    batch = max(1, tokens // seq)
     return f"b{batch}-h{heads}-kv{kv_heads}-s{seq}-d{dim}-{dtype}-{options}"
 
 
