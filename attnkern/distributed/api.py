@@ -8,12 +8,16 @@ from torch import Tensor
 
 from attnkern import _torch, dispatch
 from attnkern.api.validation import validate
+from attnkern.api.validation.blocks import BLOCK_SIZE
 from attnkern.api.validation.options import OPTIONS, Window
 from attnkern.backend import Unsupported
 from attnkern.dispatch import backends
 from attnkern.distributed import passes
 from attnkern.distributed.layout import Layout, check_layout
 from attnkern.problem import Problem
+
+# Of the options that it refuses, those that are not None when they are switched off.
+_DEFAULTS = {"dropout_p": 0, "block_size": BLOCK_SIZE}
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -140,7 +144,7 @@ def _refuse(options: dict[str, Any]) -> None:
     for name, value in options.items():
         if name not in OPTIONS:
             raise TypeError(f"ring_attention() got an unexpected keyword argument {name!r}")
-        if not (value is None or (name == "dropout_p" and value == 0)):
+        if not (value is None or (name in _DEFAULTS and value == _DEFAULTS[name])):
             raise Unsupported(f"ring_attention does not take {name}")
 
 
