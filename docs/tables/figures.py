@@ -268,7 +268,6 @@ def serving() -> str:
             ("Pages of 64: whole sequences, no mask", "cuDNN without a cache", speeds(r"mods\.PagedGpu")),
             ("An e4m3 cache: 32 heads on 8, long contexts", "Our bf16 cache", fp8(long)),
             ("An e4m3 cache: 5 heads on 1, from 8190 keys", "Our bf16 cache", fp8("5on1.*-(8190|32760)")),
-            ("MLA decode, 16 heads", "A copy's bandwidth", speeds(r"decode\.BandwidthGpu", "mla", "ratio_to_copy")),
             ("Compiled FlexAttention's decode", "cuDNN", speeds(r"decode\.Gpu", variant="flex")),
             ("The same on pages of 16", "cuDNN without pages", speeds(r"paged\.Gpu", "^page16", variant="flex")),
         ]
