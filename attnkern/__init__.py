@@ -2,6 +2,7 @@
 
 from attnkern import compat
 from attnkern.api.attention import attention, explain, variants, varlen_attention
+from attnkern.api.invariance import set_invariant
 from attnkern.api.kvcache import kvcache_attention, write_cache
 from attnkern.api.merge import merge_attention
 from attnkern.backend import Unsupported
@@ -17,6 +18,7 @@ __all__ = [
     "kvcache_attention",
     "merge_attention",
     "record",
+    "set_invariant",
     "variants",
     "varlen_attention",
     "write_cache",

@@ -27,9 +27,13 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--device", type=_device, help="such as cpu or cuda:1; by default the GPU, if there is one")
     summary = "run a Python script with its attention on attnkern, and then print where its calls went"
     run = parser.add_subparsers(dest="command").add_parser(
-        "run", help=summary, description=summary, usage="python -m attnkern run [--always] [-m] SCRIPT [ARGS]"
+        "run",
+        help=summary,
+        description=summary,
+        usage="python -m attnkern run [--always] [--invariant] [-m] SCRIPT [ARGS]",
     )
     run.add_argument("--always", action="store_true", help="also take the calls that the original runs faster")
+    run.add_argument("--invariant", action="store_true", help="give every call invariant=True")
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module, as in python -m")
     run.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="passed on as they are")
     options = parser.parse_args(arguments)
@@ -41,16 +45,16 @@ def main(arguments: list[str] | None = None) -> int:
         run.error("name a script")
     if not (options.is_module or Path(options.words[0]).exists()):
         run.error(f"there is no file {options.words[0]!r}")
-    _run(options.words, is_module=options.is_module, always=options.always)
+    _run(options.words, is_module=options.is_module, always=options.always, invariant=options.invariant)
     return 0
 
 
-def _run(words: list[str], *, is_module: bool, always: bool) -> None:
+def _run(words: list[str], *, is_module: bool, always: bool, invariant: bool) -> None:
     """As Python would. The switch stays on to the end, since threads may outlive the script."""
     sys.argv = words
     if not (is_module or sys.flags.safe_path):
         sys.path[0] = str(Path(words[0]).resolve().parent)
-    switch = attnkern.compat.activate(always=always)
+    switch = attnkern.compat.activate(always=always, invariant=invariant)
     atexit.register(lambda: print(switch.report(), file=sys.stderr))
     if is_module:
         runpy.run_module(words[0], run_name="__main__", alter_sys=True)

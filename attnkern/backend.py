@@ -11,7 +11,10 @@ from attnkern.problem import DualResult, Gradients, NewTokens, Outcome, Problem,
 
 Capability = tuple[int, int]
 HeadDims = tuple[int, int]  # of Q and K, and of V
-Feature = Literal["backward", "dropout", "packed keys", "cache", "qv", "qv on all keys", "max scores", "key indices"]
+Feature = Literal[
+    "backward", "dropout", "packed keys", "cache", "qv", "qv on all keys", "max scores", "key indices", "invariant"
+]
+_WIDEST_INVARIANT = 256
 
 # For each feature, whether a problem needs it, and the reason that a backend without it gives.
 _FEATURES: dict[Feature, tuple[Callable[[Problem], bool], str]] = {
@@ -26,6 +29,7 @@ _FEATURES: dict[Feature, tuple[Callable[[Problem], bool], str]] = {
     ),
     "max scores": (lambda problem: problem.return_max_scores, "has no return_max_scores"),
     "key indices": (lambda problem: problem.key_indices is not None, "takes no key_indices"),
+    "invariant": (lambda problem: problem.invariant, "has no invariant=True"),
 }
 
 
@@ -117,6 +121,25 @@ class Backend:
             for names, dim, most in zip(("q and k", "v"), (problem.dim, problem.dim_v), self.head_dims, strict=True):
                 if dim > most:
                     yield f"takes {names} with head dims up to {most}, not {dim}"
+        yield from _invariant_objections(problem)
+
+
+def _invariant_objections(problem: Problem) -> Iterator[str]:
+    """What no backend keeps invariant."""
+    if not problem.invariant:
+        return
+    if (dtype := problem.k.dtype) not in (torch.float16, torch.bfloat16):
+        yield f"invariant=True takes torch.float16 and torch.bfloat16, not {dtype}"
+    if (dim := max(problem.dim, problem.dim_v)) > _WIDEST_INVARIANT:
+        yield f"invariant=True takes head dims up to {_WIDEST_INVARIANT}, not {dim}"
+    others = {
+        "dropout_p": problem.dropout_p > 0,
+        "alibi_slopes": problem.alibi_slopes is not None,
+        "qv": problem.qv is not None,
+        "key_indices or block_indices": problem.key_indices is not None,
+        "bias, mask_mod, score_mod, block_mask or block_indices": problem.mods is not None,
+    }
+    yield from (f"invariant=True takes no {name}" for name, is_given in others.items() if is_given)
 
 
 def why_no_gradient(problem: Problem) -> str | None:

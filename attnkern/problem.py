@@ -56,6 +56,7 @@ class Problem(NamedTuple):
     return_max_scores: bool = False
     # [batch, seq_q, kv_heads, n], like the offsets. One list for all the KV heads has a stride of 0
     key_indices: Tensor | None = None
+    invariant: bool = False  # only beside `deterministic`
     mods: TracedMods | None = None  # bias, mask_mod, score_mod and block_mask; None if there is none of them
     out: Tensor | None = None  # the caller's, [batch, seq_q, heads, dim_v]. A backend gets only one that it `can_write`
 

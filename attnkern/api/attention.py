@@ -69,6 +69,7 @@ def attention(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     deterministic: bool = False,
+    invariant: bool = False,
     return_lse: bool = False,
     return_max_scores: bool = False,
     variant: str | None = None,
@@ -104,6 +105,8 @@ def attention(
         out_dtype: float32, float16, bfloat16 or fp8, which saturates. By default that of `q`, or bfloat16 for fp8.
         out: The tensor to write and return, with any strides. Its dtype is the `out_dtype`. Not with gradients.
         deterministic: Gradients are bit-equal from run to run. `torch.use_deterministic_algorithms` also sets it.
+        invariant: A row's output and lse have the same bits in training and in serving, whatever the batch. It
+            implies `deterministic`. `set_invariant` also sets it.
         return_lse: Also return each row's natural log-sum-exp, float32 `[batch, heads, seq_q]`.
         return_max_scores: Also return each row's largest logit among the keys that it sees, or `-inf`. It is shaped
             like the lse, counts no sink, and has no gradient.
@@ -141,6 +144,7 @@ def attention(
         out_dtype=out_dtype,
         out=out,
         deterministic=deterministic,
+        invariant=invariant,
         return_lse=return_lse,
         return_max_scores=return_max_scores,
     )
@@ -231,6 +235,7 @@ def varlen_attention(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     deterministic: bool = False,
+    invariant: bool = False,
     return_lse: bool = False,
     return_max_scores: bool = False,
     variant: str | None = None,
@@ -290,6 +295,7 @@ def varlen_attention(
         out_dtype=out_dtype,
         out=out,
         deterministic=deterministic,
+        invariant=invariant,
         return_lse=return_lse,
         return_max_scores=return_max_scores,
     )

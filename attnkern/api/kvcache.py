@@ -103,6 +103,7 @@ def kvcache_attention(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     deterministic: bool = False,
+    invariant: bool = False,
     return_lse: bool = False,
     return_max_scores: bool = False,
     variant: str | None = None,
@@ -177,6 +178,7 @@ def kvcache_attention(
         out_dtype=out_dtype,
         out=out,
         deterministic=deterministic,
+        invariant=invariant,
         return_lse=return_lse,
         return_max_scores=return_max_scores,
     )

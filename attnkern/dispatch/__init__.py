@@ -123,8 +123,8 @@ def attend(problem: Problem, backend: Backend, *, is_named: bool) -> Result:
     if problem.is_empty:
         backend = BACKENDS["torch"]
     if _torch.is_exporting_onnx():
-        if problem.out is not None or problem.dropout_p:
-            raise Unsupported("attention with out or dropout has no ONNX export")
+        if problem.out is not None or problem.dropout_p or problem.invariant:
+            raise Unsupported("attention with out, dropout or invariant=True has no ONNX export")
         return unfused.attend(problem, "ONNX export")
     if _torch.is_under_transform() or problem.has_tangent:
         if torch.compiler.is_dynamo_compiling():

@@ -12,7 +12,7 @@ from attnkern.triton.backend import TritonBackend
 
 _HALF = (torch.float16, torch.bfloat16, *dtypes.FP8_DTYPES)
 _UP_TO_FLOAT32 = (torch.float16, torch.bfloat16, torch.float32, *dtypes.FP8_DTYPES)
-_FLEX_LACKS: tuple[Feature, ...] = ("dropout", "cache", "max scores", "key indices")
+_FLEX_LACKS: tuple[Feature, ...] = ("dropout", "cache", "max scores", "key indices", "invariant")
 
 
 def _portable(name: str, *, use_tma: bool, persistent: bool) -> Backend:
@@ -51,7 +51,7 @@ BACKENDS: dict[str, Backend] = {
             head_dims=(576, 512),
             lacks=("backward", "dropout", "packed keys", "key indices"),
         ),
-        ReferenceBackend("torch"),
+        ReferenceBackend("torch", lacks=("invariant",)),
         FlexBackend("flex_inductor", is_fused=True, dtypes=_UP_TO_FLOAT32, lacks=_FLEX_LACKS),
         FlexBackend("flex_eager", is_fused=False, dtypes=_UP_TO_FLOAT32, lacks=_FLEX_LACKS),
     )

@@ -93,7 +93,8 @@ def _options(call: Call) -> tuple[list[str], list[str]]:
         option(True, f"top{problem.chosen_keys}", unless=problem.dropout_p > 0, name="key_indices")
     option(mods and mods.blocks, "block_indices", unless=True)
     option(problem.alibi_slopes is not None, "alibi", unless=is_cached)
-    option(problem.deterministic, "deterministic", unless=is_cached)
+    option(problem.deterministic and not problem.invariant, "deterministic", unless=is_cached)
+    option(problem.invariant, "invariant")
     is_square = not problem.is_packed and problem.seq_q == problem.seq_k
     dropout = f"dropout{problem.dropout_p:.9f}".rstrip("0")
     option(problem.dropout_p, dropout, unless=not (has_gradient and is_square), name="dropout")

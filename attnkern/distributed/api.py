@@ -17,7 +17,7 @@ from attnkern.distributed.layout import Layout, check_layout
 from attnkern.problem import Problem
 
 # Of the options that it refuses, those that are not None when they are switched off.
-_DEFAULTS = {"dropout_p": 0, "block_size": BLOCK_SIZE}
+_DEFAULTS = {"invariant": False, "dropout_p": 0, "block_size": BLOCK_SIZE}
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -119,6 +119,8 @@ def ring_attention(
         return_lse=return_lse,
         return_max_scores=return_max_scores,
     )
+    if local.invariant:
+        raise Unsupported("ring_attention does not take invariant, which set_invariant has switched on")
     _check_shards(local, layout)
     group = _checked_group(group)
     if (world_size := dist.get_world_size(group)) == 1:

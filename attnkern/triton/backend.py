@@ -125,6 +125,8 @@ class TritonBackend(Backend):
         assert self.cards is not None and self.head_dims is not None
         if self.failure is not None:
             yield self.failure
+        if problem.invariant:
+            yield "has no invariant=True"
         if capability is not None and not self.cards.has(capability):
             yield f"needs {self._cards_in_words()}, and this GPU is {_sm(capability)}"
         elif capability and capability < _OLDEST_FOR_FP8 and 1 in (problem.k.itemsize, problem.result_dtype.itemsize):

@@ -21,6 +21,7 @@ _CHECKED_ROWS = 64
 _SCORES_OF_A_SAMPLED_CHUNK = 1 << 27
 # The slowest call that is measured takes well under a second.
 _HUNG_AFTER_SECONDS = 20.0
+_ORDER_OF_SUMS = ("deterministic", "invariant")
 _DROPOUT_SEED = 0
 _DEVIATIONS_OF_THE_KEPT_SHARE = 6
 
@@ -56,7 +57,7 @@ def _outputs(variant: str, inputs: Inputs) -> Iterator[Tensor]:
 def _dense_error(case: Case, variant: str, out: Tensor, inputs: Inputs) -> float:
     q, k, v, options = inputs
     if not case.is_packed and case.mod is None and not case.dropout_p:
-        options = {name: value for name, value in options.items() if name != "deterministic"}
+        options = {name: value for name, value in options.items() if name not in _ORDER_OF_SUMS}
         return oracle.check(out, None, q, k, v, rows=checked_rows(case.seq), **options)
     _require_finite("out", out, (*q.shape[:-1], case.dim_v), oracle.result_dtype(q, options.get("out_dtype")), q.device)
     errors = []
@@ -90,7 +91,7 @@ def gradient_error(case: Case, variant: str, inputs: Inputs) -> float:
     call = make_call(variant, inputs, Pass.BACKWARD)
     # The second call's: every call that is timed finds the graph already used.
     first, gradients = (_finished(call, inputs) for _ in range(2))
-    if case.deterministic:
+    if case.deterministic or case.invariant:
         oracle.require(all(map(torch.equal, first, gradients)), "the gradients of two deterministic calls differ")
     del call, first
     q, k, v, _ = inputs
@@ -169,7 +170,7 @@ def _part(case: Case, index: int) -> _Part:
 
 def _oracle_options(case: Case, inputs: Inputs, part: _Part) -> dict[str, Any]:
     # A part has gathered its own pages, and sees all of them.
-    applied = (*PACKING, "deterministic", *(["mask_mod"] if case.has_pages else []))
+    applied = (*PACKING, *_ORDER_OF_SUMS, *(["mask_mod"] if case.has_pages else []))
     lists = {"key_indices": inputs.options["key_indices"][part.queries]} if case.chosen else {}
     if case.blocks is not None:
         lists["block_indices"] = inputs.options["block_indices"][:, :, part.kv_heads]

@@ -95,6 +95,8 @@ def _shared_options(case: AnyCase, generator: torch.Generator) -> dict[str, Any]
         options["softcap"] = case.softcap
     if case.sinks:
         options["sinks"] = _normal((case.heads,), "float32", generator)
+    if case.invariant:
+        options["invariant"] = True
     return options
 
 

@@ -153,7 +153,7 @@ def _copy(bytes_moved: int, device: str) -> timer.Call:
 
 def _reference(case: AnyCase, inputs: Inputs, pass_: Pass) -> timer.Call | None:
     """The fixed reference on the same tensors. It leaves out the options that it lacks."""
-    if case.chosen is not None or (isinstance(case, Case) and case.beside_built_in):
+    if case.chosen is not None or case.invariant or (isinstance(case, Case) and case.beside_built_in):
         return None
     known: tuple[str, ...] = _REFERENCE_OPTIONS
     if inputs.q.is_cpu:

@@ -84,7 +84,7 @@ def params(suite: str, case_name: str) -> dict[str, Any] | None:
         return None if case is None else case._asdict()
     if isinstance(case, CacheCase):
         seq_q, seq_k = max(case.queries), max(case.keys)
-        in_use = _in_use(case, "page_size", "latent", "through_qv", "writes", "softcap", "sinks", "chosen")
+        in_use = _in_use(case, "page_size", "latent", "through_qv", "writes", "softcap", "sinks", "chosen", "invariant")
         options = {"cache_dtype": case.cache_dtype} | in_use
         if case.left is not None:
             options["window"] = case.left
@@ -98,7 +98,7 @@ def params(suite: str, case_name: str) -> dict[str, Any] | None:
 
 
 def _dense_options(case: Case) -> dict[str, Any]:
-    options = _in_use(case, "out_dtype", "softcap", "alibi", "sinks", "dropout_p", "deterministic")
+    options = _in_use(case, "out_dtype", "softcap", "alibi", "sinks", "dropout_p", "deterministic", "invariant")
     options |= _in_use(case, "variation", "normal_lengths", "latent", "chosen", "blocks", "bias", "padding")
     if case.left is not None:
         options["window"] = case.left

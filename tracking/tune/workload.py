@@ -144,7 +144,7 @@ def _check(workload: Workload, results: Any) -> None:
     check, whole = (_check_gradients, results[:3]) if workload.row.use.is_backward else (_check_output, results[:1])
     for tensor in whole:
         oracle.require(bool(oracle.widened(tensor).isfinite().all()), "a result holds NaN or infinity")
-    options = {name: value for name, value in options.items() if name not in (*PACKING, "deterministic")}
+    options = {name: value for name, value in options.items() if name not in (*PACKING, "deterministic", "invariant")}
     for index in {0, case.batch - 1}:
         check(workload, case, index, results, options)
 

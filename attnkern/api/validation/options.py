@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from attnkern import _torch
+from attnkern.api import invariance
 from attnkern.api.validation.blocks import BlockSize
 from attnkern.api.validation.tensors import check_per_head, check_tensor, check_writable
 from attnkern.mods.ir.traced import MaskMod, ScoreMod
@@ -45,6 +46,7 @@ class Options(TypedDict, total=False):
     out_dtype: torch.dtype | None
     out: Tensor | None
     deterministic: bool
+    invariant: bool
     variant: str | None
 
 
@@ -69,11 +71,13 @@ def with_options(
     v_descale: Descale | None = None,
     out_dtype: torch.dtype | None = None,
     deterministic: bool = False,
+    invariant: bool = False,
     return_lse: bool = False,
     return_max_scores: bool = False,
 ) -> Problem:
     _check_flag("causal", causal)
     _check_flag("deterministic", deterministic)
+    _check_flag("invariant", invariant)
     _check_flag("return_lse", return_lse)
     _check_flag("return_max_scores", return_max_scores)
     _, seq_q, heads, dim = q.shape
@@ -93,6 +97,8 @@ def with_options(
     if sinks is not None:
         check_per_head("sinks", sinks, q, {"[heads]": (heads,)})
     right = 0 if causal else right
+    invariant = invariant or invariance.is_on
+    deterministic = deterministic or invariant
     dropout_p = _probability("dropout_p", dropout_p)
     return Problem(
         *(q, k, v, alibi_slopes, sinks, left, right, scale, softcap, return_lse, deterministic, dropout_p),
@@ -102,6 +108,7 @@ def with_options(
         out_dtype=None if out_dtype is None else _out_dtype(out_dtype, q),
         return_max_scores=return_max_scores,
         key_indices=key_indices,
+        invariant=invariant,
     )
 
 

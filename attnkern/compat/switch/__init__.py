@@ -15,20 +15,22 @@ from torch.nn import functional
 from torch.nn.attention import flex_attention, varlen
 
 from attnkern import _torch
+from attnkern.api import invariance
 from attnkern.compat.switch import fast_path, flash_modules, losses, pytorch, routing
 from attnkern.compat.switch.routing import Function, Route, routed, stand_in
 
 
 class Switch:
-    """What `activate` returns. One that is made while another is on changes nothing, and shares that one's counts."""
+    """What `activate` returns. One that is made while another is on replaces nothing, and shares that one's counts."""
 
-    def __init__(self, *, always: bool = False) -> None:
-        self._undo = contextlib.ExitStack()
-        if not routing.is_on:
-            with contextlib.ExitStack() as undo:
+    def __init__(self, *, always: bool = False, invariant: bool = False) -> None:
+        with contextlib.ExitStack() as undo:
+            if invariant is not False:
+                undo.enter_context(invariance.set_invariant(invariant))
+            if not routing.is_on:
                 routing.counts, routing.avoids_losses = Counter(), not always
                 _install(undo)
-                self._undo = undo.pop_all()
+            self._undo = undo.pop_all()
         self.counts: Counter[Route] = routing.counts
 
     def remove(self) -> None:
@@ -77,8 +79,12 @@ def _renamed_for_dynamo(original: Function) -> Function:
     """Dynamo does not look inside it. Under its own name, Inductor's cache on disk would mix up switched graphs."""
 
     @torch.compiler.allow_in_graph
-    def multi_head_attention_forward(*arguments: Any, **keywords: Any) -> Any:
+    def closed(is_invariant: bool, *arguments: Any, **keywords: Any) -> Any:
         return original(*arguments, **keywords)
+
+    def multi_head_attention_forward(*arguments: Any, **keywords: Any) -> Any:
+        # Read here, so that Dynamo guards on it.
+        return closed(invariance.is_on, *arguments, **keywords)
 
     multi_head_attention_forward.__prepare_scriptable__ = lambda: original
     return multi_head_attention_forward

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from attnkern import _torch
+from attnkern.api import invariance
 from attnkern.backend import Unsupported
 from attnkern.compat.switch import losses
 from attnkern.dispatch import backends, slow_path
@@ -44,8 +45,8 @@ counts: Counter[Route] = Counter()
 
 
 def weighs_speed() -> bool:
-    """Not in forward mode, which the originals' kernels lack."""
-    return avoids_losses and not _torch.has_dual_level()
+    """The originals' kernels are not invariant, and lack forward mode."""
+    return avoids_losses and not (invariance.is_on or _torch.has_dual_level())
 
 
 def stand_in(
@@ -90,6 +91,8 @@ def routed(name: str, ours: Function, original: Function | None, objection: Obje
             else:
                 _count(name, True, None, is_traced)
                 return result
+        if invariance.is_on:
+            raise Unsupported(f"invariant=True cannot leave {name} to the original: {reason}")
         _count(name, False, reason, is_traced)
         return original(*arguments, **keywords)
 

@@ -43,6 +43,8 @@ class CacheCase:
     through_qv: bool = False
     # The call writes the keys and values of its queries to the cache.
     writes: bool = False
+    # Its baseline is the same call by default, and no reference is timed.
+    invariant: bool = False
     # A copy that moves as many bytes is timed in the same rounds.
     beside_copy: bool = False
     # Whether `baseline` is checked and timed too, which about doubles the cost of a point.
@@ -63,6 +65,8 @@ class CacheCase:
     @property
     def baseline(self) -> "CacheCase | None":
         """The case that shows what pages cost or, on a contiguous cache, what fp8 gains."""
+        if self.invariant:
+            return replace(self, invariant=False, with_baseline=False)
         if not self.with_baseline:
             return None
         if self.page_size is not None:

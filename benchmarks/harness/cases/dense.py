@@ -55,6 +55,8 @@ class Case:
     latent: bool = False
     dropout_p: float = 0.0
     deterministic: bool = False
+    # Its baseline is the same call by default, and no reference is timed.
+    invariant: bool = False
     # Packs `batch` documents end to end. Their lengths have the mean `seq` and this coefficient of variation.
     variation: float | None = None
     # Those lengths are normal, and not log-normal.
@@ -110,7 +112,9 @@ class Case:
 
     @property
     def baseline(self) -> "Case | None":
-        """The case that shows what packing, determinism, another dtype, a mod or blocks cost: the same without them."""
+        """The case that shows what packing, equal bits, another dtype, a mod or blocks cost: the same without them."""
+        if self.invariant:
+            return replace(self, invariant=False, with_baseline=False)
         if self.mod is not None:
             return replace(self, mod=None, causal=True, beside_built_in=False) if self.beside_built_in else None
         plain = replace(self, variation=None, deterministic=False, dtype="bfloat16", out_dtype=None, blocks=None)

@@ -17,7 +17,7 @@ A shape is words joined by dashes, in any order, as in b4-h32-kv8-s4096-d128-cau
   DTYPE           {", ".join(DTYPES)}; bf16 by default
   causal, full    a mask that aligns at the bottom right, or none (the default)
   windowN         a query sees at most N keys to its left
-  softcapX, sinks
+  softcapX, sinks, invariant
   topN            each query chooses N of the keys that it could see, at random, by key_indices
   cvX             log-normal lengths with this coefficient of variation: packed sequences, or the keys of a cache
   QonK, NxQonK    one more sequence, or N, of Q queries on K keys, as in 63x1on500-1on120000. It may be repeated
@@ -43,10 +43,12 @@ _LARGEST_BATCH = 1 << 16
 _WORD = re.compile(r"([a-z]+)(?:=(.*)|([0-9.]+))?", re.DOTALL)
 _COUNT = "([1-9][0-9]{0,8})"
 _LISTED, _RANGE = re.compile(f"(?:{_COUNT}x)?{_COUNT}on{_COUNT}"), re.compile(f"s{_COUNT}to{_COUNT}")
-_SHARED = ("b", "h", "kv", "s", "k", "d", "v", "dtype", "mask", "window", "softcap", "sinks", "top", "cv", "QonK")
+_SIZES = ("b", "h", "kv", "s", "k", "d", "v")
+_SHARED = (*_SIZES, "dtype", "mask", "window", "softcap", "sinks", "invariant", "top", "cv", "QonK")
 _ON_A_CACHE = ("cache", "decode", "page", "write", "mla")
 _WITH_A_MOD = ("b", "h", "kv", "s", "d", "v", "dtype", "mod")
-_WITH_A_BIAS = ("b", "h", "kv", "s", "k", "d", "v", "dtype", "dropout", "deterministic")
+_WITH_A_BIAS = (*_SIZES, "dtype", "dropout", "deterministic")
+_FLAGS = "alibi bias sinks deterministic invariant cache decode write mla latent qv packed".split()  # noqa: SIM905
 
 Words = dict[str, Any]
 
@@ -165,6 +167,7 @@ def _shared(words: Words) -> dict[str, Any]:
         "left": words.get("window"),
         "softcap": words.get("softcap"),
         "sinks": "sinks" in words,
+        "invariant": "invariant" in words,
         "chosen": words.get("top"),
         "with_baseline": False,
     }
@@ -175,7 +178,7 @@ def _read(word: str) -> tuple[str, Any]:
         return "dtype", DTYPES[word]
     if word in ("causal", "full"):
         return "mask", word
-    if word in ("alibi", "bias", "sinks", "deterministic", "cache", "decode", "write", "mla", "latent", "qv", "packed"):
+    if word in _FLAGS:
         return word, None
     match = _WORD.fullmatch(word)
     if match is None or match[1] not in _VALUES:

@@ -15,7 +15,7 @@ from benchmarks.harness.oracles import oracle
 from benchmarks.harness.oracles.mod_oracle import Origin
 
 # These say how to compute, and do not change what is right.
-_HINTS = ("max_seqlen_q", "num_splits", "deterministic", "return_lse", "variant")
+_HINTS = ("max_seqlen_q", "num_splits", "deterministic", "invariant", "return_lse", "variant")
 _PER_REQUEST = ("alibi_slopes", "q_descale", "k_descale", "v_descale")
 # A GPU's division may be two steps of float32 off.
 _DIVISION = 4 * torch.finfo(torch.float32).eps
