@@ -15,7 +15,7 @@ from attnkern.triton.common.dropout import gain_of, kept, stream_of
 from attnkern.triton.common.mask import inner_keys
 from attnkern.triton.common.mods import Site
 from attnkern.triton.common.scoring import load_slope
-from attnkern.triton.common.softmax_backward import RowTerms, drop, score_gradient, weigh_again
+from attnkern.triton.common.softmax_backward import RowTerms, score_gradient, weigh_again
 from attnkern.triton.hopper.backward.dq_reducer import send_piece
 from attnkern.triton.hopper.backward.params import Params
 from attnkern.triton.hopper.backward.scheduler import KeyTile, entries_of, locate, receive
@@ -149,12 +149,9 @@ def _differentiate(
             subtracts_max,
             on_edge,
         )
-    if params.dropout is not None:
-        is_kept = kept(params.dropout, stream, (row + across)[None, :], (key + down)[:, None])
-        weights, sensitivity = drop(weights, sensitivity, is_kept, params.mods)
     # Rounding before the second MMA adds error to dQ and dK. It is done only where an option needs the registers.
     IS_CHANGED: gl.constexpr = params.scoring.softcap is not None or params.scoring.slopes is not None
-    IS_CROWDED: gl.constexpr = IS_CHANGED or params.dropout is not None or params.mods is not None
+    IS_CROWDED: gl.constexpr = IS_CHANGED or params.mods is not None
     if params.in_series and IS_CROWDED:
         weights, sensitivity = narrow(weights, params.k.descriptors[0]), narrow(sensitivity, params.k.descriptors[0])
     if params.in_series:
@@ -164,15 +161,12 @@ def _differentiate(
         wait(params.d_out, iteration)
 
     d_weights = warpgroup_mma_wait(0, deps=[d_weights])
-    d_scores = score_gradient(
-        sensitivity,
-        d_weights,
-        _term(params, iteration, 2).load(by_query)[None, :],
-        params.scales,
-        params.dropout,
-        params.mods,
-        weights,
-    )
+    if params.dropout is not None:
+        # This late, no register has to remember the mask. The `&` shows that a thread's two keys share a patch.
+        is_kept = kept(params.dropout, stream, (row + across)[None, :], ((key & -SIDE) + down)[:, None])
+        weights, d_weights = gl.where(is_kept, weights, 0.0), gl.where(is_kept, d_weights, 0.0) * params.dropout.gain
+    delta = _term(params, iteration, 2).load(by_query)[None, :]
+    d_scores = score_gradient(sensitivity, d_weights, delta, params.scales, None)
     d_scores = narrow(d_scores, params.k.descriptors[0])
     return weights if params.in_series and IS_CROWDED else narrow(weights, params.k.descriptors[0]), d_scores
 

@@ -112,7 +112,8 @@ def masked_scores(
 @gluon.jit
 def after_dropout(params: Params, state: TileState, weights: gl.tensor, block: gl.tensor) -> gl.tensor:
     if params.dropout is not None:
-        queries = (not_hoisted(state.tile.row) + state.down)[:, None]
+        # The `&` changes nothing, but shows the compiler that a thread's two rows lie in one patch.
+        queries = ((not_hoisted(state.tile.row) & -WARPGROUP_ROWS) + state.down)[:, None]
         keys = (block * params.block_n + state.across)[None, :]
         weights = gl.where(kept(params.dropout, state.stream, queries, keys), weights, 0.0)
     return weights
