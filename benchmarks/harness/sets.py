@@ -269,7 +269,7 @@ FP8_GPU = Grid(
     device="cuda",
     cases=tuple(cases.FP8),
     variants=_KERNELS,
-    default=cross(["fp8-headline-4096"], ["hopper"]),
+    default=cross(["fp8-headline-4096", "fp8-dim64-full-4096", "fp8-dim256-full-4096"], ["hopper"]),
 )
 
 DTYPE_PAIRS_GPU = Grid(device="cuda", cases=tuple(cases.DTYPE_PAIRS), variants=("hopper", "triton_tma"))
