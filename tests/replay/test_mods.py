@@ -28,6 +28,7 @@ DECODE = Cached(1, (20, 3), append=True, **({} if ON_GPU else {"heads": 1, "dim"
 
 @each_of(
     ([Modded(STEP, *EVERY_MOD), Modded(STEP, checkers), Modded(STEP, Bias("1hqk", torch.bool))], (TUNED,)),
+    ([Modded(replace(STEP, seq_k=301), Bias("qk", learns=False))], (TUNED,) * ON_GPU),
     ([Modded(Packed((40, 0, 70), (33, 5, 90), **GROUPED, deterministic=True), documents, curved)], (TUNED,) * ON_GPU),
 )
 def test_a_training_step_is_replayed_on_other_tensors(variant, case):

@@ -45,6 +45,7 @@ def list_blocks(
     GRID_STEPS: tl.constexpr,  # its block size, down and across
     SAMPLES: tl.constexpr,  # enough such steps to cross a block of the lists
     HAS_FUNCTION: tl.constexpr,  # beside the grid
+    MARKS_PARTIAL: tl.constexpr,
     HAS_ORDER: tl.constexpr,
     COUNTS_ORDER: tl.constexpr,  # The second launch, which sums what the first has marked
 ) -> None:
@@ -82,6 +83,7 @@ def list_blocks(
                         GRID_STEPS,
                         SAMPLES,
                         HAS_FUNCTION,
+                        MARKS_PARTIAL,
                         HAS_ORDER,
                     )
                 elif row == 0:
@@ -101,6 +103,7 @@ def _list_tile(
     GRID_STEPS: tl.constexpr,
     SAMPLES: tl.constexpr,
     HAS_FUNCTION: tl.constexpr,
+    MARKS_PARTIAL: tl.constexpr,
     HAS_ORDER: tl.constexpr,
 ) -> None:
     own = mods.lists.base + row_start(mods, sequence, head, row, DOWN)
@@ -119,7 +122,7 @@ def _list_tile(
             blocks = tl.cast(start, tl.int32) + tl.arange(0, _LOOKED_UP)
             least, most = _kinds(mods, sequence, head, band, row, blocks, DOWN, ACROSS, KIND, GRID_STEPS, SAMPLES)
             seen = ((most != _EMPTY) & (blocks < end)).to(tl.int32)
-            hiding = tl.where(least != _FULL if HAS_FUNCTION else least == _EMPTY, ALL_CLAUSES, 0)
+            hiding = tl.where(least != _FULL if MARKS_PARTIAL else least == _EMPTY, ALL_CLAUSES, 0)
             if HAS_FUNCTION:
                 seen, hiding = _classify_partial(mods, sequence, head, band, row, blocks, seen, hiding, DOWN, ACROSS)
             tl.store(own + count + tl.cumsum(seen, 0), entry_of(blocks, hiding), seen != 0)

@@ -63,10 +63,12 @@ def listed_mods(
     *,
     of_keys: bool = False,
     ordered: bool = False,
+    marks_only: bool = False,
 ) -> Listed:
     """For a kernel with blocks of `rows` queries and `keys` keys, whose tiles are those of `schedule`.
 
-    With `ordered`, lists of key tiles also serve `write_order`.
+    With `ordered`, lists of key tiles also serve `write_order`. With `marks_only`, the partial blocks of a grid
+    get every clause, and the kernel itself decides what to do in them.
     """
     if problem.mods is None:
         return _WITHOUT_MODS
@@ -98,6 +100,7 @@ def listed_mods(
         "PACKED": problem.is_packed,
         **_grid_arguments(lowered, down, across, of_keys),
         "HAS_FUNCTION": has_function,
+        "MARKS_PARTIAL": has_function or marks_only,
         "HAS_ORDER": ordered,
         "num_warps": min(16, max(4, down * across // _PAIRS_OF_A_WARP)) if has_function else _GRID_WARPS,
         "num_stages": 1,
@@ -108,7 +111,7 @@ def listed_mods(
     for counts_order in (False, True) if ordered else (False,):
         programs = min(schedule.tiles, (_RESIDENT if has_function else _GRID_RESIDENT) * card.sms)
         launches.append(Launch(list_blocks, programs, {**arguments, "COUNTS_ORDER": counts_order}))
-    if of_keys and not has_function and _lists_whole_blocks(problem, shape, rows, keys):
+    if marks_only or (of_keys and not has_function and _lists_whole_blocks(problem, shape, rows, keys)):
         # Even a branch that is never taken costs registers. A forward kernel needs it for its empty tiles.
         mods = mods._replace(clause_count=tl.constexpr(0))
     if use:

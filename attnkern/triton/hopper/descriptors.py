@@ -17,15 +17,15 @@ def descriptors(
     """The kernel's two arguments for one tensor. Triton cannot launch with descriptors inside a tuple."""
     tensor = tensors.readable(tensor)
     shape, strides = tensors.shape_and_strides(tensor, is_packed)
-    main, *tail = (_descriptor(tensor, shape, strides, tensors.box(shape, rows, width), swizzle) for width in widths)
+    main, *tail = (descriptor_of(tensor, shape, strides, tensors.box(shape, rows, width), swizzle) for width in widths)
     return {name: main, f"{name}_tail": tail[0] if tail else None}
 
 
 def unswizzled(tensor: Tensor, block: list[int]) -> TensorDescriptor:
-    return _descriptor(tensor, list(tensor.shape), list(tensor.stride()), block, swizzle=0)
+    return descriptor_of(tensor, list(tensor.shape), list(tensor.stride()), block, swizzle=0)
 
 
-def _descriptor(
+def descriptor_of(
     tensor: Tensor, shape: list[int], strides: list[int], block: list[int], swizzle: int
 ) -> TensorDescriptor:
     try:

@@ -22,6 +22,8 @@ from attnkern.triton.hopper.backward.workspace import (
     PLACE_PARAMETERS,
     SIDE,
 )
+from attnkern.triton.hopper.bias.device import BiasOptions, allocate_bias
+from attnkern.triton.hopper.bias.gradient import BiasGradient
 from attnkern.triton.hopper.descriptors import parts
 from attnkern.triton.hopper.intrinsics import D_OUT_FREE, Q_FREE, TILE_K_FREE, TILE_V_FREE, WARP, WARPGROUP
 from attnkern.triton.hopper.pipeline import allocate_buffer, allocate_pipeline
@@ -55,6 +57,9 @@ def hopper_backward(
     scoring: Scoring,
     dropout: "Dropout | None",
     mods: "KernelMods | None",
+    bias: "gl.tensor | None",
+    bias_options: "BiasOptions | None",
+    d_bias: "BiasGradient | None",
     heads: gl.tensor,
     all_heads: gl.tensor,
     tiles_per_head: gl.tensor,
@@ -81,6 +86,8 @@ def hopper_backward(
     gl.static_assert(BLOCK_M == SIDE or SUMS // BLOCK_M % SIDE == 0, "only the last piece of a block can be narrow")
     # A branch takes registers, which wide heads lack, as does a second number for each weight that must outlast it.
     HAS_SLOPE: gl.constexpr = scoring.softcap is not None or (mods is not None and mods.has_slope)
+    # Consumers with the same keys have the same dS. Keeping it once makes room for a bias.
+    STORED_KEYS: gl.constexpr = CONSUMERS * SIDE if bias is None else BLOCK_N
     # Not assigned to a name first: Triton would turn its constants into run-time values.
     _run_roles(
         Params(
@@ -93,7 +100,7 @@ def hopper_backward(
                 parts(d_out, d_out_tail), STAGES=D_OUT_STAGES, READERS=CONSUMERS, FIRST_FREE=D_OUT_FREE
             ),
             terms=allocate_buffer(terms, _STAGES),
-            d_scores=gl.allocate_shared_memory(q.dtype, [2, CONSUMERS * SIDE, BLOCK_M], gl.NVMMASharedLayout(128, 16)),
+            d_scores=gl.allocate_shared_memory(q.dtype, [2, STORED_KEYS, BLOCK_M], gl.NVMMASharedLayout(128, 16)),
             dq=gl.allocate_shared_memory(gl.float32, [CONSUMERS, PIECE_ROWS, PIECE_COLUMNS], dq_sum.layout),
             dk=Target(dk, seq_k, heads, DIM),
             dv=Target(dv, seq_k, heads, DIM_V),
@@ -102,6 +109,8 @@ def hopper_backward(
             scoring=scoring,
             dropout=dropout,
             mods=mods,
+            bias=None if bias is None else allocate_bias(bias, bias_options, BLOCK_N // SIDE),
+            d_bias=d_bias,
             schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata),
             last_heads=last_heads,
             group=group,

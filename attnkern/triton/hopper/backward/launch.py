@@ -9,10 +9,12 @@ from attnkern.problem import Gradients, Outcome, Problem
 from attnkern.semantics.stats import may_have_empty_rows
 from attnkern.triton._compat import SPILLS_LONG_BLOCKS
 from attnkern.triton.block_sparse.host import listed_mods
-from attnkern.triton.config import tables
 from attnkern.triton.hopper.backward import workspace
 from attnkern.triton.hopper.backward.kernel import hopper_backward
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS, TERMS
+from attnkern.triton.hopper.bias.gradient import plan_gradient
+from attnkern.triton.hopper.bias.host import loaded
+from attnkern.triton.hopper.bias.settings import backward_settings
 from attnkern.triton.hopper.descriptors import descriptors, unswizzled
 from attnkern.triton.hopper.mma import WARPGROUP_ROWS
 from attnkern.triton.portable.mod_gradients import with_captured_gradients
@@ -39,14 +41,25 @@ _LAST_SECTION, _LAST_SECTION_BYTES = 2, 32 << 20
 _EARLY_START = {"launch_pdl": True}
 
 
-def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
-    settings = tables.hopper_backward_settings(problem)
+def plan(call: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
+    settings, bias = backward_settings(call)
+    problem, bias_source, scans = loaded(call, bias, settings.rows, settings.keys, WARPGROUP_ROWS.value)
+    d_bias = plan_gradient(call, skips_blocks=problem.has_mask)
     rows, keys, is_packed = settings.rows, settings.keys, problem.is_packed
     splits = group_splits(problem, keys, card.sms)
     query_schedule = schedule_tiles(problem, rows, _SMALL_RESIDENT * card.sms, "sections")
     waves = _DETERMINISTIC_SECTION if problem.deterministic else _SECTION
     key_schedule = schedule_key_tiles(problem, keys, splits, card.sms, "sections", waves)
-    listed = listed_mods(problem, card, key_schedule, rows, keys, of_keys=True, ordered=problem.deterministic)
+    listed = listed_mods(
+        problem,
+        card,
+        key_schedule,
+        rows,
+        keys,
+        of_keys=True,
+        ordered=problem.deterministic,
+        marks_only=bias is not None,
+    )
 
     blocks_per_head, sums = count_blocks(problem, rows), rows * settings.columns
     group = problem.group // splits
@@ -60,11 +73,11 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     delta = None if problem.sinks is None else problem.new_lse()
     targets = gradients.Targets.of(problem, splits, use_tma=False)
     # No length may choose the kernel, so the rare dense call with more queries than keys pays for copies instead.
-    zeroes_rows = problem.mods is not None or problem.cu_seqlens_q is not problem.cu_seqlens_k
+    zeroes_rows = call.mods is not None or problem.cu_seqlens_q is not problem.cu_seqlens_k
     q, d_out = problem.q, outcome.d_out
     if may_have_empty_rows(problem) and not zeroes_rows:
         q, d_out = gradients.without_empty_rows(q, d_out, outcome.stats)
-    d_out, scales = tensors.readable(d_out), gradients.scales_of(problem)
+    d_out, scales = tensors.readable(d_out), gradients.scales_of(call)
 
     by_block = {
         "status": status,
@@ -103,6 +116,10 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "scoring": scoring_of(problem),
         "dropout": dropout_of(problem),
         "mods": listed.mods,
+        "bias": bias_source,
+        # A round's workspace has only the sequences that the usual order gives it.
+        "bias_options": bias and bias.options(by_head=len(rounds) == 1),
+        "d_bias": d_bias and d_bias.target,
         **key_schedule.arguments,
         "DIM": problem.dim,
         "DIM_V": problem.dim_v,
@@ -119,7 +136,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     if SPILLS_LONG_BLOCKS and rows > WARPGROUP_ROWS.value:
         main["ptx_options"] = "--register-usage-level=2"
     after = {"dq": pointers_to(targets.dq, rows, block_width(settings.columns)), "scale": scales.late}
-    launches = [*query_schedule.preparation, *key_schedule.preparation, *listed.launches]
+    launches = [*scans, *query_schedule.preparation, *key_schedule.preparation, *listed.launches]
     for first, heads in rounds:
         query_tiles, of_queries = query_schedule.of_heads(first * group, heads * group)
         key_tiles, of_keys = key_schedule.of_heads(first, heads)
@@ -129,8 +146,8 @@ def plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
             Launch(hopper_backward, min(key_tiles, card.sms), main | of_keys | _EARLY_START),
             Launch(workspace.finish_query_gradient, query_tiles, after | by_block | of_queries | _EARLY_START),
         )
-    collect = partial(targets.collect, problem, outcome.stats, delta)
-    return with_captured_gradients(Plan(tuple(launches), collect), problem, outcome, card)
+    own = Plan(tuple(launches), partial(targets.collect, problem, outcome.stats, delta))
+    return with_captured_gradients(own, call, outcome, card) if d_bias is None else d_bias.after(own)
 
 
 def _last_heads(problem: Problem, key_schedule: TileSchedule, heads: int, card: Card) -> int | None:

@@ -4,8 +4,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.triton.block_sparse.device import block_at
+from attnkern.triton.common.sequences import Tile
 from attnkern.triton.hopper.backward.params import Params
 from attnkern.triton.hopper.backward.scheduler import entries_of, locate, next_tile, workspace_block
+from attnkern.triton.hopper.backward.workspace import SIDE
+from attnkern.triton.hopper.bias.device import is_read, load_box
 from attnkern.triton.hopper.pipeline import load_beside, load_stage
 from attnkern.triton.scheduler.device import tile_count
 
@@ -24,10 +27,14 @@ def produce(params: Params) -> None:
         for head in range(tile.head * params.group, (tile.head + 1) * params.group):
             first, end = entries_of(params, tile, head)
             for entry in range(end - 1, first - 1, -1):
-                block, _ = block_at(params.mods, entry)
+                block, clauses = block_at(params.mods, entry)
                 load_stage(params.q, iteration, queries, head, block * params.block_m)
                 first_term = workspace_block(params, tile, head, block) * params.terms.shape[1]
                 load_beside(params.q, iteration, params.workspace.terms, (first_term, 0), params.terms)
+                if params.bias is not None:
+                    rows, reads = Tile(tile.sequence, head, block * params.block_m), is_read(params.mods, clauses)
+                    for box in gl.static_range(params.block_n // SIDE):
+                        load_box(params.bias, iteration, box, rows, tile.key + box * SIDE, reads)
                 load_stage(params.d_out, iteration, queries, head, block * params.block_m)
                 iteration += 1
         step += 1

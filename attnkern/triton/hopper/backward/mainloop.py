@@ -20,6 +20,8 @@ from attnkern.triton.hopper.backward.dq_reducer import send_piece
 from attnkern.triton.hopper.backward.params import Params
 from attnkern.triton.hopper.backward.scheduler import KeyTile, entries_of, locate, receive
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, SIDE, TERMS
+from attnkern.triton.hopper.bias.device import apply_bias, is_read
+from attnkern.triton.hopper.bias.gradient import send_bias_gradient
 from attnkern.triton.hopper.intrinsics import opaque, ping_pong_signal, ping_pong_wait, reinterpret, sync_role
 from attnkern.triton.hopper.mma import (
     WARPGROUP_ROWS,
@@ -112,6 +114,7 @@ def _differentiate(
     # The shift adds 0. It keeps what follows from the key inside the loop, where it takes no registers for long.
     key = _in_loop(params, own_key(params, tile, INDEX) + (iteration >> 31))
     qk = warpgroup_mma_wait(0 if params.in_series else len(params.v.buffers), deps=[qk])
+    qk = apply_bias(params.bias, qk, iteration, is_read(params.mods, site.clauses), INDEX, KEYS_DOWN=True)
     offset = _term(params, iteration, 1)
     terms = RowTerms(
         _term(params, iteration, 0),
@@ -167,6 +170,9 @@ def _differentiate(
         weights, d_weights = gl.where(is_kept, weights, 0.0), gl.where(is_kept, d_weights, 0.0) * params.dropout.gain
     delta = _term(params, iteration, 2).load(by_query)[None, :]
     d_scores = score_gradient(sensitivity, d_weights, delta, params.scales, None)
+    # Of two consumers with the same keys, only the first sends it.
+    if params.d_bias is not None and params.block_n > INDEX * SIDE:
+        send_bias_gradient(params.d_bias, d_scores, site.sequence, site.head, row, key)
     d_scores = narrow(d_scores, params.k.descriptors[0])
     return weights if params.in_series and IS_CROWDED else narrow(weights, params.k.descriptors[0]), d_scores
 
@@ -234,9 +240,8 @@ def _accumulate(
     started_dk = start_values(d_scores, own_columns(params, tile_of(params.q, iteration), INDEX), dk)
     ping_pong_signal(1 - INDEX)
 
-    params.d_scores.index(stage_of(params.d_scores, iteration)).slice(INDEX * WARPGROUP_ROWS, WARPGROUP_ROWS).store(
-        d_scores
-    )
+    if params.d_scores.shape[1] > INDEX * SIDE:
+        params.d_scores.index(stage_of(params.d_scores, iteration)).slice(INDEX * SIDE, SIDE).store(d_scores)
     dv = finish_values(started_dv, weights, STARTED_SINCE=HAS_PIECE + len(dk))
     release(params.d_out, iteration)
     if HAS_PIECE:
@@ -291,7 +296,7 @@ def start_late_piece(params: Params, iteration: gl.tensor, PIECE: gl.constexpr, 
     """One piece of the dQ of the block before `iteration`: the scores' gradient for 64 queries, times a panel of K."""
     panels = _panels(tile_of(params.k, iteration))
     d_scores = params.d_scores.index(stage_of(params.d_scores, iteration + 1)).slice(
-        INDEX * SIDE if params.block_n == SIDE else 0, params.block_n
+        INDEX * (params.d_scores.shape[1] - params.block_n), params.block_n
     )
     by_query = d_scores.slice(PIECE // len(panels) * SIDE, SIDE, dim=1).permute((1, 0))
     panel = panels[PIECE % len(panels)]

@@ -11,6 +11,8 @@ from attnkern.triton.common.dropout import Dropout
 from attnkern.triton.common.mods import KernelMods
 from attnkern.triton.common.scoring import Scoring
 from attnkern.triton.common.softmax_backward import Scales
+from attnkern.triton.hopper.bias.device import Bias
+from attnkern.triton.hopper.bias.gradient import BiasGradient
 from attnkern.triton.hopper.pipeline import Pipeline
 from attnkern.triton.hopper.store import Target
 from attnkern.triton.scheduler.device import Schedule
@@ -47,6 +49,8 @@ class Params(NamedTuple):
     scoring: Scoring
     dropout: Dropout | None
     mods: KernelMods | None
+    bias: Bias | None  # With one, the mods only have block lists
+    d_bias: BiasGradient | None
     schedule: Schedule
     last_heads: gl.tensor | None  # None if the last section is like the others
     group: gl.tensor

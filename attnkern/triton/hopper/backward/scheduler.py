@@ -11,6 +11,7 @@ from attnkern.triton.common.mask import Band, seen_blocks, transposed
 from attnkern.triton.common.sequences import Sequence
 from attnkern.triton.hopper.backward.params import Params, Queue
 from attnkern.triton.hopper.backward.workspace import CLAIMED, HAS_EMPTY_ROWS, MARK, SUBTRACTS_MAX
+from attnkern.triton.hopper.bias.device import by_head
 from attnkern.triton.hopper.intrinsics import NUMBER_FREE, arrive, sync
 from attnkern.triton.hopper.pipeline import in_every_thread
 from attnkern.triton.scheduler.device import first_block, first_key, tile_in_sections, tile_with_last_section
@@ -67,6 +68,7 @@ def locate(params: Params, number: gl.tensor) -> KeyTile:
         tile = tile_with_last_section(
             params.schedule, number, params.block_n, params.workspace.first_head, params.last_heads
         )
+    tile = by_head(params.bias, tile, params.schedule.heads)
     sequence, key = tile.sequence, first_key(tile, params.block_n)
     band = transposed(Band(sequence.queries.length, sequence.keys.length, params.left, params.right))
     first, end = seen_blocks(band, key, params.block_n, params.block_m)

@@ -10,6 +10,7 @@ from attnkern.triton.common.load_store import Pointers
 from attnkern.triton.common.mods import KernelMods
 from attnkern.triton.common.paged_kv import PageTable
 from attnkern.triton.common.scoring import Scoring
+from attnkern.triton.hopper.bias.device import BiasOptions, allocate_bias
 from attnkern.triton.hopper.forward.load import produce
 from attnkern.triton.hopper.forward.load_kv import Source, converted_pipeline, load_pipeline
 from attnkern.triton.hopper.forward.mainloop import consume
@@ -41,6 +42,8 @@ def hopper_forward(
     scoring: Scoring,
     dropout: "Dropout | None",
     mods: "KernelMods | None",
+    bias: "gl.tensor | None",
+    bias_options: "BiasOptions | None",
     heads: gl.tensor,
     all_heads: gl.tensor,
     tiles_per_head: gl.tensor,
@@ -103,6 +106,7 @@ def hopper_forward(
             scoring=scoring,
             dropout=dropout,
             mods=mods,
+            bias=None if bias is None else allocate_bias(bias, bias_options, CONSUMERS),
             schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata),
             work=work,
             spread=spread,

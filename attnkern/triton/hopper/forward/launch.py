@@ -10,6 +10,8 @@ from attnkern.problem import Problem, Result
 from attnkern.triton.block_sparse.host import listed_mods
 from attnkern.triton.codegen.functions import mods_of
 from attnkern.triton.config import tables
+from attnkern.triton.hopper.bias.host import loaded
+from attnkern.triton.hopper.bias.settings import forward_settings
 from attnkern.triton.hopper.descriptors import descriptors
 from attnkern.triton.hopper.forward.kernel import hopper_forward
 from attnkern.triton.hopper.forward.load_kv import COPY_BYTES, PIECE
@@ -56,17 +58,21 @@ def uses_stream_k(problem: Problem, card: Card) -> bool:
 
 
 def _with_whole_tiles(problem: Problem, card: Card, result: Result) -> tuple[Launch, ...]:
-    settings = tables.hopper_settings(problem)
+    settings, bias = forward_settings(problem)
+    rows = settings.consumers * WARPGROUP_ROWS.value
+    problem, bias_source, scans = loaded(problem, bias, rows, settings.keys, settings.keys)
     tiling = tiling_of(problem, settings.consumers, settings.resident * card.sms)
-    listed = listed_mods(problem, card, tiling.schedule, settings.consumers * WARPGROUP_ROWS.value, settings.keys)
+    listed = listed_mods(problem, card, tiling.schedule, rows, settings.keys, marks_only=bias is not None)
     arguments = {
         **descriptors("q", problem.q, WARPGROUP_ROWS.value, _widths(problem), problem.is_packed),
         **dict.fromkeys(("strided_out", "work", "Q_WIDTHS")),
         "mods": listed.mods,
+        "bias": bias_source,
+        "bias_options": bias and bias.options(by_head=True),
         **tiling.arguments,
     }
     launch = _launch(problem, settings, result, tiling.programs, arguments)
-    return *tiling.schedule.preparation, *listed.launches, launch, *short_launches(problem, card, result)
+    return *scans, *tiling.schedule.preparation, *listed.launches, launch, *short_launches(problem, card, result)
 
 
 def _with_stream_k(problem: Problem, card: Card, result: Result) -> tuple[Launch, ...]:
@@ -98,7 +104,7 @@ def _with_stream_k(problem: Problem, card: Card, result: Result) -> tuple[Launch
         **dict.fromkeys(SCHEDULE_PARAMETERS, 0),
         **{name: getattr(problem, name) for name in ("seq_q", "seq_k", "group", "left")},
         "right": problem.seq_q if problem.right is None else problem.right,
-        **dict.fromkeys(("metadata", "spread")),
+        **dict.fromkeys(("metadata", "spread", "bias", "bias_options")),
         **dict.fromkeys(("HAS_QUEUE", "PACK_GQA"), False),
     }
     launch = _launch(problem, settings, result, layout.programs, arguments)

@@ -12,6 +12,7 @@ from attnkern.triton.block_sparse.device import block_at
 from attnkern.triton.common.load_store import row_offsets
 from attnkern.triton.common.paged_kv import page_poison
 from attnkern.triton.common.sequences import Sequence, Span, Tile
+from attnkern.triton.hopper.bias.device import is_read, load_box
 from attnkern.triton.hopper.forward.load_kv import AFTER_WARM_UP, COPY_BYTES, convert, fetch, gather
 from attnkern.triton.hopper.forward.params import Params
 from attnkern.triton.hopper.forward.scheduler import (
@@ -88,7 +89,7 @@ def _load_tile(params: Params, work_tile: WorkTile, consumer: gl.tensor, progres
     step, iteration, behind = progress
     kv_head = tile.head // params.group
     for entry in range(end - 1, first - 1, -1):
-        block, _clauses = block_at(params.mods, entry)
+        block, clauses = block_at(params.mods, entry)
         corner = (tile.sequence.keys, kv_head, block * params.block_n)
         # What is converted is loaded an iteration early. The one before comes first: Q's stage may wait for it.
         if params.k_source.is_converted:
@@ -98,6 +99,10 @@ def _load_tile(params: Params, work_tile: WorkTile, consumer: gl.tensor, progres
             _convert_blocks(params, iteration - 1)
         if not params.k_source.is_converted:
             fetch(params.k_source, params.table, iteration, corner)
+        if params.bias is not None:
+            for index in range(opaque(params.consumers)):
+                own = warpgroup_tile(params, tile, index)
+                load_box(params.bias, iteration, index, own, block * params.block_n, is_read(params.mods, clauses))
         if entry == end - 1:
             _send_work_tiles(params, step, work_tile, consumer)
         if not params.v_source.is_converted:

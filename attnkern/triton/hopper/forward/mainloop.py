@@ -17,6 +17,7 @@ from attnkern.triton.common.mods import Site, modify
 from attnkern.triton.common.scoring import adjust, load_descale, load_slope, unit_of
 from attnkern.triton.common.sequences import Tile, dense_sequence
 from attnkern.triton.common.softmax import update_row_max, weigh
+from attnkern.triton.hopper.bias.device import apply_bias, is_read
 from attnkern.triton.hopper.forward.epilogue import write_tile
 from attnkern.triton.hopper.forward.load_kv import AFTER_WARM_UP, STAGES
 from attnkern.triton.hopper.forward.params import Params
@@ -97,7 +98,8 @@ def masked_scores(
 ) -> gl.tensor:
     """Scales, modifies and masks a block. Also releases the stages that the MMAs were the last to read."""
     scores = gl.convert_layout(qk, mma_layout(params.block_n), assert_trivial=True)
-    release(params.k, iteration)
+    if params.bias is None:
+        release(params.k, iteration)
     if entry == (state.end - 1 if params.queries_in_registers else state.first):
         release(params.q, state.q_iteration)
     sequence, _, row = state.tile
@@ -148,12 +150,16 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
                 ping_pong_signal(NEXT)
 
             qk = finish_scores(started_scores, started_values)
+            qk = apply_bias(params.bias, qk, iteration, is_read(params.mods, clauses), INDEX, KEYS_DOWN=False)
             scores = masked_scores(params, state, qk, entry, block, clauses, iteration)
             row_max, exponent, rescale = update_row_max(
                 scores, row_max, unit_of(params.scoring, state.descale), params.scoring.boost
             )
             # Already satisfied. It ends the basic block, so ptxas cannot lift the wait below above the maximum.
             wait(params.v, iteration)
+            if params.bias is not None:
+                # Only now: a barrier does not wait for reads of the bias, and TMA could overtake them.
+                release(params.k, iteration)
             acc = finish_values(started_values, weights)
             release(params.v, iteration)
 

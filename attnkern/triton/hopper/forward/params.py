@@ -9,6 +9,7 @@ from attnkern.triton.common.load_store import Pointers
 from attnkern.triton.common.mods import KernelMods
 from attnkern.triton.common.paged_kv import PageTable
 from attnkern.triton.common.scoring import Scoring
+from attnkern.triton.hopper.bias.device import Bias
 from attnkern.triton.hopper.forward.load_kv import Source
 from attnkern.triton.hopper.pipeline import Pipeline
 from attnkern.triton.hopper.store import Target
@@ -33,6 +34,7 @@ class Params(NamedTuple):
     scoring: Scoring
     dropout: Dropout | None
     mods: KernelMods | None
+    bias: Bias | None  # With one, the mods only have block lists
     schedule: Schedule
     work: Work | None  # With Stream-K it takes the place of the schedule, of which only the lengths are read
     spread: gl.tensor | None  # a count of the last tiles: see `scheduler.py`

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from attnkern.triton.block_sparse.device import CLAIMED, listed_blocks
 from attnkern.triton.common.mask import Band, seen_blocks
 from attnkern.triton.common.sequences import Rows, Sequence, Span, Tile, dense_sequence, divide
+from attnkern.triton.hopper.bias.device import by_head
 from attnkern.triton.hopper.forward.params import Params
 from attnkern.triton.hopper.intrinsics import opaque
 from attnkern.triton.hopper.mma import WARPGROUP_ROWS
@@ -69,6 +70,7 @@ def locate(params: Params, place: gl.tensor) -> tuple[Tile, gl.tensor]:
         if params.spread is not None:
             number, consumer = _original(number, tile_count(schedule), params.spread, params.consumers)
         tile = tile_in_pairs(schedule, number, BLOCK_M)
+    tile = by_head(params.bias, tile, schedule.heads)
     sequence, head, row = tile if params.k_source.pool is None else in_cache(tile, params.is_packed)
     if params.mods is None or not params.mods.has_mask:
         # Spare consumers go before row 0 and not after the last row, where causal tiles are the longest.

@@ -97,6 +97,7 @@ def hopper_jvp(
             scoring=scoring,
             dropout=None,
             mods=mods,
+            bias=None,
             schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata),
             work=None,
             spread=None,
