@@ -51,6 +51,14 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session(venv_backend=_backend(*_RUNTIME, *_TEST_TOOLS), reuse_venv=True)
+@nox.parametrize("sm", [80, 89])
+def older_cards(session: nox.Session, sm: int) -> None:
+    """Run the kernels' tests on a Hopper card that stands in for an older one, with its code and its shared memory."""
+    session.env["ATTNKERN_TEST_SM"] = str(sm)
+    _pytest(session)
+
+
+@nox.session(venv_backend=_backend(*_RUNTIME, *_TEST_TOOLS), reuse_venv=True)
 def compile_all(session: nox.Session) -> None:
     """Compile every row of launch settings with every dtype, option and variant, for every card. Needs no GPU."""
     _pytest(session, "-m", "cross_product")

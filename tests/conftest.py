@@ -25,7 +25,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from attnkern import replay  # noqa: E402
 from tests.support.child import Child  # noqa: E402
-from tests.support.machine import DEVICE, HANG_SECONDS, INTERPRETED, ON_GPU  # noqa: E402
+from tests.support.machine import DEVICE, HANG_SECONDS, INTERPRETED, ON_GPU, STAND_IN  # noqa: E402
 from tests.support.ranks import Ranks  # noqa: E402
 
 if INTERPRETED and find_spec("triton"):
@@ -34,7 +34,10 @@ if INTERPRETED and find_spec("triton"):
     speed_up()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if STAND_IN:
+        config.hook.pytest_deselected(items=[item for item in items if not _runs_an_older_kernel(item)])
+        items[:] = filter(_runs_an_older_kernel, items)
     for item in items:
         needs_gpu = item.get_closest_marker("gpu")
         if needs_gpu and not ON_GPU:
@@ -45,6 +48,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.timeout(HANG_SECONDS * (3 if is_slow_to_compile else 1), method="thread"))
     if ON_GPU:
         items.sort(key=_place)
+
+
+def _runs_an_older_kernel(item):
+    """The others name a kernel that such a card lacks, do not depend on the card, or compile for one of their own."""
+    is_older = _parameter(item, "variant") in ("ampere", "triton", "triton_persistent", "split_kv")
+    return is_older and "without_interpreter" not in item.fixturenames
 
 
 @pytest.hookimpl(wrapper=True)

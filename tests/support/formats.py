@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from tests.support.cases import FORWARD_KERNELS, Case
-from tests.support.machine import DEVICE, ON_GPU
+from tests.support.machine import DEVICE, ON_HOPPER
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -15,8 +15,8 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 SERVING_KERNELS = ("hopper", "triton", "split_kv")
 SERVING = (*SERVING_KERNELS, "torch")
 EVERY_SERVING = (*FORWARD_KERNELS, "torch")
-# For cases that are worth fewer compilations. Without a GPU `triton` stands in for `hopper`.
-PREFILLING = ("hopper" if ON_GPU else "triton", "torch")
+# For cases that are worth fewer compilations. Without its card `triton` stands in for `hopper`.
+PREFILLING = ("hopper" if ON_HOPPER else "triton", "torch")
 SPLITTING = ("split_kv", "torch")
 TUNED = (*PREFILLING, "split_kv")
 # Each KV head has its own descale, so there are two even in the interpreter.

@@ -13,6 +13,21 @@ HALF = torch.bfloat16 if ON_GPU else torch.float16
 OTHER_HALF = torch.float16 if ON_GPU else torch.bfloat16
 # Room for a few cold compilations on a busy machine.
 HANG_SECONDS = 90 if ON_GPU else 300
+# "80" or "89": the GPU stands in for that card. It is a variable so that workers and child processes get it too.
+STAND_IN = os.environ.get("ATTNKERN_TEST_SM")
+# The interpreter plays sm_90.
+THIS_CARD = torch.cuda.get_device_capability() if ON_GPU else (9, 0)
+if STAND_IN:
+    from benchmarks.harness.subject import standing_in
+
+    if not ON_GPU:
+        raise RuntimeError(f"ATTNKERN_TEST_SM is {STAND_IN}, and only a GPU can stand in for that card")
+    THIS_CARD = divmod(int(STAND_IN), 10)
+    _for_this_process = standing_in(THIS_CARD)
+    _for_this_process.__enter__()
+ON_HOPPER = ON_GPU and THIS_CARD == (9, 0)
+# The variant that is written for it.
+CARD_KERNEL = "ampere" if THIS_CARD[0] == 8 else "hopper"
 
 
 def with_peak_bytes(call):

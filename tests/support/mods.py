@@ -13,12 +13,12 @@ from torch import Tensor
 
 from tests.support.cases import Case
 from tests.support.grading import check, check_learned
-from tests.support.machine import DEVICE, ON_GPU
+from tests.support.machine import DEVICE, ON_HOPPER
 from tests.support.serving import Cached, serve_and_check
 from tests.support.training import MAIN, Call, Packed, Result, forward
 
-# For checks that reach nothing of a kernel's own. Without a GPU `triton` stands in for `hopper`.
-ONE_KERNEL = ("hopper" if ON_GPU else "triton", "torch")
+# For checks that reach nothing of a kernel's own. Without its card `triton` stands in for `hopper`.
+ONE_KERNEL = ("hopper" if ON_HOPPER else "triton", "torch")
 MAIN_AND_EAGER = (*MAIN, "flex_eager")
 
 

@@ -7,9 +7,9 @@ from attnkern import replay
 from attnkern.dispatch import backends
 from attnkern.replay import signature
 from attnkern.triton.runtime.launch import Launch
-from tests.support.machine import ON_GPU
+from tests.support.machine import ON_GPU, ON_HOPPER
 
-TUNED = "hopper" if ON_GPU else "triton_tma"
+TUNED = "hopper" if ON_HOPPER else "triton" if ON_GPU else "triton_tma"
 
 
 def unreplayed():
