@@ -202,10 +202,10 @@ FP8_SM90: Mapping[HeadDims, PortableSettings] = {
     (256, 256): PortableSettings(rows=64, keys=64, warps=8, stages=2, resident=1),
     (576, 512): PortableSettings(rows=32, keys=32, warps=8, stages=2, resident=1),
 }
-# 16-bit inputs on any other card. Not tuned: sized for the 99 KiB of shared memory that sm_86 gives a program.
+# 16-bit inputs on any other card. Chosen for `mma.sync`, within the 99 KiB of shared memory that sm_86 gives a program.
 PORTABLE_OTHER: Mapping[HeadDims, PortableSettings] = {
     (64, 64): PortableSettings(rows=128, keys=64, warps=4, stages=3, resident=2),
-    (128, 128): PortableSettings(rows=128, keys=32, warps=8, stages=3, resident=1),
+    (128, 128): PortableSettings(rows=128, keys=32, warps=4, stages=3, resident=1),
     (256, 256): PortableSettings(rows=64, keys=32, warps=4, stages=2, resident=1),
     (576, 512): PortableSettings(rows=32, keys=16, warps=8, stages=2, resident=1),
 }
@@ -260,8 +260,8 @@ BACKWARD_SM90: Mapping[HeadDims, BackwardSettings] = {
 }
 BACKWARD_OTHER: Mapping[HeadDims, BackwardSettings] = {
     (128, 128): BackwardSettings(
-        for_queries=PortableSettings(rows=64, keys=32, warps=4, stages=2, resident=1),
-        for_keys=PortableSettings(rows=32, keys=64, warps=4, stages=2, resident=1),
+        for_queries=PortableSettings(rows=64, keys=64, warps=4, stages=2, resident=1),
+        for_keys=PortableSettings(rows=64, keys=64, warps=4, stages=2, resident=1),
     ),
     (256, 256): BackwardSettings(
         for_queries=PortableSettings(rows=32, keys=16, warps=4, stages=2, resident=1),
