@@ -12,7 +12,17 @@ from attnkern.problem import DualResult, Gradients, NewTokens, Outcome, Problem,
 Capability = tuple[int, int]
 HeadDims = tuple[int, int]  # of Q and K, and of V
 Feature = Literal[
-    "backward", "dropout", "packed keys", "cache", "qv", "qv on all keys", "max scores", "key indices", "invariant"
+    "backward",
+    "dropout",
+    "packed keys",
+    "cache",
+    "qv",
+    "qv on all keys",
+    "max scores",
+    "key indices",
+    "invariant",
+    "mods",
+    "fp8",
 ]
 _WIDEST_INVARIANT = 256
 
@@ -30,6 +40,8 @@ _FEATURES: dict[Feature, tuple[Callable[[Problem], bool], str]] = {
     "max scores": (lambda problem: problem.return_max_scores, "has no return_max_scores"),
     "key indices": (lambda problem: problem.key_indices is not None, "takes no key_indices"),
     "invariant": (lambda problem: problem.invariant, "has no invariant=True"),
+    "mods": (lambda problem: problem.mods is not None, "takes no mods, bias or chosen blocks"),
+    "fp8": (lambda problem: 1 in (problem.k.itemsize, problem.result_dtype.itemsize), "takes and gives no fp8"),
 }
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import attnkern
 from attnkern.compat.sdpa import scaled_dot_product_attention
 from tests.support.cases import each_variant, require
-from tests.support.machine import DEVICE
+from tests.support.machine import CARD_KERNEL, DEVICE
 from tests.support.training import MAIN_AND_FLEX, UNCOMPILED, Packed, Step, attend, each_of, train
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -49,7 +49,7 @@ def _left_padding(length, value):
 @pytest.mark.parametrize("is_a_mod", [False, True], ids=["bias", "score_mod"])
 @each_of(
     ([Step(32, 32, dim=16, dtype=FP32, causal=True)], MAIN_AND_FLEX),
-    ([Step(32, 32, dtype=BF16, causal=True)], ("hopper", "triton_tma")),
+    ([Step(32, 32, dtype=BF16, causal=True)], (CARD_KERNEL, "triton_tma")),
 )
 def test_a_row_of_huge_negative_logits_has_the_gradients_of_its_mean(variant, case, value, is_a_mod):
     added = _left_padding(case.seq_k, value)
@@ -76,7 +76,7 @@ def test_a_learned_bias_of_huge_negative_logits_gets_its_gradient(variant, case)
 @pytest.mark.parametrize("value", [4096, -4096, 133120, 300])
 @each_of(
     ([Step(96, 96, dtype=BF16), Step(96, 96, dim=128, dtype=BF16)], MAIN_AND_FLEX),
-    ([Step(300, 300, heads=1, dtype=BF16, interpreter=False)], ("hopper", "triton_persistent_tma")),
+    ([Step(300, 300, heads=1, dtype=BF16, interpreter=False)], (CARD_KERNEL, "triton_persistent_tma")),
     ([Packed((96,), dtype=BF16)], MAIN_AND_FLEX),
 )
 def test_equal_huge_logits_share_d_out_evenly(variant, case, value):

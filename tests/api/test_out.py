@@ -13,7 +13,7 @@ from benchmarks.harness.oracles import cache_oracle, oracle
 from tests.support import serving
 from tests.support.cases import FORWARD_KERNELS, QUICK_VARIANTS, Case, assert_identical, attend, each_variant
 from tests.support.formats import E4M3
-from tests.support.machine import DEVICE, HALF, ON_GPU
+from tests.support.machine import CARD_KERNEL, DEVICE, HALF, ON_GPU
 from tests.support.replays import TUNED, only_replays, until_recorded
 from tests.support.serving import Cached
 from tests.support.training import Packed
@@ -53,7 +53,7 @@ def test_any_strides(variant, case, layout):
 @each_variant([SMALL], FORWARD_KERNELS)
 def test_kernels_make_no_copy(variant, case):
     q, k, v, options = case.inputs()
-    out, _ = _out(q.shape, "contiguous" if variant == "hopper" else "unaligned")
+    out, _ = _out(q.shape, "contiguous" if variant == CARD_KERNEL else "unaligned")
     with mock.patch.object(torch.Tensor, "copy_", side_effect=AssertionError):
         attend(variant, q, k, v, out=out, **options)
 

@@ -79,7 +79,7 @@ def _without_reasons(explanation):
 
 
 def test_names():
-    assert sorted(attnkern.variants()) == sorted(EVERY_VARIANT)
+    assert sorted(attnkern.variants()) == sorted(EVERY_VARIANT | {"ampere"})
 
 
 @pytest.mark.skipif(not ON_GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs an sm_90 GPU")
@@ -331,8 +331,8 @@ USE_OF_THE_NEW_BACKEND = f"""
 import torch, attnkern
 from benchmarks.harness.oracles import oracle
 q = torch.randn(1, 40, 2, 16, dtype=torch.float16, device="{DEVICE}")
-oracle.check(attnkern.attention(q, q, q, causal=True, variant="ampere"), None, q, q, q, causal=True)
-assert torch.ops.attnkern.ampere_forward
+oracle.check(attnkern.attention(q, q, q, causal=True, variant="blackwell"), None, q, q, q, causal=True)
+assert torch.ops.attnkern.blackwell_forward
 print(attnkern.explain(q.requires_grad_(), q, q))
 """
 
@@ -340,11 +340,11 @@ print(attnkern.explain(q.requires_grad_(), q, q))
 def test_a_new_kernel_needs_one_folder_and_the_row_that_the_docs_show(tmp_path):
     root = Path(attnkern.__file__).parents[1]
     package = shutil.copytree(root / "attnkern", tmp_path / "attnkern")
-    (package / "triton/ampere").mkdir()
-    (package / "triton/ampere/__init__.py").write_text(NEW_FOLDER)
+    (package / "triton/blackwell").mkdir()
+    (package / "triton/blackwell/__init__.py").write_text(NEW_FOLDER)
     row = (root / "docs/architecture.md").read_text().split("```python")[1].split("```")[0]
-    table, last = package / "dispatch/backends.py", 'ReferenceBackend("torch")'
-    table.write_text(table.read_text().replace(last, f"{row.replace('(8, 9)', 'None')}, {last}"))
+    table, last = package / "dispatch/backends.py", 'ReferenceBackend("torch"'
+    table.write_text(table.read_text().replace(last, f"{row.replace('(10, 0), (10, 3)', '(8, 0)')}, {last}"))
     command, environment = [sys.executable, "-c", USE_OF_THE_NEW_BACKEND], os.environ | {"PYTHONPATH": str(root)}
     output = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
-    assert any("ampere" in line and "no backward pass" in line for line in output.splitlines())
+    assert any("blackwell" in line and "no backward pass" in line for line in output.splitlines())

@@ -27,10 +27,10 @@ from attnkern.triton.kvcache import append
 from tests.support.cases import Case, require
 from tests.support.child import Child
 from tests.support.grading import check, train_and_check
-from tests.support.machine import HANG_SECONDS, INTERPRETED, ON_GPU
+from tests.support.machine import HANG_SECONDS, INTERPRETED, ON_GPU, THIS_CARD
 from tests.support.mods import Modded, check_modded, documents
 from tests.support.serving import Cached, check_cached, serve_and_check
-from tests.support.settings import SM90, THIS_CARD
+from tests.support.settings import SM90
 from tests.support.training import Result, Step, attend, backward, forward
 
 # `split_kv` leads for 64 rows or fewer, and `triton` for none of these.

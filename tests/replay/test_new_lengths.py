@@ -12,7 +12,7 @@ from attnkern import replay
 from attnkern.compat.sdpa import scaled_dot_product_attention
 from attnkern.replay import layouts
 from attnkern.triton.runtime.launch import Launch
-from tests.support.absent_card import Log, absent_card
+from tests.support.absent_card import H100, Log, absent_card
 from tests.support.cases import Case, attend_and_check
 from tests.support.grading import train_and_check
 from tests.support.machine import DEVICE, ON_GPU
@@ -164,7 +164,8 @@ def _launches_of(log, function, arguments, options, trains):
 def _replayed_share(make_call, variant, trains, calls):
     """Of the later half of the calls."""
     draw, log, planned = random.Random(0), Log(), []
-    with absent_card(log), mock.patch.object(Launch, "run", autospec=True, side_effect=Launch.run) as run:
+    card = H100._replace(capability=(8, 0)) if variant == "ampere" else H100
+    with absent_card(log, card), mock.patch.object(Launch, "run", autospec=True, side_effect=Launch.run) as run:
         for _ in range(calls):
             function, arguments, options = make_call(draw)
             options |= {} if variant is None else {"variant": variant}
@@ -185,6 +186,7 @@ _CALLS = [
     *((partial(_sdpa, order=order), None, True) for order in ((0, 1, 2, 3), (2, 0, 1, 3))),
     (_sdpa, None, False),
     (_dense, "triton", True),
+    *((make, "ampere", True) for make in (_dense, _packed)),
     (_wide, "triton_tma", True),
     (_any_head_dim, "triton_tma", False),
     (_serving, "triton", False),

@@ -31,16 +31,16 @@ def _not_compiled(kernel, *, grid, warmup, **arguments):
 
 
 @contextlib.contextmanager
-def absent_card(on_launch):
+def absent_card(on_launch, card=H100):
     """Calls `on_launch(compiled, programs, *arguments)`."""
     with (
-        active_driver(offline._AbsentDriver(H100.capability)),
+        active_driver(offline._AbsentDriver(card.capability)),
         mock.patch.object(triton.JITFunction, "run", _not_compiled),
         mock.patch.object(launch, "launcher", lambda compiled: lambda *arguments: on_launch(compiled, *arguments)),
         mock.patch.object(launch, "this_thread", SimpleNamespace(has_context=True)),
-        mock.patch.object(backend, "card_of", lambda device: H100),
+        mock.patch.object(backend, "card_of", lambda device: card),
         mock.patch.object(
-            backend.TritonBackend, "own_objections", lambda self, call: self.compile_objections(call, H100.capability)
+            backend.TritonBackend, "own_objections", lambda self, call: self.compile_objections(call, card.capability)
         ),
         mock.patch.object(backends, "KERNEL_DEVICE", "cpu"),
         mock.patch.object(signature, "DEVICE_TYPE", "cpu"),

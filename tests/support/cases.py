@@ -7,14 +7,16 @@ import torch
 
 import attnkern
 from benchmarks.harness.oracles import oracle
-from tests.support.machine import DEVICE, HALF, ON_GPU
+from tests.support.machine import CARD_KERNEL, DEVICE, HALF, ON_GPU
 
+# Without the other card's kernel, which would only be skipped.
+_NAMES = tuple(name for name in attnkern.variants() if name == CARD_KERNEL or name not in ("hopper", "ampere"))
 # The variants that launch kernels of the package's own for both passes, and those that do for the forward pass.
-KERNELS = tuple(name for name in attnkern.variants() if name.startswith(("hopper", "triton")))
+KERNELS = tuple(name for name in attnkern.variants() if name.startswith((CARD_KERNEL, "triton")))
 FORWARD_KERNELS = (*KERNELS, "split_kv")
 # Inductor takes ten seconds and more to compile each new kind of input, so it gets chosen tests only.
-QUICK_VARIANTS = tuple(name for name in attnkern.variants() if name != "flex_inductor")
-VARIANTS = attnkern.variants() if ON_GPU else QUICK_VARIANTS
+QUICK_VARIANTS = tuple(name for name in _NAMES if name != "flex_inductor")
+VARIANTS = _NAMES if ON_GPU else QUICK_VARIANTS
 # Each has one of two switches. `triton` runs the same code with neither, and `triton_persistent_tma` with both.
 ONE_SWITCH = ("triton_tma", "triton_persistent")
 

@@ -4,19 +4,17 @@ import dataclasses
 from typing import NamedTuple
 from unittest import mock
 
-import torch
 import triton
 
 from attnkern.backend import Backend
 from attnkern.dispatch import backends
+from attnkern.triton.ampere import config as ampere
 from attnkern.triton.config import tables
-from tests.support.machine import ON_GPU
+from tests.support.machine import THIS_CARD
 
 SM80, SM86, SM90, SM100 = (8, 0), (8, 6), (9, 0), (10, 0)
 # Bytes of shared memory that one program may have, from the CUDA programming guide.
 SHARED_MEMORY = {SM80: 163 * 1024, SM86: 99 * 1024, SM90: 227 * 1024, SM100: 227 * 1024}
-# The interpreter plays sm_90.
-THIS_CARD = torch.cuda.get_device_capability() if ON_GPU else SM90
 
 
 def spill_limit(pinned, *, is_backward=False):
@@ -45,6 +43,8 @@ def rows_for(variant, capability=THIS_CARD):
     if variant == "hopper":
         long_rows = (Row(*dims, extra_keys=tables.LONG_ROW_KEYS) for dims in tables.HOPPER_LONG)
         return [*long_rows, *(Row(*dims) for dims in tables.HOPPER)]
+    if variant == "ampere":
+        return [Row(*dims) for dims in (ampere.FORWARD if capability == SM80 else ampere.FORWARD_SMALL)]
     on_sm90 = tables.PERSISTENT_SM90 if "persistent" in variant else tables.PORTABLE_SM90
     table = on_sm90 if capability == SM90 else tables.PORTABLE_OTHER
     return [*(Row(*dims) for dims in table), *(Row(*dims, float32=True) for dims in tables.PORTABLE_FLOAT32)]
@@ -53,6 +53,8 @@ def rows_for(variant, capability=THIS_CARD):
 def backward_rows_for(variant, capability=THIS_CARD):
     if variant == "hopper":
         return [Row(*dims) for dims in tables.HOPPER_BACKWARD]
+    if variant == "ampere":
+        return [Row(*dims) for dims in (ampere.BACKWARD if capability == SM80 else ampere.BACKWARD_SMALL)]
     table = tables.BACKWARD_SM90 if capability == SM90 else tables.BACKWARD_OTHER
     wide = tables.WIDE_BACKWARD_SM90 if capability == SM90 else tables.WIDE_BACKWARD_OTHER
     float32 = (*tables.BACKWARD_FLOAT32, *tables.WIDE_BACKWARD_FLOAT32)

@@ -11,11 +11,11 @@ from torch import Tensor
 
 import attnkern
 from tests.support.cases import EVERY_OPTION, KERNELS, VARIANTS, Case, each_variant, require
-from tests.support.machine import DEVICE, ON_GPU
+from tests.support.machine import CARD_KERNEL, DEVICE, ON_GPU
 
 # Each switch costs a GPU several compilations, and each call costs the interpreter seconds. So the variants that
 # share the source of `triton` get only the cases that every variant gets.
-MAIN_KERNELS = ("hopper", "triton")
+MAIN_KERNELS = (CARD_KERNEL, "triton")
 MAIN = (*MAIN_KERNELS, "torch")
 MAIN_AND_FLEX = (*MAIN, *(name for name in VARIANTS if name.startswith("flex")))
 OWN = (*KERNELS, "torch")

@@ -13,7 +13,7 @@ from attnkern.triton.config import tables
 from benchmarks.harness.oracles import oracle
 from tests.support.cases import EVERY_OPTION, KERNELS, Case, attend, check_case, each_variant
 from tests.support.grading import check_step
-from tests.support.machine import HALF, ON_GPU, OTHER_HALF
+from tests.support.machine import CARD_KERNEL, HALF, ON_GPU, OTHER_HALF
 from tests.support.settings import backward_rows_for, rows_for
 from tests.support.training import MAIN_KERNELS, Packed, Step
 
@@ -117,13 +117,13 @@ def _backward_row_cases(variant):
             continue
         if not ON_GPU:
             yield Step(70, 140, heads=1, causal=True, **shape)
-        elif row.float32 or variant != "hopper":
+        elif row.float32 or variant != CARD_KERNEL:
             yield Step(**MASKS[0], heads=6, kv_heads=2, **shape)
         else:
             yield from (Step(**mask, **GPU_HEADS, **shape) for mask in MASKS if "window" not in mask)
             # Tiles of keys that no query sees and sequences without queries, between tiles that have work.
             lengths = (700, 0, 65, 300, 1, 500), (700, 300, 900, 0, 130, 200)
-            yield Packed(*lengths, heads=22, kv_heads=11, window=(200, 30), deterministic=True, **shape)
+            yield Packed(*lengths, heads=22, kv_heads=11, window=(200, 30), deterministic=variant == "hopper", **shape)
 
 
 @pytest.mark.parametrize(

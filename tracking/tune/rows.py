@@ -97,6 +97,14 @@ def _not_sm90(capability: Capability) -> bool:
     return capability != (9, 0)
 
 
+def _sm80(capability: Capability) -> bool:
+    return capability == (8, 0)
+
+
+def _sm86_to_sm89(capability: Capability) -> bool:
+    return (8, 0) < capability <= (8, 9)
+
+
 def _large(capability: Capability) -> bool:
     return capability in LARGE_CARDS
 
@@ -109,7 +117,7 @@ def _any(capability: Capability) -> bool:
     return True
 
 
-_HOPPER, _SPLIT = ("hopper",), ("split_kv",)
+_HOPPER, _AMPERE, _SPLIT = ("hopper",), ("ampere",), ("split_kv",)
 _GRID, _PERSISTENT = ("triton_tma", "triton"), ("triton_persistent_tma", "triton_persistent")
 _PORTABLE = (*_GRID, *_PERSISTENT)
 # A producer that gathers or converts leaves no registers for a third consumer, or a second program.
@@ -138,6 +146,10 @@ USES = {
     "WIDE_BACKWARD_SM90": Use(_sm90, _GRID, shapes.BACKWARD, is_backward=True),
     "WIDE_BACKWARD_OTHER": Use(_not_sm90, _GRID, shapes.BACKWARD, is_backward=True),
     "WIDE_BACKWARD_FLOAT32": Use(_any, _GRID, shapes.BACKWARD_FLOAT32, ("fp32",), is_backward=True),
+    "ampere.FORWARD": Use(_sm80, _AMPERE, shapes.HALF_ONLY),
+    "ampere.FORWARD_SMALL": Use(_sm86_to_sm89, _AMPERE, shapes.HALF_ONLY),
+    "ampere.BACKWARD": Use(_sm80, _AMPERE, shapes.HALF_ONLY, is_backward=True, fixed=_RESIDENT),
+    "ampere.BACKWARD_SMALL": Use(_sm86_to_sm89, _AMPERE, shapes.HALF_ONLY, is_backward=True, fixed=_RESIDENT),
     "split.LARGE": Use(_large, _SPLIT, shapes.DECODE),
     "split.LARGE_LATENT": Use(_large, _SPLIT, shapes.LATENT, ("mla",)),
     "split.LARGE_UNCUT": Use(_large, _SPLIT, shapes.UNCUT, fixed=("rows",)),

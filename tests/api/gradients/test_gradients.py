@@ -8,7 +8,7 @@ import torch
 
 from tests.support.cases import KERNELS, VARIANTS, each_variant
 from tests.support.grading import check_step
-from tests.support.machine import ON_GPU, OTHER_HALF
+from tests.support.machine import CARD_KERNEL, ON_GPU, OTHER_HALF
 from tests.support.training import (
     EVERY_TERM,
     GROUPED,
@@ -94,7 +94,7 @@ MORE_HEAD_DIMS = list(_at_head_dims((8, 8), (72, 72), (96, 96)))
     (FOR_ALL, VARIANTS),
     (OPTIONS + HEADS + DTYPES, MAIN_AND_FLEX),
     (MORE_OPTIONS + HEAD_DIMS, MAIN),
-    (MORE_HEAD_DIMS, ("hopper", *UNCOMPILED)),
+    (MORE_HEAD_DIMS, (CARD_KERNEL, *UNCOMPILED)),
     (RARE_OPTIONS, UNCOMPILED),
     # Too wide for shared memory: a variant runs it or says why not.
     ([Step(20, 40, dim=640)], MAIN_AND_FLEX),

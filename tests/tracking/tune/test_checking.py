@@ -10,8 +10,8 @@ from attnkern.triton.config import overrides, tables
 from attnkern.triton.runtime.launch import Card, Launch
 from attnkern.triton.split_kv import config as split_tuning
 from benchmarks.harness import inputs
-from tests.support.machine import DEVICE, ON_GPU
-from tests.support.settings import SM80, SM90, THIS_CARD
+from tests.support.machine import DEVICE, ON_GPU, THIS_CARD
+from tests.support.settings import SM80, SM90
 from tracking.tune import workload
 from tracking.tune.rows import USES, Point, Row, rows_for
 

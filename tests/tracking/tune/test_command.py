@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.harness import timer
-from tests.support.machine import DEVICE
-from tests.support.settings import SM90, THIS_CARD
+from tests.support.machine import DEVICE, THIS_CARD
+from tests.support.settings import SM90
 from tracking.tune import __main__ as command
 from tracking.tune import workers, workload
 from tracking.tune.candidates import candidates, changes
