@@ -162,6 +162,8 @@ def _reference(case: AnyCase, inputs: Inputs, pass_: Pass) -> timer.Call | None:
         peer, known = "flex", MODS
     elif inputs.is_cached:
         peer = cache_peers.gpu_reference(inputs)
+    elif isinstance(case, Case) and case.beside_fa2:
+        peer = "fa2"
     else:
         peer = peers.gpu_reference(inputs)
     options = {name: value for name, value in inputs.options.items() if name in known}

@@ -11,6 +11,7 @@ from torch import Tensor
 from benchmarks.harness import kernels, peers, subject
 from benchmarks.harness.cases import Pass
 from benchmarks.harness.inputs import Inputs, make_output_gradient
+from benchmarks.harness.sets import AMPERE
 from benchmarks.harness.suite import NotInCommit, Skip
 
 
@@ -19,6 +20,14 @@ def make_call(variant: str, inputs: Inputs, pass_: Pass) -> Callable[[], Any]:
 
     For the backward pass alone, the forward pass runs here.
     """
+    if variant == AMPERE and inputs.q.is_cuda and torch.cuda.get_device_capability() >= (9, 0):
+        subject.require_support(variant, inputs)
+        as_sm80 = subject.standing_in((8, 0))
+        return as_sm80(as_sm80(_call)(variant, inputs, pass_))
+    return _call(variant, inputs, pass_)
+
+
+def _call(variant: str, inputs: Inputs, pass_: Pass) -> Callable[[], Any]:
     if pass_ is Pass.FORWARD:
         return _forward(variant, inputs if inputs.q.requires_grad else inputs.for_inference())
     q, k, v = (tensor.detach().requires_grad_() for tensor in (inputs.q, inputs.k, inputs.v))

@@ -20,6 +20,8 @@ from benchmarks.harness.cases.limits import LIMITS
 
 # On the axis of variants, this stands for `variant=None`.
 DEFAULT = "default"
+# The variant for sm_80 to sm_89. A newer card runs it as a stand-in for sm_80.
+AMPERE = "ampere"
 
 Point = tuple[str, str]  # case, variant
 _WITH_CUDNN = (DEFAULT, "cudnn")
@@ -79,6 +81,8 @@ FULL_GRIDS = {
     "append.Fp16Gpu": _grid(cache_cases.FP16_APPEND, _WITH_CUDNN),
     "decode.Fp16Gpu": _grid(cache_cases.FP16_DECODE, _WITH_CUDNN),
     "mods.PagedBackwardGpu": _grid(prefill_cases.PAGE_MASK, (DEFAULT,), Pass.BACKWARD),
+    "older_cards.ForwardGpu": _grid(prefill_cases.OLDER_CARDS, (AMPERE,)),
+    "older_cards.BackwardGpu": _grid(prefill_cases.OLDER_CARDS, (AMPERE,), Pass.BACKWARD),
     "corners.ForwardGpu": _grid(cases.CORNERS, _WITH_EFFICIENT),
     "corners.TrainingGpu": _grid(cases.CORNERS, _WITH_EFFICIENT, Pass.BOTH),
 }

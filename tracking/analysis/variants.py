@@ -3,7 +3,7 @@
 import zlib
 
 from benchmarks.harness import kernels
-from benchmarks.harness.sets import DEFAULT, GRIDS
+from benchmarks.harness.sets import AMPERE, DEFAULT, GRIDS
 from tracking.analysis.rates import LIMIT_SUITES
 
 # Other people's kernels, and how a reader knows them.
@@ -13,6 +13,7 @@ PEERS = {name: peer.label for name, peer in kernels.PEERS.items()}
 _COLOURS = {
     "default": "#2f6fed",
     "hopper": "#e8590c",
+    "ampere": "#7a9e1f",
     "split_kv": "#b8860b",
     "triton": "#0c9bb5",
     "triton_tma": "#8b5cf6",
@@ -36,5 +37,5 @@ def colour(variant: str) -> str:
 
 
 def default_kernel(suite: str) -> str:
-    """The suite's name for what `variant=None` runs on Hopper."""
-    return DEFAULT if DEFAULT in GRIDS[suite].variants else "hopper"
+    """The suite's name for what `variant=None` runs on Hopper, or on the card that it stands in for."""
+    return next((name for name in (DEFAULT, AMPERE) if name in GRIDS[suite].variants), "hopper")

@@ -67,6 +67,8 @@ class Case:
     mod: Mod | None = None
     # The same call with `causal=True` in place of the mod is timed in the same rounds, and FlexAttention is not.
     beside_built_in: bool = False
+    # The reference is FlashAttention-2, and not cuDNN, which would use Hopper's instructions.
+    beside_fa2: bool = False
     # Whether `baseline` is checked and timed too, which about doubles the cost of a point.
     with_baseline: bool = True
 

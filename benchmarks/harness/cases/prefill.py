@@ -61,6 +61,13 @@ BETWEEN = {
         *((14, 2, 64, 3, 6000), (9, 9, 128, 3, 7000), (16, 1, 128, 1, 7000), (18, 18, 64, 2, 11000)),
     )
 }
+# 16384 tokens of width 2048. They are for the kernels of sm_80, whose peer is FlashAttention-2.
+OLDER_CARDS = {
+    f"sm80-{mask}-dim{dim}-{seq}": replace(_alone(16384 // seq, 2048 // dim, seq, dim), causal=causal, beside_fa2=True)
+    for mask, causal in _MASKS.items()
+    for dim in (64, 128, 256)
+    for seq in (512, 2048, 8192)
+}
 FP16_PACKED = {
     f"fp16-packed-cv{cv:g}": replace(_alone(256, 8, 1129, 64, "float16"), variation=cv) for cv in (0.5, 1.0, 2.0, 5.0)
 }
@@ -115,4 +122,6 @@ DIFFUSION = _crossed(
     ),
 )
 
-PREFILL_CASES = ODD_LENGTHS | CONSTANT | LLM | MODELS | BETWEEN | FP16_PACKED | PAGE_MASK | TABLE | DIFFUSION
+PREFILL_CASES = (
+    ODD_LENGTHS | CONSTANT | LLM | MODELS | BETWEEN | OLDER_CARDS | FP16_PACKED | PAGE_MASK | TABLE | DIFFUSION
+)
