@@ -1,6 +1,7 @@
 """The wall time of models that know nothing of attnkern, without the switch and with it.
 
 `python -m benchmarks.switch [NAME ...]` prints it, for inference and for both passes, in bfloat16 with random weights.
+A speed is the median over the turns, with its 99% interval.
 Where FlashAttention is not installed, the model that imports it is compared with SDPA's FlashAttention-2.
 """
 
@@ -11,7 +12,7 @@ import importlib.util
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,9 @@ from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
 from benchmarks.harness import measure, subject
 from benchmarks.harness.oracles import oracle
+from benchmarks.harness.suite import median_interval
+
+_STEPS = 2  # in a turn
 
 
 class Size(NamedTuple):
@@ -120,16 +124,23 @@ MODELS: dict[str, tuple[Callable[[Size], Model], Size]] = {
 }
 
 
+# These keep the function that they found when they were built. The others serve both sides.
+_BUILT_FOR_A_SIDE = (_flex, _flash_attn)
+
+
 class Comparison:
-    """A model that was built without the switch, and one that was built and runs with it."""
+    """A model without the switch and with it."""
 
     def __init__(self, build: Callable[[Size], Model], size: Size, device: str) -> None:
-        self._models: dict[Any, Model] = {}
-        self._wait = torch.get_device_module(device).synchronize
-        for state in (contextlib.nullcontext, subject.switched):
+        def built(state: Any) -> Model:
             torch.manual_seed(0)
             with state(), torch.device(device):
-                self._models[state] = build(size)
+                return build(size)
+
+        plain = built(contextlib.nullcontext)
+        switched = built(subject.switched) if build in _BUILT_FOR_A_SIDE else plain
+        self._models: dict[Any, Model] = {contextlib.nullcontext: plain, subject.switched: switched}
+        self._wait = torch.get_device_module(device).synchronize
 
     def check(self, *, is_training: bool) -> str:
         """Returns the switch's report. With it, the error against float32 is at most twice that without it."""
@@ -142,22 +153,27 @@ class Comparison:
             oracle.require(error <= 2 * allowed, f"the error is {error:.3g}, and without the switch {allowed:.3g}")
         return switch.report()
 
-    def timing(self, *, is_training: bool, rounds: int = 41, steps: int = 4) -> measure.Timing:
-        seconds: dict[Any, list[float]] = {state: [] for state in self._models}
-        for turn in range(rounds):
-            for state in list(seconds)[:: 1 if turn % 2 else -1]:
-                with state():
+    def timing(self, *, is_training: bool, seconds: float = 5.0) -> measure.Timing:
+        """The sides take turns every two steps, since a host's speed varies more than they differ."""
+        times: dict[Any, list[float]] = {state: [] for state in self._models}
+        with _turns() as turn_to:
+
+            def burst(state: Any) -> float:
+                turn_to(state)
+                began = time.perf_counter()
+                for _ in range(_STEPS):
                     self._step(state, is_training)
-                    self._wait()
-                    # One collection takes longer than a step.
-                    gc.disable()
-                    began = time.perf_counter()
-                    for _ in range(steps):
-                        self._step(state, is_training)
-                    self._wait()
-                    seconds[state].append((time.perf_counter() - began) / steps)
-                    gc.enable()
-        return measure.Timing(seconds[subject.switched], seconds[contextlib.nullcontext], None, None)
+                self._wait()
+                return (time.perf_counter() - began) / _STEPS
+
+            for state in [*times] * 2:
+                burst(state)
+            end, order = time.perf_counter() + seconds, [*times]
+            while not times[subject.switched] or time.perf_counter() < end:
+                for state in order:
+                    times[state].append(burst(state))
+                order.reverse()
+        return measure.Timing(times[subject.switched], times[contextlib.nullcontext], None, None)
 
     def _results(self, state: Any, is_training: bool, dtype: torch.dtype = torch.bfloat16) -> list[Tensor]:
         """The output, and all the gradients."""
@@ -178,10 +194,36 @@ class Comparison:
         return out.detach()
 
 
+@contextlib.contextmanager
+def _turns() -> Iterator[Callable[[Any], None]]:
+    """Turns the switch on, and gives a function that puts one side's functions in place.
+
+    To turn the switch itself takes longer than a step, and so does a collection of garbage.
+    """
+    before = {module: dict(vars(module)) for module in (torch, functional, flex_attention)}
+    with subject.switched():
+        ours = {
+            (module, name): vars(module)[name]
+            for module, names in before.items()
+            for name in names
+            if vars(module)[name] is not names[name]
+        }
+
+        def turn_to(state: Any) -> None:
+            for (module, name), function in ours.items():
+                setattr(module, name, function if state is subject.switched else before[module][name])
+
+        gc.disable()
+        try:
+            yield turn_to
+        finally:
+            gc.enable()
+
+
 def described(found: measure.Timing) -> str:
     speeds, milliseconds = [1 / ratio for ratio in found.ratios()], 1e3 * statistics.median(found.seconds)
-    low, median, high = statistics.quantiles(speeds, method="inclusive")
-    return f"{milliseconds:.2f} ms, {median:.3f}x (half of the rounds: {low:.3f} to {high:.3f})"
+    low, high = median_interval(speeds)
+    return f"{milliseconds:.2f} ms, {statistics.median(speeds):.3f}x ({low:.3f} to {high:.3f}, of {len(speeds)} turns)"
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ def test_a_model_is_checked_and_timed_with_and_without_the_switch(name):
     comparison = switch.Comparison(switch.MODELS[name][0], SIZE, "cpu")
     for is_training in (False, True):
         assert "2 calls of" in comparison.check(is_training=is_training)
-    assert "ms" in switch.described(comparison.timing(is_training=True, rounds=2, steps=1))
+    assert "ms" in switch.described(comparison.timing(is_training=True, seconds=0))
 
 
 def test_a_switch_that_changes_the_results_is_caught(monkeypatch):

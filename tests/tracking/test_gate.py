@@ -11,11 +11,12 @@ from tracking.runner.points import Missing, Point
 
 pytest.importorskip("rich")
 
+from benchmarks.harness.suite import median_interval
 from tracking import SetupError
 from tracking.gate import table, trial
 from tracking.gate.__main__ import gated_points, main
 from tracking.gate.trial import Outcome
-from tracking.gate.verdicts import TRIALS, Verdict, judge, median_interval, needs_repeat
+from tracking.gate.verdicts import TRIALS, Verdict, judge, needs_repeat
 from tracking.runner.points import regex
 
 TIMED = Point("forward.Gpu", 0, "headline-4096", "hopper", ("forward.Gpu.track_seconds",), 1.0)

@@ -6,13 +6,13 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from benchmarks.harness.suite import median_interval
 from tracking.analysis import accepted, rules
 from tracking.gate.trial import Figure, Outcome, is_timed
 from tracking.runner.points import Missing
 
 # A time is judged to have changed only if it does so in this many trials, each with new processes.
 TRIALS = 3
-_CONFIDENCE = 0.99
 
 
 class Verdict(enum.Enum):
@@ -88,15 +88,6 @@ def unless_accepted(finding: Finding, entries: Sequence[accepted.Entry], machine
 def needs_repeat(finding: Finding) -> bool:
     changed = finding.verdict in (Verdict.WORSE, Verdict.BETTER)
     return changed and is_timed(finding.figure[0]) and finding.trials < TRIALS
-
-
-def median_interval(values: Sequence[float]) -> tuple[float, float]:
-    """Order statistics that enclose the median with 99% confidence, whatever the distribution. Under 8, the range."""
-    ordered, size = sorted(values), len(values)
-    cut, tail = 0, 1
-    while 2 * (tail := tail + math.comb(size, cut + 1)) <= (1 - _CONFIDENCE) * 2**size:
-        cut += 1
-    return ordered[cut], ordered[-1 - cut]
 
 
 def _judge_times(figure: Figure, trials: Sequence[tuple[list[float], list[float]]], threshold: float) -> Finding:

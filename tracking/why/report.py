@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tracking.gate.verdicts import median_interval
+from benchmarks.harness.suite import median_interval
 from tracking.results import fingerprint
 from tracking.results.fingerprint import Kernel
 from tracking.runner.inspection import Code, Listing, Multiprocessor
