@@ -24,6 +24,7 @@ OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 OpOverload = torch._ops.OpOverload
 addmm_activation = torch._addmm_activation
 check = torch._check
+is_any_autocast_enabled = _C._is_any_autocast_enabled
 is_profiled = _C._autograd._profiler_enabled
 is_under_transform = _C._are_functorch_transforms_active
 shares_storage: Callable[[Tensor, Tensor], bool] = _C._is_alias_of  # type: ignore[attr-defined]
@@ -128,6 +129,11 @@ def fast_path_ops() -> tuple[Callable[..., Any], Callable[..., Any]]:
     # Dynamo finds them by name, once. Afterwards it would know the replacements, and no longer these.
     pkgutil.resolve_name("torch._dynamo.trace_rules:get_torch_obj_rule_map")()
     return torch._native_multi_head_attention, torch._transformer_encoder_layer_fwd
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`, less the Python before it, which serves `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def has_dual_level() -> bool:

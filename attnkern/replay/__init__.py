@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable, Hashable
 from itertools import chain
 from typing import Any, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -37,11 +38,15 @@ __all__ = [
     "as_launch",
     "as_one_step",
     "asked",
+    "find",
     "forget",
     "is_recording",
+    "is_replayed",
     "looked_up",
     "plain",
     "replayed",
+    "share",
+    "signature_of",
     "with_fixed_sizes",
 ]
 
@@ -55,6 +60,7 @@ _Result = TypeVar("_Result")
 _replays: dict[Hashable, Replay] = {}
 _calls_so_far: dict[Hashable, int] = {}
 _families: dict[Hashable, Family] = {}
+_functions: WeakKeyDictionary[Callable[..., Any], Callable[..., Any]] = WeakKeyDictionary()
 
 
 def replayed(
@@ -82,7 +88,24 @@ def replayed(
 
     # Dynamo keeps its graphs, and counts them against a limit, by code object.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
+    _functions[call] = function
     return functools.wraps(function)(call)
+
+
+def is_replayed(function: Callable[..., Any]) -> bool:
+    """Whether `replayed` made it."""
+    return function in _functions
+
+
+def share(function: Callable[..., Any], key: Hashable, signature: Signature) -> None:
+    """If that function of `replayed` has a replay for the signature by now, `find` gives it for `key`."""
+    if (replay := _replays.get((_functions[function], signature))) is not None:
+        _keep(_replays, (key, signature), replay)
+
+
+def find(key: Hashable, signature: Signature | None) -> Replay | None:
+    """A replay takes the keywords' values by position, and returns NotImplemented if the call must be planned."""
+    return _replays.get((key, signature))
 
 
 def forget() -> None:

@@ -118,7 +118,9 @@ class _Recorder(TorchFunctionMode):
             self.fix_sizes()
         if name == "new_empty":
             shape, strides, _ = layout or (tuple(result.shape), result.stride(), 0)
-            self.script.add(allocator_for(result.device), (shape, strides, result.dtype), {}, result, is_pure=True)
+            self.script.add_allocation(allocator_for(result.device), shape, strides, result)
+            return
+        if name in ("transpose", "detach") and not keywords and self.script.allocate_as(result, *arguments):
             return
         self.script.add(function, arguments, keywords, result, is_pure=name in _VIEWS)
         if name in _VIEWS and result.dtype == tensor.dtype and result.data_ptr() == tensor.data_ptr() != 0:

@@ -17,7 +17,7 @@ def for_sizes(sizes):
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -28,6 +28,15 @@ ForSizes = Callable[[Sequence[int]], Replay | int]
 _VARIABLE = re.compile(r"\b(?:size|made)\d+\b")
 
 
+class _Allocation(NamedTuple):
+    variable: str  # the second
+    lines: list[Line]
+    place: int  # of the first of its two lines
+    allocate: Callable[..., Tensor]
+    shape: Sequence[Any]
+    strides: Sequence[Any]
+
+
 class Script:
     def __init__(self, given: Sequence[Any], arithmetic: Arithmetic) -> None:
         self.is_invalid = False
@@ -36,6 +45,7 @@ class Script:
         # By id. Each value is kept too, so that its id is not used again.
         self._variables: dict[int, tuple[str, Any]] = {}
         self._addresses: dict[int, str] = {}  # of a view, a variable that starts at the same element
+        self._allocations: dict[str, _Allocation | None] = {}  # by variable. None once it is transposed
         self._parameters = [f"given{index}" for index in range(len(given))]
         # A replay that stops among the first two has done nothing that shows.
         self._lookups: list[Line] = []
@@ -56,10 +66,43 @@ class Script:
     ) -> None:
         """A pure step is left out if nothing reads its result."""
         words = [*map(self._text, arguments), *(f"{name}={self._text(value)}" for name, value in keywords.items())]
-        variable = f"made{len(self._checks) + len(self._steps)}"
+        variable = self._new_variable()
         line = Line(variable if is_pure else None, f"{variable} = {self._text(function)}({', '.join(words)})")
-        (self._checks if self._known_to_checks is None else self._steps).append(line)
+        self._lines().append(line)
         self._name(result, variable)
+
+    def add_allocation(self, allocate: Callable[..., Tensor], shape: Any, strides: Any, result: Tensor) -> None:
+        """It gets a second variable, which is all that launches read, for the sake of `allocate_as`."""
+        self.add(allocate, (shape, strides, result.dtype), {}, result, is_pure=True)
+        lines, memory = self._lines(), self._text(result)
+        variable = self._new_variable()
+        lines.append(Line(variable, f"{variable} = {memory}"))
+        self._name(result, variable)
+        self._addresses[id(result)] = memory
+        self._allocations[memory] = _Allocation(variable, lines, len(lines) - 2, allocate, shape, strides)
+
+    def allocate_as(self, view: Tensor, base: Tensor, *axes: int) -> bool:
+        """Whether a replay can allocate this view of an allocation outright: a transposition, or with no axes an alias.
+
+        The base is then the view, and is made only if more than its address is read.
+        """
+        memory = self._addresses.get(id(base), "")
+        if memory not in self._allocations or base.requires_grad:
+            return False
+        found = self._allocations[memory]
+        if axes and found is not None and self._text(base) == found.variable and all(type(n) is int for n in axes):
+            shape, strides = [*found.shape], [*found.strides]
+            for sizes in (shape, strides):
+                sizes[axes[0]], sizes[axes[1]] = sizes[axes[1]], sizes[axes[0]]
+            words = ", ".join(map(self._text, (tuple(shape), tuple(strides), view.dtype)))
+            found.lines[found.place] = Line(memory, f"{memory} = {self._text(found.allocate)}({words})")
+            found.lines[found.place + 1] = Line(found.variable, f"{found.variable} = {memory}.transpose{axes}")
+            self._allocations[memory] = None
+        elif axes or self._text(base) != memory:
+            return False
+        self._name(view, memory)
+        self._addresses[id(view)] = memory
+        return True
 
     def add_launch(self, launch: Callable[..., None], arguments: Sequence[Any]) -> None:
         """A kernel gets only the address of a tensor, so most views need not be made."""
@@ -108,6 +151,12 @@ class Script:
         source = "\n    ".join(("def for_sizes(sizes):", *_needed(lines)))
         exec(compile(source, "<attnkern replay>", "exec"), self._constants)
         return self._constants.pop("for_sizes")
+
+    def _lines(self) -> list[Line]:
+        return self._checks if self._known_to_checks is None else self._steps
+
+    def _new_variable(self) -> str:
+        return f"made{len(self._checks) + len(self._steps)}"
 
     def _name(self, value: Any, variable: str) -> None:
         if isinstance(value, Tensor):

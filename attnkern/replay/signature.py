@@ -1,5 +1,6 @@
 """Everything on which the checks and the plan of a call may depend: all but its tensors' values and addresses."""
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkern._torch import current_device, is_intercepted
+from attnkern._torch import current_device, is_any_autocast_enabled, is_intercepted
 from attnkern.mods.ir.program import Program
 from attnkern.mods.ir.traced import BlockGrid, TracedMods
 from attnkern.problem import ALIGNMENT, CacheWrite, NewTokens, Outcome, Problem, Tangents
@@ -65,7 +66,10 @@ def signature_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Signat
         return None
     if len(set(addresses)) < len(addresses):
         parts += (_repeats(addresses), _repeats(list(map(id, tensors))))
-    autocast = torch.is_autocast_enabled(DEVICE_TYPE) and torch.get_autocast_dtype(DEVICE_TYPE)
+    # The first question takes no device, which is slow to parse.
+    autocast = (
+        is_any_autocast_enabled() and torch.is_autocast_enabled(DEVICE_TYPE) and torch.get_autocast_dtype(DEVICE_TYPE)
+    )
     return (*parts, autocast, torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()), tuple(sizes)
 
 
@@ -91,7 +95,14 @@ def with_sizes_mapped(
 
 def _is_current(device: torch.device) -> bool:
     """A replay launches on the current device."""
-    return device.type == DEVICE_TYPE and (device.index is None or device.index == current_device())
+    kind, index = _parts_of(device)
+    return kind == DEVICE_TYPE and (index is None or index == current_device())
+
+
+@functools.cache
+def _parts_of(device: torch.device) -> tuple[str, int | None]:
+    """A device spells out its type anew whenever it is asked."""
+    return device.type, device.index
 
 
 def _repeats(values: list[int]) -> tuple[int, ...]:

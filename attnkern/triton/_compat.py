@@ -2,9 +2,11 @@
 
 import ast
 import contextlib
+import copy
+import functools
 import inspect
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -92,6 +94,23 @@ def settle_cache_key(function: Any) -> None:
             if isinstance(node, ast.Name) and node.id != function.__name__:
                 settle_cache_key(function.__globals__.get(node.id))
         function.cache_key  # noqa: B018
+
+
+def encoding_apart(kernel: Any) -> tuple[Callable[..., None], dict[int, Callable[[Any], list[Any]]]]:
+    """A loaded kernel's `run`, less its search of the arguments for TMA descriptors.
+
+    With it come the descriptors' places, each with the function that gives the arguments to put in that place.
+    """
+    places = [place for place, kind in enumerate(kernel.src.signature.values()) if str(kind).startswith("tensordesc")]
+    metadata = getattr(kernel.metadata, "tensordesc_meta", None)
+    if not (places and metadata and _RELEASE <= (3, 7)):  # Later releases search in C++.
+        return kernel.run, {}
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    run = copy.copy(kernel.run)
+    run.launch = inspect.getclosurevars(run.launch).nonlocals["launcher"]
+    encoders = (functools.partial(make_tensordesc_arg, metadata=each) for each in metadata)
+    return run, dict(zip(places, encoders, strict=True))
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
+from triton import knobs
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
@@ -46,9 +47,12 @@ class Captured(NamedTuple):
 def launches(call: Call) -> list[Captured]:
     """Makes the call, and returns its Triton launches in order.
 
-    Triton's own hooks are not given the arguments, and a caller that keeps a kernel's launcher can pass them by.
+    Triton's own hooks are not given the arguments, and a caller that keeps a kernel's launcher can pass them by. While
+    there is one, a replay leaves its TMA descriptors for the launcher to encode.
     """
-    with _watching(CudaLauncher, "__call__") as seen:
+    with _watching(CudaLauncher, "__call__") as seen, contextlib.ExitStack() as stack:
+        knobs.runtime.launch_enter_hook.add(hook := lambda _: None)
+        stack.callback(knobs.runtime.launch_enter_hook.remove, hook)
         call()
     found, streams = [], list(dict.fromkeys(arguments[4] for arguments, _, _ in seen))
     for (launcher, *arguments), _, _ in seen:

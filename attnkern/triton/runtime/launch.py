@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from attnkern import replay
-from attnkern.triton._compat import COMPILE_OPTIONS, INTERPRETED, settle_cache_key
+from attnkern.triton._compat import COMPILE_OPTIONS, INTERPRETED, encoding_apart, settle_cache_key
 from attnkern.triton.runtime.specialisation import guarded_arguments
 
 
@@ -44,10 +44,17 @@ def bind_context() -> None:
     this_thread.has_context = True
 
 
+# TMA descriptors, which hold an address and no tensor. PyTorch's allocator gives each step the addresses of the last.
+_encoded: dict[tuple[Any, ...], list[Any]] = {}
+_MOST_ENCODED = 4096
+
+
 def launcher(kernel: triton.compiler.CompiledKernel) -> Callable[..., None]:
     """For the current device. It takes the number of programs, and every argument of the kernel by position."""
     kernel[1, 1, 1]  # This loads the kernel.
-    run, function, metadata, device = kernel.run, kernel.function, kernel.packed_metadata, torch.cuda.current_device()
+    function, metadata, device = kernel.function, kernel.packed_metadata, torch.cuda.current_device()
+    run, encoders = encoding_apart(kernel)
+    last_first = sorted(encoders.items(), reverse=True)
     current_stream, knobs = triton.runtime.driver.active.get_current_stream, triton.knobs.runtime
 
     def launch(programs: int, *arguments: Any) -> None:
@@ -57,8 +64,17 @@ def launcher(kernel: triton.compiler.CompiledKernel) -> Callable[..., None]:
         before, after = knobs.launch_enter_hook, knobs.launch_exit_hook
         if getattr(before, "calls", before) or getattr(after, "calls", after):
             kernel[programs, 1, 1](*arguments)
-        else:
-            run(programs, 1, 1, current_stream(device), function, metadata, None, None, None, *arguments)
+            return
+        values = [*arguments]
+        for place, encode in last_first:
+            descriptor = values[place]
+            key = encode, descriptor.base.data_ptr(), *descriptor.shape, *descriptor.strides
+            if (encoded := _encoded.get(key)) is None:
+                if len(_encoded) >= _MOST_ENCODED:
+                    _encoded.clear()
+                encoded = _encoded[key] = encode(descriptor)
+            values[place : place + 1] = encoded
+        run(programs, 1, 1, current_stream(device), function, metadata, None, None, None, *values)
 
     return launch
 
