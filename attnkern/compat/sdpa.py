@@ -10,7 +10,9 @@ from torch.nn import functional
 
 from attnkern import _torch, dispatch, replay
 from attnkern.api.attention import attention, varlen_attention
+from attnkern.api.validation import validate
 from attnkern.api.validation.tensors import broadcasts_to
+from attnkern.dispatch import by_head
 from attnkern.flex.masks import causal
 from attnkern.semantics.dtypes import autocast_input
 
@@ -97,6 +99,8 @@ def scaled_dot_product_attention(
         q, k, v = _heads_in_batch(q), _heads_in_batch(k), _heads_in_batch(v)
     elif is_by_token:
         q, k, v = (tensor.transpose(0, 1).flatten(1, 2)[None] for tensor in (q, k, v))
+    elif not (is_by_head or dropout_p) and bias is None and _links_by_head((query, key, value), (q, k, v)):
+        return by_head.attend(validate(q, k, v, window=window, scale=scale), query, key, value)
     out = attention(q, k, v, window=window, scale=scale, bias=bias, dropout_p=dropout_p)
     if is_by_token:
         return out.view(seq_q, *leading, -1).permute(1, 2, 0, 3)
@@ -134,6 +138,13 @@ def _attend_jagged(
 
 def _are_by_token(*tensors: Tensor) -> bool:
     return all(each.stride(1) > each.stride(0) and each.transpose(0, 1).is_contiguous() for each in tensors)
+
+
+def _links_by_head(given: tuple[Tensor, ...], made: tuple[Tensor, ...]) -> bool:
+    """No tensor may have been expanded or cut short."""
+    if torch.compiler.is_compiling() or not by_head.takes(*given):
+        return False
+    return all(old.ndim == 4 and old.shape == new.transpose(1, 2).shape for old, new in zip(given, made, strict=True))
 
 
 def _heads_in_batch(tensor: Tensor) -> Tensor:

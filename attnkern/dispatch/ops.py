@@ -20,7 +20,7 @@ from attnkern.dispatch import flops, transforms
 from attnkern.mods.ir.program import Program
 from attnkern.mods.ir.traced import BlockGrid, TracedMods
 from attnkern.problem import DualResult, Gradients, Outcome, Problem, Result, Tangents
-from attnkern.replay import as_one_step, replayed
+from attnkern.replay import as_one_step, is_recording, replayed
 
 Types = Mapping[str, Any]
 
@@ -44,7 +44,7 @@ _TANGENT_TYPES = {f"t_{name}": kind for name, kind in typing.get_type_hints(Tang
 # Autograd saves the tensors of a Problem, and the other fields stay on its context.
 _TENSORS = [index for index, kind in enumerate(PROBLEM_TYPES.values()) if kind in (Tensor, Tensor | None)]
 _OTHERS = [index for index in range(len(PROBLEM_TYPES)) if index not in _TENSORS]
-_tensors_of, _others_of = operator.itemgetter(*_TENSORS), operator.itemgetter(*_OTHERS)
+_tensors_of, others_of = operator.itemgetter(*_TENSORS), operator.itemgetter(*_OTHERS)
 _in_field_order = operator.itemgetter(*map((_TENSORS + _OTHERS).index, range(len(PROBLEM_TYPES))))
 # Library.impl costs less host time a call than custom_op.
 _library = torch.library.Library("attnkern", "FRAGMENT")
@@ -81,6 +81,12 @@ def define(
 def fields_of(problem: Problem) -> tuple[Any, ...]:
     """Those in PROBLEM_TYPES."""
     return problem[:-2]
+
+
+def problem_with(tensors: Sequence[Tensor | None], others: Sequence[Any], mods: TracedMods | None = None) -> Problem:
+    """From its first tensors, with None for the rest, and from what `others_of` gave."""
+    absent = (None,) * (len(_TENSORS) - len(tensors))
+    return Problem._make((*_in_field_order((*tensors, *absent, *others)), mods, None))
 
 
 def pin_offset(written: Tensor) -> None:
@@ -140,6 +146,7 @@ class Ops:
 
         self._direct = forward, run_backward
         self._in_op = (replayed(forward), replayed(run_backward)) if is_replayable else self._direct
+        self._is_replayable = is_replayable
         self._reads_stats, self._extra, self._tags = reads_stats, dict(extra or {}), tags
         # What a policy for selective checkpointing saves.
         self.forward_ops: list[Any] = []
@@ -184,7 +191,11 @@ class Ops:
         )
         if problem.alibi_slopes is not None and problem.alibi_slopes.requires_grad:
             raise Unsupported("alibi_slopes requires grad, and this graph was traced with slopes that did not")
-        call = (forward, backward, with_stats, tuple(extra))
+        done: Result | None = None
+        if self._is_replayable and problem.mods is None and is_recording():
+            # The launches are then steps of this recording, and its replays need no second signature to find them.
+            done = forward(detached(with_stats), *extra)
+        call = (forward, done, backward, with_stats, tuple(extra))
         return _as_asked(problem, *as_one_step(_Attention.apply, call, *_differentiable(problem)))
 
     def _forward_op(self, problem: Problem, *extra: Any) -> Result:
@@ -274,13 +285,16 @@ def _problem_after(first: int, arguments: Sequence[Any]) -> Problem:
 
 
 class _Attention(torch.autograd.Function):
-    """Takes the two passes with their arguments, and then the `_differentiable` tensors again for autograd to see."""
+    """Takes the two passes with their arguments, and then the `_differentiable` tensors again for autograd to see.
+
+    If the forward pass has run already, its Result is among the first.
+    """
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *differentiable: Tensor | None) -> tuple[Tensor | None, ...]:
-        forward, ctx.backward_pass, problem, ctx.extra = call
-        out, lse, stats, max_scores = forward(problem, *ctx.extra)
-        ctx.mark_non_differentiable(*(tensor for tensor in (stats, max_scores) if tensor is not None))
+        forward, done, ctx.backward_pass, problem, ctx.extra = call
+        out, lse, stats, max_scores = done or forward(problem, *ctx.extra)
+        ctx.mark_non_differentiable(*[tensor for tensor in (stats, max_scores) if tensor is not None])
         mods, ctx.mods = problem.mods, None
         of_mods: Sequence[Tensor | None] = ()
         if mods is not None:
@@ -290,7 +304,7 @@ class _Attention(torch.autograd.Function):
             of_mods = (kinds, *mods.tensors, *read)
             ctx.mods = mods._replace(tensors=(), grid=None), len(mods.tensors), block_size
         ctx.save_for_backward(out, stats, *_tensors_of(problem), *of_mods)
-        ctx.others = _others_of(problem)
+        ctx.others = others_of(problem)
         # Few losses use the lse, and its zeros would cost a launch.
         ctx.set_materialize_grads(False)
         return out, lse, stats, max_scores
@@ -304,7 +318,7 @@ class _Attention(torch.autograd.Function):
             grid = None if kinds is None else BlockGrid(kinds, *block_size)
             wanted = tuple(slot for slot in range(captured) if needs[slot])
             mods = mods._replace(tensors=tuple(tensors[:captured]), grid=grid, wanted=wanted)
-        problem = Problem._make((*_in_field_order((*saved[: len(_TENSORS)], *ctx.others)), mods, None))
+        problem = problem_with(saved[: len(_TENSORS)], ctx.others, mods)
         if problem.out_dtype is not None and problem.out_dtype.itemsize > 1:
             out, d_out = out.to(problem.q.dtype), None if d_out is None else d_out.to(problem.q.dtype)
             problem = problem._replace(out_dtype=None)
@@ -344,6 +358,10 @@ def _differentiable(problem: Problem) -> tuple[Tensor | None, ...]:
     """In the order of their Gradients."""
     own, mods = (problem.q, problem.k, problem.v, problem.sinks), problem.mods
     return own if mods is None else (*own, *mods.tensors, *(() if mods.opaque is None else mods.opaque.learned))
+
+
+def detached(problem: Problem) -> Problem:
+    return Problem._make(each.detach() if isinstance(each, Tensor) and each.requires_grad else each for each in problem)
 
 
 def _as_tensors(result: Result | DualResult) -> tuple[Tensor, ...]:

@@ -184,7 +184,7 @@ _CALLS = [
     *((make, None, True) for make in (_dense, _packed, _packed_with_options)),
     (_packed_with_options, "triton_persistent_tma", True),
     *((partial(_sdpa, order=order), None, True) for order in ((0, 1, 2, 3), (2, 0, 1, 3))),
-    (_sdpa, None, False),
+    *((_sdpa, None, trains) for trains in (False, True)),
     (_dense, "triton", True),
     *((make, "ampere", True) for make in (_dense, _packed)),
     (_wide, "triton_tma", True),
