@@ -9,11 +9,12 @@ from torch.nn import functional
 from torch.nn.attention import flex_attention as flex
 
 import attnkern
-from attnkern.compat.switch import losses
+from attnkern.compat.switch import losses, routing
 from attnkern.dispatch import backends
-from tests.compat.test_switch import _compiled, _reasons, either_way, launches  # noqa: F401
+from tests.compat.test_switch import _by_head, _compiled, _reasons, either_way, launches  # noqa: F401
 from tests.support.machine import DEVICE
 from tests.support.plain import assert_as_float64, draw
+from tests.support.replays import until_recorded
 
 SHAPE = (2, 2, 20, 16)
 pytestmark = pytest.mark.filterwarnings(
@@ -54,6 +55,38 @@ def test_sdpa_keeps_the_calls_that_it_runs_faster(switch, wrap, shape, dtype, op
     torch.testing.assert_close(*results, rtol=0, atol=4e-3)
     (given,) = set(_reasons(switch))
     assert given is None if reason is None else reason in given and torch.equal(*results)
+
+
+@torch.no_grad()
+def test_a_small_call_is_not_routed(switch, monkeypatch):
+    layer, (x, q) = _encoder(), draw((1, 5, 32), (1, 2, 5, 16))
+    exact = copy.deepcopy(layer).double()
+    expected = exact(x.double()), exact.self_attn(*[x.double()] * 3)[0], _by_head(*[q.double()] * 3, causal=True)
+    before = switch.counts
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(routing, "objection_to_tensors", lambda *_: pytest.fail("it was routed"))
+    causal = functional.scaled_dot_product_attention(query=q, key=q, value=q, is_causal=True)
+    assert_as_float64((layer(x), layer.self_attn(x, x, x)[0], causal), expected)
+    assert [route.reason for route in switch.counts - before] == [losses.SMALL] * 3
+    with attnkern.set_invariant(True), pytest.raises(pytest.fail.Exception):
+        functional.scaled_dot_product_attention(q, q, q)
+
+
+@pytest.mark.usefixtures("replays_on_this_device")
+def test_a_repeated_call_is_routed_only_until_it_has_a_replay(launches, monkeypatch):  # noqa: F811
+    q, other = draw((1, 1, 5, 16), (1, 1, 5, 16))
+    with attnkern.compat.activate(always=True) as switch:
+        until_recorded(lambda: functional.scaled_dot_product_attention(q, q, q))
+        with monkeypatch.context() as patch:
+            patch.setattr(routing, "objection_to_tensors", lambda *_: pytest.fail("it was routed"))
+            out = functional.scaled_dot_product_attention(other, other, other)
+    assert_as_float64(out, _by_head(*[other.double()] * 3))
+    assert _reasons(switch) == [None] * 4
+    # The replay is still there, but a switch that weighs speed has another route for the call.
+    monkeypatch.setattr(losses, "LEAST_WORK", 0)
+    with attnkern.compat.activate() as switch:
+        functional.scaled_dot_product_attention(q, q, q)
+    assert not any(route.is_ours for route in switch.counts)
 
 
 def test_float32_under_autocast_is_ours(switch):

@@ -5,6 +5,7 @@ none that cuDNN takes. So the functions themselves are replaced. Dynamo guards o
 """
 
 import contextlib
+import inspect
 import sys
 import types
 from collections import Counter
@@ -16,7 +17,7 @@ from torch.nn.attention import flex_attention, varlen
 
 from attnkern import _torch
 from attnkern.api import invariance
-from attnkern.compat.switch import fast_path, flash_modules, losses, pytorch, routing
+from attnkern.compat.switch import fast_path, flash_modules, losses, pytorch, routing, small_calls
 from attnkern.compat.switch.routing import Function, Route, routed, stand_in
 
 
@@ -28,10 +29,16 @@ class Switch:
             if invariant is not False:
                 undo.enter_context(invariance.set_invariant(invariant))
             if not routing.is_on:
-                routing.counts, routing.avoids_losses = Counter(), not always
+                routing.counts, routing.small_calls, routing.avoids_losses = Counter(), {}, not always
+                routing.least_work = 0 if always else losses.LEAST_WORK
                 _install(undo)
             self._undo = undo.pop_all()
-        self.counts: Counter[Route] = routing.counts
+        self._counts, self._small_calls = routing.counts, routing.small_calls
+
+    @property
+    def counts(self) -> Counter[Route]:
+        small = {Route(name, False, losses.SMALL, False): count for name, count in self._small_calls.items()}
+        return self._counts + Counter(small)
 
     def remove(self) -> None:
         self._undo.close()
@@ -44,25 +51,26 @@ class Switch:
 
     def report(self) -> str:
         """How many calls went where, and why."""
-        if not self.counts:
+        if not (counts := self.counts):
             return "attnkern: no attention call was seen"
-        width = len(str(max(self.counts.values())))
-        lines = [f"  {count:{width}} {route.described(count)}" for route, count in self.counts.most_common()]
+        width = len(str(max(counts.values())))
+        lines = [f"  {count:{width}} {route.described(count)}" for route, count in counts.most_common()]
         return "\n".join(["attnkern: where attention ran", *lines])
 
 
 def _install(undo: contextlib.ExitStack) -> None:
     sdpa, flex = functional.scaled_dot_product_attention, flex_attention.flex_attention
     multi_head, (fused_attention, fused_layer) = functional.multi_head_attention_forward, _torch.fast_path_ops()
+    routed_sdpa = stand_in(pytorch.scaled_dot_product_attention, pytorch.taking_causal_bias(sdpa), losses.sdpa)
     replacements: dict[Function, Function] = {
-        sdpa: stand_in(pytorch.scaled_dot_product_attention, pytorch.taking_causal_bias(sdpa), losses.sdpa),
+        sdpa: small_calls.before_sdpa(routed_sdpa, sdpa),
         flex: stand_in(pytorch.flex_attention, flex, losses.flex_attention),
         varlen.varlen_attn: stand_in(pytorch.varlen_attn, varlen.varlen_attn, losses.flash_attention),
         multi_head: _renamed_for_dynamo(multi_head),
-        fused_attention: routed(
+        fused_attention: _fused_op(
             "nn.MultiheadAttention", fast_path.multi_head_attention, fused_attention, fast_path.objection_to_attention
         ),
-        fused_layer: routed(
+        fused_layer: _fused_op(
             "nn.TransformerEncoderLayer", fast_path.encoder_layer, fused_layer, fast_path.objection_to_layer
         ),
         **flash_modules.provide(undo),
@@ -72,7 +80,12 @@ def _install(undo: contextlib.ExitStack) -> None:
     _rebind(replacements)
     undo.callback(_rebind, {new: old for old, new in replacements.items()})
     routing.is_on = True
-    undo.callback(setattr, routing, "is_on", False)
+    undo.callback(vars(routing).update, is_on=False, least_work=0)
+
+
+def _fused_op(name: str, ours: Function, original: Function, objection: routing.Objection) -> Function:
+    place = list(inspect.signature(ours).parameters).index("width")
+    return small_calls.before_fused_op(name, routed(name, ours, original, objection), original, place)
 
 
 def _renamed_for_dynamo(original: Function) -> Function:
@@ -83,10 +96,12 @@ def _renamed_for_dynamo(original: Function) -> Function:
         return original(*arguments, **keywords)
 
     def multi_head_attention_forward(*arguments: Any, **keywords: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            return original(*arguments, **keywords)
         # Read here, so that Dynamo guards on it.
         return closed(invariance.is_on, *arguments, **keywords)
 
-    multi_head_attention_forward.__prepare_scriptable__ = lambda: original
+    vars(multi_head_attention_forward)["__prepare_scriptable__"] = lambda: original
     return multi_head_attention_forward
 
 

@@ -56,8 +56,6 @@ def objection_to_layer(*arguments: Any, **keywords: Any) -> str | None:
 
 
 def _objection(x: Tensor, heads: int, arguments: Any) -> str | None:
-    if losses.is_small(x, x) and routing.weighs_speed():
-        return losses.SMALL
     if reason := routing.objection_to_tensors(x, x, arguments):
         return reason
     if routing.weighs_speed() and (reason := losses.by_shape(x, x.shape[1], x.shape[1])):

@@ -23,20 +23,6 @@ SHORT = 256
 SMALL = "attnkern's host time would outweigh so small a call"
 
 
-def is_small(query: Any, value: Any) -> bool:
-    """Asked before anything else, since such a call also feels the time that it takes to route it."""
-    return (
-        type(query) is type(value) is Tensor
-        and not torch.compiler.is_compiling()
-        and query.is_cuda
-        and not (query.is_nested or value.is_nested)
-        and value.ndim > 1
-        # torch.jit.trace makes sizes tensors.
-        and type(elements := query.numel()) is int
-        and elements * value.shape[-2] < LEAST_WORK
-    )
-
-
 def sdpa(query: Tensor, value: Tensor, arguments: Sequence[Any], keywords: dict[str, Any]) -> str | None:
     if reason := by_shape(query, query.shape[-2], value.shape[-2]):
         return reason

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnkern import _torch
+from attnkern import _torch, replay
 from attnkern.api import invariance
 from attnkern.backend import Unsupported
-from attnkern.compat.switch import losses
-from attnkern.dispatch import backends, slow_path
+from attnkern.dispatch import backends, call_log, slow_path
 from attnkern.problem import Problem
 
 Function = Callable[..., Any]
@@ -42,6 +41,9 @@ class Route(NamedTuple):
 is_on = False
 avoids_losses = True
 counts: Counter[Route] = Counter()
+# For `small_calls.py`: a call with less work goes straight to the original, and is counted here by function.
+least_work = 0
+small_calls: dict[str, int] = {}
 
 
 def weighs_speed() -> bool:
@@ -60,8 +62,6 @@ def stand_in(
     def objection(*arguments: Any, **keywords: Any) -> str | None:
         query: Any = arguments[0] if arguments else keywords.get(query_name)
         value: Any = arguments[value_place] if len(arguments) > value_place else keywords.get(value_name)
-        if why_slower is losses.sdpa and losses.is_small(query, value) and weighs_speed():
-            return losses.SMALL
         if reason := objection_to_tensors(query, value, (*arguments, *keywords.values())):
             return reason
         if weighs_speed() and original is not None and (reason := why_slower(query, value, arguments, keywords)):
@@ -72,9 +72,19 @@ def stand_in(
 
 
 def routed(name: str, ours: Function, original: Function | None, objection: Objection) -> Function:
+    is_replayed = replay.is_replayed(ours)
+
     def call(*arguments: Any, **keywords: Any) -> Any:
         if not is_on:
             return (ours if original is None else original)(*arguments, **keywords)
+        signature = None
+        if is_replayed and not torch.compiler.is_compiling() and not call_log.open_logs:
+            # A signature settles the route too, so a call that has come our way before needs only its replay.
+            signature = replay.signature_of(arguments, keywords)
+            repeat = replay.find((ours, avoids_losses), signature)
+            if repeat is not None and (result := repeat(*arguments, *keywords.values())) is not NotImplemented:
+                _count(name, True, None, False)
+                return result
         reason = objection(*arguments, **keywords)
         # Dynamo leaves nn.MultiheadAttention closed, so only its tensors show that it is traced.
         is_traced = torch.compiler.is_compiling() or (bool(arguments) and type(arguments[0]) in _torch.TRACING_TENSORS)
@@ -89,6 +99,8 @@ def routed(name: str, ours: Function, original: Function | None, objection: Obje
                 # If the call is malformed, its caller gets the error that it expects.
                 reason = error.args[0]
             else:
+                if signature is not None and not _torch.has_dual_level():
+                    replay.share(ours, (ours, avoids_losses), signature)
                 _count(name, True, None, is_traced)
                 return result
         if invariance.is_on:
@@ -96,9 +108,13 @@ def routed(name: str, ours: Function, original: Function | None, objection: Obje
         _count(name, False, reason, is_traced)
         return original(*arguments, **keywords)
 
+    return named_as(ours, call)
+
+
+def named_as(function: Function, call: Function) -> Function:
     # Dynamo keeps its graphs, and counts them against a limit, by code object.
-    call.__code__ = call.__code__.replace(co_name=ours.__name__)
-    return functools.wraps(ours)(call)
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    return functools.wraps(function)(call)
 
 
 def _only_on_kernels(ours: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
