@@ -88,12 +88,16 @@ def cached_error(case: CacheCase, variant: str, inputs: Inputs) -> float:
 def gradient_error(case: Case, variant: str, inputs: Inputs) -> float:
     """The worst relative L2 error of dq, dk and dv. Raises AssertionError if one of them, or d_bias, is wrong."""
     torch.manual_seed(_DROPOUT_SEED)
-    call = make_call(variant, inputs, Pass.BACKWARD)
+    calls = settings_of(make_call(variant, inputs, Pass.BACKWARD))
+    return max(_gradient_error(case, variant, call, inputs) for call in calls)
+
+
+def _gradient_error(case: Case, variant: str, call: Callable[[], Any], inputs: Inputs) -> float:
     # The second call's: every call that is timed finds the graph already used.
     first, gradients = (_finished(call, inputs) for _ in range(2))
     if case.deterministic or case.invariant:
         oracle.require(all(map(torch.equal, first, gradients)), "the gradients of two deterministic calls differ")
-    del call, first
+    del first
     q, k, v, _ = inputs
     gradients, of_learned = gradients[:3], gradients[3:]
     for name, gradient, tensor in zip(("dq", "dk", "dv"), gradients, (q, k, v), strict=True):

@@ -1,5 +1,6 @@
 """The tensors and keywords of a case. Every variant and peer gets the same mods, written as for FlexAttention."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -267,13 +268,22 @@ def _mask(mod: Mod) -> MaskMod:
     return masks[mod.mask]
 
 
+def _soft_cap(cap: int, tanh: Callable[[Tensor], Tensor]) -> ScoreMod:
+    """Its `with_tanh` gives the same on another `tanh`, for a peer that must be told to approximate it."""
+
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return cap * tanh(score / cap)
+
+    vars(score_mod)["with_tanh"] = functools.partial(_soft_cap, cap)
+    return score_mod
+
+
 def _score(mod: Mod, heads: int) -> ScoreMod:
-    cap = mod.size
     scores: dict[str | None, ScoreMod] = {
         "noop": lambda score, b, h, q_idx, kv_idx: score,
         "rel": lambda score, b, h, q_idx, kv_idx: score + (q_idx - kv_idx),
         "head_bias": lambda score, b, h, q_idx, kv_idx: score + 2 * h,
         "alibi": lambda score, b, h, q_idx, kv_idx: score + (kv_idx - q_idx) * torch.exp2(-8.0 * (h + 1) / heads),
-        "softcap": lambda score, b, h, q_idx, kv_idx: cap * torch.tanh(score / cap),
+        "softcap": _soft_cap(mod.size, torch.tanh),
     }
     return scores[mod.score]

@@ -32,6 +32,7 @@ PEERS = {
     "flash_mla": Peer("FlashMLA", "#1c9099", "peers.flash_mla:sparse", "peers.flash_mla:cached"),
     "efficient": Peer("memory-efficient SDPA", "#9c8a3c", "peers:efficient"),
     "flex": Peer("compiled FlexAttention", "#b07aa1", "peers:flex", "peers.cache:flex"),
+    "flex_best": Peer("FlexAttention at its best", "#7048e8", "peers.best_flex:uncached"),
     "sdpa": Peer("SDPA", "#5fa000", "peers:sdpa", "peers.cache:sdpa"),
 }
 

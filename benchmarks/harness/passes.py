@@ -38,13 +38,18 @@ def _call(variant: str, inputs: Inputs, pass_: Pass) -> Callable[[], Any]:
         with peers.cudnn_refusals_as_skips(key):
             return torch.autograd.grad(out, (q, k, v, *inputs.learned), d_out, retain_graph=pass_ is Pass.BACKWARD)
 
+    def call_of(forward: peers.Call) -> Callable[[], Any]:
+        if pass_ is Pass.BOTH:
+            return lambda: differentiate(forward())
+        out = forward()
+        return lambda: differentiate(out)
+
     if variant == "fa4":
         # Its backward pass takes fewer head dims and options than its forward pass.
         peers.tried("FlashAttention-4's backward pass", lambda: differentiate(forward()))
-    if pass_ is Pass.BOTH:
-        return lambda: differentiate(forward())
-    out = forward()
-    return lambda: differentiate(out)
+    if isinstance(forward, peers.Settings):
+        return peers.taken(f"{kernels.PEERS[variant].label}, backward,", [*map(call_of, forward.calls)])
+    return call_of(forward)
 
 
 def _forward(variant: str, inputs: Inputs) -> peers.Call:

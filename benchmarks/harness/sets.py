@@ -306,12 +306,15 @@ COMPILED_PREFILL_SM90 = Grid(
 MODS_FORWARD_GPU = Grid(
     device="cuda",
     cases=tuple(cases.MODS),
-    variants=(DEFAULT, "triton_tma", "flex_inductor", "flex_eager", "flex"),
+    variants=(DEFAULT, "triton_tma", "flex_inductor", "flex_eager", "flex", "flex_best"),
     default=cross(["mod-document-4096"], [DEFAULT]),
+    only_full=cross(cases.MODS, ["flex_best"]),  # It tunes for each case.
 )
 
 MODS_BACKWARD_GPU = replace(
-    MODS_FORWARD_GPU, pass_=Pass.BACKWARD, only_full=cross(filter(_is_long, cases.MODS), ["flex_eager"])
+    MODS_FORWARD_GPU,
+    pass_=Pass.BACKWARD,
+    only_full=MODS_FORWARD_GPU.only_full | cross(filter(_is_long, cases.MODS), ["flex_eager"]),
 )
 
 CAUSAL_MOD_FORWARD_GPU = Grid(

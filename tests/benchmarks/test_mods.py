@@ -6,14 +6,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import create_block_mask
 
 from benchmarks import mods as mod_suites
 from benchmarks.harness import checks, measure, subject, timer
-from benchmarks.harness.cases import CASES, Pass, shape
+from benchmarks.harness.cases import CASES, Pass, case_named, shape
 from benchmarks.harness.cases.mods import CUSTOM_MASKS, FLEX_MODS, PAGES
 from benchmarks.harness.inputs import make_inputs
-from benchmarks.harness.peers import compiled_flex
+from benchmarks.harness.peers import best_flex, compiled_flex
 from benchmarks.harness.suite import Skip
 from tests.support.machine import ON_GPU
 from tests.support.planted import plant_peer
@@ -93,6 +94,34 @@ def test_flex_computes_the_same_function(monkeypatch, name):
     monkeypatch.setattr(compiled_flex, "compiled", lambda function: function)
     monkeypatch.setattr(compiled_flex, "allow_retained_graphs", lambda: None)
     assert checks.output_error(small(name), "flex", make_inputs(small(name), "cpu")) < 0.01
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("options", ["causal-window5-softcap2", "full-alibi", "causal-sinks", "causal-deterministic"])
+def test_flex_takes_the_options_that_sdpa_lacks(monkeypatch, options):
+    monkeypatch.setattr(compiled_flex, "compiled", lambda function: function)
+    monkeypatch.setattr(compiled_flex, "allow_retained_graphs", lambda: None)
+    case = case_named(f"b2-h4-kv2-s24-d16-{options}")
+    assert checks.output_error(case, "flex", make_inputs(case, "cpu")) < 0.01
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile", "ignore:There is a performance drop")
+def test_flex_at_its_best_tries_each_backend_with_the_approximate_tanh(monkeypatch):
+    tried = []
+
+    def compiled(function, mode):
+        def attend(*arguments, kernel_options, **keywords):
+            tried.append((mode, kernel_options, str(make_fx(arguments[3])(*torch.ones(5)).graph)))
+            return function(*arguments, **keywords)
+
+        return attend
+
+    monkeypatch.setattr(compiled_flex, "compiled", compiled)
+    monkeypatch.setattr(compiled_flex, "allow_retained_graphs", lambda: None)
+    monkeypatch.setattr(best_flex, "_DEVICE", "cpu")
+    assert checks.output_error(small("softcap"), "flex_best", make_inputs(small("softcap"), "cpu")) < 0.01
+    assert [each[:2] for each in tried[:3]] == [*best_flex.SETTINGS]
+    assert all("benchmarks.tanh" in graph and "aten.tanh" not in graph for *_, graph in tried)
 
 
 def test_flex_gets_the_lists_that_pytorch_would_build_at_once(monkeypatch):

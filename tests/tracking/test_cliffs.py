@@ -12,6 +12,7 @@ from tracking.analysis import rates
 from tracking.bench import __main__ as bench
 from tracking.cliffs import __main__ as cliffs
 from tracking.cliffs import draws
+from tracking.runner import estimates
 from tracking.runner.points import Missing, all_missing
 
 
@@ -57,6 +58,12 @@ def test_training_draws_cover_dtypes_head_dims_lengths_masks_bias_and_dropout():
     assert len({(case.bias, case.dropout_p) for case in cases}) == 4
     assert all(any(getattr(case, name) for case in cases) for name in ("causal", "left", "mod", "is_packed"))
     assert max(case.batch * case.heads * case.seq**2 for case in cases if case.bias_bytes) <= 2**28
+
+
+def test_drawn_calls_compile_apart_and_each_beside_the_peers_that_share_its_reference():
+    points = cliffs._points(cliffs._parser().parse_args(["training", "--count=100"]), ["cudnn", "fa2"], "cuda")
+    groups = {(point.case, estimates.group(point)) for point in points if point.suite == "training.Gpu"}
+    assert len(groups) == len({group for _, group in groups}) == 100
 
 
 def test_the_worst_calls_and_those_far_from_the_limit_are_printed_as_shapes(card, capsys):

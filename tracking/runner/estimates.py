@@ -1,6 +1,6 @@
 """What preparing a point asks of the machine, so that the pool can share the points out."""
 
-from benchmarks.harness.cases import CORNERS, Case, Pass, case_named
+from benchmarks.harness.cases import CASES, CORNERS, Case, Pass, case_named
 from benchmarks.harness.cases.cache import CacheCase
 from benchmarks.harness.cases.dtypes import ITEMSIZE
 from benchmarks.harness.sets import DEFAULT, GRIDS
@@ -35,6 +35,9 @@ def group(point: Point) -> tuple[str, ...]:
     if case.mod or case.blocks:
         # FlexAttention is compiled for each case and pass, once for all variants, and our kernels for each mod.
         return point.case.rpartition("-")[0], grid.pass_.name
+    if point.case not in CASES and point.variant in (DEFAULT, "cudnn", "fa2", "efficient"):
+        # A shape of one's own. These peers compile nothing, and would each build cuDNN's plan again as the reference.
+        return point.case, grid.pass_.name
     if point.case in CORNERS:
         # Nearly each has kernels of its own.
         return variant, point.case

@@ -31,6 +31,7 @@ _Result = TypeVar("_Result")
 
 # Of the host's time. Queueing a planned call takes a tenth of this, and planning one takes tens of milliseconds.
 _PLANNING_SECONDS = 2e-3
+_BEYOND_SDPA = ("window", "softcap", "alibi_slopes", "sinks", "deterministic")
 _refusals: dict[Hashable, str] = {}
 
 
@@ -90,9 +91,9 @@ def sdpa(inputs: Inputs) -> Call:
 
 
 def fa4(inputs: Inputs) -> Call:
-    require_options("FlashAttention-4", inputs, "causal", "window", "softcap", "deterministic", *PACKING)
-    module = fa4_module()
-    keywords = {"window_size" if name == "window" else name: value for name, value in inputs.options.items()}
+    require_options("FlashAttention-4", inputs, "causal", "window", "softcap", "sinks", "deterministic", *PACKING)
+    module, names = fa4_module(), {"window": "window_size", "sinks": "learnable_sink"}
+    keywords = {names.get(name, name): value for name, value in inputs.options.items()}
     function = module.flash_attn_varlen_func if inputs.is_packed else module.flash_attn_func
     return tried("FlashAttention-4", lambda: function(inputs.q, inputs.k, inputs.v, **keywords)[0])
 
@@ -108,10 +109,12 @@ def flex(inputs: Inputs) -> Call:
     if inputs.is_wide and inputs.options.keys() == {"causal"}:
         # No other peer is fast at these dims, so here it gets a mod for the built-in mask.
         inputs = inputs._replace(options={"mask_mod": lambda b, h, q_idx, kv_idx: q_idx >= kv_idx})
-    require_options("FlexAttention", inputs, *MODS)
+    # Of the other peers, only FlashAttention-3 and -4 have some of these.
+    needs_mods = not inputs.has_mods and any(name in inputs.options for name in _BEYOND_SDPA)
+    require_options("FlexAttention", inputs, *(("causal", *_BEYOND_SDPA) if needs_mods else MODS))
     if inputs.q.shape[1] != inputs.k.shape[1]:
         raise Skip("FlexAttention is called only with as many keys as queries")
-    return compiled_flex.flex(inputs)
+    return tried("FlexAttention", compiled_flex.with_options(inputs)) if needs_mods else compiled_flex.flex(inputs)
 
 
 def gpu_reference(inputs: Inputs) -> str:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention, noop_mask
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention, noop_mask
 
-from benchmarks.harness.inputs import Inputs, MaskMod
+from benchmarks.harness.inputs import Inputs, MaskMod, ScoreMod
 from benchmarks.harness.suite import Skip
 
 _BLOCK = 128
@@ -31,6 +31,32 @@ def flex(inputs: Inputs, blocks: BlockMask | None = None) -> Callable[[], Tensor
     attend = compiled(flex_attention)
     tiles = {"kernel_options": _WIDE_TILES} if inputs.is_wide and q.is_cuda else {}
     return lambda: attend(q, k, v, score_mod, blocks, enable_gqa=grouped, **tiles).transpose(1, 2)
+
+
+def with_options(inputs: Inputs) -> Callable[[], Tensor]:
+    """Our built-in options as mods, on as many keys as queries. Its gradients are always deterministic."""
+    q, k, v = (tensor.transpose(1, 2) for tensor in inputs[:3])
+    cap, slopes, sinks = map(inputs.options.get, ("softcap", "alibi_slopes", "sinks"))
+    is_causal, (left, _) = "causal" in inputs.options, inputs.options.get("window", (None, None))
+
+    def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        seen = q_idx >= kv_idx if is_causal else noop_mask(b, h, q_idx, kv_idx)
+        return seen if left is None else seen & (q_idx - kv_idx <= left)
+
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        score = score if cap is None else cap * torch.tanh(score / cap)
+        return score if slopes is None else score - slopes[h] * (q_idx - kv_idx).abs()
+
+    if sinks is None:
+        return flex(inputs._replace(options={"mask_mod": mask_mod, "score_mod": score_mod}))
+    allow_retained_graphs()
+    attend, blocks = compiled(_with_sinks), block_mask(mask_mod, q.shape[2], q.device)
+    return lambda: attend(q, k, v, score_mod, blocks, sinks).transpose(1, 2)
+
+
+def _with_sinks(q: Tensor, k: Tensor, v: Tensor, score_mod: ScoreMod, blocks: BlockMask, sinks: Tensor) -> Tensor:
+    out, aux = flex_attention(q, k, v, score_mod, blocks, enable_gqa=True, return_aux=AuxRequest(lse=True))
+    return (out * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(q.dtype)  # type: ignore[operator]
 
 
 def _on_chosen_blocks(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, size: tuple[int, int]) -> Callable[[], Tensor]:
@@ -57,10 +83,10 @@ def _of_chosen_blocks(indices: Tensor, size: tuple[int, int], heads: int, length
 
 
 @functools.cache
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], mode: str | None = None) -> Callable[..., Any]:
     """For each shape anew: only with its lengths compiled in does FlexAttention drop its bounds checks."""
     forbid_eager_fallback()
-    return torch.compile(function, dynamic=False, fullgraph=True)
+    return torch.compile(function, dynamic=False, fullgraph=True, mode=mode)
 
 
 def block_mask(mask_mod: MaskMod, length: int, device: torch.device) -> BlockMask:
