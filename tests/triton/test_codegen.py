@@ -1,5 +1,7 @@
 """The jit functions that are written from Programs compute what PyTorch computes, and compile into every kernel."""
 
+from unittest import mock
+
 import pytest
 import torch
 import triton
@@ -13,6 +15,7 @@ from attnkern.offline import compile_attention, compile_backward
 from attnkern.triton.codegen.functions import clauses_of, lower, score_function
 from attnkern.triton.common.mods import tile_pairs
 from attnkern.triton.common.sequences import dense_sequence
+from attnkern.triton.config import tables
 from attnkern.triton.runtime.arguments import scoring_of
 from benchmarks.harness.resources import most_usage
 from tests.support.machine import DEVICE, INTERPRETED, ON_GPU
@@ -214,7 +217,8 @@ def _alibi(score, b, h, q_idx, kv_idx):
 
 
 def _spills_with_causal_as_a_mask(score_mod):
-    _, kernel = _kernels(compile_attention, "hopper", mask_mod=lambda b, h, q, k: q >= k, score_mod=score_mod)
+    with mock.patch.object(tables, "SHORT_KEYS", 0):
+        _, kernel = _kernels(compile_attention, "hopper", mask_mod=lambda b, h, q, k: q >= k, score_mod=score_mod)
     return most_usage([kernel]).spill_bytes
 
 

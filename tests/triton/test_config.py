@@ -73,7 +73,7 @@ def test_no_row_is_hidden_by_an_earlier_one(variant, rows_of):
 
 @pytest.mark.parametrize(("variant", "case"), [(name, case) for name in KERNELS for case in _row_cases(name)], ids=str)
 def test_each_row_of_settings(variant, case, monkeypatch):
-    # These rows also serve few keys, where they are packed or have a mod.
+    # These rows also serve few keys, where they are packed or have ALiBi.
     monkeypatch.setattr(tables, "SHORT_KEYS", 0)
     check_case(variant, case)
 
@@ -108,6 +108,24 @@ def test_the_lengths_and_not_the_batch_choose_hoppers_row(shape, consumers):
     for batch in (1, 3):
         q, k, v, options = Case(**shape, batch=batch, heads=1).inputs("cpu")
         assert tables.hopper_settings(problem_of(q, k, v, **options)).consumers == consumers
+
+
+_IDS = torch.zeros(4096, dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "mod", "resident"),
+    [
+        (256, {"score_mod": lambda score, b, h, q_idx, kv_idx: score + h}, 2),
+        (1024, {"mask_mod": lambda b, h, q_idx, kv_idx: q_idx >= kv_idx}, 1),
+        (2048, {"mask_mod": lambda b, h, q_idx, kv_idx: _IDS[q_idx] == _IDS[kv_idx]}, 2),
+        (4096, {"mask_mod": lambda b, h, q_idx, kv_idx: _IDS[q_idx] == _IDS[kv_idx]}, 1),
+        (256, {"score_mod": lambda score, b, h, q_idx, kv_idx: score + _IDS[kv_idx]}, 1),
+    ],
+)
+def test_mods_get_short_tiles_on_few_keys_and_in_short_rows_of_documents(tokens, mod, resident):
+    q, k, v, _ = Case(tokens, tokens, heads=1, dim=64).inputs("cpu")
+    assert tables.hopper_settings(problem_of(q, k, v, **mod)).resident == resident
 
 
 def _backward_row_cases(variant):

@@ -47,6 +47,7 @@ HOPPER_SHORT: Mapping[HeadDims, HopperSettings] = {
 SHORT_KEYS = 256
 # A call on up to twice SHORT_KEYS is also short if its mean keys for a query, times the head dim, are at most this.
 _SHORT_ROW_NUMBERS = 192 * 128
+_SHORT_DOCUMENTS_KEYS = 2048
 # A producer that gathers or converts needs more registers, and leaves none for a third consumer.
 HOPPER_CACHED: Mapping[HeadDims, HopperSettings] = {
     (128, 128): HopperSettings(keys=128, queries_in_registers=True, producer_registers=56),
@@ -104,6 +105,8 @@ def _hopper_row(problem: Problem, stream_k: bool) -> HopperSettings:
         return look_up(problem, HOPPER_CACHED)
     if (settings := _fitted_to_grid(problem)) is not None:
         return settings
+    if (settings := _short_with_mods(problem)) is not None:
+        return settings
     # ALiBi makes three consumers slower than two, dropout makes them spill, and mods may do either.
     if problem.alibi_slopes is not None or problem.dropout_p or problem.mods is not None:
         return look_up(problem, HOPPER)
@@ -124,6 +127,21 @@ def _fitted_to_grid(problem: Problem) -> HopperSettings | None:
     else:
         settings = look_up(problem, HOPPER)
     return settings._replace(keys=64) if grid.keys % settings.keys else settings
+
+
+def _short_with_mods(problem: Problem) -> HopperSettings | None:
+    """A mask that looks its keys up mostly divides a row into documents, which are shorter than the row."""
+    if (mods := problem.mods) is None or mods.grid is not None or problem.alibi_slopes is not None or problem.dropout_p:
+        return None
+    programs = [program for program in (mods.mask, mods.score) if program is not None]
+    if any(map(bytes_loaded_per_pair, programs)) or loads_by_key(mods.score) or _loops_over_keys(problem):
+        return None
+    has_documents = loads_by_key(mods.mask) and problem.seq_k <= _SHORT_DOCUMENTS_KEYS and not problem.is_packed
+    if not (_is_short(problem) or has_documents):
+        return None
+    settings = look_up(problem, HOPPER_SHORT, HOPPER)
+    # A third program on an SM would leave a mod no registers.
+    return settings._replace(resident=min(settings.resident, 2))
 
 
 def _is_short(problem: Problem) -> bool:
