@@ -6,6 +6,7 @@ of keys and of queries alike, and leaves a function only the rest.
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attnkern.mods.ir import traced
 from attnkern.triton._compat import INTERPRETED
@@ -48,7 +49,11 @@ def list_blocks(
     MARKS_PARTIAL: tl.constexpr,
     HAS_ORDER: tl.constexpr,
     COUNTS_ORDER: tl.constexpr,  # The second launch, which sums what the first has marked
+    OVERLAPS: tl.constexpr,  # with the launch before it and the one after
 ) -> None:
+    if OVERLAPS:
+        gdc_launch_dependents()
+        gdc_wait()
     if (call != 0) & (tl.load(mods.lists.base) != call):
         return
     tl.store(mods.lists.base + CLAIMED, 0)

@@ -39,6 +39,7 @@ _PAIRS_OF_A_WARP = 1024
 class Listed(NamedTuple):
     mods: KernelMods | None
     launches: tuple[Launch, ...]  # They follow the schedule's preparation
+    overlaps: bool = False  # whether the kernel is to be launched with `launch_pdl`
 
 
 class Shape(NamedTuple):
@@ -64,11 +65,13 @@ def listed_mods(
     of_keys: bool = False,
     ordered: bool = False,
     marks_only: bool = False,
+    waits: bool = False,
 ) -> Listed:
     """For a kernel with blocks of `rows` queries and `keys` keys, whose tiles are those of `schedule`.
 
     With `ordered`, lists of key tiles also serve `write_order`. With `marks_only`, the partial blocks of a grid
-    get every clause, and the kernel itself decides what to do in them.
+    get every clause, and the kernel itself decides what to do in them. A kernel that `waits` calls `gdc_wait` before it
+    reads memory. Where tensors are watched it can then start early, beside two launches that mostly find nothing to do.
     """
     if problem.mods is None:
         return _WITHOUT_MODS
@@ -90,7 +93,8 @@ def listed_mods(
     if found and not watched:
         return Listed(mods, ())
 
-    launches = [watch(watched, use.snapshots, lists, use.call)] if use and watched else []
+    overlaps = waits and key is not None and bool(watched)
+    launches = [watch(watched, use.snapshots, lists, use.call, overlaps)] if use and watched else []
     arguments = {
         "mods": mods,
         "call": found.call if found else 0,
@@ -102,6 +106,8 @@ def listed_mods(
         "HAS_FUNCTION": has_function,
         "MARKS_PARTIAL": has_function or marks_only,
         "HAS_ORDER": ordered,
+        "OVERLAPS": overlaps,
+        "launch_pdl": overlaps,
         "num_warps": min(16, max(4, down * across // _PAIRS_OF_A_WARP)) if has_function else _GRID_WARPS,
         "num_stages": 1,
     }
@@ -116,7 +122,7 @@ def listed_mods(
         mods = mods._replace(clause_count=tl.constexpr(0))
     if use:
         launches[-1] = launches[-1]._replace(then=use.keep)
-    return Listed(mods, tuple(launches))
+    return Listed(mods, tuple(launches), overlaps)
 
 
 def _shape(problem: Problem, mask: Program, down: int, across: int, of_keys: bool, ordered: bool) -> Shape:

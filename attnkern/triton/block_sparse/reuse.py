@@ -15,6 +15,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from attnkern._torch import current_device, current_raw_stream, is_making_a_graph
 from attnkern.triton.common.primitives import decode_int, encode_int
@@ -27,8 +28,12 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @triton.jit(do_not_specialize=("call",))
-def watch_tensors(tensors: tl.tuple, snapshots: tl.tuple, sizes: tl.tuple, changed: tl.tensor, call: tl.tensor) -> None:
+def watch_tensors(
+    tensors: tl.tuple, snapshots: tl.tuple, sizes: tl.tuple, changed: tl.tensor, call: tl.tensor, OVERLAPS: tl.constexpr
+) -> None:
     """Brings the snapshots up to date, and writes `call` if any was not."""
+    if OVERLAPS:
+        gdc_launch_dependents()
     for slot in tl.static_range(len(tensors)):
         size = decode_int(sizes[slot])
         for first in range(tl.program_id(0) * _BLOCK, size, tl.num_programs(0) * _BLOCK):
@@ -43,7 +48,9 @@ def new_snapshots(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple(tensor.new_empty(tensor.numel(), dtype=_BITS[tensor.itemsize]) for tensor in tensors)
 
 
-def watch(tensors: Sequence[Tensor], snapshots: tuple[Tensor, ...], changed: Tensor, call: int) -> Launch:
+def watch(
+    tensors: Sequence[Tensor], snapshots: tuple[Tensor, ...], changed: Tensor, call: int, overlaps: bool
+) -> Launch:
     sizes = [tensor.numel() for tensor in tensors]
     arguments = {
         "tensors": tuple(tensor.detach().contiguous().view(_BITS[tensor.itemsize]) for tensor in tensors),
@@ -51,6 +58,7 @@ def watch(tensors: Sequence[Tensor], snapshots: tuple[Tensor, ...], changed: Ten
         "sizes": tuple(map(encode_int, sizes)),
         "changed": changed,
         "call": call,
+        "OVERLAPS": overlaps,
     }
     return Launch(watch_tensors, min(math.ceil(max(sizes) / _BLOCK.value), _MOST_PROGRAMS), arguments)
 

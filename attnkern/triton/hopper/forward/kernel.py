@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
-from triton.language.extra.cuda import gdc_launch_dependents
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attnkern.triton.common.dropout import Dropout
 from attnkern.triton.common.load_store import Pointers
@@ -136,6 +136,8 @@ def _run_roles(
 ) -> None:
     """PRODUCERS counts the producer's threads, and REGISTERS those of each."""
     fence_async_shared()
+    if params.has_queue:
+        gdc_wait()  # for the block lists
     # The first role runs on the launched warps and keeps the registers that the others leave.
     if params.is_fp8:
         gl.warp_specialize(

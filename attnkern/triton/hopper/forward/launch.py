@@ -62,13 +62,15 @@ def _with_whole_tiles(problem: Problem, card: Card, result: Result) -> tuple[Lau
     rows = settings.consumers * WARPGROUP_ROWS.value
     problem, bias_source, scans = loaded(problem, bias, rows, settings.keys, settings.keys)
     tiling = tiling_of(problem, settings.consumers, settings.resident * card.sms)
-    listed = listed_mods(problem, card, tiling.schedule, rows, settings.keys, marks_only=bias is not None)
+    waits = tiling.arguments["HAS_QUEUE"]
+    listed = listed_mods(problem, card, tiling.schedule, rows, settings.keys, marks_only=bias is not None, waits=waits)
     arguments = {
         **descriptors("q", problem.q, WARPGROUP_ROWS.value, _widths(problem), problem.is_packed),
         **dict.fromkeys(("strided_out", "work", "Q_WIDTHS")),
         "mods": listed.mods,
         "bias": bias_source,
         "bias_options": bias and bias.options(by_head=True),
+        "launch_pdl": listed.overlaps,
         **tiling.arguments,
     }
     launch = _launch(problem, settings, result, tiling.programs, arguments)
