@@ -78,6 +78,11 @@ class Problem(NamedTuple):
         return self.mods is not None and (self.mods.mask is not None or self.mods.grid is not None)
 
     @property
+    def has_fixed_splits(self) -> bool:
+        """Whether its batch must not choose a request's kernel or splits. Invariant kernels give the same bits."""
+        return self.deterministic and not self.invariant
+
+    @property
     def changes_scores(self) -> bool:
         """Whether a soft cap, ALiBi or a score function follows the scale."""
         has_score_mod = self.mods is not None and self.mods.score is not None

@@ -108,7 +108,7 @@ def select(problem: Problem, variant: str | None) -> Backend:
 
 def _has_few_queries(problem: Problem) -> bool:
     # Without a cache, `deterministic=True` keeps the kernel that the same call would get with gradients.
-    if problem.cu_seqlens_k is not None or (problem.deterministic and not problem.is_cached):
+    if problem.cu_seqlens_k is not None or (problem.has_fixed_splits and not problem.is_cached):
         return False
     # `split_kv` has no kernel for tangents.
     return _has_at_most(problem, problem.short_queries) and (problem.is_cached or not _torch.has_dual_level())
@@ -116,14 +116,16 @@ def _has_few_queries(problem: Problem) -> bool:
 
 def _suits_hopper(problem: Problem) -> bool:
     """Of a call with few queries."""
-    if problem.mods is not None or problem.deterministic:
+    if problem.mods is not None or problem.has_fixed_splits:
         return False
     if _has_wide_rows(problem):
         return True
     # Beyond the 16 rows of one small MMA the softmax is the limit, which `hopper` hides behind its loads and MMAs.
     is_narrow = problem.is_cached and problem.k.itemsize == 2 and problem.dim <= 128 and problem.dim_v <= 128
     is_plain = problem.qv is None and _has_aligned_keys(problem)
-    return is_narrow and is_plain and not _has_at_most(problem, 16 // max(1, problem.group))
+    # `split_kv` has no room to load one of those larger blocks while it computes another.
+    has_large_blocks = problem.invariant and max(problem.dim, problem.dim_v) > 64
+    return is_narrow and is_plain and (has_large_blocks or not _has_at_most(problem, 16 // max(1, problem.group)))
 
 
 def _has_wide_rows(problem: Problem) -> bool:

@@ -66,7 +66,8 @@ class TritonBackend(Backend):
         return self._kernels.plan_backward(problem, outcome, card, **self.switches)
 
     def has_jvp(self, problem: Problem) -> bool:
-        return hasattr(self._kernels, "plan_jvp") and problem.key_indices is None and not is_wide(problem)
+        is_plain = problem.key_indices is None and not (is_wide(problem) or problem.invariant)
+        return is_plain and hasattr(self._kernels, "plan_jvp")
 
     def plan_jvp(self, problem: Problem, tangents: Tangents, card: "Card") -> "Plan[DualResult]":
         return self._kernels.plan_jvp(problem, tangents, card, **self.switches)
@@ -125,8 +126,6 @@ class TritonBackend(Backend):
         assert self.cards is not None and self.head_dims is not None
         if self.failure is not None:
             yield self.failure
-        if problem.invariant:
-            yield "has no invariant=True"
         if capability is not None and not self.cards.has(capability):
             yield f"needs {self._cards_in_words()}, and this GPU is {_sm(capability)}"
         elif capability and capability < _OLDEST_FOR_FP8 and 1 in (problem.k.itemsize, problem.result_dtype.itemsize):

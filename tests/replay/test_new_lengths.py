@@ -105,6 +105,11 @@ def _serving(draw, dtype=torch.bfloat16):
     return attnkern.kvcache_attention, (q, *caches, _integers(requests)), {"out": torch.empty_like(q), **options}
 
 
+def _serving_invariant(draw):
+    function, arguments, options = _serving(draw)
+    return function, arguments, {"invariant": True, **options}
+
+
 def _serving_fp8(draw):
     function, arguments, options = _serving(draw, torch.float8_e4m3fn)
     return function, arguments, {"k_descale": 0.5, "v_descale": _empty(1, dtype=torch.float32), **options}
@@ -190,6 +195,7 @@ _CALLS = [
     (_wide, "triton_tma", True),
     (_any_head_dim, "triton_tma", False),
     (_serving, "triton", False),
+    (_serving_invariant, None, False),
     (_chosen, "triton", True),
     *((_chosen_in_a_cache, variant, False) for variant in ("triton", None)),
     (_wide, None, False),

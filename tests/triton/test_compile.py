@@ -186,6 +186,37 @@ def test_the_kernels_for_chosen_keys_fit_their_card(without_interpreter, heads, 
     assert adds_vectors == (capability >= SM90)
 
 
+def _resources_if_invariant(variant, capability, dims, queries, out_dtype):
+    q, k, v = (
+        torch.empty(1, seq, 2, dim, dtype=torch.bfloat16) for seq, dim in zip((queries, 4096, 4096), dims, strict=True)
+    )
+    options = {"invariant": True, "out_dtype": out_dtype, "variant": variant, "capability": capability}
+    if queries < 4096:
+        options |= {"cache_seqlens": torch.tensor([4096]), "page_table": torch.tensor([[0]]), "window": (3000, 0)}
+    return most_usage(compile_attention(q, k, v, **options))
+
+
+_INVARIANT_KERNELS = [
+    *(("hopper", SM90, queries) for queries in (32, 128, 4096)),
+    *(("triton_persistent_tma", SM90, 4096), ("split_kv", SM90, 32), ("triton", SM86, 4096), ("split_kv", SM86, 32)),
+]
+
+
+@pytest.mark.parametrize(
+    ("variant", "capability", "queries", "dims"),
+    [
+        # The first leaves the least shared memory.
+        pytest.param(*kernel, dims, marks=() if (kernel[2], dims[0]) == (128, 128) else pytest.mark.cross_product)
+        for kernel in _INVARIANT_KERNELS
+        for dims in ((128, 128, 128), (64, 64, 64), (192, 192, 128), (256, 256, 256), (64, 64, 256))
+    ],
+    ids=str,
+)
+def test_invariant_kernels_fit_their_card(without_interpreter, variant, capability, queries, dims):
+    resources = without_interpreter(_resources_if_invariant, variant, capability, dims, queries, torch.float32)
+    assert 0 < resources.shared_bytes <= SHARED_MEMORY[capability]
+
+
 def test_packing_takes_no_more_shared_memory(without_interpreter):
     build = (compile_attention, "triton_tma", Case(dim=256, dtype=torch.bfloat16), SM90)
     dense, packed = (without_interpreter(_resources, *build, is_training) for is_training in (False, True))

@@ -8,6 +8,8 @@ import triton.language as tl
 from attnkern.triton.common.paged_kv import PageTable, find_pages
 from attnkern.triton.common.sequences import Span, tma_corner
 
+_NEVER = tl.constexpr(False)
+
 
 class Pointers(NamedTuple):
     """A `[batch, seq, heads, dim]` tensor with any strides."""
@@ -22,6 +24,7 @@ class Pointers(NamedTuple):
     multiple: tl.constexpr
     block_rows: tl.constexpr
     block_dim: tl.constexpr
+    may_start_early: tl.constexpr = _NEVER  # A block may begin before its span
 
 
 # Triton evaluates the annotations of a jit function, and cannot evaluate this one unless it is quoted.
@@ -94,6 +97,15 @@ def row_offsets(tensor: Pointers, batch: tl.tensor, row: tl.tensor, head: tl.ten
 
 
 @triton.jit
+def in_span(tensor: Pointers, span: Span, row: tl.tensor, down: tl.tensor) -> tl.tensor:
+    """Which rows of a block."""
+    inside = down < span.length - row
+    if tensor.may_start_early:
+        inside &= down >= -row
+    return inside
+
+
+@triton.jit
 def _unsigned(number: tl.tensor) -> tl.tensor:
     number += tl.cast(0, tl.int32)  # A stride of 1 is a constant.
     return number if number.dtype.is_int64() else number.to(tl.uint32).to(tl.int64)
@@ -105,7 +117,7 @@ def _locate(
 ) -> tuple[tl.tensor, tl.tensor]:
     if table is not None:
         down = tl.arange(0, source.block_rows)
-        page, slot, inside = find_pages(table, span.batch, span.start + row + down, down < span.length - row)
+        page, slot, inside = find_pages(table, span.batch, span.start + row + down, in_span(source, span, row, down))
         located = locate_rows(source, page, slot, head, inside, column)
     else:
         located = _locate_in_line(source, span, head, row, column)
@@ -122,7 +134,7 @@ def _locate_in_line(
     start += _offset(head, tensor.head_stride, tensor.multiple)
     start += _offset(span.start + row, tensor.row_stride, tensor.multiple)
     within = _offset(down, tensor.row_stride, tensor.multiple) + _offset(across, tensor.dim_stride, 1)
-    return start + within, (down < span.length - row) & (across < tensor.dim)
+    return start + within, in_span(tensor, span, row, down) & (across < tensor.dim)
 
 
 @triton.jit

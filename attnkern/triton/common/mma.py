@@ -52,7 +52,11 @@ def pv_mma(
                 values = widen(values, tl.float32 if QUERIES.is_fp32() else tl.float16)
             else:
                 values = _widen_where_loaded(values)
-        acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
+        if IS_INTERPRETED:
+            product = tl.dot(weights.to(values.dtype).to(tl.float64), values.to(tl.float64), out_dtype=tl.float64)
+            acc = acc * rescale[:, None] + product.to(tl.float32)
+        else:
+            acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
     return acc
 
 

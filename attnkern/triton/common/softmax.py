@@ -41,6 +41,27 @@ def rescale_to(new_max: tl.tensor, row_max: tl.tensor, unit: tl.tensor) -> tl.te
 
 
 @triton.jit
+def no_keys(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """The row max, row sum and weighted values of rows that have seen none."""
+    return tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
+
+
+@triton.jit
+def add_split(so_far: tl.tuple, split: tl.tuple, unit: tl.tensor) -> tl.tuple:
+    """Its rounding is explicit, so that all kernels get the same bits from it."""
+    row_max, rescale, weight = split_factors(so_far[0], split[0], unit)
+    row_sum = tl.fma(so_far[1], rescale, split[1] * weight)
+    return row_max, row_sum, tl.fma(so_far[2], rescale[:, None], split[2] * weight[:, None])
+
+
+@triton.jit
+def split_factors(one_max: tl.tensor, other_max: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The row max of two splits together, and the factor for each."""
+    row_max = tl.maximum(one_max, other_max)
+    return row_max, rescale_to(row_max, one_max, unit), rescale_to(row_max, other_max, unit)
+
+
+@triton.jit
 def weigh(scores: tl.tensor, exponent: Exponent) -> tl.tensor:
     return tl.exp2(tl.fma(scores, exponent.rate[:, None], exponent.offset[:, None]))
 

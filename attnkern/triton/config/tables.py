@@ -408,8 +408,8 @@ def look_up(problem: Problem, *tables: Mapping[HeadDims, Settings], capability: 
     """A table that serves other cards than sm_90 needs the `capability`."""
     dim, dim_v = problem.score_dim, problem.dim_v
     table, dims = next((table, dims) for table in tables for dims in table if dim <= dims[0] and dim_v <= dims[1])
-    # The sweep tries neither, and the room that they need was fitted to the tables' own rows.
-    if problem.mods is not None or problem.dropout_p:
+    # The sweep tries none of these, and the room that they need was fitted to the tables' own rows.
+    if problem.mods is not None or problem.dropout_p or problem.invariant:
         return table[dims]
     return overrides.settings_of(table, dims, capability)
 

@@ -56,11 +56,11 @@ def start_scores(queries: gl.tuple, keys: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def start_values(weights: gl.tensor, values: gl.tuple, acc: gl.tuple) -> gl.tuple:
+def start_values(weights: gl.tensor, values: gl.tuple, acc: gl.tuple, use_acc: gl.tensor = True) -> gl.tuple:
     started: gl.tuple = ()
     for part in gl.static_range(len(values)):
         operand = gl.convert_layout(weights, operand_layout(values[part].shape[1]), assert_trivial=True)
-        started += (warpgroup_mma(operand, values[part], acc[part], is_async=True),)
+        started += (warpgroup_mma(operand, values[part], acc[part], use_acc=use_acc, is_async=True),)
     return started
 
 
@@ -98,17 +98,17 @@ def _added_in_order(total: gl.tensor | None, terms: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def scale_rows(matrix: gl.tensor, factor: gl.tensor) -> gl.tensor:
-    return matrix * _by_row(factor, matrix)
+    return matrix * by_row(factor, matrix)
 
 
 @gluon.jit
 def rescale_rows(matrix: gl.tensor, factor: gl.tensor) -> gl.tensor:
     """`scale_rows` for factors that are mostly 1. Long runs are limited by power, and an idle lane draws less."""
     UNLESS_ONE: gl.constexpr = "{ .reg .pred needed; setp.neu.f32 needed, $2, 1.0; @needed mul.f32 $0, $0, $2; }"
-    factors = _by_row(factor, matrix)
+    factors = by_row(factor, matrix)
     return gl.inline_asm_elementwise(UNLESS_ONE, "=f,0,f", [matrix, factors], gl.float32, is_pure=True, pack=1)
 
 
 @gluon.jit
-def _by_row(factor: gl.tensor, matrix: gl.tensor) -> gl.tensor:
+def by_row(factor: gl.tensor, matrix: gl.tensor) -> gl.tensor:
     return gl.convert_layout(factor, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)[:, None]

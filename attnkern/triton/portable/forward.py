@@ -8,6 +8,7 @@ import triton.language as tl
 from attnkern.problem import Problem, Result, has_aligned_rows
 from attnkern.triton.block_sparse.device import in_steps, key_at, listed_blocks
 from attnkern.triton.block_sparse.host import listed_mods
+from attnkern.triton.common import chunks
 from attnkern.triton.common.dropout import Dropout, gain_of, kept, stream_of
 from attnkern.triton.common.load_store import Source, load_tile, store_tile
 from attnkern.triton.common.mask import Band, mask, position
@@ -16,9 +17,9 @@ from attnkern.triton.common.mods import KernelMods, Site, modify
 from attnkern.triton.common.paged_kv import PageTable
 from attnkern.triton.common.scoring import Scoring, adjust, load_descale, load_slope, unit_of
 from attnkern.triton.common.sequences import first_statistic
-from attnkern.triton.common.softmax import finish, max_score, store_stats, update_row_max, weigh
-from attnkern.triton.config import tables
-from attnkern.triton.runtime.arguments import dropout_of, page_table_of, scoring_of, settings_arguments
+from attnkern.triton.common.softmax import add_split, finish, max_score, no_keys, store_stats, update_row_max, weigh
+from attnkern.triton.config import invariant, tables
+from attnkern.triton.runtime.arguments import dropout_of, of_keys, page_table_of, scoring_of, settings_arguments
 from attnkern.triton.runtime.launch import Card, Launch, Plan
 from attnkern.triton.runtime.tensors import (
     block_width,
@@ -66,6 +67,7 @@ def portable_forward(
     PERSISTENT: tl.constexpr,
     CACHED: tl.constexpr,
     PACKED: tl.constexpr,
+    CHUNK: tl.constexpr,  # 0 unless the call is invariant
 ) -> None:
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata)
     if is_spare(schedule):
@@ -83,15 +85,19 @@ def portable_forward(
         queries = load_tile(q, sequence.queries, head, row)
         if q_tail is not None:
             tail = load_tile(q_tail, sequence.queries, head, row, None, queries.shape[1])
-        row_max = tl.full([BLOCK_M], float("-inf"), tl.float32)
-        row_sum = tl.zeros([BLOCK_M], tl.float32)
-        acc = tl.zeros([BLOCK_M, DIM_V], tl.float32)
+        row_max, row_sum, acc = no_keys(BLOCK_M, DIM_V)
+        total, sums = no_keys(BLOCK_M, DIM_V), tl.zeros([BLOCK_M, chunks.SUMS], tl.float32)
+        loaded, skipped = chunks.loaded_keys(sequence, left, CACHED and k.may_start_early)
         first, end, stride = in_steps(
             mods, listed_blocks(mods, sequence, head, band, row, BLOCK_M, BLOCK_N, 1), BLOCK_N
         )
         for place in range(first, end, stride):
             key, clauses = key_at(mods, place, BLOCK_N)
-            scores = qk_mma(queries, load_tile(k, sequence.keys, kv_head, key, table), None, q_tail is not None)
+            if CHUNK and chunks.starts_chunk(key // BLOCK_N, CHUNK):
+                total = add_split(total, (row_max, chunks.row_sum_of(sums), acc), unit_of(scoring, descale))
+                row_max, row_sum, acc = no_keys(BLOCK_M, DIM_V)
+                sums = tl.zeros_like(sums)
+            scores = qk_mma(queries, load_tile(k, loaded, kv_head, key - skipped, table), None, q_tail is not None)
             if q_tail is not None:
                 scores = qk_mma(tail, load_tile(k_tail, sequence.keys, kv_head, key, table, queries.shape[1]), scores)
             scores = adjust(scores, scoring, descale, slope, position(band, row) - key, down, across)
@@ -99,11 +105,16 @@ def portable_forward(
             scores = mask(scores, band, row, key, down, across)
             row_max, exponent, rescale = update_row_max(scores, row_max, unit_of(scoring, descale), scoring.boost)
             weights = weigh(scores, exponent)
-            row_sum = row_sum * rescale + tl.sum(weights, 1)
+            if CHUNK:
+                sums = sums * rescale[:, None] + chunks.block_sums(weights)
+            else:
+                row_sum = row_sum * rescale + tl.sum(weights, 1)
             if dropout is not None:
                 weights = tl.where(kept(dropout, stream, (row + down)[:, None], (key + across)[None, :]), weights, 0.0)
-            values = load_tile(v, sequence.keys, kv_head, key, table)
+            values = load_tile(v, loaded, kv_head, key - skipped, table)
             acc = pv_mma(weights, values, acc, rescale, queries.dtype)
+        if CHUNK:
+            row_max, row_sum, acc = add_split(total, (row_max, chunks.row_sum_of(sums), acc), unit_of(scoring, descale))
         factor, row_lse = finish(row_max, row_sum, scoring, tile, kv_head)
         factor *= gain_of(dropout)
         store_tile(out, sequence.queries, head, row, acc * factor[:, None])
@@ -116,7 +127,10 @@ def portable_forward(
 
 
 def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Plan[Result]:
-    settings = tables.portable_settings(problem, card, persistent=persistent)
+    if problem.invariant:
+        settings = invariant.portable_settings(problem, card)
+    else:
+        settings = tables.portable_settings(problem, card, persistent=persistent)
     resident = card.sms * settings.resident
     schedule = schedule_tiles(problem, settings.rows, resident, "pairs" if persistent else "singles")
     listed = listed_mods(problem, card, schedule, settings.rows, settings.keys)
@@ -138,10 +152,10 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
     k = readable(problem.k) if use_tma and not problem.is_cached else problem.k
     arguments = {
         "q": source(q, settings.rows, width=main),
-        "k": keys(k, width=main),
+        "k": of_keys(problem, keys(k, width=main)),
         "q_tail": source(q, settings.rows, width=tail[0]) if tail else None,
         "k_tail": keys(k, width=tail[0]) if tail else None,
-        "v": keys(problem.v),
+        "v": of_keys(problem, keys(problem.v)),
         "table": page_table_of(problem),
         **result._asdict(),
         "out": source(out, settings.rows, use_tma=stores_by_tma),
@@ -152,6 +166,8 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
         "DIM_V": block_width(problem.dim_v, least),
         "CACHED": problem.is_cached,
         "PACKED": problem.is_packed,
+        "CHUNK": invariant.chunk_blocks(problem, card),
+        **invariant.compile_options(problem),
         **settings_arguments(settings, persistent=persistent),
     }
     launch = Launch(portable_forward, schedule.programs, arguments)

@@ -24,7 +24,7 @@ REQUEST_PARAMETERS = ("stride_q", "seq_q", "seq_k", "sequences")
 def leaves_short_requests(problem: Problem) -> bool:
     """Whether a prefill kernel hands them to `split_kv`. It would give each head of a decode a whole tile."""
     # With `deterministic=True` a request goes to the same kernel whether or not its batch is packed.
-    is_all_short = problem.deterministic and problem.seq_q <= problem.short_queries
+    is_all_short = problem.has_fixed_splits and problem.seq_q <= problem.short_queries
     return problem.is_cached and (problem.is_packed or is_all_short)
 
 
@@ -49,6 +49,12 @@ def page_table_of(problem: Problem) -> PageTable | None:
     pages, page_size = problem.k.shape[:2]
     request_stride, entry_stride = problem.page_table.stride()
     return PageTable(problem.page_table, encode_int(request_stride), entry_stride, pages, tl.constexpr(page_size))
+
+
+def of_keys(problem: Problem, source: Any) -> Any:
+    """A source of K or V. See `chunks.loaded_keys`."""
+    may_start_early = problem.invariant and problem.is_cached and problem.left is not None
+    return source._replace(may_start_early=tl.constexpr(True)) if may_start_early else source
 
 
 _FOLDABLE_SCALES = (LEAST_UNIT.value, 1 / LEAST_UNIT.value)

@@ -99,13 +99,13 @@ class Launch(NamedTuple):
             self._record()
         else:
             settle_cache_key(self.kernel)
-            self.kernel[(self.programs,)](**COMPILE_OPTIONS, **self.arguments)
+            self.kernel[(self.programs,)](**COMPILE_OPTIONS | self.arguments)
         if self.then is not None:
             replay.as_one_step(self.then)
 
     def compile(self) -> triton.compiler.CompiledKernel:
         settle_cache_key(self.kernel)
-        return self.kernel.run(grid=(self.programs,), warmup=True, **COMPILE_OPTIONS, **self.arguments)
+        return self.kernel.run(grid=(self.programs,), warmup=True, **COMPILE_OPTIONS | self.arguments)
 
     def _record(self) -> None:
         arguments = guarded_arguments(self.kernel, self.arguments)

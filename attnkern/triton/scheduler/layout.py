@@ -8,7 +8,9 @@ import triton.language as tl
 
 from attnkern.problem import Problem
 from attnkern.semantics.offsets import covered_lengths
+from attnkern.triton.common.chunks import count_chunks
 from attnkern.triton.common.primitives import encode_int
+from attnkern.triton.config import invariant
 from attnkern.triton.runtime.arguments import cache_of
 from attnkern.triton.runtime.launch import Card
 from attnkern.triton.runtime.tensors import block_width, least_width
@@ -18,6 +20,8 @@ from attnkern.triton.scheduler.work import Sizes, Work
 
 # With `deterministic=True` nothing but a tile's own length may decide its splits.
 FIXED_SPLITS, _FIXED_LEAST_KEYS = 16, 512
+# With `invariant=True`, for the results of chunks. A program that runs out of them does less than its share.
+_CHUNK_BYTES = 256 << 20
 # With fewer, too many programs would be left over from the last gang.
 _LEAST_GANGS = 16
 # Equal splits are kept if the longest is at most this many times a share, plus the blocks that Stream-K takes to start.
@@ -63,19 +67,26 @@ def layout_for(problem: Problem, card: Card, kernel: Kernel, *, short_only: bool
     gang = min(kernel.gang, 1 << (max(1, resident // _LEAST_GANGS).bit_length() - 1))
     most_tiles = _most_tiles(problem, kernel, gang)
 
-    may_be_equal = not (problem.deterministic or short_only) and problem.sequences > 0
+    width, slot_rows = block_width(problem.dim_v, least_width(problem)), min(kernel.block_m, queries * problem.group)
+    slots = most_splits if problem.has_fixed_splits else 2
+    if chunk := invariant.chunk_blocks(problem, card):
+        # A window's first and last keys may each lie in a chunk that it does not fill.
+        chunks = min(count_chunks(problem.seq_k, chunk * kernel.block_n), keys // (chunk * kernel.block_n) + 2)
+        # With shares of any size, Stream-K spreads the chunks over all the programs.
+        least_blocks, most_splits = 1, min(problem.num_splits or resident, chunks)
+        slot_bytes = max(1, slot_rows) * (width + EXTRA_COLUMNS.value) * torch.float32.itemsize
+        slots = min(chunks, max(slots, _CHUNK_BYTES // (resident * slot_bytes)))
+
+    may_be_equal = not (problem.has_fixed_splits or short_only) and problem.sequences > 0
     splits = _settled_splits(problem, card, kernel, (tiles, keys, most_splits)) if may_be_equal else 0
     has_stream_k = bool(splits == 0)
     if has_stream_k:
         programs = min(resident // gang, math.ceil(most_tiles * most_splits / gang)) * gang
         splits = min(programs // tiles, most_splits) if may_be_equal else 0
-        slots = programs * (most_splits if problem.deterministic else 2)
     else:
-        programs = slots = tiles * splits
-        most_splits = splits
-    width, slot_rows = block_width(problem.dim_v, least_width(problem)), min(kernel.block_m, queries * problem.group)
+        programs, most_splits, slots = tiles * splits, splits, slots if chunk else 1
     is_split = bool(most_splits > 1)
-    shape = (programs + slots * slot_rows if is_split else 1, width + EXTRA_COLUMNS.value)
+    shape = (programs * (1 + slots * slot_rows) if is_split else 1, width + EXTRA_COLUMNS.value)
 
     offsets = (problem.cu_seqlens_q, problem.cu_seqlens_k)
     stride_q, stride_k = (0 if tensor is None else tensor.stride(0) for tensor in offsets)
@@ -113,11 +124,12 @@ def layout_for(problem: Problem, card: Card, kernel: Kernel, *, short_only: bool
         "is_wide": bool(is_wide),
         "has_window": problem.left is not None,
         # Outside a cache, mods count the keys from the start of their span.
-        "starts_at_window": problem.is_cached or (kernel.gathers and problem.mods is None),
+        "starts_at_window": not chunk and (problem.is_cached or (kernel.gathers and problem.mods is None)),
         "has_mods": problem.mods is not None,
         "is_short_only": short_only,
         "is_one_tile": bool(queries * problem.group <= kernel.block_m and (short_only or not problem.is_packed)),
-        "is_fixed": problem.deterministic,
+        "is_fixed": problem.has_fixed_splits,
+        "chunk": chunk,
         "interleaves": problem.has_mask,
         "has_equal_splits": bool(may_be_equal),
         "has_stream_k": has_stream_k,
@@ -128,6 +140,7 @@ def layout_for(problem: Problem, card: Card, kernel: Kernel, *, short_only: bool
         *offsets,
         partials=problem.q.new_empty(shape, dtype=torch.float32),
         sizes=Sizes(*map(encode_int, sizes)),
+        slots=encode_int(slots) if chunk else None,
         share=_SLACK * problem.kv_heads / resident,
         **{name: tl.constexpr(value) for name, value in constants.items()},
     )
@@ -137,7 +150,7 @@ def layout_for(problem: Problem, card: Card, kernel: Kernel, *, short_only: bool
 def _limits(problem: Problem, kernel: Kernel, keys: int, resident: int) -> tuple[int, int]:
     """The fewest blocks in a split, and the most splits of a tile."""
     least_blocks, most_splits = kernel.least_blocks, problem.num_splits or resident
-    if problem.deterministic:
+    if problem.has_fixed_splits:
         least_blocks = 1 if problem.num_splits else math.ceil(_FIXED_LEAST_KEYS / kernel.block_n)
         most_splits = min(problem.num_splits or FIXED_SPLITS, FIXED_SPLITS)
     return least_blocks, min(most_splits, math.ceil(keys / (least_blocks * kernel.block_n)))

@@ -9,10 +9,20 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from attnkern.triton.common.chunks import chunk_of, first_block_of
 from attnkern.triton.common.primitives import decode_int
 from attnkern.triton.common.sequences import dense_sequence, divide
 from attnkern.triton.scheduler.partials import Header, clear_header, slot_at, write_header
-from attnkern.triton.scheduler.stream_k import Shares, Stretch, next_tile, no_shares, own_part, share_out, start_walk
+from attnkern.triton.scheduler.stream_k import (
+    Shares,
+    Stretch,
+    first_cut,
+    next_tile,
+    no_shares,
+    own_part,
+    share_out,
+    start_walk,
+)
 from attnkern.triton.scheduler.work import (
     CONTINUED,
     WHOLE,
@@ -24,6 +34,7 @@ from attnkern.triton.scheduler.work import (
     ceiling,
     entries,
     given_starts,
+    keys_to_read,
     sequence_at,
 )
 
@@ -94,7 +105,8 @@ def _do(
         # Without a loop around it, the header can wait until the loads are done.
         if work.has_stream_k:
             _leave_header(work, sizes, task)
-        state = visit(context, task.split, state)
+        if not work.chunk or task.split.start < task.split.stop:
+            state = visit(context, task.split, state)
         if not work.has_stream_k:
             _leave_header(work, sizes, task)
     return state
@@ -125,10 +137,11 @@ def _suits_equal_splits(work: Work, sizes: Sizes, lanes: tl.tensor) -> tl.tensor
     start, end = entries(work, sizes)
     for first in range(start, end, lanes.shape[0]):
         numbers = first + lanes
-        _, queries, keys, poison = sequence_at(work, sizes, numbers, *given_starts(work, sizes, numbers))
+        sequence = sequence_at(work, sizes, numbers, *given_starts(work, sizes, numbers))
+        _, queries, _, poison = sequence
         tiles = tl.cdiv(queries.length * work.group, work.block_m)
         most = tl.where((numbers >= 0) & (numbers < sizes.sequences), sizes.tiles_per_head, 0)
-        seen = tl.where(tiles > 0, keys.length, 0)
+        seen = tl.where(tiles > 0, keys_to_read(work, sizes, sequence), 0)
         longest = tl.maximum(longest, tl.where((tiles <= most) & (poison == 1), seen, 2**31 - 1))
         total += tiles.to(tl.float32) * seen
     longest = tl.max(longest)
@@ -144,16 +157,20 @@ def _equal_split(work: Work, sizes: Sizes) -> _Task:
     sequence = sequence_at(work, sizes, number, *given_starts(work, sizes, number))
     row = tl.cast(tile, tl.int32) * work.block_m
     first_block, blocks = blocks_of(work, sizes, sequence, row)
-    size = tl.maximum(ceiling(blocks, sizes.splits), sizes.least_blocks)
+    size = tl.maximum(ceiling(blocks, sizes.splits), work.chunk if work.chunk else sizes.least_blocks)
     splits = ceiling(blocks, size)
     blocks = size * splits if work.interleaves else blocks
     tiles = sizes.sequences * sizes.kv_heads * sizes.tiles_per_head
-    first_slot = slot_at((tl.program_id(0) - index * tiles) * sizes.splits, sizes.slot_rows)
+    slots = sizes.splits * decode_int(work.slots) if work.chunk else sizes.splits
+    first_slot = slot_at((tl.program_id(0) - index * tiles) * slots, sizes.slot_rows)
     slot = tl.where(splits == 1, WHOLE, first_slot + index * sizes.slot_rows)
     steps = (index * size, tl.minimum(index * size + size, blocks))
     rows = tl.where(steps[0] < blocks, tl.minimum(sequence.queries.length * work.group - row, work.block_m), 0)
     split = Split(sequence, kv_head, row, first_block, *steps, blocks, splits, slot)
-    return _Task(split, rows, first_slot, tl.where(splits == 1, -1, index), splits)
+    task = _Task(split, rows, first_slot, tl.where(splits == 1, -1, index), splits)
+    if work.chunk:
+        task = _in_chunks(work, sizes, task, index == 0, tl.minimum(size, blocks), slots, work.chunk // 2)
+    return task
 
 
 @triton.jit
@@ -166,11 +183,52 @@ def _own_split(work: Work, sizes: Sizes, shares: Shares, place: Place, stretch: 
         blocks = ceiling(blocks, tl.maximum(splits, 1)) * splits
         start, stop, owner, last = own_part(shares, stretch, blocks, sizes.most_splits)
     # The next tile's owner is at least this one's last gang, so their slots do not meet.
-    first_slot = slot_at(2 * (shares.member * shares.gangs + owner), sizes.slot_rows)
+    slots = decode_int(work.slots) if work.chunk else 2
+    first_slot = slot_at(slots * (shares.member * shares.gangs + owner), sizes.slot_rows)
     slot = tl.where(splits == 1, WHOLE, first_slot + index * sizes.slot_rows)
     split = Split(sequence, kv_head, row, first_block, start, stop, blocks, splits, slot)
     # The owner may need its header for the tile before.
-    return _Task(split, tl.where(index < splits, rows, 0), first_slot, index - 1, splits - 1)
+    task = _Task(split, tl.where(index < splits, rows, 0), first_slot, index - 1, splits - 1)
+    if work.chunk:
+        first_stop = stop
+        if index > 0:
+            first_stop = first_cut(shares, stretch, owner, blocks)
+        task = _in_chunks(work, sizes, task, index == 0, first_stop, tl.maximum((splits - 1) * slots, 1), 0)
+    return task
+
+
+@triton.jit
+def _in_chunks(
+    work: Work,
+    sizes: Sizes,
+    task: _Task,
+    is_first: tl.tensor,
+    first_stop: tl.tensor,
+    slots: tl.tensor,
+    EARLIER: tl.constexpr,
+) -> _Task:
+    """Moves each cut EARLIER blocks back, and from there on to the start of a chunk. That may leave a split empty.
+
+    The tile's first split, which stops at `first_stop`, takes the first of its `slots`. It has at least one chunk, and
+    all those for which there is no other slot.
+    """
+    sequence, kv_head, row, first_block, start, stop, blocks, _, _ = task.split
+    end = _chunk_after(work, task.split, blocks, EARLIER)
+    second = tl.maximum(_chunk_after(work, task.split, first_stop, EARLIER), end - slots + 1)
+    opening = tl.maximum(_chunk_after(work, task.split, start, EARLIER), second)
+    closing = tl.maximum(_chunk_after(work, task.split, stop, EARLIER), second)
+    splits = end - second + 1
+    start = tl.where(is_first, 0, first_block_of(opening, work.chunk) - first_block)
+    stop = tl.minimum(first_block_of(closing, work.chunk) - first_block, blocks)
+    slot = task.first_slot + tl.where(is_first, 0, opening - second + 1) * sizes.slot_rows
+    split = Split(sequence, kv_head, row, first_block, start, stop, blocks, splits, tl.where(splits == 1, WHOLE, slot))
+    return _Task(split, task.rows, task.first_slot, tl.where(splits == 1, -1, task.part), task.parts)
+
+
+@triton.jit
+def _chunk_after(work: Work, split: Split, cut: tl.tensor, EARLIER: tl.constexpr) -> tl.tensor:
+    steps = tl.where(cut < split.blocks, tl.maximum(cut - EARLIER, 1), split.blocks)
+    return chunk_of(split.first_block + steps - 1, work.chunk) + 1
 
 
 @triton.jit

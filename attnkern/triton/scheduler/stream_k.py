@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from attnkern.triton.common.sequences import Sequence, divide, raised
-from attnkern.triton.scheduler.work import Place, Sizes, Work, ceiling, entries, given_starts, sequence_at
+from attnkern.triton.scheduler.work import Place, Sizes, Work, ceiling, entries, given_starts, keys_to_read, sequence_at
 
 # A request with this many tiles for each member of a gang is padded to whole gangs. One with fewer makes gangs smaller.
 PADDED_FROM = tl.constexpr(16)
@@ -132,6 +132,13 @@ def own_part(shares: Shares, stretch: Stretch, steps: tl.tensor, most_splits: tl
 
 
 @triton.jit
+def first_cut(shares: Shares, stretch: Stretch, owner: tl.tensor, steps: tl.tensor) -> tl.tensor:
+    """Where the owner's part of a tile stops, if another gang has one."""
+    opens, closes = stretch
+    return _scaled((owner + 1) * shares.length - opens, closes - opens, steps)
+
+
+@triton.jit
 def share_out(work: Work, sizes: Sizes, lanes: tl.tensor) -> Shares:
     total, counts, longest = _survey(work, sizes, lanes)
     # The largest gang that divides every request's count of tiles.
@@ -214,7 +221,7 @@ def _costs_of(work: Work, sizes: Sizes, sequence: Sequence) -> _Costs:
     tiles = per_head * sizes.kv_heads
     tiles = tl.where(tiles >= sizes.gang * PADDED_FROM, (tiles + sizes.gang - 1) & -sizes.gang, tiles)
     if work.is_one_tile:
-        first, ramp = keys, keys * 0
+        first, ramp = keys_to_read(work, sizes, sequence), keys * 0
     else:
         most = tl.minimum(keys, sizes.left + sizes.right + work.tile_queries) if work.has_window else keys
         first = tl.maximum(tl.minimum(keys - queries + work.tile_queries + sizes.right, most), 0)

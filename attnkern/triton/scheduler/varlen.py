@@ -93,6 +93,7 @@ def write_metadata(
     covered_k: tl.tensor,
     OF_KEYS: tl.constexpr,
     ORDER: tl.constexpr,
+    KEEPS_UNSEEN: tl.constexpr,  # keys left of the window, so that blocks lie at fixed positions
 ) -> None:
     number = tl.program_id(0) - 1
     q_offsets = Offsets(cu_seqlens_q, stride_q, seq_q, sequences)
@@ -104,6 +105,10 @@ def write_metadata(
         is_too_long = exceeds_mods(queries.length, keys.start + keys.length, covered_q, covered_k)
         poison = tl.where(is_too_long, float("nan"), poison)
         sequence = Sequence(number, queries, keys, poison * page_poison(table, keys, tl.arange(0, BLOCK), (0, 1, 1)))
+        if KEEPS_UNSEEN:
+            sequence = Sequence(
+                number, queries, request_at(cache, q_offsets, number, seq_k, None).keys, sequence.poison
+            )
 
     before, everything = _tiles_before(
         k_offsets if OF_KEYS else q_offsets, q_offsets if OF_KEYS else k_offsets, cache, number, rows, short
@@ -172,5 +177,6 @@ def plan_metadata(
         **dict(zip(_NUMBERS, numbers, strict=True)),
         "OF_KEYS": of_keys,
         "ORDER": order,
+        "KEEPS_UNSEEN": problem.invariant and left is not None,
     }
     return Launch(write_metadata, entries, arguments), metadata, capacity

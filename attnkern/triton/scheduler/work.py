@@ -9,8 +9,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from attnkern.triton.common.chunks import chunk_of
 from attnkern.triton.common.mask import Band, seen_keys
 from attnkern.triton.common.paged_kv import Cache, request_at
+from attnkern.triton.common.primitives import decode_int
 from attnkern.triton.common.sequences import Offsets, Sequence, Span, clamped, divide, exceeds_mods, packed_sequence
 
 # A `Split` that needs no slot: it is a whole tile, or the next one continues it.
@@ -48,6 +50,7 @@ class Work(NamedTuple):
     cu_seqlens_k: tl.tensor | None
     partials: tl.tensor  # untouched if `most_splits` is 1
     sizes: Sizes  # encoded
+    slots: tl.tensor | None  # for the chunks of each program, encoded
     # Times the keys of all tiles of one KV head, this is the longest equal split that is no slower than Stream-K.
     share: tl.tensor
     group: tl.constexpr  # Half of the divisions are by this or the next, and a GPU divides in software
@@ -62,6 +65,7 @@ class Work(NamedTuple):
     is_short_only: tl.constexpr  # Another kernel takes the other requests
     is_one_tile: tl.constexpr  # No request has more than one tile for each KV head
     is_fixed: tl.constexpr  # A tile's splits depend on it alone, and are summed in order
+    chunk: tl.constexpr  # see `common/chunks.py`. If it is not 0, tiles are split only between chunks
     interleaves: tl.constexpr  # see `block_of`
     has_equal_splits: tl.constexpr  # With both of these, the lengths decide
     has_stream_k: tl.constexpr
@@ -99,6 +103,23 @@ def block_of(work: Work, split: Split, step: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def slot_of(work: Work, split: Split, block: tl.tensor) -> tl.tensor:
+    """For the chunk of that block. A tile's first split adds up its own chunks, and any other leaves each in a slot."""
+    later = chunk_of(block, work.chunk) - chunk_of(split.first_block + split.start, work.chunk)
+    return split.slot + tl.where(split.start == 0, 0, later * decode_int(work.sizes.slot_rows))
+
+
+@triton.jit
+def keys_to_read(work: Work, sizes: Sizes, sequence: Sequence) -> tl.tensor:
+    keys = sequence.keys.length
+    return (
+        tl.minimum(keys, sequence.queries.length + sizes.left)
+        if work.has_window and not work.starts_at_window
+        else keys
+    )
+
+
+@triton.jit
 def blocks_of(work: Work, sizes: Sizes, sequence: Sequence, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The first block that a tile sees, and how many it has: at least one."""
     if work.is_one_tile and (work.starts_at_window or not work.has_window):
@@ -124,7 +145,7 @@ def sequence_at(work: Work, sizes: Sizes, number: tl.tensor, q_start: tl.tensor,
             unseen = tl.maximum(keys.length - queries.length - sizes.left, 0)
             keys = Span(keys.batch, keys.start + unseen, keys.length - unseen)
     else:
-        left = sizes.left if work.has_window else None
+        left = sizes.left if work.has_window and work.starts_at_window else None
         _, queries, keys, poison = request_at(work.cache, q_offsets, number, sizes.seq_k, left, q_start)
         if work.has_mods:
             is_too_long = exceeds_mods(queries.length, keys.start + keys.length, sizes.covered_q, sizes.covered_k)

@@ -9,8 +9,8 @@ from triton.language.extra.cuda import gdc_wait
 from attnkern.triton.common.load_store import Pointers, locate_rows
 from attnkern.triton.common.scoring import Scoring, load_descale, load_value_descale, unit_of
 from attnkern.triton.common.sequences import Rows, Sequence, Tile, divide, first_statistic, rows_at
-from attnkern.triton.common.softmax import finish, max_score, rescale_to, store_stats
-from attnkern.triton.scheduler.partials import Header, read_header, row_at
+from attnkern.triton.common.softmax import finish, max_score, no_keys, rescale_to, split_factors, store_stats
+from attnkern.triton.scheduler.partials import EXTRA_COLUMNS, Header, read_header, row_at
 
 
 class Results(NamedTuple):
@@ -41,7 +41,7 @@ def combine_splits(
     partials: tl.tensor,
     parts: tl.tensor,  # programs for each header
     AT_ONCE: tl.constexpr,  # rows of the partials
-    IN_ORDER: tl.constexpr,  # the most splits, if they must be summed one by one, and otherwise 0
+    IN_ORDER: tl.constexpr,  # whether the splits must be summed one by one
     OVERLAPS: tl.constexpr,
 ) -> None:
     index, part = divide(tl.program_id(0), parts)
@@ -74,14 +74,12 @@ def _combine_rows(
     IN_ORDER: tl.constexpr,
 ) -> None:
     """Few splits leave a program many rows, and many splits few. Either way, the time goes in waiting for loads."""
-    if IN_ORDER:
-        _combine(results, scoring, partials, header, span, IN_ORDER, max(1, AT_ONCE // 16), True)
-    elif header.splits <= 4:
-        _combine(results, scoring, partials, header, span, 2, AT_ONCE // 4)
+    if header.splits <= 4:
+        _combine(results, scoring, partials, header, span, 4 if IN_ORDER else 2, AT_ONCE // 4, IN_ORDER)
     elif header.splits <= 16:
-        _combine(results, scoring, partials, header, span, 16, AT_ONCE // 16)
+        _combine(results, scoring, partials, header, span, 16, AT_ONCE // 16, IN_ORDER)
     else:
-        _combine(results, scoring, partials, header, span, AT_ONCE, 1)
+        _combine(results, scoring, partials, header, span, AT_ONCE, 1, IN_ORDER)
 
 
 @triton.jit
@@ -93,7 +91,7 @@ def _combine(
     span: tl.tuple,  # of the header's rows
     SPLITS: tl.constexpr,
     ROWS: tl.constexpr,
-    IN_ORDER: tl.constexpr = False,
+    IN_ORDER: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = results.width
     unit = unit_of(scoring, load_descale(scoring, header.sequence, header.kv_head))
@@ -101,18 +99,7 @@ def _combine(
     for first_row in range(span[0], span[1], ROWS):
         down = first_row + tl.arange(0, ROWS)
         row_max, row_sum, acc = no_keys(ROWS, WIDTH)
-        if IN_ORDER:
-            for split in tl.static_range(SPLITS):
-                starts = row_at(partials, header.slot + split * header.slot_rows + down, WIDTH)
-                exists = (down < span[1]) & (split < header.splits)
-                values = tl.load(starts[:, None] + tl.arange(0, WIDTH)[None, :], exists[:, None], other=0.0)
-                part = (
-                    tl.load(starts + WIDTH, exists, float("-inf")),
-                    tl.load(starts + WIDTH + 1, exists, 0.0),
-                    values,
-                )
-                row_max, row_sum, acc = add_split((row_max, row_sum, acc), part, unit)
-        elif SPLITS == 2:
+        if SPLITS == 2:
             row_max, row_sum, acc = _sum_in_pairs(partials, header, tl.minimum(down, span[1] - 1), unit, WIDTH)
         else:
             for first in range(0, header.splits, SPLITS):
@@ -122,12 +109,46 @@ def _combine(
                 maxima, sums = tl.load(starts + WIDTH, exists, float("-inf")), tl.load(starts + WIDTH + 1, exists, 0.0)
                 values = tl.load(starts[:, :, None] + tl.arange(0, WIDTH)[None, None, :], exists[:, :, None], other=0.0)
                 new_max = tl.maximum(row_max, tl.max(maxima, 1))
-                weights, rescale = rescale_to(new_max[:, None], maxima, unit), rescale_to(new_max, row_max, unit)
-                row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights * sums, 1)
-                acc = acc * rescale[:, None] + tl.sum(weights[:, :, None] * values, 1)
+                if IN_ORDER:
+                    earlier = starts - header.slot_rows * (WIDTH + EXTRA_COLUMNS)
+                    before = tl.load(earlier + WIDTH, exists & (splits > first), float("-inf"))
+                    before = tl.maximum(tl.associative_scan(before, 1, _larger), row_max[:, None])
+                    # The steps of `add_split`. Only its sums need wait for each other.
+                    _, rescales, weights = split_factors(before, maxima, unit)
+                    rescales = tl.where(exists, rescales, 1.0)[:, None, :]
+                    row_sum = tl.sum(_add_in_order(row_sum[:, None], rescales, (sums * weights)[:, None, :]), 1)
+                    acc = _add_in_order(acc, rescales, (values * weights[:, :, None]).permute(0, 2, 1))
+                else:
+                    weights, rescale = rescale_to(new_max[:, None], maxima, unit), rescale_to(new_max, row_max, unit)
+                    row_sum = row_sum * rescale + tl.sum(weights * sums, 1)
+                    acc = acc * rescale[:, None] + tl.sum(weights[:, :, None] * values, 1)
+                row_max = new_max
         query, head, _ = rows_at(header.sequence, header.kv_head, results.group, header.row + down)
         own = Rows(query, head, down < span[1])
         write_rows(results, scoring, header.sequence, own, header.kv_head, v_descale, (row_max, row_sum, acc))
+
+
+@triton.jit
+def _add_in_order(total: tl.tensor, rescales: tl.tensor, terms: tl.tensor) -> tl.tensor:
+    """Along the last of three axes."""
+    rescales, terms = tl.broadcast(rescales, terms)
+    if terms.shape[2] == 2:
+        for step in tl.static_range(2):
+            total = tl.fma(total, tl.split(rescales)[step], tl.split(terms)[step])
+    else:
+        for half in tl.static_range(2):
+            total = _add_in_order(total, _halves(rescales)[half], _halves(terms)[half])
+    return total
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(x.reshape(x.shape[0], x.shape[1], 2, x.shape[2] // 2).permute(0, 1, 3, 2))
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
 
 
 @triton.jit
@@ -157,21 +178,6 @@ def _sum_in_pairs(
         row_max, row_sum = new_max, row_sum * rescale + weight * sums[0] + other_weight * sums[1]
         acc = acc * rescale[:, None, None] + weight[:, None, None] * values[0] + other_weight[:, None, None] * values[1]
     return row_max, row_sum, acc.reshape(ROWS, WIDTH)
-
-
-@triton.jit
-def no_keys(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    """The row max, row sum and weighted values of rows that have seen none."""
-    return tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
-
-
-@triton.jit
-def add_split(so_far: tl.tuple, split: tl.tuple, unit: tl.tensor) -> tl.tuple:
-    """Its rounding is explicit, so that both kernels get the same bits from it."""
-    row_max = tl.maximum(so_far[0], split[0])
-    rescale, weight = rescale_to(row_max, so_far[0], unit), rescale_to(row_max, split[0], unit)
-    row_sum = tl.fma(so_far[1], rescale, split[1] * weight)
-    return row_max, row_sum, tl.fma(so_far[2], rescale[:, None], split[2] * weight[:, None])
 
 
 @triton.jit

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from attnkern.backend import HeadDims
 from attnkern.problem import Problem
-from attnkern.triton.config import overrides
+from attnkern.triton.config import invariant, overrides
 from attnkern.triton.config.tables import look_up
 from attnkern.triton.runtime.launch import Card
 from attnkern.triton.runtime.tensors import block_width
 from attnkern.triton.scheduler.layout import Kernel, equal_splits
 
 LARGE_CARDS = ((9, 0), (10, 0))
+_INVARIANT_ROWS = 32
 
 
 class SplitSettings(NamedTuple):
@@ -66,6 +67,8 @@ overrides.register(
 
 def settings_for(problem: Problem, card: Card, queries: int, shares_keys: bool) -> SplitSettings:
     """For requests of up to that many queries."""
+    if problem.invariant:
+        return _invariant_settings(problem, card, queries)
     if problem.q.itemsize == 4:
         table = FLOAT32
     elif card.capability in LARGE_CARDS:
@@ -82,6 +85,15 @@ def settings_for(problem: Problem, card: Card, queries: int, shares_keys: bool) 
     return settings._replace(rows=min(settings.rows, block_width(needed)))
 
 
+def _invariant_settings(problem: Problem, card: Card, queries: int) -> SplitSettings:
+    own, uncut = invariant.settings_of(problem, card), LARGE_UNCUT[128, 128]
+    if own.keys == uncut.keys and _fits_one_program_an_sm(problem, card, queries):
+        # No split is shorter than a chunk, so what counts is how soon one program gets through it.
+        return uncut
+    rows = min(_INVARIANT_ROWS, block_width(queries * problem.group))
+    return SplitSettings(rows, own.keys, 4, own.split_stages, own.split_resident)
+
+
 def kernel_for(problem: Problem, settings: SplitSettings) -> Kernel:
     # Such a program takes nearly twice as long over a block, and alone on its SM cannot keep up with memory.
     is_slow = problem.k.itemsize == 1 or problem.page_table is not None
@@ -89,7 +101,7 @@ def kernel_for(problem: Problem, settings: SplitSettings) -> Kernel:
         settings.rows,
         settings.keys,
         settings.resident,
-        enough=settings.resident if is_slow else 1,
+        enough=settings.resident if is_slow or problem.invariant else 1,
         gang=8,
         least_blocks=1,
         overhead_blocks=3,
@@ -100,7 +112,13 @@ def kernel_for(problem: Problem, settings: SplitSettings) -> Kernel:
 
 def _has_a_tile_an_sm(problem: Problem, card: Card, queries: int) -> bool:
     # Other blocks sum in another order, so with `deterministic=True` the batch has no say.
-    is_plain = problem.page_table is None and problem.mods is None and not problem.deterministic
+    if problem.deterministic or not _fits_one_program_an_sm(problem, card, queries):
+        return False
+    return equal_splits(problem.sequences * problem.kv_heads, card.sms, 2 * card.sms) == 1
+
+
+def _fits_one_program_an_sm(problem: Problem, card: Card, queries: int) -> bool:
+    """Of `LARGE_UNCUT`."""
+    is_plain = problem.page_table is None and problem.mods is None
     fits = max(problem.score_dim, problem.dim_v) <= 128 and queries * problem.group <= LARGE_UNCUT[128, 128].rows
-    tiles = problem.sequences * problem.kv_heads
-    return is_plain and fits and 0 < tiles <= card.sms and equal_splits(tiles, card.sms, 2 * card.sms) == 1
+    return is_plain and fits and 0 < problem.sequences * problem.kv_heads <= card.sms

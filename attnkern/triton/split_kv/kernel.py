@@ -7,6 +7,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from attnkern.triton._compat import INTERPRETED
+from attnkern.triton.common import chunks
 from attnkern.triton.common.load_store import Pointers, load_tile, locate_rows
 from attnkern.triton.common.mask import Band, position, sees
 from attnkern.triton.common.mma import float16_magnitude, pv_mma, qk_mma, widen
@@ -14,11 +15,11 @@ from attnkern.triton.common.mods import KernelMods, any_pairs, modify_pairs
 from attnkern.triton.common.paged_kv import PageTable, page_poison
 from attnkern.triton.common.scoring import Scoring, load_descale, load_slope, load_value_descale, scale_and_cap, unit_of
 from attnkern.triton.common.sequences import Rows, Sequence, rows_at
-from attnkern.triton.common.softmax import update_row_max, weigh
+from attnkern.triton.common.softmax import add_split, no_keys, update_row_max, weigh
 from attnkern.triton.scheduler.partials import row_at, store_statistics
 from attnkern.triton.scheduler.splits import for_each_split
-from attnkern.triton.scheduler.work import CONTINUED, WHOLE, Split, Work, block_of
-from attnkern.triton.split_kv.combine import RESULT_PARAMETERS, Results, add_split, no_keys, write_rows
+from attnkern.triton.scheduler.work import CONTINUED, WHOLE, Split, Work, block_of, slot_of
+from attnkern.triton.split_kv.combine import RESULT_PARAMETERS, Results, write_rows
 
 # Requests that the scheduler reads at a time. The interpreter scans element by element.
 _LANES = tl.constexpr(4 if INTERPRETED else 128)
@@ -109,11 +110,19 @@ def _attend(params: Params, split: Split, so_far: tl.tuple) -> tl.tuple:
             so_far = no_keys(params.block_m, params.results.width)
     if split.slot == WHOLE:
         write_rows(params.results, params.scoring, sequence, rows, kv_head, v_descale, state)
+    elif params.work.chunk:
+        _store_split(params, slot_of(params.work, split, split.first_block + split.stop - 1), rows, state)
     elif split.slot != CONTINUED:
-        store_statistics(params.work.partials, split.slot + down, rows.inside, params.results.width, *state[:2])
-        starts = row_at(params.work.partials, split.slot + down, params.results.width)
-        tl.store(starts[:, None] + tl.arange(0, params.results.width)[None, :], state[2], rows.inside[:, None])
+        _store_split(params, split.slot, rows, state)
     return so_far
+
+
+@triton.jit
+def _store_split(params: Params, slot: tl.tensor, rows: Rows, state: tl.tuple) -> None:
+    own = slot + tl.arange(0, params.block_m)
+    store_statistics(params.work.partials, own, rows.inside, params.results.width, *state[:2])
+    starts = row_at(params.work.partials, own, params.results.width)
+    tl.store(starts[:, None] + tl.arange(0, params.results.width)[None, :], state[2], rows.inside[:, None])
 
 
 @triton.jit
@@ -121,6 +130,7 @@ def _softmax_over(params: Params, split: Split, rows: Rows, descale: tl.tensor) 
     """The row max, the row sum and the weighted values."""
     BLOCK_M: tl.constexpr = params.block_m
     BLOCK_N: tl.constexpr = params.block_n
+    CHUNK: tl.constexpr = params.work.chunk
     SKIPS: tl.constexpr = params.mods is not None and params.mods.has_mask
     sequence, kv_head, across = split.sequence, split.kv_head, tl.arange(0, BLOCK_N)
     band = Band(sequence.queries.length, sequence.keys.length, params.left, params.right)
@@ -128,7 +138,8 @@ def _softmax_over(params: Params, split: Split, rows: Rows, descale: tl.tensor) 
     query_tails = queries if params.q_tail is None else _load_queries(params.q_tail, sequence, rows)
     # This also brings the page ids near, while the queries are on their way.
     portion = (split.start, split.stop, split.blocks)
-    poison = sequence.poison * page_poison(params.table, sequence.keys, tl.arange(0, _LANES), portion)
+    loaded, skipped = chunks.loaded_keys(sequence, params.left, params.k.may_start_early)
+    poison = sequence.poison * page_poison(params.table, loaded, tl.arange(0, _LANES), portion)
     if queries.dtype.is_bf16() and params.k.base.dtype.element_ty.is_fp8():
         # Narrowing the queries once costs less than widening every key beyond float16.
         magnitude = tl.maximum(float16_magnitude(queries), float16_magnitude(query_tails))[:, None]
@@ -138,20 +149,30 @@ def _softmax_over(params: Params, split: Split, rows: Rows, descale: tl.tensor) 
     slopes = load_slope(params.scoring, sequence, rows.head)
     row_max, _, acc = no_keys(BLOCK_M, params.results.width)
     # Under 64 rows each warp has its own keys, and summing a row would make them synchronise in every block.
-    SUMS: tl.constexpr = min(BLOCK_N, params.warp_keys) if BLOCK_M < 64 else 1
+    SUMS: tl.constexpr = chunks.SUMS if CHUNK else min(BLOCK_N, params.warp_keys) if BLOCK_M < 64 else 1
     row_sums = tl.zeros([BLOCK_M, SUMS], tl.float32)
+    total = no_keys(BLOCK_M, params.results.width)
     for run in range(split.start if SKIPS else 0, split.stop if SKIPS else 1, _RUN):
         if SKIPS:
             marks, count = _mark_blocks(params, params.mods, split, band, rows, run)
         for step in range(0 if SKIPS else split.start, count if SKIPS else split.stop):
             if SKIPS:
                 bit, marks = _take_mark(marks)
-            key = block_of(params.work, split, run + bit if SKIPS else step) * BLOCK_N
-            keys = load_tile(params.k, sequence.keys, kv_head, key, params.table)
-            scores = qk_mma(queries, keys)
+            block = block_of(params.work, split, run + bit if SKIPS else step)
+            if CHUNK and (step > split.start) & chunks.starts_chunk(block, CHUNK):
+                chunk = (row_max, chunks.row_sum_of(row_sums), acc)
+                if split.start == 0:
+                    total = add_split(total, chunk, unit_of(params.scoring, descale))
+                else:
+                    _store_split(params, slot_of(params.work, split, block - 1), rows, chunk)
+                row_max, _, acc = no_keys(BLOCK_M, params.results.width)
+                row_sums = tl.zeros_like(row_sums)
+            key = block * BLOCK_N
+            keys = load_tile(params.k, loaded, kv_head, key - skipped, params.table)
+            scores = qk_mma(queries, keys, None, params.q_tail is not None)
             if params.q_tail is not None:
                 scores = qk_mma(
-                    query_tails, load_tile(params.k_tail, sequence.keys, kv_head, key, params.table), scores
+                    query_tails, load_tile(params.k_tail, loaded, kv_head, key - skipped, params.table), scores
                 )
             scores = scale_and_cap(scores * magnitude, params.scoring, descale)
             if params.scoring.slopes is not None:
@@ -164,10 +185,16 @@ def _softmax_over(params: Params, split: Split, rows: Rows, descale: tl.tensor) 
             scores = tl.where(sees(band, rows.query, key + across), scores, float("-inf"))
             row_max, exponent, rescale = update_row_max(scores, row_max, unit_of(params.scoring, descale), 0)
             weights = weigh(scores, exponent)
-            row_sums = row_sums * rescale[:, None] + tl.sum(weights.reshape(BLOCK_M, BLOCK_N // SUMS, SUMS), 1)
-            values = keys if params.v is None else load_tile(params.v, sequence.keys, kv_head, key, params.table)
+            row_sums *= rescale[:, None]
+            row_sums += (
+                chunks.block_sums(weights) if CHUNK else tl.sum(weights.reshape(BLOCK_M, BLOCK_N // SUMS, SUMS), 1)
+            )
+            values = keys if params.v is None else load_tile(params.v, loaded, kv_head, key - skipped, params.table)
             acc = pv_mma(weights, values, acc, rescale, queries.dtype)
-    return row_max, tl.sum(row_sums, 1) * poison, acc
+    if CHUNK:
+        return add_split(total, (row_max, chunks.row_sum_of(row_sums) * poison, acc), unit_of(params.scoring, descale))
+    else:
+        return row_max, tl.sum(row_sums, 1) * poison, acc
 
 
 @triton.jit

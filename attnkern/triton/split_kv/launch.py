@@ -8,16 +8,19 @@ from attnkern.problem import Problem, Result
 from attnkern.triton._compat import INTERPRETED
 from attnkern.triton.codegen.functions import mods_of
 from attnkern.triton.common.load_store import Pointers
-from attnkern.triton.runtime.arguments import leaves_short_requests, page_table_of, scoring_of
+from attnkern.triton.config import invariant
+from attnkern.triton.runtime.arguments import leaves_short_requests, of_keys, page_table_of, scoring_of
 from attnkern.triton.runtime.launch import Card, Launch, Plan, register_limit
 from attnkern.triton.runtime.tensors import block_width, column_parts, least_width, pointers_to, starts_with
-from attnkern.triton.scheduler.layout import FIXED_SPLITS, Layout, layout_for
+from attnkern.triton.scheduler.layout import Layout, layout_for
 from attnkern.triton.split_kv import config
 from attnkern.triton.split_kv.combine import combine_splits
 from attnkern.triton.split_kv.kernel import split_kv_forward
 
 # What a program of the combine kernel loads at a time.
 _COMBINED_NUMBERS = 8192
+# A sum in order holds each number twice, and would leave an SM room for only two programs.
+_NUMBERS_IN_ORDER, _REGISTERS_IN_ORDER = 4096, 128
 
 
 class _Factors(NamedTuple):
@@ -43,9 +46,9 @@ def _launches(problem: Problem, card: Card, result: Result, *, short_only: bool)
     settings = config.settings_for(problem, card, queries, shares_keys)
     layout = layout_for(problem, card, config.kernel_for(problem, settings), short_only=short_only)
     arguments = {
-        **_pointers("", main, settings),
-        **_pointers("_tail", tail, settings),
-        "v": None if shares_keys else pointers_to(problem.v, settings.keys, _width(problem)),
+        **_pointers("", problem, main, settings),
+        **_pointers("_tail", problem, tail, settings),
+        "v": None if shares_keys else of_keys(problem, pointers_to(problem.v, settings.keys, _width(problem))),
         **_result_arguments(problem, card, result),
         "mods": mods_of(problem),
         "table": page_table_of(problem),
@@ -64,17 +67,19 @@ def _launches(problem: Problem, card: Card, result: Result, *, short_only: bool)
 def combine_launches(problem: Problem, card: Card, result: Result, layout: Layout) -> tuple[Launch, ...]:
     if not layout.is_split:
         return ()
-    parts = max(1, layout.work.block_m.value * _width(problem) * 4 // _COMBINED_NUMBERS)
+    numbers = max(_NUMBERS_IN_ORDER, 16 * _width(problem)) if problem.deterministic else _COMBINED_NUMBERS
+    parts = max(1, layout.work.block_m.value * _width(problem) * 4 // numbers)
     if _width(problem) > 256:
         parts = min(parts, 4)  # More would not fit an SM at once.
     arguments = _result_arguments(problem, card, result)
     arguments |= {
         "partials": layout.work.partials,
         "parts": parts,
-        "AT_ONCE": min(64, _COMBINED_NUMBERS // _width(problem)),
-        "IN_ORDER": FIXED_SPLITS if problem.deterministic else 0,
+        "AT_ONCE": min(64, numbers // _width(problem)),
+        "IN_ORDER": problem.deterministic,
         "launch_pdl": arguments["OVERLAPS"],
         "num_stages": 1,
+        "maxnreg": _REGISTERS_IN_ORDER if numbers == _NUMBERS_IN_ORDER else None,
     }
     return (Launch(combine_splits, layout.programs * parts, arguments),)
 
@@ -91,6 +96,7 @@ def _result_arguments(problem: Problem, card: Card, result: Result) -> dict[str,
         "seq_q": problem.seq_q,
         "scoring": scoring_of(problem),
         "OVERLAPS": card.capability >= (9, 0) and not INTERPRETED,
+        **invariant.compile_options(problem),
     }
 
 
@@ -109,8 +115,10 @@ def _factors(problem: Problem) -> tuple[_Factors, _Factors | None]:
     return _Factors(q[..., :main], k[..., :main], main), _Factors(q[..., main:], k[..., main:], *tail)
 
 
-def _pointers(suffix: str, factors: _Factors | None, settings: config.SplitSettings) -> dict[str, Pointers | None]:
+def _pointers(
+    suffix: str, problem: Problem, factors: _Factors | None, settings: config.SplitSettings
+) -> dict[str, Pointers | None]:
     return {
         f"q{suffix}": factors and pointers_to(factors.q, settings.rows, factors.width),
-        f"k{suffix}": factors and pointers_to(factors.k, settings.keys, factors.width),
+        f"k{suffix}": factors and of_keys(problem, pointers_to(factors.k, settings.keys, factors.width)),
     }

@@ -11,6 +11,7 @@ from attnkern.triton.common.mods import KernelMods
 from attnkern.triton.common.paged_kv import PageTable
 from attnkern.triton.common.scoring import Scoring
 from attnkern.triton.hopper.bias.device import BiasOptions, allocate_bias
+from attnkern.triton.hopper.forward.chunks import allocate_totals
 from attnkern.triton.hopper.forward.load import produce
 from attnkern.triton.hopper.forward.load_kv import Source, converted_pipeline, load_pipeline
 from attnkern.triton.hopper.forward.mainloop import consume
@@ -57,6 +58,7 @@ def hopper_forward(
     right: gl.tensor,
     spread: "gl.tensor | None",
     work: "Work | None",
+    totals: "gl.tensor | None",
     DIM_V: gl.constexpr,
     BLOCK_N: gl.constexpr,
     CONSUMERS: gl.constexpr,
@@ -72,6 +74,7 @@ def hopper_forward(
     PACKED: gl.constexpr,
     HAS_QUEUE: gl.constexpr,
     PACK_GQA: gl.constexpr,
+    CHUNK: gl.constexpr,
 ) -> None:
     CACHED: gl.constexpr = K_WIDTHS is not None
     STREAM_K: gl.constexpr = Q_WIDTHS is not None
@@ -95,8 +98,8 @@ def hopper_forward(
             work_tiles=allocate_work_tiles(queries, IS_DENSE=metadata is None, STREAM_K=STREAM_K),
             k=converted_pipeline(keys, DTYPE) if WIDENS else keys,
             v=converted_pipeline(values, DTYPE if IS_FP8 else gl.float16) if FP8_KEYS else values,
-            k_source=Source(keys, k if CACHED else None, WIDENS),
-            v_source=Source(values, v if CACHED else None, FP8_KEYS),
+            k_source=Source(keys, k if CACHED else None, WIDENS, CACHED and k.may_start_early),
+            v_source=Source(values, v if CACHED else None, FP8_KEYS, CACHED and v.may_start_early),
             table=table,
             out=Target(out, seq_q, out_heads, DIM_V),
             strided_out=strided_out,
@@ -109,6 +112,7 @@ def hopper_forward(
             bias=None if bias is None else allocate_bias(bias, bias_options, CONSUMERS),
             schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata),
             work=work,
+            totals=totals if totals is not None else allocate_totals(values.buffers, CONSUMERS) if CHUNK else (),
             spread=spread,
             group=work.group if STREAM_K else group,  # type: ignore[union-attr]
             left=left,
@@ -122,6 +126,8 @@ def hopper_forward(
             has_queue=HAS_QUEUE,
             pack_gqa=PACK_GQA,
             stream_k=STREAM_K,
+            chunk=CHUNK,
+            spills_totals=totals is not None,
             warms_up=STREAM_K and not IS_FP8 and mods is None,
         ),
         PRODUCERS,

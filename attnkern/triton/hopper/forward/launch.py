@@ -9,15 +9,15 @@ from torch import Tensor
 from attnkern.problem import Problem, Result
 from attnkern.triton.block_sparse.host import listed_mods
 from attnkern.triton.codegen.functions import mods_of
-from attnkern.triton.config import tables
+from attnkern.triton.config import invariant, tables
 from attnkern.triton.hopper.bias.host import loaded
 from attnkern.triton.hopper.bias.settings import forward_settings
 from attnkern.triton.hopper.descriptors import descriptors
 from attnkern.triton.hopper.forward.kernel import hopper_forward
-from attnkern.triton.hopper.forward.load_kv import COPY_BYTES, PIECE
+from attnkern.triton.hopper.forward.load_kv import COPY_BYTES, PIECE, STAGES
 from attnkern.triton.hopper.mma import WARPGROUP_ROWS
 from attnkern.triton.runtime import tensors
-from attnkern.triton.runtime.arguments import dropout_of, page_table_of, scoring_of
+from attnkern.triton.runtime.arguments import dropout_of, of_keys, page_table_of, scoring_of
 from attnkern.triton.runtime.launch import Card, Launch, Plan, register_limit
 from attnkern.triton.runtime.tensors import column_parts, least_width, pointers_to
 from attnkern.triton.scheduler.host import SCHEDULE_PARAMETERS, TileSchedule, schedule_gqa_tiles, schedule_tiles
@@ -28,6 +28,8 @@ from attnkern.triton.split_kv.launch import combine_launches, short_launches
 _FEW_QUERIES, _FEW_WAVES = 4, 2
 # Splits take about as long to write and combine as a tile does over so many keys.
 _SPLIT_KEYS = 1024
+# Of an SM, for tiles. Barriers and changes of layout take the rest.
+_SHARED_BYTES = 224 << 10
 
 
 def plan(problem: Problem, card: Card) -> Plan[Result]:
@@ -39,7 +41,7 @@ def plan(problem: Problem, card: Card) -> Plan[Result]:
 def uses_stream_k(problem: Problem, card: Card) -> bool:
     """Wherever whole tiles may leave SMs idle. Otherwise those are faster, with fewer heads in L2 at a time."""
     # Block lists and dropout's mask know only whole tiles of one head, and splits would depend on the batch.
-    if problem.has_mask or problem.dropout_p or problem.deterministic:
+    if problem.has_mask or problem.dropout_p or problem.has_fixed_splits:
         return False
     if problem.is_cached and (problem.is_packed or problem.seq_q <= problem.short_queries):
         return True
@@ -59,6 +61,7 @@ def uses_stream_k(problem: Problem, card: Card) -> bool:
 
 def _with_whole_tiles(problem: Problem, card: Card, result: Result) -> tuple[Launch, ...]:
     settings, bias = forward_settings(problem)
+    settings = invariant.hopper_settings(problem, card, settings, stream_k=False)
     rows = settings.consumers * WARPGROUP_ROWS.value
     problem, bias_source, scans = loaded(problem, bias, rows, settings.keys, settings.keys)
     tiling = tiling_of(problem, settings.consumers, settings.resident * card.sms)
@@ -73,12 +76,12 @@ def _with_whole_tiles(problem: Problem, card: Card, result: Result) -> tuple[Lau
         "launch_pdl": listed.overlaps,
         **tiling.arguments,
     }
-    launch = _launch(problem, settings, result, tiling.programs, arguments)
+    launch = _launch(problem, card, settings, result, tiling.programs, arguments)
     return *scans, *tiling.schedule.preparation, *listed.launches, launch, *short_launches(problem, card, result)
 
 
 def _with_stream_k(problem: Problem, card: Card, result: Result) -> tuple[Launch, ...]:
-    settings = tables.hopper_settings(problem, stream_k=True)
+    settings = invariant.hopper_settings(problem, card, tables.hopper_settings(problem, stream_k=True), stream_k=True)
     rows, is_lone = settings.consumers * WARPGROUP_ROWS.value, settings.consumers == 1
     kernel = Kernel(
         rows,
@@ -109,7 +112,7 @@ def _with_stream_k(problem: Problem, card: Card, result: Result) -> tuple[Launch
         **dict.fromkeys(("metadata", "spread", "bias", "bias_options")),
         **dict.fromkeys(("HAS_QUEUE", "PACK_GQA"), False),
     }
-    launch = _launch(problem, settings, result, layout.programs, arguments)
+    launch = _launch(problem, card, settings, result, layout.programs, arguments)
     return launch, *combine_launches(problem, card, result, layout)
 
 
@@ -118,7 +121,12 @@ def _widths(problem: Problem) -> tuple[int, ...]:
 
 
 def _launch(
-    problem: Problem, settings: tables.HopperSettings, result: Result, programs: int, scheduled: dict[str, Any]
+    problem: Problem,
+    card: Card,
+    settings: tables.HopperSettings,
+    result: Result,
+    programs: int,
+    scheduled: dict[str, Any],
 ) -> Launch:
     is_fp8, least = problem.q.itemsize == 1, least_width(problem)
     widths, widths_v = _widths(problem), column_parts(problem.dim_v, least)
@@ -137,6 +145,9 @@ def _launch(
         "scoring": scoring_of(problem, fp8_weights=is_fp8),
         "dropout": dropout_of(problem),
         **scheduled,
+        "totals": _totals(problem, settings, programs, widths_v),
+        "CHUNK": invariant.chunk_blocks(problem, card),
+        **invariant.compile_options(problem),
         "DIM_V": problem.dim_v,
         "BLOCK_N": settings.keys,
         "CONSUMERS": settings.consumers,
@@ -151,6 +162,19 @@ def _launch(
         "maxnreg": registers,
     }
     return Launch(hopper_forward, programs, arguments)
+
+
+def _totals(
+    problem: Problem, settings: tables.HopperSettings, programs: int, widths_v: tuple[int, ...]
+) -> Tensor | None:
+    """Room for the sums of `chunks.py`, if shared memory has none."""
+    if not problem.invariant:
+        return None
+    rows, dim, dim_v = settings.consumers * WARPGROUP_ROWS.value, sum(_widths(problem)), sum(widths_v)
+    loaded = (rows * dim + STAGES.value * settings.keys * (dim + dim_v)) * problem.q.itemsize
+    if settings.resident * (loaded + rows * dim_v * torch.float32.itemsize) <= _SHARED_BYTES:
+        return None
+    return problem.q.new_empty(programs * rows * len(widths_v) * widths_v[0], dtype=torch.float32)
 
 
 def _stores_lse(problem: Problem, consumers: int) -> bool:
@@ -174,7 +198,7 @@ def _source(
 ) -> dict[str, Any]:
     if not problem.is_cached:
         return {**descriptors(name, tensor, keys, widths, problem.is_packed, swizzle), f"{name.upper()}_WIDTHS": None}
-    pool = pointers_to(in_whole_copies(tensor), keys, widths[0])
+    pool = of_keys(problem, pointers_to(in_whole_copies(tensor), keys, widths[0]))
     return {name: pool, f"{name}_tail": None, f"{name.upper()}_WIDTHS": widths}
 
 

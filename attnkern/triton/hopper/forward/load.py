@@ -8,7 +8,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnkern.triton.block_sparse.device import block_at
+from attnkern.triton.common import chunks
 from attnkern.triton.common.load_store import row_offsets
 from attnkern.triton.common.paged_kv import page_poison
 from attnkern.triton.common.sequences import Sequence, Span, Tile
@@ -18,6 +18,7 @@ from attnkern.triton.hopper.forward.params import Params
 from attnkern.triton.hopper.forward.scheduler import (
     ALL_CONSUMERS,
     WorkTile,
+    block_in,
     blocks_of,
     empty_tile,
     locate,
@@ -31,7 +32,7 @@ from attnkern.triton.hopper.intrinsics import WARPGROUP, opaque
 from attnkern.triton.hopper.mma import WARPGROUP_ROWS
 from attnkern.triton.hopper.pipeline import commit, issue_load, wait
 from attnkern.triton.scheduler.splits import for_each_split
-from attnkern.triton.scheduler.work import WHOLE, Split
+from attnkern.triton.scheduler.work import WHOLE, Split, slot_of
 
 
 class Progress(NamedTuple):
@@ -73,14 +74,30 @@ def _load_split(params: Params, split: Split, state: gl.tuple) -> gl.tuple:
     number, queries, keys, poison = split.sequence
     if params.table is not None and number != checked:
         # This also brings the page ids near.
-        poison *= page_poison(params.table, keys, _lanes(), (split.start, split.stop, split.blocks))
+        poison *= page_poison(
+            params.table, _loaded_keys(params, split.sequence)[0], _lanes(), (split.start, split.stop, split.blocks)
+        )
         checked = gl.where((split.slot == WHOLE) & (poison == 1), number, checked)
     tile = Tile(Sequence(number, queries, keys, poison), split.kv_head * params.group, split.row)
-    # The consumers need a block, so an empty split gets one past the last key.
-    is_empty, past = split.start == split.stop, gl.cdiv(keys.length, params.block_n)
-    first = gl.where(is_empty, past, split.first_block + split.start)
-    end = gl.where(is_empty, past + 1, split.first_block + split.stop)
-    return _load_tile(params, WorkTile(tile, first, end, split.slot), ALL_CONSUMERS, progress), checked
+    first, end = split.first_block + split.start, split.first_block + split.stop
+    if params.chunk:
+        # Each slot takes a work tile.
+        while first < end:
+            next_chunk = chunks.first_block_of(chunks.chunk_of(first, params.chunk) + 1, params.chunk)
+            stop = gl.where(split.start == 0, end, gl.minimum(next_chunk, end))
+            work_tile = WorkTile(tile, first, stop, slot_of(params.work, split, first))
+            progress, first = _load_tile(params, work_tile, ALL_CONSUMERS, progress), stop
+    else:
+        # The consumers need a block, so an empty split gets one past the last key.
+        is_empty, past = split.start == split.stop, gl.cdiv(keys.length, params.block_n)
+        first, end = gl.where(is_empty, past, first), gl.where(is_empty, past + 1, end)
+        progress = _load_tile(params, WorkTile(tile, first, end, split.slot), ALL_CONSUMERS, progress)
+    return progress, checked
+
+
+@gluon.jit
+def _loaded_keys(params: Params, sequence: Sequence) -> tuple[Span, gl.tensor]:
+    return chunks.loaded_keys(sequence, params.left, params.k_source.may_start_early)
 
 
 @gluon.jit
@@ -88,9 +105,10 @@ def _load_tile(params: Params, work_tile: WorkTile, consumer: gl.tensor, progres
     tile, first, end, _ = work_tile
     step, iteration, behind = progress
     kv_head = tile.head // params.group
+    keys, skipped = _loaded_keys(params, tile.sequence)
     for entry in range(end - 1, first - 1, -1):
-        block, clauses = block_at(params.mods, entry)
-        corner = (tile.sequence.keys, kv_head, block * params.block_n)
+        block, clauses = block_in(params, first, end, entry)
+        corner = (keys, kv_head, block * params.block_n - skipped)
         # What is converted is loaded an iteration early. The one before comes first: Q's stage may wait for it.
         if params.k_source.is_converted:
             fetch(params.k_source, params.table, iteration, corner)

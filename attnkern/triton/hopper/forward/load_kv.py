@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from attnkern.triton.common.load_store import Pointers, row_offsets
+from attnkern.triton.common.load_store import Pointers, in_span, row_offsets
 from attnkern.triton.common.mma import widen
 from attnkern.triton.common.paged_kv import PageTable, find_pages
 from attnkern.triton.common.sequences import Span
@@ -38,6 +38,7 @@ class Source(NamedTuple):
     loaded: Pipeline  # The consumers' own pipeline, unless the blocks are converted
     pool: Pointers | None  # None is TMA
     is_converted: gl.constexpr
+    may_start_early: gl.constexpr  # as in the pool
 
 
 @gluon.jit
@@ -104,7 +105,7 @@ COPY_BYTES = gl.constexpr(16)
 def locate_block(pool: Pointers, table: "PageTable | None", span: Span, head: gl.tensor, row: gl.tensor) -> gl.tensor:
     """The offset of each row, or a negative one if it does not exist. Each thread looks up just one."""
     down = gl.arange(0, pool.block_rows, gl.BlockedLayout([1], [32], [4], [0]))
-    batch, position, inside = span.batch, span.start + row + down, down < span.length - row
+    batch, position, inside = span.batch, span.start + row + down, in_span(pool, span, row, down)
     if table is not None:
         batch, position, inside = find_pages(table, batch, position, inside)
     return gl.where(inside, row_offsets(pool, batch, position, head), -COPY_BYTES)

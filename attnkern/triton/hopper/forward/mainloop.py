@@ -10,7 +10,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnkern.triton.block_sparse.device import block_at
+from attnkern.triton.common.chunks import block_sums, starts_chunk
 from attnkern.triton.common.dropout import kept, stream_of
 from attnkern.triton.common.mask import Band, mask, position
 from attnkern.triton.common.mods import Site, modify
@@ -18,10 +18,11 @@ from attnkern.triton.common.scoring import adjust, load_descale, load_slope, uni
 from attnkern.triton.common.sequences import Tile, dense_sequence
 from attnkern.triton.common.softmax import update_row_max, weigh
 from attnkern.triton.hopper.bias.device import apply_bias, is_read
+from attnkern.triton.hopper.forward.chunks import Total, add_chunk, chunk_sum, keep
 from attnkern.triton.hopper.forward.epilogue import write_tile
 from attnkern.triton.hopper.forward.load_kv import AFTER_WARM_UP, STAGES
 from attnkern.triton.hopper.forward.params import Params
-from attnkern.triton.hopper.forward.scheduler import WorkTile, empty_tile, has_blocks, receive, rows_of
+from attnkern.triton.hopper.forward.scheduler import WorkTile, block_in, empty_tile, has_blocks, receive, rows_of
 from attnkern.triton.hopper.intrinsics import not_hoisted, ping_pong_signal, ping_pong_wait
 from attnkern.triton.hopper.mma import (
     WARPGROUP_ROWS,
@@ -125,33 +126,39 @@ def after_dropout(params: Params, state: TileState, weights: gl.tensor, block: g
 def consume(params: Params, INDEX: gl.constexpr) -> None:
     NEXT: gl.constexpr = (INDEX + 1) % params.consumers
     down, across = indices(params)
-    no_max, no_sum = gl.full_like(down, float("-inf"), dtype=gl.float32), lane_sums(zeros(params.block_n))
+    no_max, no_sum = gl.full_like(down, float("-inf"), dtype=gl.float32), _sums(params, zeros(params.block_n))
     tile, row_max, row_sum, acc = empty_tile(params.schedule), no_max, no_sum, zero_accumulator(params.v.buffers)
     weights, slot = narrow(zeros(params.block_n), params.v.buffers[0]), gl.to_tensor(WHOLE)
+    total, continues = Total(gl.to_tensor(False), gl.zeros_like(no_max), gl.zeros_like(no_max)), gl.to_tensor(True)
     if NEXT == 0 and params.consumers > 1:
         ping_pong_signal(NEXT)
     iteration, q_iteration, work_tile = _start(params, INDEX)
     while has_blocks(work_tile):
-        finished, finished_slot, finished_max, row_max = tile, slot, row_max, no_max
+        finished, finished_slot, finished_max, row_max = tile, slot, row_max, row_max if params.chunk else no_max
         skipped = _blocks_to_skip(params, work_tile, INDEX)
         work_tile = WorkTile(work_tile.tile, work_tile.first + skipped, work_tile.end, work_tile.slot)
         state = state_of(params, work_tile, q_iteration, down, across)
         tile, slot = state.tile, gl.to_tensor(work_tile.slot)
         queries = receive_queries(params, state)
         for entry in range(state.end - 1, state.first - 1, -1):
-            block, clauses = block_at(params.mods, entry)
+            block, clauses = block_in(params, state.first, state.end, entry)
             wait(params.k, iteration)
             if params.consumers > 1:
                 ping_pong_wait(INDEX)
             started_scores = start_scores(queries, tile_of(params.k, iteration))
             wait(params.v, iteration)
-            started_values = start_values(weights, tile_of(params.v, iteration), acc)
+            started_values = start_values(
+                weights, tile_of(params.v, iteration), acc, continues if params.chunk else True
+            )
             if params.consumers > 1:
                 ping_pong_signal(NEXT)
 
             qk = finish_scores(started_scores, started_values)
             qk = apply_bias(params.bias, qk, iteration, is_read(params.mods, clauses), INDEX, KEYS_DOWN=False)
             scores = masked_scores(params, state, qk, entry, block, clauses, iteration)
+            if params.chunk:
+                ends_chunk = (entry == state.end - 1) | starts_chunk(block, params.chunk)
+                finished_max, row_max = row_max, gl.where(ends_chunk, no_max, row_max)
             row_max, exponent, rescale = update_row_max(
                 scores, row_max, unit_of(params.scoring, state.descale), params.scoring.boost
             )
@@ -163,14 +170,28 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
             acc = finish_values(started_values, weights)
             release(params.v, iteration)
 
-            if entry == state.end - 1:
+            if params.chunk:
+                finished_sum = finished_max
+                if ends_chunk:
+                    finished_sum, row_sum, rescale = chunk_sum(row_sum, row_max), no_sum, gl.full_like(rescale, 1.0)
+            elif entry == state.end - 1:
                 write_tile(params, finished, finished_slot, acc, finished_max, row_sum)
                 row_sum, acc = no_sum, zero_accumulator(params.v.buffers)
             # One basic block: the sums, casts and rescaling hide behind the slow exponentials.
             wide_weights = weigh(scores, exponent)
-            row_sum = scale_rows(row_sum, rescale) + lane_sums(wide_weights)
+            row_sum = scale_rows(row_sum, rescale) + _sums(params, wide_weights)
             weights = narrow(after_dropout(params, state, wide_weights, block), params.v.buffers[0])
             acc = [rescale_rows(part, rescale) for part in acc]
+            if params.chunk:
+                # After the weights, which leave it the registers of the scores.
+                if ends_chunk:
+                    acc, total_max, total_sum = add_chunk(params, total, acc, finished_max, finished_sum, INDEX)
+                    total = Total(entry != state.end - 1, total_max, total_sum)
+                    if total.is_kept:
+                        keep(params, acc, INDEX)
+                    else:
+                        write_tile(params, finished, finished_slot, acc, total_max, total_sum[:, None])
+                continues = not ends_chunk
             iteration += 1
         if params.stream_k and INDEX > 0:
             _stand_by(params, iteration, skipped, INDEX)
@@ -179,13 +200,23 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
         work_tile = receive(params.work_tiles, q_iteration, params.schedule)
 
     wait(params.v, iteration)
-    acc = finish_values(start_values(weights, tile_of(params.v, iteration), acc), weights)
+    acc = finish_values(
+        start_values(weights, tile_of(params.v, iteration), acc, continues if params.chunk else True), weights
+    )
+    if params.chunk:
+        acc, row_max, total_sum = add_chunk(params, total, acc, row_max, chunk_sum(row_sum, row_max), INDEX)
+        row_sum = total_sum[:, None]
     write_tile(params, tile, slot, acc, row_max, row_sum)
     if params.spread is not None:
         # The last work tile may name a tile that another consumer computes. Kept, it would take registers all along.
         work_tile = receive(params.work_tiles, q_iteration, params.schedule)
         release(params.q, q_iteration)
         _stand_by(params, iteration, work_tile.first - work_tile.end, INDEX)
+
+
+@gluon.jit
+def _sums(params: Params, weights: gl.tensor) -> gl.tensor:
+    return block_sums(weights) if params.chunk else lane_sums(weights)
 
 
 @gluon.jit

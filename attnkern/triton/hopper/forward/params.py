@@ -1,4 +1,4 @@
-"""What the roles share. Within a tile, all of them walk the key blocks from last to first."""
+"""What the roles share. Within a tile, all of them walk the key blocks from last to first, unless it is invariant."""
 
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ class Params(NamedTuple):
     bias: Bias | None  # With one, the mods only have block lists
     schedule: Schedule
     work: Work | None  # With Stream-K it takes the place of the schedule, of which only the lengths are read
+    totals: gl.tuple | gl.tensor  # see `chunks.py`: buffers, or a pointer
     spread: gl.tensor | None  # a count of the last tiles: see `scheduler.py`
     group: gl.tensor
     left: gl.tensor | None
@@ -50,4 +51,6 @@ class Params(NamedTuple):
     has_queue: gl.constexpr  # Without one, each program's tiles are fixed in advance
     pack_gqa: gl.constexpr  # see `scheduler.warpgroup_tile`
     stream_k: gl.constexpr
+    chunk: gl.constexpr  # 0 unless the call is invariant
+    spills_totals: gl.constexpr  # to global memory
     warms_up: gl.constexpr  # see `mainloop._start`

@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from attnkern.triton.block_sparse.device import CLAIMED, listed_blocks
+from attnkern.triton.block_sparse.device import CLAIMED, block_at, listed_blocks
 from attnkern.triton.common.mask import Band, seen_blocks
 from attnkern.triton.common.sequences import Rows, Sequence, Span, Tile, dense_sequence, divide
 from attnkern.triton.hopper.bias.device import by_head
@@ -95,6 +95,12 @@ def blocks_of(params: Params, tile: Tile) -> tuple[gl.tensor, gl.tensor]:
     else:
         first, end = listed_blocks(params.mods, sequence, head, band, row, BLOCK_M, params.block_n, AT_LEAST=1)
     return first, end
+
+
+@gluon.jit
+def block_in(params: Params, first: gl.tensor, end: gl.tensor, entry: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """As `block_at`. Entries fall, and an invariant call's blocks rise."""
+    return block_at(params.mods, first + (end - 1 - entry) if params.chunk else entry)
 
 
 @gluon.jit

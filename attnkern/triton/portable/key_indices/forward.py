@@ -17,7 +17,7 @@ from attnkern.triton.common.paged_kv import Cache, PageTable, find_pages
 from attnkern.triton.common.primitives import decode_int
 from attnkern.triton.common.scoring import Scoring, load_descale, load_slope, load_value_descale, unit_of
 from attnkern.triton.common.sequences import Rows, divide
-from attnkern.triton.common.softmax import rescale_to, update_row_max, weigh
+from attnkern.triton.common.softmax import no_keys, rescale_to, update_row_max, weigh
 from attnkern.triton.portable.key_indices import config
 from attnkern.triton.portable.key_indices.gather import (
     Choices,
@@ -34,7 +34,7 @@ from attnkern.triton.portable.key_indices.gather import (
 from attnkern.triton.runtime.arguments import cache_of, dropout_of, page_table_of, scoring_of
 from attnkern.triton.runtime.launch import Card, Launch, Plan
 from attnkern.triton.runtime.tensors import block_width, column_parts, least_width, pointers_to, starts_with
-from attnkern.triton.split_kv.combine import Results, no_keys, write_rows
+from attnkern.triton.split_kv.combine import Results, write_rows
 
 _MOST_SPLITS = tl.constexpr(16)
 # With fewer blocks, a split would cost more to combine than it saves.
