@@ -80,8 +80,20 @@ def find_pages(
     table: PageTable, request: tl.tensor, keys: tl.tensor, wanted: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The page of each key, its slot there, and whether it is wanted and that page exists."""
+    return in_pages(table, pages_of(table, request, keys, wanted), keys, wanted)
+
+
+@triton.jit
+def pages_of(table: PageTable, request: tl.tensor, keys: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """The first half of `find_pages`, which does not wait for its load."""
+    return _load_entries(table, request, keys.to(tl.uint32) // table.page_size, wanted)
+
+
+@triton.jit
+def in_pages(
+    table: PageTable, page: tl.tensor, keys: tl.tensor, wanted: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     entry = keys.to(tl.uint32) // table.page_size
-    page = _load_entries(table, request, entry, wanted)
     return page, keys - entry.to(tl.int32) * table.page_size, wanted & _exists(table, page)
 
 

@@ -13,7 +13,7 @@ from attnkern.triton.common.load_store import row_offsets
 from attnkern.triton.common.paged_kv import page_poison
 from attnkern.triton.common.sequences import Sequence, Span, Tile
 from attnkern.triton.hopper.bias.device import is_read, load_box
-from attnkern.triton.hopper.forward.load_kv import AFTER_WARM_UP, COPY_BYTES, convert, fetch, gather
+from attnkern.triton.hopper.forward.load_kv import AFTER_WARM_UP, COPY_BYTES, convert, fetch, gather, look_up
 from attnkern.triton.hopper.forward.params import Params
 from attnkern.triton.hopper.forward.scheduler import (
     ALL_CONSUMERS,
@@ -45,7 +45,8 @@ class Progress(NamedTuple):
 def produce(params: Params) -> None:
     zero = gl.to_tensor(0)
     # V's first block lies past the last key, so it is filled with zeros.
-    behind = (Span(zero, zero, zero), zero, params.schedule.seq_k)
+    no_keys = Span(zero, zero, zero)
+    behind = (no_keys, zero, params.schedule.seq_k, look_up(params.v_source, params.table, no_keys, zero))
     progress = Progress(zero + 2, zero + AFTER_WARM_UP, behind) if params.warms_up else Progress(zero, zero, behind)
     if params.stream_k:
         progress, _ = for_each_split(params.work, _lanes(), _load_split, params, (progress, zero - 2))
@@ -55,7 +56,8 @@ def produce(params: Params) -> None:
             tile, consumer = locate(params, place)
             first, end = blocks_of(params, tile)
             step = progress.step
-            progress = _load_tile(params, WorkTile(tile, first, end, WHOLE), consumer, progress)
+            work_tile = WorkTile(tile, first, end, WHOLE)
+            progress, _ = _load_tile(params, work_tile, consumer, progress, _pages(params, work_tile, end - 1))
             place = next_place(params, step, end_place)
     step, iteration, behind = progress
     fetch(params.v_source, params.table, iteration, behind)
@@ -72,27 +74,41 @@ def _load_split(params: Params, split: Split, state: gl.tuple) -> gl.tuple:
     """The state also has the last request whose pages were all found to exist."""
     progress, checked = state
     number, queries, keys, poison = split.sequence
+    first, end = split.first_block + split.start, split.first_block + split.stop
+    if not params.chunk:
+        # The consumers need a block, so an empty split gets one past the last key.
+        is_empty, past = split.start == split.stop, gl.cdiv(keys.length, params.block_n)
+        first, end = gl.where(is_empty, past, first), gl.where(is_empty, past + 1, end)
+    tile = Tile(split.sequence, split.kv_head * params.group, split.row)
+    pages = _pages(params, WorkTile(tile, first, end, split.slot), end - 1)
     if params.table is not None and number != checked:
         # This also brings the page ids near.
-        poison *= page_poison(
-            params.table, _loaded_keys(params, split.sequence)[0], _lanes(), (split.start, split.stop, split.blocks)
-        )
+        portion = (split.start, split.stop, split.blocks)
+        poison *= page_poison(params.table, _loaded_keys(params, split.sequence)[0], _lanes(), portion)
         checked = gl.where((split.slot == WHOLE) & (poison == 1), number, checked)
-    tile = Tile(Sequence(number, queries, keys, poison), split.kv_head * params.group, split.row)
-    first, end = split.first_block + split.start, split.first_block + split.stop
+    tile = Tile(Sequence(number, queries, keys, poison), tile.head, tile.row)
     if params.chunk:
         # Each slot takes a work tile.
         while first < end:
             next_chunk = chunks.first_block_of(chunks.chunk_of(first, params.chunk) + 1, params.chunk)
             stop = gl.where(split.start == 0, end, gl.minimum(next_chunk, end))
             work_tile = WorkTile(tile, first, stop, slot_of(params.work, split, first))
-            progress, first = _load_tile(params, work_tile, ALL_CONSUMERS, progress), stop
+            progress, pages = _load_tile(params, work_tile, ALL_CONSUMERS, progress, pages)
+            first = stop
     else:
-        # The consumers need a block, so an empty split gets one past the last key.
-        is_empty, past = split.start == split.stop, gl.cdiv(keys.length, params.block_n)
-        first, end = gl.where(is_empty, past, first), gl.where(is_empty, past + 1, end)
-        progress = _load_tile(params, WorkTile(tile, first, end, split.slot), ALL_CONSUMERS, progress)
+        progress, _ = _load_tile(params, WorkTile(tile, first, end, split.slot), ALL_CONSUMERS, progress, pages)
     return progress, checked
+
+
+@gluon.jit
+def _pages(params: Params, work_tile: WorkTile, entry: gl.tensor) -> gl.tensor:
+    """Of that entry's block."""
+    if params.table is None:
+        return gl.to_tensor(0)
+    else:
+        keys, skipped = _loaded_keys(params, work_tile.tile.sequence)
+        block, _ = block_in(params, work_tile.first, work_tile.end, entry)
+        return look_up(params.k_source, params.table, keys, block * params.block_n - skipped)
 
 
 @gluon.jit
@@ -101,14 +117,18 @@ def _loaded_keys(params: Params, sequence: Sequence) -> tuple[Span, gl.tensor]:
 
 
 @gluon.jit
-def _load_tile(params: Params, work_tile: WorkTile, consumer: gl.tensor, progress: Progress) -> Progress:
+def _load_tile(
+    params: Params, work_tile: WorkTile, consumer: gl.tensor, progress: Progress, pages: gl.tensor
+) -> tuple[Progress, gl.tensor]:
+    """`pages` are those of its first block. With chunks, it returns those of the block after its last."""
     tile, first, end, _ = work_tile
     step, iteration, behind = progress
     kv_head = tile.head // params.group
     keys, skipped = _loaded_keys(params, tile.sequence)
     for entry in range(end - 1, first - 1, -1):
         block, clauses = block_in(params, first, end, entry)
-        corner = (keys, kv_head, block * params.block_n - skipped)
+        corner = (keys, kv_head, block * params.block_n - skipped, pages)
+        pages = _pages(params, work_tile, entry - 1 if params.chunk else gl.maximum(entry - 1, first))
         # What is converted is loaded an iteration early. The one before comes first: Q's stage may wait for it.
         if params.k_source.is_converted:
             fetch(params.k_source, params.table, iteration, corner)
@@ -127,7 +147,7 @@ def _load_tile(params: Params, work_tile: WorkTile, consumer: gl.tensor, progres
             fetch(params.v_source, params.table, iteration, behind)
         behind = corner
         iteration += 1
-    return Progress(step + 1, iteration, behind)
+    return Progress(step + 1, iteration, behind), pages
 
 
 @gluon.jit

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from attnkern.triton.common.load_store import Pointers, in_span, row_offsets
 from attnkern.triton.common.mma import widen
-from attnkern.triton.common.paged_kv import PageTable, find_pages
+from attnkern.triton.common.paged_kv import PageTable, in_pages, pages_of
 from attnkern.triton.common.sequences import Span
 from attnkern.triton.hopper.descriptors import parts, shared_layout
 from attnkern.triton.hopper.intrinsics import WARPGROUP, copy_to_shared, reinterpret
@@ -72,13 +72,13 @@ def converted_pipeline(loaded: Pipeline, DTYPE: gl.constexpr) -> Pipeline:
 
 @gluon.jit
 def fetch(source: Source, table: "PageTable | None", iteration: gl.tensor, corner: gl.tuple) -> None:
+    """A corner is a span, a head, a row, and what `look_up` gave for them."""
     if source.pool is not None:
-        # Before the wait for a stage, which hides the look-up of the pages.
         offsets = locate_block(source.pool, table, *corner)
     if not source.is_converted:
         acquire(source.loaded, iteration)
     if source.pool is None:
-        issue_load(source.loaded, iteration, *corner)
+        issue_load(source.loaded, iteration, *corner[:3])
     else:
         gather(source.loaded, iteration, source.pool, offsets)
 
@@ -102,12 +102,30 @@ COPY_BYTES = gl.constexpr(16)
 
 
 @gluon.jit
-def locate_block(pool: Pointers, table: "PageTable | None", span: Span, head: gl.tensor, row: gl.tensor) -> gl.tensor:
-    """The offset of each row, or a negative one if it does not exist. Each thread looks up just one."""
+def look_up(source: Source, table: "PageTable | None", span: Span, row: gl.tensor) -> gl.tensor:
+    """The page of each row of a block. Ask a block ahead: a load returns only after the copies that came before it."""
+    if table is None:
+        return gl.to_tensor(0)
+    else:
+        return pages_of(table, span.batch, *_rows(source.pool, span, row))
+
+
+@gluon.jit
+def _rows(pool: Pointers, span: Span, row: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Their positions, and which of them exist. Each thread has just one."""
     down = gl.arange(0, pool.block_rows, gl.BlockedLayout([1], [32], [4], [0]))
-    batch, position, inside = span.batch, span.start + row + down, in_span(pool, span, row, down)
+    return span.start + row + down, in_span(pool, span, row, down)
+
+
+@gluon.jit
+def locate_block(
+    pool: Pointers, table: "PageTable | None", span: Span, head: gl.tensor, row: gl.tensor, pages: gl.tensor
+) -> gl.tensor:
+    """The offset of each row, or a negative one if it does not exist."""
+    batch = span.batch
+    position, inside = _rows(pool, span, row)
     if table is not None:
-        batch, position, inside = find_pages(table, batch, position, inside)
+        batch, position, inside = in_pages(table, pages, position, inside)
     return gl.where(inside, row_offsets(pool, batch, position, head), -COPY_BYTES)
 
 
