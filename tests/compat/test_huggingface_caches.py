@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import attnkern
 from attnkern.mods.ir.traced import UserMods
 from attnkern.mods.trace import trace
 from tests.compat.huggingface_models import (
@@ -19,7 +20,7 @@ from tests.compat.huggingface_models import (
     transformers,
     watch_calls,
 )
-from tests.support.machine import ON_GPU
+from tests.support.machine import HALF, ON_GPU
 
 # The window is first not full, then crossed within a step, and then slides under steps of one and of several tokens.
 STEPS = (4, 1, 3, 1, 1, 5, 1, 4)
@@ -123,3 +124,31 @@ def test_greedy_text_with_real_weights():
         assert model.config._attn_implementation == implementation
         texts.append(tokenizer.batch_decode(model.generate(**batch, max_new_tokens=8, do_sample=False)))
     assert texts[0] == texts[1]
+
+
+def _rows_of(model, kept):
+    """The output of the first layer's attention at the kept tokens, whose q, k and v are the same in every call."""
+    seen, layer = [], model.model.layers[0].self_attn
+    generator = torch.Generator().manual_seed(0)
+    for linear in (layer.q_proj, layer.k_proj, layer.v_proj):
+        table = torch.randn(100, linear.out_features, generator=generator).to(linear.weight)
+        linear.forward = lambda x, table=table: table[x[..., :4].gt(0).sum(-1) * 10 + x[..., 4:12].gt(0).sum(-1)]
+    layer.o_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    return lambda: torch.cat([seen.pop(0) for _ in list(seen)], 1)[kept.bool()]
+
+
+def test_invariant_decoding_gives_the_bits_of_a_padded_training_step(monkeypatch):
+    pytest.importorskip("triton")
+    watch_calls(monkeypatch, None if ON_GPU else "triton")
+    model, left = build("mistral", dtype=HALF, num_hidden_layers=1), padding("left", 12)
+    both = left * padding("right", 12).flip(0)
+    rows, ids = _rows_of(model, both), tokens(3, 12)
+    with attnkern.set_invariant(True):
+        model(ids, attention_mask=both, use_cache=False)
+        trained, cache = rows(), transformers.DynamicCache()
+        with torch.no_grad():
+            for start, stop in ((0, 11), (11, 12)):
+                model(ids[:, start:stop], attention_mask=left[:, :stop], **{CACHE: cache})
+        assert torch.equal(rows(), trained)
+        with pytest.raises(attnkern.Unsupported, match="DynamicCache"):
+            decoded(model, "dynamic", (8, 1))

@@ -110,7 +110,7 @@ def test_order_and_defaults_of_the_stand_in_are_the_originals():
         ({"use_sparse": True}, "sparse"),
         ({"use_mm_prefix": True}, "multimodal"),
         ({"use_rswa": True}, "R-SWA"),
-        ({"use_batch_invariant": True}, "batch invariance"),
+        ({"use_batch_invariant": True}, None),
         ({"use_dcp": True}, "DCP"),
         ({"use_pcp": True}, "PCP"),
     ],

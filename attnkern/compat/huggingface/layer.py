@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from attnkern import Unsupported, attention, dispatch, kvcache_attention
+from attnkern.api import invariance
 from attnkern.api.validation.options import Options, Window
 from attnkern.compat.huggingface import paged, sparse
 from attnkern.compat.huggingface.packing import also_kept, attend_packed, can_run_packed, keep_within_sequences
@@ -77,9 +78,13 @@ def attend(
             raise refusal("continuous batching", "the layer gives a mask, a bias or its own choice of keys")
         # Here there is no mask, and the layer's window counts.
         window = (sliding_window - 1, 0) if isinstance(sliding_window, int) else None
+        if window is not None and invariance.is_on:
+            raise refusal(
+                "invariant=True", "continuous batching drops the keys left of a window, which moves the others"
+            )
         options = {"causal": True, "window": window, "scale": scaling, "softcap": softcap, "sinks": s_aux}
         return paged.attend(q, k, v, options, keywords), None
-    filled = None
+    filled = unpadded = None
     if isinstance(attention_mask, Mask) and attention_mask.was_written:
         attention_mask = attention_mask.dense()
     if isinstance(attention_mask, Mask):
@@ -88,6 +93,7 @@ def attend(
             k, v = k[:, :keys], v[:, :keys]
             position_bias = None if position_bias is None else position_bias[..., :keys]
         options, filled = _from_record(attention_mask, position_bias), attention_mask.filled
+        unpadded = attention_mask.offsets if has_no_extras and q.shape[:2] == k.shape[:2] else None
         can_be_packed = attention_mask.causal or attention_mask.mask_mod is not None or q.shape[1] == k.shape[1]
     elif attention_mask is None and block_indices is not None and sparse.TOKEN_COUNTS in keywords:
         options, can_be_packed = sparse.from_token_counts(keywords[sparse.TOKEN_COUNTS], q, k), q.shape[1] == k.shape[1]
@@ -122,7 +128,11 @@ def attend(
         if sinks is None and can_run_packed(options):
             return attend_packed(q, k, v, options, keywords), None
         keep_within_sequences(q, k, options, keywords)
-        filled = None
+        filled = unpadded = None
+    if unpadded is not None:
+        lengths = dict.fromkeys(("max_length_q", "max_length_k"), q.shape[1])
+        offsets = {"cu_seq_lens_q": unpadded[0], "cu_seq_lens_k": unpadded[1], **lengths}
+        return attend_packed(q, k, v, options | {"bias": None}, offsets), None
     if sinks is not None:
         out, lse = attention(q, k, v, return_lse=True, **options)
         # A sink's share of the row's weight has no value.

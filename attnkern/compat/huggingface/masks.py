@@ -5,9 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from attnkern import Unsupported
+from attnkern.api import invariance
 from attnkern.api.validation.options import Window
 from attnkern.compat.huggingface.record import Mask
 from attnkern.mods.ir.traced import MaskMod
@@ -38,6 +41,11 @@ def describe(
     if isinstance(attention_mask, Mask):
         # With a static cache, `generate` makes the mask and the model then asks again.
         return attention_mask
+    if invariance.is_on and kv_offset != 0:
+        raise Unsupported(
+            "invariant=True needs each key at its position, and this cache has dropped those left of the window: "
+            "pass past_key_values=DynamicCache()"
+        )
     if isinstance(q_offset, Tensor):
         # It is a static cache's own counter, which the first layer advances.
         q_offset = q_offset.clone()
@@ -63,7 +71,9 @@ def describe(
         if is_band and (keys == kv_length or (causal and 0 < keys < kv_length)):
             kept = _kept_unless_all(attention_mask, kv_offset, keys)
             spans = _spans(kept, batch_size) if causal and kept is not None else None
-            return mask(keys=None if keys == kv_length else keys, causal=causal, window=window, kept=kept, spans=spans)
+            packs = invariance.is_on and causal and kept is not None and spans is None and q_length == keys
+            band = partial(mask, keys=None if keys == kv_length else keys, causal=causal, window=window, kept=kept)
+            return band(spans=spans, offsets=_offsets(kept, batch_size) if packs else None)
 
     has_counter = is_causal and isinstance(q_offset, Tensor)
     if q_length == 1 and not has_counter:
@@ -114,6 +124,19 @@ def _spans(kept: Tensor, batch_size: int) -> tuple[Tensor, Tensor] | None:
         return None
     counts = padding.sum(1)
     return counts, torch.full_like(counts, keys)
+
+
+def _offsets(kept: Any, batch_size: int) -> tuple[Tensor, Tensor] | None:
+    """An invariant call takes no mod. A row without holes runs packed, after its padding's queries and keys."""
+    if is_tracing(kept) or len(kept) != batch_size:
+        return None
+    rows = kept.view(batch_size, -1)
+    if ((rows[:, 1:] > rows[:, :-1]).sum(1) + rows[:, 0] > 1).any():
+        return None
+    starts = rows.int().argmax(1) + torch.arange(batch_size, device=rows.device) * rows.shape[1]
+    ends = functional.pad(starts + rows.sum(1), (1, 0))
+    of_queries, of_keys = (torch.stack([ends[:-1], cut, starts], 1).flatten() for cut in (starts, ends[:-1]))
+    return torch.cat([of_queries, ends[-1:]]), torch.cat([of_keys, ends[-1:]])
 
 
 def _shifted(mask_function: MaskMod, q_offset: int | Tensor, kv_offset: int, device: torch.device) -> MaskMod:

@@ -32,6 +32,7 @@ class Mask:
     mask_mod: MaskMod | None = None
     filled: Tensor | None = None  # [batch]. Given if `mask_mod` is just causal within so many keys
     spans: tuple[Tensor, Tensor] | None = None  # Given if `kept` hides only padding on the left: its end, and the keys'
+    offsets: tuple[Tensor, Tensor] | None = None  # Given if those of a packed call can take the place of `kept`
     built: Tensor | None = None
 
     ndim = 4
@@ -67,10 +68,9 @@ class Mask:
             # The tensors in a closure cannot be moved.
             return self.dense().to(like)
         kept = None if self.kept is None else self.kept.to(like.device)
-        spans = self.spans and (self.spans[0].to(like.device), self.spans[1].to(like.device))
-        return replace(
-            self, device=like.device, kept=kept, spans=spans, build=lambda: self.build().to(like), built=None
-        )
+        spans, offsets = (pair and tuple(x.to(like.device) for x in pair) for pair in (self.spans, self.offsets))
+        moved: dict[str, Any] = {"kept": kept, "spans": spans, "offsets": offsets}
+        return replace(self, device=like.device, build=lambda: self.build().to(like), built=None, **moved)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

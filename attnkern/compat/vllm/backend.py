@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -16,6 +17,7 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 
+from attnkern.api.invariance import set_invariant
 from attnkern.api.kvcache import write_cache
 from attnkern.backend import Unsupported
 from attnkern.compat.vllm import NAME
@@ -100,6 +102,8 @@ class Impl(AttentionImpl[Metadata]):
         # vLLM's window counts the query's own key.
         self.reach = -1 if sliding_window is None else sliding_window - 1
         self.kv_cache_dtype, self.attn_type = kv_cache_dtype, attn_type
+        if envs.VLLM_BATCH_INVARIANT:
+            set_invariant(True)
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
 
     def do_kv_cache_update(
@@ -212,6 +216,10 @@ class Backend(AttentionBackend):
 
     @classmethod
     def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
         return True
 
     @classmethod
