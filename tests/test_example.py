@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from examples import generate
+from examples import generate, same_bits
 from examples import train_transformer as example
+from tests.support.machine import ON_GPU
 
 
 def test_the_transformer_follows_sdpa():
@@ -66,3 +67,10 @@ def test_a_fault_in_the_longest_request_parts_the_logits(monkeypatch, fault):
     monkeypatch.setattr(generate, "prefill", corrupted)
     # The widest gap that the example allows on any device.
     assert "part" in generate.complaint(*generate.both_logits(generate.CPU), generate.GPU.largest_gap)
+
+
+def test_sampling_and_training_give_the_same_bits():
+    pytest.importorskip("triton")
+    setup = same_bits.GPU if ON_GPU else same_bits.CPU._replace(steps=2)
+    differing, total = same_bits.count_differences(setup, invariant=True)
+    assert (differing, total > 0) == (0, True)
