@@ -83,6 +83,9 @@ FULL_GRIDS = {
     "mods.PagedBackwardGpu": _grid(prefill_cases.PAGE_MASK, (DEFAULT,), Pass.BACKWARD),
     "older_cards.ForwardGpu": _grid(prefill_cases.OLDER_CARDS, (AMPERE,)),
     "older_cards.BackwardGpu": _grid(prefill_cases.OLDER_CARDS, (AMPERE,), Pass.BACKWARD),
+    "invariant.PrefillGpu": _grid(cases.INVARIANT, (DEFAULT,)),
+    "invariant.TrainingGpu": _grid(cases.INVARIANT, (DEFAULT,), Pass.BOTH),
+    "invariant.CachedGpu": _grid(cases.INVARIANT_CACHED, (DEFAULT,)),
     "corners.ForwardGpu": _grid(cases.CORNERS, _WITH_EFFICIENT),
     "corners.TrainingGpu": _grid(cases.CORNERS, _WITH_EFFICIENT, Pass.BOTH),
 }

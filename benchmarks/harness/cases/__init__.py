@@ -6,15 +6,15 @@ import functools
 from dataclasses import replace
 
 from benchmarks.harness.cases import grammar
-from benchmarks.harness.cases.cache import CACHE_CASES, CONSTANT_TOKENS, CacheCase
+from benchmarks.harness.cases.cache import CACHE_CASES, CONSTANT_TOKENS, DECODE, DECODE_DIMS, CacheCase
 from benchmarks.harness.cases.dense import Blocks
 from benchmarks.harness.cases.dense import Case as Case
 from benchmarks.harness.cases.dense import shape as shape
 from benchmarks.harness.cases.dtypes import DTYPES, E4M3, E5M2, PAIRS
 from benchmarks.harness.cases.key_indices import CHOSEN, CHOSEN_DECODE
 from benchmarks.harness.cases.mods import CUSTOM_MASKS, FLEX_MODS, Mod
-from benchmarks.harness.cases.prefill import PREFILL_CASES
-from benchmarks.harness.cases.serving import SERVING_CASES
+from benchmarks.harness.cases.prefill import CONSTANT, MODELS, PREFILL_CASES
+from benchmarks.harness.cases.serving import DRAWN, SERVING, SERVING_CASES
 
 
 class Pass(enum.Enum):
@@ -172,13 +172,23 @@ DTYPE_KERNELS = {
     "bf16-dim128-to-fp32": replace(_KERNEL, out_dtype="float32"),
 }
 
+INVARIANT = {
+    f"invariant-{name}": replace(case, invariant=True) for name, case in (HEADLINE | FLASH | CONSTANT | MODELS).items()
+}
+INVARIANT_CACHED = {
+    f"invariant-{name}": replace(case, invariant=True)
+    for name, case in (DECODE | DECODE_DIMS | SERVING | DRAWN).items()
+    if not case.latent
+}
+
 _WITHOUT_A_CACHE = (
     (HEADLINE | FLASH | GROUPED | HEAD_DIMS | OPTIONS | DROPOUT | LONG | DETERMINISTIC | PACKED)
-    | (WIDE_HEADS | CORNERS | FP8 | DTYPE_PAIRS | MOD_CASES | BLOCKS | PREFILL_CASES)
+    | (WIDE_HEADS | CORNERS | FP8 | DTYPE_PAIRS | MOD_CASES | BLOCKS | PREFILL_CASES | INVARIANT)
     | (SMALL | SMALL_PACKED | SMALL_DTYPES)
     | (KERNELS | TRAINING_KERNELS | DTYPE_KERNELS)
 )
-CASES: dict[str, AnyCase] = {**_WITHOUT_A_CACHE, **CACHE_CASES, **SERVING_CASES, **CHOSEN, **CHOSEN_DECODE}
+_ON_A_CACHE = CACHE_CASES | SERVING_CASES | INVARIANT_CACHED
+CASES: dict[str, AnyCase] = {**_WITHOUT_A_CACHE, **_ON_A_CACHE, **CHOSEN, **CHOSEN_DECODE}
 
 
 def case_named(name: str) -> AnyCase:
