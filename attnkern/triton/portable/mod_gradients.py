@@ -154,6 +154,9 @@ def _is_constant_along(shape: tuple[int, ...], axis: int) -> bool:
 @triton.jit
 def _add(addresses: tl.tensor, terms: tl.tensor) -> None:
     addresses, terms = tl.broadcast(addresses, terms)
+    if len(terms.shape) == 2:
+        # Triton cannot tell that a clamped index runs along the keys, and would give each thread of a warp its own row.
+        addresses, terms = addresses.reshape(terms.numel), terms.reshape(terms.numel)
     tl.atomic_add(addresses, terms, terms != 0, sem="relaxed")
 
 
