@@ -39,12 +39,13 @@ def switch(launches, monkeypatch):  # noqa: F811
         (SHAPE, torch.float16, {}, None),
         ((2, 2, 19, 16), torch.float16, {}, "so small a call"),
         ((32, 2, 8, 16), torch.float16, {}, "up to 8 tokens"),
-        (SHAPE, torch.float32, {}, "float32"),
+        (SHAPE, torch.float32, {}, None),
+        ((1, 1, 20, 272), torch.float32, {}, "float32"),
         (SHAPE, torch.float16, {"dropout_p": 0.5}, "dropout"),
         (SHAPE, torch.float16, {"attn_mask": torch.zeros(20, 20, dtype=torch.float16, device=DEVICE)}, "float mask"),
         (SHAPE, torch.float16, {"attn_mask": torch.zeros(1, 20, dtype=torch.float16, device=DEVICE)}, None),
     ],
-    ids=["ours", "small", "short", "float32", "dropout", "float mask", "float padding"],
+    ids=["ours", "small", "short", "float32", "wide float32", "dropout", "float mask", "float padding"],
 )
 def test_sdpa_keeps_the_calls_that_it_runs_faster(switch, wrap, shape, dtype, options, reason):
     (q,) = draw(shape, dtype=dtype)
@@ -89,8 +90,8 @@ def test_a_repeated_call_is_routed_only_until_it_has_a_replay(launches, monkeypa
     assert not any(route.is_ours for route in switch.counts)
 
 
-def test_float32_under_autocast_is_ours(switch):
-    (q,) = draw(SHAPE)
+def test_wide_float32_under_autocast_is_ours(switch):
+    (q,) = draw((1, 1, 20, 272))
     with torch.autocast(DEVICE, torch.float16):
         assert functional.scaled_dot_product_attention(q, q, q).dtype == torch.float16
     assert _reasons(switch) == [None]

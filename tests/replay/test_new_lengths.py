@@ -127,6 +127,11 @@ def _wide(draw):
     return attnkern.attention, (_empty(1, seq, 4, 512), *_empty(2, 1, seq, 1, 512)), {"causal": True}
 
 
+def _float32(draw):
+    function, tensors, options = _dense(draw, 128)
+    return function, tuple(_empty(*tensor.shape, dtype=torch.float32) for tensor in tensors), options
+
+
 def _chosen(draw):
     function, (q, k, v), options = _dense(draw)
     return function, (q, k, v), {"key_indices": _integers(*q.shape[:2], 1, draw.choice([96, 2048])), **options}
@@ -193,6 +198,7 @@ _CALLS = [
     (_dense, "triton", True),
     *((make, "ampere", True) for make in (_dense, _packed)),
     (_wide, "triton_tma", True),
+    (_float32, None, False),
     (_any_head_dim, "triton_tma", False),
     (_serving, "triton", False),
     (_serving_invariant, None, False),

@@ -142,7 +142,7 @@ USES = {
     "PORTABLE_FLOAT32": Use(_any, _PORTABLE, shapes.FORWARD_FLOAT32, ("fp32",), fixed=_RESIDENT),
     "BACKWARD_SM90": Use(_sm90, _PORTABLE, shapes.BACKWARD, is_backward=True, fixed=_RESIDENT),
     "BACKWARD_OTHER": Use(_not_sm90, _PORTABLE, shapes.BACKWARD, is_backward=True, fixed=_RESIDENT),
-    "BACKWARD_FLOAT32": Use(_any, _PORTABLE, shapes.BACKWARD_FLOAT32, ("fp32",), is_backward=True, fixed=_RESIDENT),
+    "BACKWARD_FLOAT32": Use(_any, _PORTABLE, shapes.LONG_BACKWARD, ("fp32",), is_backward=True, fixed=_RESIDENT),
     "WIDE_BACKWARD_SM90": Use(_sm90, _GRID, shapes.BACKWARD, is_backward=True),
     "WIDE_BACKWARD_OTHER": Use(_not_sm90, _GRID, shapes.BACKWARD, is_backward=True),
     "WIDE_BACKWARD_FLOAT32": Use(_any, _GRID, shapes.BACKWARD_FLOAT32, ("fp32",), is_backward=True),

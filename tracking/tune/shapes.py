@@ -36,13 +36,15 @@ _DENSE = (
     "b2-h16-s7000-causal",
     "b5-h8-s2200-full",
 )
-# float32 bypasses the tensor cores.
+# float32 takes six MMAs for one.
 _SHORTER = ("b3-h10-kv2-s1500-causal", "b12-h8-s512-full", "b1-h6-s3000-full", "b24-h6-s300-causal")
 
 FORWARD, FORWARD_FLOAT32 = Shapes(_DENSE, _FORWARD_CHECKS), Shapes(_SHORTER, _FORWARD_CHECKS)
 BACKWARD, BACKWARD_FLOAT32 = Shapes(_DENSE, _BACKWARD_CHECKS), Shapes(_SHORTER, _BACKWARD_CHECKS)
 # For a kernel without fp8, a cache or a deterministic pass of its own.
 HALF_ONLY = Shapes(_DENSE, _WITH_OPTIONS)
+# At head dim 64, only long rows of float32 compute their weights again.
+LONG_BACKWARD = Shapes(("b1-h4-s5000-causal", "b2-h4-s4200-full", "b2-h6-kv2-s600-k4500-full"), _BACKWARD_CHECKS)
 SHORT = Shapes(
     ("b7-h12-s300-causal", "b8-h16-s128-full", "b1-h32-kv8-s200-causal", "b24-h20-s250-full", "b2-h8-s4000-k77-full"),
     ("b2-h6-kv2-s70-k210-causal-window30-fp16", "b2-h3-s181-full-sinks", "b2-h3-s170-full-out=fp32"),

@@ -56,8 +56,12 @@ def by_shape(query: Tensor, queries: int, keys: int) -> str | None:
         return SMALL
     if holds(queries <= SHORT) and holds(keys <= SHORT):
         return f"attnkern is slower on sequences of up to {SHORT} tokens"
-    if query.dtype == torch.float32 and not torch.is_autocast_enabled(query.device.type):
-        return "attnkern is slower in float32"
+    if (
+        query.dtype == torch.float32
+        and holds(query.shape[-1] > 256)
+        and not torch.is_autocast_enabled(query.device.type)
+    ):
+        return "attnkern is slower in float32 at head dims above 256"
     return _by_card(query.device)
 
 

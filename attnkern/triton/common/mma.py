@@ -4,6 +4,10 @@ import triton
 import triton.language as tl
 
 from attnkern.triton._compat import IS_INTERPRETED
+from attnkern.triton.common.split_product import parts_of, split_product, transposed_parts
+
+# A float32 score is the sum of its slices of this many columns. No kernel may step through a head dim by fewer.
+SLICE = tl.constexpr(64)
 
 
 @triton.jit
@@ -25,17 +29,49 @@ def float16_magnitude(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def qk_mma(
-    queries: tl.tensor, keys: tl.tensor, acc: "tl.tensor | None" = None, IS_PARTIAL: tl.constexpr = False
+    queries: tl.tensor,
+    keys: tl.tensor,
+    acc: "tl.tensor | None" = None,
+    IS_PARTIAL: tl.constexpr = False,
+    SWAPPED: tl.constexpr = False,  # The first operand is the keys
 ) -> tl.tensor:
-    """A score has the same bits in every kernel, and with the two operands swapped. The backward pass relies on it."""
+    """A score has the same bits in every kernel, SWAPPED or not. The backward pass relies on it. Also for dO·Vᵀ."""
     if IS_INTERPRETED:
         # NumPy's order of summation depends on the shapes and strides. So a sum is rounded only once it is whole.
         scores = tl.dot(queries.to(tl.float64), keys.to(tl.float64).T, out_dtype=tl.float64)
         scores = scores if acc is None else scores + acc
         return scores if IS_PARTIAL else scores.to(tl.float32)
+    elif queries.dtype.is_fp32():
+        return sliced_product(queries, widen(keys, tl.float32), acc, SWAPPED)
     else:
-        # "ieee" matters only to float32 inputs, which Triton would otherwise round to TF32.
-        return tl.dot(queries, widen(keys, queries.dtype).T, acc, input_precision="ieee")
+        return tl.dot(queries, widen(keys, queries.dtype).T, acc)
+
+
+@triton.jit
+def sliced_product(a: tl.tensor, b: tl.tensor, acc: "tl.tensor | None", SWAPPED: tl.constexpr) -> tl.tensor:
+    """`acc + a @ b.T` in float32, a SLICE at a time."""
+    if a.shape[1] > SLICE:
+        a_left, a_right = _halves(a)
+        b_left, b_right = _halves(b)
+        return sliced_product(a_right, b_right, sliced_product(a_left, b_left, acc, SWAPPED), SWAPPED)
+    else:
+        product = split_product(parts_of(a), transposed_parts(parts_of(b)), SWAPPED)
+        return product if acc is None else acc + product
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def mma(a: tl.tensor, b: tl.tensor, acc: "tl.tensor | None" = None) -> tl.tensor:
+    """`acc + a @ b`. The interpreter multiplies float32 as it is, which takes it a tenth of the steps."""
+    if a.dtype.is_fp32() and not IS_INTERPRETED:
+        product = split_product(parts_of(a), parts_of(b))
+        return product if acc is None else acc + product
+    else:
+        return tl.dot(a, b, acc)
 
 
 @triton.jit
@@ -56,7 +92,7 @@ def pv_mma(
             product = tl.dot(weights.to(values.dtype).to(tl.float64), values.to(tl.float64), out_dtype=tl.float64)
             acc = acc * rescale[:, None] + product.to(tl.float32)
         else:
-            acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
+            acc = mma(weights.to(values.dtype), values, acc * rescale[:, None])
     return acc
 
 

@@ -17,6 +17,8 @@ DIRECTORY = Path(__file__).parents[1] / "tuned"
 # The tables that a file may change, by the names that it has for them.
 TABLES: dict[str, Table] = {}
 _names: dict[int, str] = {}
+# Rows that the tables once had. A file that names one still opens.
+_RETIRED = {"BACKWARD_FLOAT32:256x256"}
 
 # What the kernels can be built with. Any other value would fail inside Triton, or give a wrong result.
 _TILE_SIDES, _PADDED_DIMS = (16, 32, 64, 128, 256, 512, 1024), (64, 96, 128, 192, 256)
@@ -87,6 +89,7 @@ def read(path: Path) -> dict[str, tuple[Any, dict[str, Any]]]:
     rows = {row_name(name, dims): settings for name, table in TABLES.items() for dims, settings in table.items()}
     try:
         entries = _as_object(json.loads(path.read_bytes()), "the file")
+        entries = {row: entry for row, entry in entries.items() if row not in _RETIRED}
         for row, entry in entries.items():
             if row not in rows:
                 raise ValueError(f"no table has the row {row!r}")

@@ -10,8 +10,10 @@ from attnkern.backend import HeadDims
 from attnkern.problem import Problem
 from attnkern.triton.codegen.analysis import bytes_loaded_per_pair, has_slope, loads_by_key
 from attnkern.triton.codegen.loops import has_loop, rolled
+from attnkern.triton.common.mma import SLICE
 from attnkern.triton.config import overrides
 from attnkern.triton.runtime.launch import Card
+from attnkern.triton.runtime.tensors import block_width
 
 Settings = TypeVar("Settings")
 
@@ -227,11 +229,11 @@ PORTABLE_OTHER: Mapping[HeadDims, PortableSettings] = {
     (256, 256): PortableSettings(rows=64, keys=32, warps=4, stages=2, resident=1),
     (576, 512): PortableSettings(rows=32, keys=16, warps=8, stages=2, resident=1),
 }
-# float32 inputs on any card. Their dots bypass the tensor cores and are unrolled, so tiles are small.
+# float32 inputs on any card. A program waits for each of its MMAs, so two small ones beat a large one.
 PORTABLE_FLOAT32: Mapping[HeadDims, PortableSettings] = {
-    (64, 64): PortableSettings(rows=64, keys=32, warps=8, stages=2, resident=2),
-    (256, 256): PortableSettings(rows=32, keys=16, warps=8, stages=2, resident=1),
-    (576, 512): PortableSettings(rows=16, keys=16, warps=8, stages=1, resident=1),
+    (64, 64): PortableSettings(rows=64, keys=64, warps=4, stages=2, resident=2),
+    (256, 256): PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
+    (576, 512): PortableSettings(rows=64, keys=64, warps=4, stages=3, resident=2),
 }
 
 
@@ -239,6 +241,8 @@ def portable_settings(problem: Problem, card: Card, *, persistent: bool) -> Port
     settings = _portable_row(problem, card, persistent)
     if problem.mods is None:
         return settings
+    if problem.q.element_size() == 4 and _loaded_bytes(problem) <= 4:
+        return settings  # These rows leave that much room.
     if settings == PERSISTENT_SM90[256, 256]:
         # It fills shared memory, and what a mod loads may need some to change its layout.
         settings = settings._replace(stages=2)
@@ -288,12 +292,8 @@ BACKWARD_OTHER: Mapping[HeadDims, BackwardSettings] = {
 }
 BACKWARD_FLOAT32: Mapping[HeadDims, BackwardSettings] = {
     (64, 64): BackwardSettings(
-        for_queries=PortableSettings(rows=32, keys=32, warps=8, stages=2, resident=1),
-        for_keys=PortableSettings(rows=32, keys=32, warps=8, stages=2, resident=1),
-    ),
-    (256, 256): BackwardSettings(
-        for_queries=PortableSettings(rows=16, keys=16, warps=8, stages=1, resident=1),
-        for_keys=PortableSettings(rows=16, keys=16, warps=8, stages=1, resident=1),
+        for_queries=PortableSettings(rows=64, keys=32, warps=4, stages=2, resident=2),
+        for_keys=PortableSettings(rows=32, keys=64, warps=4, stages=2, resident=2),
     ),
 }
 
@@ -304,6 +304,7 @@ def portable_backward_settings(problem: Problem, card: Card) -> BackwardSettings
     else:
         table = BACKWARD_SM90 if card.capability == (9, 0) else BACKWARD_OTHER
     row = look_up(problem, table, capability=card.capability)
+    row = row._replace(for_keys=_within_tensor_memory(row.for_keys, problem, card))
     return row if problem.mods is None else BackwardSettings(*(_with_room_for_loads(own, problem) for own in row))
 
 
@@ -346,8 +347,8 @@ WIDE_BACKWARD_OTHER: Mapping[HeadDims, WideBackwardSettings] = {
 }
 WIDE_BACKWARD_FLOAT32: Mapping[HeadDims, WideBackwardSettings] = {
     (576, 512): WideBackwardSettings(
-        ScoreSettings(rows=64, keys=64, step=32, warps=8, stages=2, resident=1),
-        GradientSettings(width=128, step=16, warps=8, stages=2),
+        ScoreSettings(rows=64, keys=64, step=64, warps=4, stages=2, resident=3),
+        GradientSettings(width=64, step=64, warps=4, stages=2),
     ),
 }
 
@@ -357,12 +358,29 @@ def is_wide(problem: Problem) -> bool:
     return max(problem.dim, problem.dim_v) > 256
 
 
+def is_sliced(problem: Problem) -> bool:
+    """Whether whole rows of float32, in three parts each, would overflow a program's registers."""
+    return problem.q.element_size() == 4 and max(problem.dim, problem.dim_v) > SLICE.value
+
+
+def score_step(problem: Problem, step: int) -> int:
+    """Columns at a time. float32 takes a slice, whatever the settings say, so that a score keeps its bits."""
+    if problem.q.element_size() == 4:
+        return min(SLICE.value, block_width(max(problem.dim, problem.dim_v)))
+    return step
+
+
 def wide_backward_settings(problem: Problem, card: Card) -> WideBackwardSettings:
     if problem.q.element_size() == 4:
         table = WIDE_BACKWARD_FLOAT32
     else:
         table = WIDE_BACKWARD_SM90 if card.capability == (9, 0) else WIDE_BACKWARD_OTHER
-    return look_up(problem, table, capability=card.capability)
+    row = look_up(problem, table, capability=card.capability)
+    scores = row.for_scores._replace(step=score_step(problem, row.for_scores.step))
+    if problem.q.element_size() == 4 and card.capability < (9, 0):
+        # mma.sync takes the parts of both operands from registers.
+        scores = scores._replace(resident=min(scores.resident, 2))
+    return row._replace(for_scores=scores)
 
 
 # The portable kernel of forward mode, which holds twice the tiles of a forward pass.
@@ -376,14 +394,22 @@ JVP_OTHER: Mapping[HeadDims, PortableSettings] = {
     (256, 256): PortableSettings(rows=32, keys=16, warps=4, stages=2, resident=1),
 }
 JVP_FLOAT32: Mapping[HeadDims, PortableSettings] = {
-    (64, 64): PortableSettings(rows=32, keys=32, warps=8, stages=2, resident=1),
-    (256, 256): PortableSettings(rows=16, keys=16, warps=8, stages=1, resident=1),
+    (64, 64): PortableSettings(rows=64, keys=32, warps=4, stages=2, resident=2),
+    (128, 128): PortableSettings(rows=16, keys=32, warps=4, stages=2, resident=2),
+    (256, 256): PortableSettings(rows=16, keys=32, warps=4, stages=1, resident=2),
 }
 
 
 def portable_jvp_settings(problem: Problem, card: Card) -> PortableSettings:
     table = JVP_FLOAT32 if problem.q.element_size() == 4 else JVP_SM90 if card.capability == (9, 0) else JVP_OTHER
-    return _with_room_for_loads(look_up(problem, table), problem)
+    return _with_room_for_loads(_within_tensor_memory(look_up(problem, table), problem, card), problem)
+
+
+def _within_tensor_memory(settings: PortableSettings, problem: Problem, card: Card) -> PortableSettings:
+    """On sm_100 the parts of four float32 products overflow it. MMAs of fewer than 64 rows do not use it."""
+    if problem.q.element_size() == 4 and card.capability[0] in (10, 11):
+        return settings._replace(rows=min(settings.rows, 32), keys=min(settings.keys, 32))
+    return settings
 
 
 def _with_room_for_loads(settings: PortableSettings, problem: Problem) -> PortableSettings:
@@ -393,9 +419,8 @@ def _with_room_for_loads(settings: PortableSettings, problem: Problem) -> Portab
 
 
 def captured_gradient_settings(problem: Problem, card: Card) -> PortableSettings:
-    if is_wide(problem):
-        side = 128 // problem.q.element_size()
-        return PortableSettings(rows=side, keys=side, warps=8, stages=2, resident=1)
+    if is_wide(problem) or is_sliced(problem):
+        return PortableSettings(rows=64, keys=64, warps=16 // problem.q.element_size(), stages=2, resident=1)
     return portable_backward_settings(problem, card).for_queries._replace(stages=1)
 
 

@@ -18,7 +18,7 @@ from attnkern.triton.block_sparse.host import listed_mods
 from attnkern.triton.common.dropout import Dropout, gain_of, kept, stream_of
 from attnkern.triton.common.load_store import Source, load_tile, store_tile
 from attnkern.triton.common.mask import Band, is_on_edge, transposed
-from attnkern.triton.common.mma import qk_mma
+from attnkern.triton.common.mma import mma, qk_mma
 from attnkern.triton.common.mods import KernelMods, Site
 from attnkern.triton.common.scoring import Scoring, load_slope
 from attnkern.triton.common.sequences import first_statistic
@@ -128,7 +128,7 @@ def portable_query_gradient(
             site = Site(sequence, head, clauses)
             keys = load_tile(k, sequence.keys, kv_head, key)
             qk = qk_mma(queries, keys)
-            d_weights = tl.dot(d_outputs, load_tile(v, sequence.keys, kv_head, key).T, input_precision="ieee")
+            d_weights = qk_mma(d_outputs, load_tile(v, sequence.keys, kv_head, key))
             on_edge = is_on_edge(band, row, key, BLOCK_M, BLOCK_N) | subtracts_max
             weights, sensitivity = weigh_again(
                 qk, by_row, scoring, slope, band, row, key, down, across, mods, site, subtracts_max, on_edge
@@ -137,7 +137,7 @@ def portable_query_gradient(
                 is_kept = kept(dropout, stream, (row + down)[:, None], (key + across)[None, :])
                 weights, sensitivity = drop(weights, sensitivity, is_kept, mods)
             d_scores = score_gradient(sensitivity, d_weights, row_delta[:, None], scales, dropout, mods, weights)
-            acc = tl.dot(d_scores.to(keys.dtype), keys, acc, input_precision="ieee")
+            acc = mma(d_scores.to(keys.dtype), keys, acc)
         store_tile(dq, sequence.queries, head, row, (acc * (scales.late * sequence.poison)).to(queries.dtype))
 
 
@@ -199,23 +199,23 @@ def portable_key_gradients(
                 d_outputs = load_tile(d_out, sequence.queries, head, row)
                 start = tl.multiple_of(first_term + row, BLOCK_M)
                 own, row_delta = _unpacked(tl.load(terms + start + across)[None, :]), tl.load(deltas + start + across)
-                qk = qk_mma(keys, queries)
-                d_weights = tl.dot(values, d_outputs.T, input_precision="ieee")
+                qk = qk_mma(keys, queries, SWAPPED=True)
+                d_weights = qk_mma(values, d_outputs)
                 weights, sensitivity = weigh_again(
                     qk, own, scoring, slope, band, key, row, down, across, mods, site, True
                 )
                 if dropout is not None:
                     is_kept = kept(dropout, stream, (row + across)[None, :], (key + down)[:, None])
                     weights, sensitivity = drop(weights, sensitivity, is_kept, mods)
-                value_acc = tl.dot(weights.to(keys.dtype), d_outputs, value_acc, input_precision="ieee")
+                value_acc = mma(weights.to(keys.dtype), d_outputs, value_acc)
                 d_scores = score_gradient(sensitivity, d_weights, row_delta[None, :], scales, dropout, mods, weights)
-                key_acc = tl.dot(d_scores.to(keys.dtype), queries, key_acc, input_precision="ieee")
+                key_acc = mma(d_scores.to(keys.dtype), queries, key_acc)
         store_tile(dk, sequence.keys, tile.head, key, (key_acc * (scales.late * sequence.poison)).to(keys.dtype))
         store_tile(dv, sequence.keys, tile.head, key, (value_acc * (gain_of(dropout) * sequence.poison)).to(keys.dtype))
 
 
 def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool, persistent: bool) -> Plan[Gradients]:
-    if tables.is_wide(problem):
+    if wide.serves(problem):
         return wide.plan(problem, outcome, card, use_tma=use_tma)
     for_queries, for_keys = tables.portable_backward_settings(problem, card)
     order: Order = "pairs" if persistent else "singles"

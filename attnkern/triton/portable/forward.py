@@ -1,6 +1,7 @@
 """The portable forward kernel and its launcher. Pointers or TMA, and persistent or not, are compile-time switches."""
 
 from functools import partial
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -12,13 +13,14 @@ from attnkern.triton.common import chunks
 from attnkern.triton.common.dropout import Dropout, gain_of, kept, stream_of
 from attnkern.triton.common.load_store import Source, load_tile, store_tile
 from attnkern.triton.common.mask import Band, mask, position
-from attnkern.triton.common.mma import pv_mma, qk_mma
+from attnkern.triton.common.mma import SLICE, pv_mma, qk_mma
 from attnkern.triton.common.mods import KernelMods, Site, modify
 from attnkern.triton.common.paged_kv import PageTable
 from attnkern.triton.common.scoring import Scoring, adjust, load_descale, load_slope, unit_of
 from attnkern.triton.common.sequences import first_statistic
 from attnkern.triton.common.softmax import add_split, finish, max_score, no_keys, store_stats, update_row_max, weigh
 from attnkern.triton.config import invariant, tables
+from attnkern.triton.portable.sliced import sliced_forward
 from attnkern.triton.runtime.arguments import dropout_of, of_keys, page_table_of, scoring_of, settings_arguments
 from attnkern.triton.runtime.launch import Card, Launch, Plan
 from attnkern.triton.runtime.tensors import (
@@ -146,30 +148,40 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
     source = partial(source_of, use_tma=use_tma, is_packed=problem.is_packed, least=least)
     # TMA can follow neither small pages nor the length of each request.
     keys = partial(source, rows=settings.keys, use_tma=use_tma and not problem.is_cached)
-    main, *tail = column_parts(problem.dim, least) if tables.is_wide(problem) else (None,)
     # Whatever needs a copy is copied once, for both parts.
     q = readable(problem.q) if use_tma else problem.q
     k = readable(problem.k) if use_tma and not problem.is_cached else problem.k
+    own: dict[str, Any]
+    # The interpreter runs an invariant call of bfloat16 in float32.
+    if tables.is_sliced(problem) and not problem.invariant:
+        kernel, main, width = sliced_forward, SLICE.value, SLICE.value
+        own = {"DIM": problem.dim, "DIM_V": problem.dim_v}
+    else:
+        kernel, width = portable_forward, block_width(problem.dim_v, least)
+        main, *tail = column_parts(problem.dim, least) if tables.is_wide(problem) else (None,)
+        own = {
+            "q_tail": source(q, settings.rows, width=tail[0]) if tail else None,
+            "k_tail": keys(k, width=tail[0]) if tail else None,
+            "DIM_V": width,
+            "CHUNK": invariant.chunk_blocks(problem, card),
+        }
     arguments = {
+        **own,
         "q": source(q, settings.rows, width=main),
         "k": of_keys(problem, keys(k, width=main)),
-        "q_tail": source(q, settings.rows, width=tail[0]) if tail else None,
-        "k_tail": keys(k, width=tail[0]) if tail else None,
-        "v": of_keys(problem, keys(problem.v)),
+        "v": of_keys(problem, keys(problem.v, width=width)),
         "table": page_table_of(problem),
         **result._asdict(),
-        "out": source(out, settings.rows, use_tma=stores_by_tma),
+        "out": source(out, settings.rows, use_tma=stores_by_tma, width=width),
         "scoring": scoring_of(problem, fp8_weights=problem.q.itemsize == 1),
         "dropout": dropout_of(problem),
         "mods": listed.mods,
         **schedule.arguments,
-        "DIM_V": block_width(problem.dim_v, least),
         "CACHED": problem.is_cached,
         "PACKED": problem.is_packed,
-        "CHUNK": invariant.chunk_blocks(problem, card),
         **invariant.compile_options(problem),
         **settings_arguments(settings, persistent=persistent),
     }
-    launch = Launch(portable_forward, schedule.programs, arguments)
+    launch = Launch(kernel, schedule.programs, arguments)
     launches = (*schedule.preparation, *listed.launches, launch, *short_launches(problem, card, result))
     return Plan(launches, lambda: result if out is problem.out else result._replace(out=out.contiguous()))

@@ -16,7 +16,7 @@ from attnkern.triton.block_sparse.host import listed_mods
 from attnkern.triton.common.dropout import Dropout, gain_of, kept, stream_of
 from attnkern.triton.common.load_store import Source, load_tile, store_tile
 from attnkern.triton.common.mask import Band, mask, position
-from attnkern.triton.common.mma import pv_mma, qk_mma
+from attnkern.triton.common.mma import mma, pv_mma, qk_mma
 from attnkern.triton.common.mods import KernelMods, Site, hide, modify, tile_pairs
 from attnkern.triton.common.scoring import Scoring, add_alibi, load_slope, scale_and_cap, through_cap
 from attnkern.triton.common.sequences import first_statistic
@@ -113,7 +113,7 @@ def portable_jvp(
         t_acc = pv_mma(t_weights, values, t_acc, rescale, queries.dtype)
         if t_v is not None:
             t_values = load_tile(t_v, sequence.keys, kv_head, key)
-            t_acc = tl.dot(weights.to(t_values.dtype), t_values, t_acc, input_precision="ieee")
+            t_acc = mma(weights.to(t_values.dtype), t_values, t_acc)
     factor, row_lse = finish(row_max, row_sum, scoring, tile, kv_head)
     row_t_lse, factor = t_sum * factor, (factor * gain_of(dropout))[:, None]
     store_tile(out, sequence.queries, head, row, acc * factor)

@@ -25,7 +25,7 @@ from attnkern.triton.common.mask import Band, position
 from attnkern.triton.common.mma import qk_mma
 from attnkern.triton.common.mods import KernelMods, Site, tile_pairs
 from attnkern.triton.common.scoring import Scoring, adjust, load_slope
-from attnkern.triton.common.sequences import first_statistic
+from attnkern.triton.common.sequences import Tile, first_statistic
 from attnkern.triton.common.softmax_backward import RowTerms, Scales, delta_of, load_row_terms, weigh_again
 from attnkern.triton.config import tables
 from attnkern.triton.portable.streaming import streamed_delta_factors, streamed_mma
@@ -108,7 +108,7 @@ def captured_gradients(
         key, site = block * BLOCK_N, Site(sequence, head, clauses)
         if STEP is None:
             qk = qk_mma(queries, load_tile(k, sequence.keys, head // group, key))
-            d_weights = tl.dot(d_outputs, load_tile(v, sequence.keys, head // group, key).T, input_precision="ieee")
+            d_weights = qk_mma(d_outputs, load_tile(v, sequence.keys, head // group, key))
         else:
             qk = streamed_mma(q, k, tile, head // group, key, q.dim, BLOCK_M, BLOCK_N, STEP)
             d_weights = streamed_mma(d_out, v, tile, head // group, key, v.dim, BLOCK_M, BLOCK_N, STEP)
@@ -117,9 +117,25 @@ def captured_gradients(
             is_kept = kept(dropout, stream, (row + down)[:, None], (key + across)[None, :])
             d_weights = tl.where(is_kept, d_weights * dropout.gain, 0.0)
         d_logits = weights * (d_weights - delta[:, None])
-        scores = adjust(qk, scoring, 1.0, slope, position(band, row) - key, down, across)
-        block_pairs = tile_pairs(mods, sequence, head, row, key, down, across)
-        SHARES(scores, block_pairs, mods.captured, add_share, Sums(sums, peaks, units, weights, d_logits, FINDS_PEAKS))
+        add_shares(SHARES, qk, Sums(sums, peaks, units, weights, d_logits, FINDS_PEAKS), tile, band, key, scoring, mods)
+
+
+@triton.jit
+def add_shares(
+    SHARES: tl.constexpr,
+    qk: tl.tensor,
+    sums: Sums,
+    tile: Tile,
+    band: Band,
+    key: tl.tensor,
+    scoring: Scoring,
+    mods: KernelMods,
+) -> None:
+    """All those of a block."""
+    sequence, head, row = tile
+    down, across = tl.arange(0, qk.shape[0]), tl.arange(0, qk.shape[1])
+    scores = adjust(qk, scoring, 1.0, load_slope(scoring, sequence, head), position(band, row) - key, down, across)
+    SHARES(scores, tile_pairs(mods, sequence, head, row, key, down, across), mods.captured, add_share, sums)
 
 
 @triton.jit
@@ -209,7 +225,7 @@ def _plan(problem: Problem, outcome: Outcome, card: Card) -> Plan[tuple[Tensor, 
     if not sums.has_shares:
         return Plan((), sums.collect)
     listed = listed_mods(problem, card, schedule, rows, keys)
-    step = _WIDE_STEP if tables.is_wide(problem) else None
+    step = _WIDE_STEP if tables.is_wide(problem) or tables.is_sliced(problem) else None
     source = partial(source_of, use_tma=False, is_packed=problem.is_packed, width=step)
     arguments = {
         "q": source(problem.q, rows),

@@ -6,6 +6,7 @@ import triton.language as tl
 from attnkern.triton._compat import IS_INTERPRETED
 from attnkern.triton.common.load_store import Source, load_tile
 from attnkern.triton.common.mma import qk_mma
+from attnkern.triton.common.paged_kv import PageTable
 from attnkern.triton.common.sequences import Tile
 
 
@@ -20,13 +21,14 @@ def streamed_mma(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     STEP: tl.constexpr,
+    table: "PageTable | None" = None,
 ) -> tl.tensor:
     """A block of Q·Kᵀ or of dO·Vᵀ. Columns are summed in rising order, so a score has the bits that `qk_mma` gives."""
     sequence, head, row = tile
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float64 if IS_INTERPRETED else tl.float32)
     for column in range(0, DIM, STEP):
         queries = load_tile(by_query, sequence.queries, head, row, None, column)
-        acc = qk_mma(queries, load_tile(by_key, sequence.keys, kv_head, key, None, column), acc, IS_PARTIAL=True)
+        acc = qk_mma(queries, load_tile(by_key, sequence.keys, kv_head, key, table, column), acc, IS_PARTIAL=True)
     return acc.to(tl.float32)
 
 

@@ -58,6 +58,12 @@ def test_what_the_sweep_does_not_try_keeps_the_table(tuned, options):
     assert _portable(_problem(**options), SM80).keys == FORWARD.untuned.keys
 
 
+def test_a_file_with_a_retired_row_still_opens(tmp_path):
+    path = tmp_path / "sm_80.json"
+    path.write_text('{"BACKWARD_FLOAT32:256x256": {"settings": {}}, "BACKWARD_FLOAT32:64x64": {"settings": {}}}')
+    assert list(overrides.read(path)) == ["BACKWARD_FLOAT32:64x64"]
+
+
 def test_a_tuned_row_still_leaves_a_tile_for_each_sm_unsplit(tuned):
     row, card = Row("split.LARGE_UNCUT", (128, 128), SM90), Card(SM90, 2)
     store(row, row.untuned._replace(keys=32), {})

@@ -20,6 +20,7 @@ from torch import Tensor
 from attnkern.problem import Gradients, Outcome, Problem
 from attnkern.triton.codegen.functions import mods_of
 from attnkern.triton.common.load_store import Pointers, locate_rows
+from attnkern.triton.common.mma import mma
 from attnkern.triton.common.primitives import decode_int
 from attnkern.triton.common.sequences import Span, divide
 from attnkern.triton.portable.key_indices import config
@@ -74,7 +75,7 @@ def chosen_query_gradient(
         rows = tl.load(rows_at(workspace, choices, own, first, BLOCK_N))
         d_scores = tl.load(workspace.d_scores + pairs_at(workspace, choices, own, members, first, BLOCK_N))
         keys = load_columns(k, place.batch, rows, place.kv_head, rows >= 0, first_column)
-        acc = tl.dot(d_scores, keys, acc, input_precision="ieee")
+        acc = mma(d_scores, keys, acc)
     heads = heads_at(choices, place, 0, members)
     addresses, _ = locate_rows(dq, place.batch, place.token, heads.head, heads.inside)
     inside = heads.inside[:, None] & (first_column + tl.arange(0, k.block_dim) < k.dim)[None, :]
@@ -115,7 +116,7 @@ def chosen_key_gradient(
     for first in range(0, padded_entries(choices), BLOCK_N):
         rows = tl.load(rows_at(workspace, choices, own, first, BLOCK_N))
         pairs = tl.load(by_pair + pairs_at(workspace, choices, own, members, first, BLOCK_N))
-        terms = tl.dot(pairs.T, factors, input_precision="ieee") * scale
+        terms = mma(pairs.T, factors) * scale
         index = (first_row + rows) * decode_int(choices.kv_heads) + place.kv_head
         addresses, inside = (
             sums + index[:, None] * by_head.dim + columns,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from attnkern.backend import HeadDims
 from attnkern.problem import Problem
+from attnkern.triton.common.mma import SLICE
 from attnkern.triton.config.tables import look_up
 from attnkern.triton.runtime.launch import Card
 from attnkern.triton.runtime.tensors import block_width
@@ -36,7 +37,7 @@ SMALL: Mapping[HeadDims, ForwardSettings] = {
     (576, 512): ForwardSettings(rows=16, keys=16, warps=4, stages=2),
 }
 FLOAT32: Mapping[HeadDims, ForwardSettings] = {
-    (256, 256): ForwardSettings(rows=16, keys=16, warps=8, stages=2),
+    (256, 256): ForwardSettings(rows=16, keys=32, warps=4, stages=2),
     (576, 512): ForwardSettings(rows=16, keys=16, warps=8, stages=1),
 }
 
@@ -81,7 +82,7 @@ BACKWARD_SMALL = BackwardSettings(
     keys=Product(rows=128, keys=64, columns=64, warps=4, stages=2),
 )
 BACKWARD_FLOAT32 = BackwardSettings(
-    weights=Product(rows=32, keys=32, columns=16, warps=4, stages=2),
+    weights=Product(rows=32, keys=32, columns=SLICE.value, warps=4, stages=2),
     queries=Product(rows=32, keys=16, columns=64, warps=4, stages=2),
     keys=Product(rows=32, keys=32, columns=64, warps=4, stages=2),
 )

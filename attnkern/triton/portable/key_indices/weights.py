@@ -165,7 +165,7 @@ def chosen_weights(
         if v is not None:
             gathered = load_columns(v, place.batch, rows, place.kv_head, rows >= 0, first, END)
         d_outputs = load_columns(d_out, place.batch, place.token, heads.head, None, first, END)
-        d_weights = tl.dot(d_outputs, gathered.T, d_weights, input_precision="ieee")
+        d_weights = qk_mma(d_outputs, gathered, d_weights)
 
     keys = tl.maximum(rows - sequence.keys.start, 0)
     capped, scores = capped_and_sloped(qk, scoring, 1.0, load_slope(scoring, sequence, heads.head), query, keys)

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from attnkern.triton.common.load_store import Pointers, Source, add_tile, load_tile, store_tile
 from attnkern.triton.common.mask import Band, seen_blocks, transposed
+from attnkern.triton.common.mma import mma
 from attnkern.triton.common.sequences import Span, divide
 from attnkern.triton.portable.wide.workspace import (
     ROUND_PARAMETERS,
@@ -159,7 +160,7 @@ def _sum(
                 block = load_tile(stored, Span(slot, 0, BLOCK_M), 0, within).T
             else:
                 block = load_tile(stored, Span(slot, 0, BLOCK_M), 0, 0, None, within)
-            acc = tl.dot(block, load_tile(factor, span, head, row + within, None, column), acc, input_precision="ieee")
+            acc = mma(block, load_tile(factor, span, head, row + within, None, column), acc)
     return acc
 
 

@@ -12,7 +12,7 @@ from attnkern.semantics.stats import may_have_empty_rows
 from attnkern.triton.block_sparse.host import listed_mods
 from attnkern.triton.codegen.functions import lower
 from attnkern.triton.config import tables
-from attnkern.triton.portable.mod_gradients import with_captured_gradients
+from attnkern.triton.portable.mod_gradients import CapturedSums, with_captured_gradients
 from attnkern.triton.portable.wide import workspace
 from attnkern.triton.portable.wide.gradients import wide_gradients
 from attnkern.triton.portable.wide.scores import wide_deltas, wide_scores
@@ -28,11 +28,22 @@ _SCORE_WAVES, _KEY_WAVES = 16, 1.5
 _MOST_SPLITS = 16
 _DELTA_COLUMNS = 64
 _TOO_LONG_BLOCK, _TOO_LONG_STEP = 32, 32
+# On more keys, a round of float32 weights has too few tiles to keep the SMs busy with dQ.
+MOST_KEYS_BY_CHOICE = 4096
+
+
+def serves(problem: Problem) -> bool:
+    if tables.is_wide(problem) or tables.is_sliced(problem):
+        return True
+    # A float32 weight costs less to store than to compute again from head dim 64, or if a bias needs it a third time.
+    is_costly = max(problem.dim, problem.dim_v) > 32 or _adds_captured_gradients(problem)
+    return problem.q.itemsize == 4 and is_costly and problem.seq_k <= MOST_KEYS_BY_CHOICE
 
 
 def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool) -> Plan[Gradients]:
     for_scores, for_gradients = tables.wide_backward_settings(problem, card)
-    rows, keys, width = for_scores.rows, for_scores.keys, for_gradients.width
+    rows, keys = for_scores.rows, for_scores.keys
+    width = min(for_gradients.width, tensors.block_width(max(problem.dim, problem.dim_v)))
     schedule = schedule_tiles(problem, rows, card.sms, "singles")
     key_schedule = schedule_key_tiles(problem, keys, 1, card.sms, "singles")
     listed = listed_mods(problem, card, schedule, rows, keys)
@@ -88,6 +99,8 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool) -> Pl
         "BLOCK_N": keys,
     }
     programs_of_a_tile = min(slots, math.ceil(_SCORE_WAVES * card.sms / each))
+    captured = CapturedSums(problem, schedule.tiles * slots) if _adds_captured_gradients(problem) else None
+    shares = {} if captured is None else captured.arguments(rows, keys)
     score_arguments = {
         **shared,
         **options,
@@ -96,6 +109,7 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool) -> Pl
         "weights": stored(weights, rows),
         "d_scores": stored(d_scores, rows),
         "mods": listed.mods,
+        **{name: shares.get(name) for name in ("sums", "SHARES")},
         "programs_of_a_tile": programs_of_a_tile,
         "DIM": problem.dim,
         "DIM_V": problem.dim_v,
@@ -145,7 +159,15 @@ def plan(problem: Problem, outcome: Outcome, card: Card, *, use_tma: bool) -> Pl
             result.copy_(sums if splits == 1 else _over_splits(sums, result))
         return gradients.Targets(results.q, results.k, results.v, results).collect(problem, outcome.stats, sink_delta)
 
+    if captured is not None:
+        return Plan(tuple(launches), lambda: collect()._replace(captured=captured.collect()))
     return with_captured_gradients(Plan(tuple(launches), collect), problem, outcome, card)
+
+
+def _adds_captured_gradients(problem: Problem) -> bool:
+    """Whether `wide_scores` does. 16-bit tiles leave it no registers, and it may skip a packed sequence."""
+    is_wanted = problem.mods is not None and bool(problem.mods.wanted)
+    return is_wanted and problem.q.itemsize == 4 and not (problem.deterministic or problem.is_packed)
 
 
 def _splits(problem: Problem, key_programs: int, card: Card) -> int:
@@ -170,14 +192,15 @@ def _too_long(
     problem: Problem, card: Card, inputs: dict[str, Tensor], targets: tuple[Tensor, ...], options: dict[str, Any]
 ) -> list[Launch]:
     block = _TOO_LONG_BLOCK
-    pointers = partial(pointers_to, rows=block, width=_TOO_LONG_STEP)
+    step = tables.score_step(problem, _TOO_LONG_STEP)
+    pointers = partial(pointers_to, rows=block, width=step)
     dq, dk, dv = map(pointers, targets)
     shared = {
         **options,
         **{name: pointers(tensor) for name, tensor in inputs.items()},
         "mods": None if problem.mods is None else lower(problem, block, block).mods,
         "BLOCK": block,
-        "STEP": _TOO_LONG_STEP,
+        "STEP": step,
         "num_stages": 1,
     }
     of_queries = schedule_tiles(problem, block, card.sms, "singles")

@@ -19,6 +19,7 @@ from attnkern.triton.common.softmax_backward import (
     score_gradient,
     weigh_again,
 )
+from attnkern.triton.portable.mod_gradients import Sums, add_shares
 from attnkern.triton.portable.streaming import streamed_delta_factors, streamed_mma
 from attnkern.triton.portable.wide.workspace import ROUND_PARAMETERS, Round, numbered_tile, slot_of, stored_blocks
 from attnkern.triton.scheduler.device import Schedule, is_spare, tile_at
@@ -76,6 +77,7 @@ def wide_scores(
     scoring: Scoring,
     dropout: "Dropout | None",
     mods: "KernelMods | None",
+    sums: "tl.tuple | None",  # the gradients of captured tensors, if this kernel adds to them
     first_tile: tl.tensor,
     end_tile: tl.tensor,
     slots: tl.tensor,
@@ -89,6 +91,7 @@ def wide_scores(
     left: "tl.tensor | None",
     right: tl.tensor,
     programs_of_a_tile: tl.tensor,  # They take its blocks in turn
+    SHARES: tl.constexpr,
     DIM: tl.constexpr,
     DIM_V: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -114,11 +117,18 @@ def wide_scores(
         if (block >= first_stored) & (block < end_stored):
             key, slot = block * BLOCK_N, slot_of(round_, number, block - first_stored)
             qk = streamed_mma(q, k, tile, kv_head, key, DIM, BLOCK_M, BLOCK_N, STEP)
-            kept_weights, sensitivity = weights_of(qk, own, tile, band, key, clauses, scoring, dropout, mods)
+            undropped, kept_weights, sensitivity = weights_of(qk, own, tile, band, key, clauses, scoring, dropout, mods)
             store_tile(weights, Span(slot, 0, BLOCK_M), 0, 0, kept_weights)
             d_weights = streamed_mma(d_out, v, tile, kv_head, key, DIM_V, BLOCK_M, BLOCK_N, STEP)
             gradient = score_gradient(sensitivity, d_weights, delta[:, None], scales, dropout, mods, kept_weights)
             store_tile(d_scores, Span(slot, 0, BLOCK_M), 0, 0, gradient)
+            if sums is not None:
+                if dropout is not None:
+                    d_weights = tl.where(kept_weights == 0, 0.0, d_weights * dropout.gain)
+                d_logits = undropped * (d_weights - delta[:, None])
+                add_shares(
+                    SHARES, qk, Sums(sums, None, 1.0, undropped, d_logits, False), tile, band, key, scoring, mods
+                )
             if marks is not None:
                 tl.store(marks + slot, end_tile)
 
@@ -143,15 +153,16 @@ def weights_of(
     scoring: Scoring,
     dropout: "Dropout | None",
     mods: "KernelMods | None",
-) -> tuple[tl.tensor, tl.tensor]:
-    """A block's weights and their sensitivity, after dropout."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A block's weights before dropout and after it, and their sensitivity."""
     sequence, head, row = tile
     down, across = tl.arange(0, qk.shape[0]), tl.arange(0, qk.shape[1])
     by_row, site = RowTerms(own.row_max[:, None], own.offset[:, None]), Site(sequence, head, clauses)
     slope = load_slope(scoring, sequence, head)
     weights, sensitivity = weigh_again(qk, by_row, scoring, slope, band, row, key, down, across, mods, site, True)
+    undropped = weights
     if dropout is not None:
         stream = stream_of(dropout, sequence.number, head)
         is_kept = kept(dropout, stream, (row + down)[:, None], (key + across)[None, :])
         weights, sensitivity = drop(weights, sensitivity, is_kept, mods)
-    return weights, sensitivity
+    return undropped, weights, sensitivity

@@ -10,6 +10,7 @@ import triton.language as tl
 from attnkern.triton.common.dropout import Dropout, gain_of
 from attnkern.triton.common.load_store import Pointers, load_tile, store_tile
 from attnkern.triton.common.mask import Band, seen_blocks, transposed
+from attnkern.triton.common.mma import mma
 from attnkern.triton.common.mods import ALL_CLAUSES, KernelMods
 from attnkern.triton.common.scoring import Scoring
 from attnkern.triton.common.sequences import Tile
@@ -69,17 +70,17 @@ def too_long_gradients(
             index, inside = row_statistics(tile, heads * members, seq_q, BLOCK)
             own, delta = load_row_terms(stats, index, inside, scoring.unit), tl.load(deltas + index, inside, other=0.0)
             qk = streamed_mma(q, k, tile, kv_head, key, q.dim, BLOCK, BLOCK, STEP)
-            weights, sensitivity = weights_of(qk, own, tile, band, key, ALL_CLAUSES, scoring, dropout, mods)
+            _undropped, weights, sensitivity = weights_of(qk, own, tile, band, key, ALL_CLAUSES, scoring, dropout, mods)
             d_weights = streamed_mma(d_out, v, tile, kv_head, key, v.dim, BLOCK, BLOCK, STEP)
             d_scores = score_gradient(sensitivity, d_weights, delta[:, None], scales, dropout, mods, weights)
             if OF_KEYS:
                 queries = load_tile(q, sequence.queries, head, row, None, column)
                 d_outputs = load_tile(d_out, sequence.queries, head, row, None, column)
-                acc = tl.dot(d_scores.to(queries.dtype).T, queries, acc, input_precision="ieee")
-                value_acc = tl.dot(weights.to(queries.dtype).T, d_outputs, value_acc, input_precision="ieee")
+                acc = mma(d_scores.to(queries.dtype).T, queries, acc)
+                value_acc = mma(weights.to(queries.dtype).T, d_outputs, value_acc)
             else:
                 keys = load_tile(k, sequence.keys, kv_head, key, None, column)
-                acc = tl.dot(d_scores.to(keys.dtype), keys, acc, input_precision="ieee")
+                acc = mma(d_scores.to(keys.dtype), keys, acc)
         span = sequence.keys if OF_KEYS else sequence.queries
         store_tile(dq_or_dk, span, own_head * splits, own_row, acc * scales.late, None, column)
         if OF_KEYS:
