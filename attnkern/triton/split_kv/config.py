@@ -52,7 +52,7 @@ SMALL: Mapping[HeadDims, SplitSettings] = {
 }
 FLOAT32: Mapping[HeadDims, SplitSettings] = {
     (256, 256): SplitSettings(rows=16, keys=32, warps=4, stages=2, resident=2),
-    (576, 512): SplitSettings(rows=16, keys=16, warps=8, stages=1, resident=1),
+    (576, 512): SplitSettings(rows=16, keys=32, warps=4, stages=1, resident=1),
 }
 overrides.register(
     "split.",

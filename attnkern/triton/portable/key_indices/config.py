@@ -38,7 +38,7 @@ SMALL: Mapping[HeadDims, ForwardSettings] = {
 }
 FLOAT32: Mapping[HeadDims, ForwardSettings] = {
     (256, 256): ForwardSettings(rows=16, keys=32, warps=4, stages=2),
-    (576, 512): ForwardSettings(rows=16, keys=16, warps=8, stages=1),
+    (576, 512): ForwardSettings(rows=16, keys=16, warps=4, stages=1),
 }
 
 
