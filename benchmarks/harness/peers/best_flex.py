@@ -36,6 +36,7 @@ def uncached(inputs: Inputs) -> Settings:
 
     def call(mode: str | None, options: dict[str, str] | None) -> Tensor:
         attend, is_grouped = compiled_flex.compiled(flex_attention, mode), q.shape[1] != k.shape[1]
+        options = options or compiled_flex.kernel_options(q, k)
         return attend(q, k, v, score_mod, blocks, enable_gqa=is_grouped, kernel_options=options).transpose(1, 2)
 
     return taken(_NAME, [functools.partial(call, *setting) for setting in SETTINGS])

@@ -29,8 +29,13 @@ def flex(inputs: Inputs, blocks: BlockMask | None = None) -> Callable[[], Tensor
     score_mod, grouped = inputs.options.get("score_mod"), q.shape[1] != k.shape[1]
     allow_retained_graphs()
     attend = compiled(flex_attention)
-    tiles = {"kernel_options": _WIDE_TILES} if inputs.is_wide and q.is_cuda else {}
-    return lambda: attend(q, k, v, score_mod, blocks, enable_gqa=grouped, **tiles).transpose(1, 2)
+    options = _WIDE_TILES if inputs.is_wide and q.is_cuda else kernel_options(q, k)
+    return lambda: attend(q, k, v, score_mod, blocks, enable_gqa=grouped, kernel_options=options).transpose(1, 2)
+
+
+def kernel_options(q: Tensor, k: Tensor) -> Any:
+    """Under 128 queries it picks its kernel for decodes, which fails where a group's queries outnumber a block's."""
+    return {"BACKEND": "TRITON"} if q.is_cuda and q.shape[2] < _BLOCK < q.shape[2] * q.shape[1] // k.shape[1] else None
 
 
 def with_options(inputs: Inputs) -> Callable[[], Tensor]:
@@ -55,7 +60,16 @@ def with_options(inputs: Inputs) -> Callable[[], Tensor]:
 
 
 def _with_sinks(q: Tensor, k: Tensor, v: Tensor, score_mod: ScoreMod, blocks: BlockMask, sinks: Tensor) -> Tensor:
-    out, aux = flex_attention(q, k, v, score_mod, blocks, enable_gqa=True, return_aux=AuxRequest(lse=True))
+    out, aux = flex_attention(
+        q,
+        k,
+        v,
+        score_mod,
+        blocks,
+        enable_gqa=True,
+        kernel_options=kernel_options(q, k),
+        return_aux=AuxRequest(lse=True),
+    )
     return (out * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(q.dtype)  # type: ignore[operator]
 
 
