@@ -117,13 +117,15 @@ _IDS = torch.zeros(4096, dtype=torch.int32)
     ("tokens", "mod", "resident"),
     [
         (256, {"score_mod": lambda score, b, h, q_idx, kv_idx: score + h}, 2),
+        (4096, {"score_mod": lambda score, b, h, q_idx, kv_idx: score + h}, 2),
+        (4096, {"score_mod": lambda score, b, h, q_idx, kv_idx: score.tanh()}, 1),
         (1024, {"mask_mod": lambda b, h, q_idx, kv_idx: q_idx >= kv_idx}, 1),
         (2048, {"mask_mod": lambda b, h, q_idx, kv_idx: _IDS[q_idx] == _IDS[kv_idx]}, 2),
         (4096, {"mask_mod": lambda b, h, q_idx, kv_idx: _IDS[q_idx] == _IDS[kv_idx]}, 1),
         (256, {"score_mod": lambda score, b, h, q_idx, kv_idx: score + _IDS[kv_idx]}, 1),
     ],
 )
-def test_mods_get_short_tiles_on_few_keys_and_in_short_rows_of_documents(tokens, mod, resident):
+def test_which_mods_get_two_programs_on_an_sm(tokens, mod, resident):
     q, k, v, _ = Case(tokens, tokens, heads=1, dim=64).inputs("cpu")
     assert tables.hopper_settings(problem_of(q, k, v, **mod)).resident == resident
 

@@ -107,7 +107,7 @@ def _hopper_row(problem: Problem, stream_k: bool) -> HopperSettings:
         return look_up(problem, HOPPER_CACHED)
     if (settings := _fitted_to_grid(problem)) is not None:
         return settings
-    if (settings := _short_with_mods(problem)) is not None:
+    if (settings := _lone_with_mods(problem)) is not None:
         return settings
     # ALiBi makes three consumers slower than two, dropout makes them spill, and mods may do either.
     if problem.alibi_slopes is not None or problem.dropout_p or problem.mods is not None:
@@ -131,19 +131,24 @@ def _fitted_to_grid(problem: Problem) -> HopperSettings | None:
     return settings._replace(keys=64) if grid.keys % settings.keys else settings
 
 
-def _short_with_mods(problem: Problem) -> HopperSettings | None:
-    """A mask that looks its keys up mostly divides a row into documents, which are shorter than the row."""
+def _lone_with_mods(problem: Problem) -> HopperSettings | None:
+    """Where a call with mods is faster as two programs on an SM, each with one consumer."""
     if (mods := problem.mods) is None or mods.grid is not None or problem.alibi_slopes is not None or problem.dropout_p:
         return None
     programs = [program for program in (mods.mask, mods.score) if program is not None]
     if any(map(bytes_loaded_per_pair, programs)) or loads_by_key(mods.score) or _loops_over_keys(problem):
         return None
+    # A mask that looks its keys up mostly divides a row into documents, which are shorter than the row.
     has_documents = loads_by_key(mods.mask) and problem.seq_k <= _SHORT_DOCUMENTS_KEYS and not problem.is_packed
-    if not (_is_short(problem) or has_documents):
-        return None
     settings = look_up(problem, HOPPER_SHORT, HOPPER)
-    # A third program on an SM would leave a mod no registers.
-    return settings._replace(resident=min(settings.resident, 2))
+    if _is_short(problem) or has_documents:
+        # A third program on an SM would leave a mod no registers.
+        return settings._replace(resident=min(settings.resident, 2))
+    # At a small head dim a term for each score makes the softmax the limit, and taking turns only delays it.
+    only_adds = mods.mask is None and problem.softcap is None and not has_slope(mods.score)
+    if only_adds and max(problem.dim, problem.dim_v) <= 64 and not problem.is_packed:
+        return settings._replace(keys=128, resident=2)
+    return None
 
 
 def _is_short(problem: Problem) -> bool:
