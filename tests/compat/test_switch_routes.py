@@ -108,7 +108,7 @@ def test_without_the_hopper_kernels_the_original_runs(switch, monkeypatch, cause
 
 
 def test_flex_attention_is_faster_only_when_it_is_compiled(switch):
-    (q,) = draw(SHAPE)
+    (q,) = draw((2, 2, 19, 16))
     with torch.no_grad():
         torch.testing.assert_close(_compiled(flex.flex_attention)(q, q, q), flex.flex_attention(q, q, q))
     assert {route.is_traced: route.is_ours for route in switch.counts} == {True: False, False: True}
