@@ -64,8 +64,9 @@ overrides.register(
 
 def forward_settings(problem: Problem, card: Card) -> ForwardSettings:
     settings = look_up(problem, FORWARD if card.capability == (8, 0) else FORWARD_SMALL, capability=card.capability)
-    # More scores leave no registers for dropout's hash.
-    return settings._replace(keys=min(settings.keys, 64)) if problem.dropout_p else settings
+    # With 32 rows for each warp, a whole block of scores leaves no registers for dropout's hash.
+    is_crowded = problem.dropout_p and settings.rows >= 32 * settings.warps
+    return settings._replace(keys=max(32, settings.keys // 2)) if is_crowded else settings
 
 
 def backward_settings(problem: Problem, card: Card) -> BackwardSettings:
