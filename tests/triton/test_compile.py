@@ -16,7 +16,7 @@ from attnkern.offline import compile_attention, compile_backward, compile_jvp
 from attnkern.triton.config import tables
 from attnkern.triton.hopper.backward import workspace
 from benchmarks.harness.resources import most_usage
-from tests.support.cases import EVERY_OPTION, KERNELS, Case
+from tests.support.cases import EVERY_OPTION, Case
 from tests.support.child import Child
 from tests.support.machine import INTERPRETED
 from tests.support.settings import SHARED_MEMORY, SM80, SM86, SM90, SM100, Row, backward_rows_for, rows_for, spill_limit
@@ -28,6 +28,8 @@ CARDS = {
     "triton_tma": [SM90, SM100],
     "triton_persistent_tma": [SM90, SM100],
 }
+# Whichever card is here. test_ampere.py has its own rows.
+KERNELS = tuple(CARDS)
 # Each of these is compiled separately. Causal and the lengths are not.
 SWITCHES = [
     {},
