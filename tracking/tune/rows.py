@@ -76,7 +76,7 @@ class Row(NamedTuple):
         return [Point(shape, variant) for variant in self.variants for shape in dict.fromkeys(chosen)]
 
     def _shape(self, shape: str, share: float = 1.0) -> str:
-        dim, dim_v = (int(dim * share) // 16 * 16 for dim in self.dims)
+        dim, dim_v = (max(1, int(dim * share) // 16) * 16 for dim in self.dims)
         return shapes.forced(shape, (*self.use.words, *_words((dim, dim_v))))
 
 

@@ -21,7 +21,7 @@ _names: dict[int, str] = {}
 _RETIRED = {"BACKWARD_FLOAT32:256x256"}
 
 # What the kernels can be built with. Any other value would fail inside Triton, or give a wrong result.
-_TILE_SIDES, _PADDED_DIMS = (16, 32, 64, 128, 256, 512, 1024), (64, 96, 128, 192, 256)
+_TILE_SIDES, _PADDED_DIMS = (16, 32, 64, 128, 256, 512, 1024), (16, 32, 64, 96, 128, 192, 256)
 _ALLOWED: dict[str, Sequence[int]] = {
     "rows": _TILE_SIDES,
     "keys": _TILE_SIDES,

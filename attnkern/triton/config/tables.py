@@ -173,6 +173,8 @@ class HopperBackwardSettings(NamedTuple):
 
 
 HOPPER_BACKWARD: Mapping[HeadDims, HopperBackwardSettings] = {
+    (16, 16): HopperBackwardSettings(16, 16, rows=128, keys=128),
+    (32, 32): HopperBackwardSettings(32, 32, rows=128, keys=128),
     (64, 64): HopperBackwardSettings(64, 64, rows=128, keys=128),
     (96, 96): HopperBackwardSettings(96, 96, rows=64, keys=128),
     (128, 128): HopperBackwardSettings(128, 128, rows=64, keys=128),

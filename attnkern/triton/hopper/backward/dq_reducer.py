@@ -12,7 +12,7 @@ from attnkern.triton.block_sparse.device import block_at, write_order
 from attnkern.triton.common.mask import seen_blocks, transposed
 from attnkern.triton.hopper.backward.params import Params
 from attnkern.triton.hopper.backward.scheduler import KeyTile, entries_of, locate, receive, workspace_block
-from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE_COLUMNS, PIECE_ROWS, scrambled
+from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE_COLUMNS, PIECE_ROWS, SIDE, scrambled
 from attnkern.triton.hopper.intrinsics import DQ_FREE, DQ_FULL, WARP, WARPGROUP, arrive, sync, tma_add
 from attnkern.triton.scheduler.device import tile_count
 
@@ -50,13 +50,14 @@ def reduce_dq(params: Params, INDEX: gl.constexpr) -> None:
 def _add_block(params: Params, block: gl.tensor, order: gl.tensor, INDEX: gl.constexpr) -> None:
     space = params.workspace
     BLOCK_ROWS: gl.constexpr = params.sums // PIECE_COLUMNS
+    WHOLE_ROWS: gl.constexpr = min(PIECE_ROWS, BLOCK_ROWS * SIDE // params.block_m)
     BOX_ROWS: gl.constexpr = space.dq_sum.block_shape[0]
     if space.semaphores is not None:
         _wait_for_semaphore(space.semaphores + block * CONSUMERS + INDEX, order)
     for piece in gl.static_range(INDEX, params.pieces, CONSUMERS):
         sync(DQ_FULL + INDEX, WARPGROUP + WARP)
-        for row in gl.static_range(0, min(PIECE_ROWS, BLOCK_ROWS - piece * PIECE_ROWS), BOX_ROWS):
-            corner = [block * BLOCK_ROWS + piece * PIECE_ROWS + row, 0]
+        for row in gl.static_range(0, min(WHOLE_ROWS, BLOCK_ROWS - piece * WHOLE_ROWS), BOX_ROWS):
+            corner = [block * BLOCK_ROWS + piece * WHOLE_ROWS + row, 0]
             tma_add(space.dq_sum, corner, params.dq.index(INDEX).slice(row, BOX_ROWS))
         tma.store_wait(0)
         arrive(DQ_FREE + INDEX, WARPGROUP + WARP)

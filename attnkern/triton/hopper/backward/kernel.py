@@ -16,7 +16,6 @@ from attnkern.triton.hopper.backward.params import Params, Workspace
 from attnkern.triton.hopper.backward.scheduler import allocate_queue
 from attnkern.triton.hopper.backward.workspace import (
     CONSUMERS,
-    PIECE,
     PIECE_COLUMNS,
     PIECE_ROWS,
     PLACE_PARAMETERS,
@@ -83,7 +82,8 @@ def hopper_backward(
     D_OUT_STAGES: gl.constexpr,
     IN_SERIES: gl.constexpr,
 ) -> None:
-    gl.static_assert(BLOCK_M == SIDE or SUMS // BLOCK_M % SIDE == 0, "only the last piece of a block can be narrow")
+    PANELS: gl.constexpr = (SUMS // BLOCK_M + SIDE - 1) // SIDE
+    gl.static_assert(BLOCK_M == SIDE or PANELS == 1 or SUMS // BLOCK_M % SIDE == 0, "a narrow piece must come last")
     # A branch takes registers, which wide heads lack, as does a second number for each weight that must outlast it.
     HAS_SLOPE: gl.constexpr = scoring.softcap is not None or (mods is not None and mods.has_slope)
     # Consumers with the same keys have the same dS. Keeping it once makes room for a bias.
@@ -120,7 +120,7 @@ def hopper_backward(
             block_m=BLOCK_M,
             block_n=BLOCK_N,
             sums=SUMS,
-            pieces=(SUMS + PIECE - 1) // PIECE,
+            pieces=BLOCK_M // SIDE * PANELS,
             may_subtract_max=MAY_SUBTRACT_MAX,
             always_subtracts=HAS_SLOPE or SUMS > _MOST_SUMS_FOR_A_BRANCH,
             may_have_empty_rows=MAY_HAVE_EMPTY_ROWS,

@@ -11,7 +11,7 @@ from attnkern.triton._compat import SPILLS_LONG_BLOCKS
 from attnkern.triton.block_sparse.host import listed_mods
 from attnkern.triton.hopper.backward import workspace
 from attnkern.triton.hopper.backward.kernel import hopper_backward
-from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE, PIECE_COLUMNS, TERMS
+from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE_COLUMNS, SIDE, TERMS
 from attnkern.triton.hopper.bias.gradient import plan_gradient
 from attnkern.triton.hopper.bias.host import loaded
 from attnkern.triton.hopper.bias.settings import backward_settings
@@ -78,6 +78,7 @@ def plan(call: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     if may_have_empty_rows(problem) and not zeroes_rows:
         q, d_out = gradients.without_empty_rows(q, d_out, outcome.stats)
     d_out, scales = tensors.readable(d_out), gradients.scales_of(call)
+    panel = min(SIDE.value, settings.columns)
 
     by_block = {
         "status": status,
@@ -108,7 +109,7 @@ def plan(call: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "dk": targets.dk,
         "dv": targets.dv,
         "terms": unswizzled(terms, [TERMS.value, rows]),
-        "dq_sum": unswizzled(dq_sum, [math.gcd(sums, PIECE.value) // PIECE_COLUMNS.value, PIECE_COLUMNS.value]),
+        "dq_sum": unswizzled(dq_sum, [math.gcd(sums, SIDE.value * panel) // PIECE_COLUMNS.value, PIECE_COLUMNS.value]),
         "semaphores": semaphores,
         "status": status,
         "blocks_per_head": blocks_per_head,

@@ -2,8 +2,8 @@
 
 It is laid out in blocks of one head's BLOCK_M queries, so that TMA moves a block without bounds. A block has its terms
 (each row's maximum, offset and delta, and whether any is empty), a semaphore for each consumer, and its dQ in
-pieces of 64 x 64, of which the last may be half as wide. The numbers of a piece lie in the order in which a warpgroup
-holds them, which spares shared memory bank conflicts.
+pieces of 64 rows and up to 64 columns. The numbers of a piece lie in the order in which a warpgroup holds them, which
+spares shared memory bank conflicts.
 
 The main kernel and the last start while the one before them is ending. `gdc_wait` returns once that has ended.
 
@@ -75,7 +75,8 @@ def scrambled(piece: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _unscrambled(pieces: tl.tensor, BLOCK_M: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    axes = pieces.reshape(BLOCK_M // SIDE, COLUMNS // SIDE, 8, 4, 8, 4, 2, 2)
+    WIDTH: tl.constexpr = min(SIDE, COLUMNS)
+    axes = pieces.reshape(BLOCK_M // SIDE, COLUMNS // WIDTH, WIDTH // 8, 4, 8, 4, 2, 2)
     return axes.permute(0, 3, 6, 4, 1, 2, 5, 7).reshape(BLOCK_M, COLUMNS)
 
 
