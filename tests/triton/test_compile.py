@@ -14,7 +14,7 @@ import torch
 import attnkern
 from attnkern.offline import compile_attention, compile_backward, compile_jvp
 from attnkern.triton.config import tables
-from attnkern.triton.hopper.backward import workspace
+from attnkern.triton.hopper.backward import launch, workspace
 from benchmarks.harness.resources import most_usage
 from tests.support.cases import EVERY_OPTION, Case
 from tests.support.child import Child
@@ -46,6 +46,8 @@ TRAINING = {"dropout_p": 0.1, "deterministic": True, "return_lse": True}
 ROWS_FOR = {compile_attention: rows_for, compile_backward: backward_rows_for}
 # Bytes. These two rows fill the registers, and are still faster than smaller tiles that do not spill.
 HOPPER_SPILLS = {(compile_backward, 64, 64): 16, (compile_backward, 192, 128): 48}
+# Where the main kernel finishes dQ. The dQ reducers have 24 registers, and spill too.
+FINISHING_SPILLS = {(32, 32): 16, (64, 64): 16, (96, 96): 8, (128, 128): 8, (192, 128): 96}
 # The first head of a round takes one more register. The last two rows spill it only with Triton 3.7.
 SPILLS_IN_ROUNDS = {(64, 64): 16, (192, 128): 56, (192, 192): 8, (256, 256): 8}
 
@@ -75,6 +77,8 @@ def _builds(compile_pass, variant, capability, halves, switches):
     if variant == "hopper" and compile_pass is compile_attention:
         rows = [row._replace(extra_keys=row.extra_keys or 2 * tables.SHORT_KEYS) for row in rows]
         rows += [Row(*dims) for dims in tables.HOPPER_SHORT]
+    elif variant == "hopper":
+        rows += [row._replace(extra_keys=launch.MOST_FINISHED_KEYS) for row in rows]
     for row, options in itertools.product(rows, switches):
         for dtype in [torch.float32] if row.float32 else halves:
             case = row.lengthen(Case(dim=row.dim, dim_v=row.dim_v, dtype=dtype, **options))
@@ -107,7 +111,7 @@ BUILD = ("compile_pass", "variant", "case", "capability")
 
 def _marked(build):
     """A small machine compiles hopper's most used rows, and the widest of the portable kernels."""
-    _, variant, case, capability = build.values
+    compile_pass, variant, case, capability = build.values
     if case.dim > 256 and variant != "hopper":
         # Of the wide rows, only those with the least shared memory to spare.
         is_widest = case.dim == 576 and case.dtype != torch.float32
@@ -115,6 +119,9 @@ def _marked(build):
         return pytest.param(
             *build.values, id=build.id, marks=pytest.mark.slow if is_tight else pytest.mark.cross_product
         )
+    is_long_backward = compile_pass is compile_backward and case.seq_k > launch.MOST_FINISHED_KEYS
+    if case.dim == 16 or (is_long_backward and case.dim != 64):
+        return pytest.param(*build.values, id=build.id, marks=pytest.mark.cross_product)
     is_first = case.dim <= 128 if variant == "hopper" else case.dim == 256 and case.dtype != torch.float32
     return pytest.param(*build.values, id=build.id, marks=() if is_first else pytest.mark.slow)
 
@@ -125,6 +132,8 @@ def test_each_row_of_settings_fits_its_card(without_interpreter, compile_pass, v
     assert 0 < resources.shared_bytes <= SHARED_MEMORY[capability]
     if variant == "hopper":
         pinned = HOPPER_SPILLS.get((compile_pass, case.dim, case.dim_v), 0)
+        if compile_pass is compile_backward and case.seq_k <= launch.MOST_FINISHED_KEYS:
+            pinned = FINISHING_SPILLS.get((case.dim, case.dim_v), 0)
         assert resources.spill_bytes <= spill_limit(pinned, is_backward=compile_pass is compile_backward)
 
 
@@ -144,7 +153,8 @@ def _resources_in_rounds(case):
     ids=str,
 )
 def test_the_backward_pass_in_rounds_fits(without_interpreter, row):
-    resources = without_interpreter(_resources_in_rounds, Case(dim=row.dim, dim_v=row.dim_v, dtype=torch.bfloat16))
+    case = Case(seq_k=launch.MOST_FINISHED_KEYS + 2, dim=row.dim, dim_v=row.dim_v, dtype=torch.bfloat16)
+    resources = without_interpreter(_resources_in_rounds, case)
     assert 0 < resources.shared_bytes <= SHARED_MEMORY[SM90]
     assert resources.spill_bytes <= spill_limit(SPILLS_IN_ROUNDS.get((row.dim, row.dim_v), 0), is_backward=True)
 

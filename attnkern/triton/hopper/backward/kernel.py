@@ -9,18 +9,12 @@ from attnkern.triton.common.dropout import Dropout
 from attnkern.triton.common.mods import KernelMods
 from attnkern.triton.common.scoring import Scoring
 from attnkern.triton.common.softmax_backward import Scales
-from attnkern.triton.hopper.backward.dq_reducer import reduce_dq
+from attnkern.triton.hopper.backward.dq_reducer import allocate_finish, allocate_pieces, reduce_dq
 from attnkern.triton.hopper.backward.load import produce
 from attnkern.triton.hopper.backward.mainloop import consume
 from attnkern.triton.hopper.backward.params import Params, Workspace
 from attnkern.triton.hopper.backward.scheduler import allocate_queue
-from attnkern.triton.hopper.backward.workspace import (
-    CONSUMERS,
-    PIECE_COLUMNS,
-    PIECE_ROWS,
-    PLACE_PARAMETERS,
-    SIDE,
-)
+from attnkern.triton.hopper.backward.workspace import CONSUMERS, PLACE_PARAMETERS, SIDE
 from attnkern.triton.hopper.bias.device import BiasOptions, allocate_bias
 from attnkern.triton.hopper.bias.gradient import BiasGradient
 from attnkern.triton.hopper.descriptors import parts
@@ -44,6 +38,7 @@ def hopper_backward(
     v_tail: "gl.tensor | None",
     d_out: gl.tensor,
     d_out_tail: "gl.tensor | None",
+    dq: "gl.tensor | None",
     dk: gl.tensor,
     dv: gl.tensor,
     terms: gl.tensor,
@@ -81,6 +76,7 @@ def hopper_backward(
     MAY_HAVE_EMPTY_ROWS: gl.constexpr,
     D_OUT_STAGES: gl.constexpr,
     IN_SERIES: gl.constexpr,
+    DETERMINISTIC: gl.constexpr,
 ) -> None:
     PANELS: gl.constexpr = (SUMS // BLOCK_M + SIDE - 1) // SIDE
     gl.static_assert(BLOCK_M == SIDE or PANELS == 1 or SUMS // BLOCK_M % SIDE == 0, "a narrow piece must come last")
@@ -101,10 +97,11 @@ def hopper_backward(
             ),
             terms=allocate_buffer(terms, _STAGES),
             d_scores=gl.allocate_shared_memory(q.dtype, [2, STORED_KEYS, BLOCK_M], gl.NVMMASharedLayout(128, 16)),
-            dq=gl.allocate_shared_memory(gl.float32, [CONSUMERS, PIECE_ROWS, PIECE_COLUMNS], dq_sum.layout),
+            dq=allocate_pieces(dq_sum, dq),
             dk=Target(dk, seq_k, heads, DIM),
             dv=Target(dv, seq_k, heads, DIM_V),
             workspace=Workspace(terms, dq_sum, semaphores, first_head, blocks_per_head),
+            finish=None if dq is None else allocate_finish(dq),
             scales=scales,
             scoring=scoring,
             dropout=dropout,
@@ -121,10 +118,12 @@ def hopper_backward(
             block_n=BLOCK_N,
             sums=SUMS,
             pieces=BLOCK_M // SIDE * PANELS,
+            panels=PANELS,
             may_subtract_max=MAY_SUBTRACT_MAX,
             always_subtracts=HAS_SLOPE or SUMS > _MOST_SUMS_FOR_A_BRANCH,
             may_have_empty_rows=MAY_HAVE_EMPTY_ROWS,
             in_series=IN_SERIES,
+            deterministic=DETERMINISTIC,
         )
     )
 

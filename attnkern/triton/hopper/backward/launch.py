@@ -1,14 +1,18 @@
-"""The launches of the Hopper backward pass. Each round prepares the workspace, runs the main kernel and finishes dQ."""
+"""The launches of the Hopper backward pass. Each round prepares the workspace, runs the main kernel and finishes dQ.
+
+On few keys the main kernel finishes dQ itself.
+"""
 
 import math
 from functools import partial
 
 import torch
 
-from attnkern.problem import Gradients, Outcome, Problem
+from attnkern.problem import ALIGNMENT, Gradients, Outcome, Problem
 from attnkern.semantics.stats import may_have_empty_rows
 from attnkern.triton._compat import SPILLS_LONG_BLOCKS
 from attnkern.triton.block_sparse.host import listed_mods
+from attnkern.triton.config.tables import HopperBackwardSettings
 from attnkern.triton.hopper.backward import workspace
 from attnkern.triton.hopper.backward.kernel import hopper_backward
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE_COLUMNS, SIDE, TERMS
@@ -36,6 +40,12 @@ _SMALL_RESIDENT = 8
 # Tiles in a section, for each SM. Few heads at a time keep their Q, dO and dQ in the L2 cache. More heads
 # start the tiles of one head further apart, so that none waits for its semaphore.
 _SECTION, _DETERMINISTIC_SECTION = 0.5, 3.0
+# Where the main kernel finishes dQ, a section is this over the head dim, and so has about the same bytes at each.
+_FINISHING_SECTION_COLUMNS = 96
+# That spares two passes over the sums for a semaphore at each block. The passes cost less beside more keys, and the
+# semaphores more beside the quick blocks of a small head dim.
+MOST_FINISHED_KEYS, _FINISHED_KEYS_PER_COLUMN = 2048, 32
+_FINISHED_PACKED_KEYS_PER_COLUMN = 2.5  # of the mean sequence
 # A longer last section lets uneven tiles end together, as long as its Q, dO and dQ stay in the L2 cache.
 _LAST_SECTION, _LAST_SECTION_BYTES = 2, 32 << 20
 _EARLY_START = {"launch_pdl": True}
@@ -48,7 +58,8 @@ def plan(call: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     rows, keys, is_packed = settings.rows, settings.keys, problem.is_packed
     splits = group_splits(problem, keys, card.sms)
     query_schedule = schedule_tiles(problem, rows, _SMALL_RESIDENT * card.sms, "sections")
-    waves = _DETERMINISTIC_SECTION if problem.deterministic else _SECTION
+    finishes = _main_kernel_finishes(problem, settings, splits, card.sms)
+    waves = _section(problem, settings.columns, splits, finishes)
     key_schedule = schedule_key_tiles(problem, keys, splits, card.sms, "sections", waves)
     listed = listed_mods(
         problem,
@@ -68,7 +79,7 @@ def plan(call: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     blocks = rounds[0].heads * group * blocks_per_head
     new = partial(problem.q.new_empty, dtype=torch.float32)
     terms, dq_sum = new((blocks * TERMS.value, rows)), new((blocks * sums // PIECE_COLUMNS.value, PIECE_COLUMNS.value))
-    semaphores = new(blocks * CONSUMERS.value, dtype=torch.int32) if problem.deterministic else None
+    semaphores = new(blocks * CONSUMERS.value, dtype=torch.int32) if problem.deterministic or finishes else None
     status = new(workspace.STATUS_WORDS.value, dtype=torch.int32)
     delta = None if problem.sinks is None else problem.new_lse()
     targets = gradients.Targets.of(problem, splits, use_tma=False)
@@ -78,7 +89,7 @@ def plan(call: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     if may_have_empty_rows(problem) and not zeroes_rows:
         q, d_out = gradients.without_empty_rows(q, d_out, outcome.stats)
     d_out, scales = tensors.readable(d_out), gradients.scales_of(call)
-    panel = min(SIDE.value, settings.columns)
+    dq, panel = pointers_to(targets.dq, rows, block_width(settings.columns)), min(SIDE.value, settings.columns)
 
     by_block = {
         "status": status,
@@ -99,6 +110,8 @@ def plan(call: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "delta": delta,
         "terms": terms,
         "semaphores": semaphores,
+        "dq": dq if finishes else None,
+        "right": key_schedule.arguments["right"] if finishes else None,
     }
     widths, widths_v = column_parts(settings.columns), column_parts(settings.columns_v)
     main = {
@@ -106,6 +119,7 @@ def plan(call: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         **descriptors("k", problem.k, keys, widths, is_packed),
         **descriptors("v", problem.v, keys, widths_v, is_packed),
         **descriptors("d_out", d_out, rows, widths_v, is_packed),
+        "dq": descriptors("dq", targets.dq, SIDE.value, (panel,), is_packed)["dq"] if finishes else None,
         "dk": targets.dk,
         "dv": targets.dv,
         "terms": unswizzled(terms, [TERMS.value, rows]),
@@ -131,12 +145,13 @@ def plan(call: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "MAY_SUBTRACT_MAX": workspace.may_subtract_max(problem),
         "MAY_HAVE_EMPTY_ROWS": zeroes_rows,
         "IN_SERIES": settings.in_series,
+        "DETERMINISTIC": problem.deterministic,
         "num_warps": 4,
         "maxnreg": register_limit(4 * (CONSUMERS.value + 1)),  # the three single warps count as a whole warpgroup
     }
     if SPILLS_LONG_BLOCKS and rows > WARPGROUP_ROWS.value:
         main["ptx_options"] = "--register-usage-level=2"
-    after = {"dq": pointers_to(targets.dq, rows, block_width(settings.columns)), "scale": scales.late}
+    after = {"dq": dq, "scale": scales.late, **_EARLY_START}
     launches = [*scans, *query_schedule.preparation, *key_schedule.preparation, *listed.launches]
     for first, heads in rounds:
         query_tiles, of_queries = query_schedule.of_heads(first * group, heads * group)
@@ -145,10 +160,43 @@ def plan(call: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         launches += (
             Launch(workspace.prepare_workspace, query_tiles, before | by_block | of_queries),
             Launch(hopper_backward, min(key_tiles, card.sms), main | of_keys | _EARLY_START),
-            Launch(workspace.finish_query_gradient, query_tiles, after | by_block | of_queries | _EARLY_START),
         )
+        if not finishes:
+            launches.append(Launch(workspace.finish_query_gradient, query_tiles, after | by_block | of_queries))
     own = Plan(tuple(launches), partial(targets.collect, problem, outcome.stats, delta))
     return with_captured_gradients(own, call, outcome, card) if d_bias is None else d_bias.after(own)
+
+
+def _main_kernel_finishes(problem: Problem, settings: HopperBackwardSettings, splits: int, sms: int) -> bool:
+    """Where it can, that is right at any length, and quicker unless tiles would wait long for each other."""
+    # Under a mask, a tile does not know whether it is the last to see a block.
+    if problem.has_mask or problem.dim * problem.q.itemsize % ALIGNMENT:
+        return False
+    longest = problem.max_seqlen_k if problem.is_packed else problem.seq_k
+    if problem.left is not None and problem.right is not None:
+        longest = min(longest, problem.left + problem.right + 1)
+    if longest > min(MOST_FINISHED_KEYS, _FINISHED_KEYS_PER_COLUMN * settings.columns):
+        return False
+    if problem.deterministic or longest <= 2 * settings.keys:
+        return True
+    if problem.is_packed and is_uneven(problem):
+        # A sequence is a section of its own, so the tiles of a head start together.
+        return problem.seq_k <= _FINISHED_PACKED_KEYS_PER_COLUMN * settings.columns * problem.sequences
+    # Over a group of heads, short tiles catch up with long ones.
+    if problem.group > splits and 2 * longest > MOST_FINISHED_KEYS:
+        return False
+    # In a single wave of equal tiles, the last of each head would end a wait behind the others.
+    return is_uneven(problem) or problem.batch * problem.kv_heads * splits * problem.seq_k > sms * settings.keys
+
+
+def _section(problem: Problem, columns: int, splits: int, finishes: bool) -> float:
+    if problem.deterministic:
+        return _DETERMINISTIC_SECTION
+    if not finishes:
+        return _SECTION
+    # Short tiles follow each other sooner.
+    slack = (2 if problem.group == splits else 3) if is_uneven(problem) else 1
+    return slack * _FINISHING_SECTION_COLUMNS / columns
 
 
 def _last_heads(problem: Problem, key_schedule: TileSchedule, heads: int, card: Card) -> int | None:

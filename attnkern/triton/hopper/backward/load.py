@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from attnkern.triton.block_sparse.device import block_at
 from attnkern.triton.common.sequences import Tile
 from attnkern.triton.hopper.backward.params import Params
-from attnkern.triton.hopper.backward.scheduler import entries_of, locate, next_tile, workspace_block
+from attnkern.triton.hopper.backward.scheduler import clear_marks, entries_of, locate, next_tile, workspace_block
 from attnkern.triton.hopper.backward.workspace import SIDE
 from attnkern.triton.hopper.bias.device import is_read, load_box
 from attnkern.triton.hopper.pipeline import load_beside, load_stage
@@ -39,3 +39,5 @@ def produce(params: Params) -> None:
                 iteration += 1
         step += 1
         number = next_tile(params, step)
+    if params.finish is not None:
+        clear_marks(params, number)

@@ -44,6 +44,8 @@ _ALL_ON_EDGE = gl.constexpr(-(2**31))
 
 @gluon.jit
 def consume(params: Params, INDEX: gl.constexpr) -> None:
+    # A tile's last piece of dQ then follows dK and dV, which gives its reducer the time to load the sum so far.
+    SENDS_LAST: gl.constexpr = params.finish is not None and params.pieces == CONSUMERS
     if INDEX == 1:
         ping_pong_signal(0)
     step, iteration = gl.to_tensor(0), gl.to_tensor(0)
@@ -80,10 +82,15 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
             for _ in gl.static_range(2):
                 ping_pong_wait(INDEX)
                 ping_pong_signal(1 - INDEX)
-            _send_pieces(params, step, iteration, INDEX, INDEX)
+            if not SENDS_LAST:
+                _send_pieces(params, step, iteration, INDEX, INDEX)
+        if SENDS_LAST:
+            dq = warpgroup_mma_wait(0, deps=[start_late_piece(params, iteration, INDEX, INDEX)])
         release(params.k, step)
         store_share(params, tile, params.dk, dk, params.scales.late, INDEX, FIRST_PANEL=INDEX)
         store_share(params, tile, params.dv, dv, gain_of(params.dropout), INDEX, FIRST_PANEL=1 - INDEX)
+        if SENDS_LAST and iteration != first_iteration:
+            send_piece(params, dq, INDEX)
         step += 1
         number, marks = receive(params.queue, step, WARPS=4)
 

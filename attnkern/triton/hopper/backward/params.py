@@ -28,9 +28,17 @@ class Queue(NamedTuple):
 class Workspace(NamedTuple):
     terms: gl.tensor  # descriptor
     dq_sum: gl.tensor  # descriptor
-    semaphores: gl.tensor | None  # pointer; None lets tiles add their dQ in any order
+    semaphores: gl.tensor | None  # pointer; None if no tile waits for another
     first_head: gl.tensor  # of the round
     blocks_per_head: gl.tensor
+
+
+class Finish(NamedTuple):
+    """What the last tile of keys that a block sees needs to finish the block's dQ."""
+
+    dq: gl.tensor  # descriptor
+    places: gl.shared_memory_descriptor  # for each consumer, where its tile comes among those of the next piece
+    loaded: gl.shared_memory_descriptor  # an mbarrier for each dQ reducer
 
 
 class Params(NamedTuple):
@@ -45,6 +53,7 @@ class Params(NamedTuple):
     dk: Target
     dv: Target
     workspace: Workspace
+    finish: Finish | None  # None leaves that to a kernel of its own
     scales: Scales
     scoring: Scoring
     dropout: Dropout | None
@@ -61,7 +70,9 @@ class Params(NamedTuple):
     block_n: gl.constexpr
     sums: gl.constexpr  # in a block of dQ
     pieces: gl.constexpr
+    panels: gl.constexpr  # pieces side by side in a block
     may_subtract_max: gl.constexpr
     always_subtracts: gl.constexpr  # If not, it does so behind a branch
     may_have_empty_rows: gl.constexpr
     in_series: gl.constexpr
+    deterministic: gl.constexpr

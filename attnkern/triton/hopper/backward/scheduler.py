@@ -14,7 +14,13 @@ from attnkern.triton.hopper.backward.workspace import CLAIMED, HAS_EMPTY_ROWS, M
 from attnkern.triton.hopper.bias.device import by_head
 from attnkern.triton.hopper.intrinsics import NUMBER_FREE, arrive, sync
 from attnkern.triton.hopper.pipeline import in_every_thread
-from attnkern.triton.scheduler.device import first_block, first_key, tile_in_sections, tile_with_last_section
+from attnkern.triton.scheduler.device import (
+    first_block,
+    first_key,
+    tile_count,
+    tile_in_sections,
+    tile_with_last_section,
+)
 
 
 @gluon.jit
@@ -40,6 +46,14 @@ def next_tile(params: Params, step: gl.tensor) -> gl.tensor:
     queue.number.store(gl.full([1], word, gl.int32, in_every_thread(1)))
     mbarrier.arrive(queue.full)
     return number
+
+
+@gluon.jit
+def clear_marks(params: Params, number: gl.tensor) -> None:
+    """Each program ends on a number past the tiles. When the last of those is claimed, no tile needs the marks."""
+    if number == tile_count(params.schedule) + gl.num_programs(0) - 1:
+        gl.store(params.queue.status + SUBTRACTS_MAX, 0)
+        gl.store(params.queue.status + HAS_EMPTY_ROWS, 0)
 
 
 @gluon.jit

@@ -19,6 +19,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attnkern.problem import Problem
 from attnkern.triton.common.load_store import Pointers, load_tile, store_tile
+from attnkern.triton.common.mask import Band, seen_blocks
 from attnkern.triton.common.sequences import first_statistic
 from attnkern.triton.common.softmax_backward import LARGEST_FOLDED, Scales, delta_of, load_row_terms
 from attnkern.triton.scheduler.device import Schedule, first_block, is_spare, tile_in_sections
@@ -74,13 +75,13 @@ def scrambled(piece: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _unscrambled(pieces: tl.tensor, BLOCK_M: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+def unscrambled(pieces: tl.tensor, BLOCK_M: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     WIDTH: tl.constexpr = min(SIDE, COLUMNS)
     axes = pieces.reshape(BLOCK_M // SIDE, COLUMNS // WIDTH, WIDTH // 8, 4, 8, 4, 2, 2)
     return axes.permute(0, 3, 6, 4, 1, 2, 5, 7).reshape(BLOCK_M, COLUMNS)
 
 
-@triton.jit(do_not_specialize=(*SCHEDULE_PARAMETERS, *PLACE_PARAMETERS))
+@triton.jit(do_not_specialize=(*SCHEDULE_PARAMETERS, *PLACE_PARAMETERS, "right"))
 def prepare_workspace(
     out: Pointers,
     d_out: Pointers,
@@ -91,6 +92,8 @@ def prepare_workspace(
     delta: "tl.tensor | None",
     terms: tl.tensor,
     semaphores: "tl.tensor | None",
+    dq: "Pointers | None",  # given if the main kernel finishes dQ
+    right: "tl.tensor | None",
     dq_sum: tl.tensor,
     status: tl.tensor,
     first_head: tl.tensor,
@@ -125,8 +128,12 @@ def prepare_workspace(
         values = (own.row_max, own.offset, row_delta, has_empty_rows)
         for term in tl.static_range(TERMS):
             tl.store(terms + (block * TERMS + term) * BLOCK_M + down, values[term])
-        for first in tl.static_range(0, SUMS, PIECE):
-            tl.store(dq_sum + block * SUMS + first + tl.arange(0, min(PIECE, SUMS - first)), 0.0)
+        if dq is None:
+            for first in tl.static_range(0, SUMS, PIECE):
+                tl.store(dq_sum + block * SUMS + first + tl.arange(0, min(PIECE, SUMS - first)), 0.0)
+        elif seen_blocks(Band(queries.length, sequence.keys.length, None, right), row, BLOCK_M, 1)[1] == 0:
+            # No tile of keys will come to this block.
+            store_tile(dq, queries, head, row, tl.zeros([BLOCK_M, dq.block_dim], tl.float32) * sequence.poison)
         if semaphores is not None:
             tl.store(semaphores + block * CONSUMERS + tl.arange(0, CONSUMERS), 0)
         if delta is not None:
@@ -166,4 +173,4 @@ def finish_query_gradient(
         index = tl.arange(0, BLOCK_M * dq.block_dim)
         pieces = tl.load(dq_sum + block * SUMS + index, index < SUMS)
         narrow = (pieces * (scale * sequence.poison)).to(dq.base.dtype.element_ty)
-        store_tile(dq, sequence.queries, head, row, _unscrambled(narrow, BLOCK_M, dq.block_dim))
+        store_tile(dq, sequence.queries, head, row, unscrambled(narrow, BLOCK_M, dq.block_dim))
