@@ -7,6 +7,7 @@ from attnkern.triton.hopper.backward import launch as backward
 from attnkern.triton.hopper.forward import launch as forward
 from attnkern.triton.hopper.jvp.launch import plan as plan_jvp
 from attnkern.triton.hopper.wide import launch as wide
+from attnkern.triton.portable import short_backward
 from attnkern.triton.runtime.launch import Card, Plan
 
 __all__ = ["plan_backward", "plan_forward", "plan_jvp"]
@@ -20,7 +21,7 @@ def plan_backward(problem: Problem, outcome: Outcome, card: Card) -> Plan[Gradie
     if _takes_wide_kernel(problem):
         # That pass is plain matrix products, for which Triton's own pipelining serves.
         return portable.plan_backward(problem, outcome, card, use_tma=True, persistent=False)
-    return backward.plan(problem, outcome, card)
+    return (short_backward if short_backward.takes(problem) else backward).plan(problem, outcome, card)
 
 
 def _takes_wide_kernel(problem: Problem) -> bool:

@@ -1,7 +1,7 @@
 """The kernels for any card from sm_80 on. Read them first: each is its whole algorithm in about 25 lines."""
 
 from attnkern.problem import Gradients, Outcome, Problem, Result
-from attnkern.triton.portable import backward, forward, key_indices
+from attnkern.triton.portable import backward, forward, key_indices, short_backward
 from attnkern.triton.portable.jvp import plan as plan_jvp
 from attnkern.triton.runtime.launch import Card, Plan
 
@@ -18,4 +18,6 @@ def plan_forward(problem: Problem, card: Card, **switches: bool) -> Plan[Result]
 def plan_backward(problem: Problem, outcome: Outcome, card: Card, **switches: bool) -> Plan[Gradients]:
     if problem.key_indices is not None:
         return key_indices.plan_backward(problem, outcome, card)
+    if short_backward.takes(problem):
+        return short_backward.plan(problem, outcome, card)
     return backward.plan(problem, outcome, card, **switches)
