@@ -63,7 +63,7 @@ HOPPER_FEW_ROWS: Mapping[HeadDims, HopperSettings] = {
 HOPPER_FP8: Mapping[HeadDims, HopperSettings] = {
     (96, 96): HopperSettings(keys=128, queries_in_registers=True, producer_registers=56),
     (256, 128): HopperSettings(keys=128, queries_in_registers=False, producer_registers=40),
-    (256, 256): HopperSettings(keys=64, queries_in_registers=False, producer_registers=40),
+    (256, 256): HopperSettings(keys=128, queries_in_registers=False, producer_registers=40),
 }
 # The same without a cache, where the producer does not gather. Tried first.
 HOPPER_FP8_DENSE: Mapping[HeadDims, HopperSettings] = {
@@ -83,6 +83,9 @@ def hopper_settings(problem: Problem, *, stream_k: bool = False) -> HopperSettin
     if (mods := problem.mods) is not None and (loads_by_key(mods.score) or loads_by_key(mods.mask)):
         # Without those registers, such loads wait for memory a few at a time.
         settings = settings._replace(queries_in_registers=False)
+    if problem.q.itemsize == 1 and problem.dim_v > 128 and mods is not None:
+        # The plain kernel fills both registers and shared memory.
+        return settings._replace(keys=64)
     if problem.k.itemsize == 2 and _loops_over_keys(problem):
         # A loop holds a sum for each pair and an address for each key. 128 keys spill, and take 7 times as long.
         return settings._replace(keys=min(settings.keys, 64))

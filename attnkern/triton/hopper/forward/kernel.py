@@ -24,6 +24,9 @@ from attnkern.triton.scheduler.device import Schedule
 from attnkern.triton.scheduler.host import SIZE_PARAMETERS
 from attnkern.triton.scheduler.work import Work
 
+# Of V and of a block of keys, for the results of both fp8 MMAs to be in registers at once.
+_WIDEST_BESIDE_SCORES = gl.constexpr(128)
+
 
 @gluon.jit(do_not_specialize=(*SIZE_PARAMETERS, "out_heads", "spread"))
 def hopper_forward(
@@ -82,8 +85,9 @@ def hopper_forward(
     IS_FP8: gl.constexpr = DTYPE.is_fp8()
     WIDENS: gl.constexpr = FP8_KEYS and not IS_FP8
     PRODUCERS: gl.constexpr = WARPGROUP if CACHED or FP8_KEYS or STREAM_K else WARP
+    IN_SERIES: gl.constexpr = IS_FP8 and max(DIM_V, BLOCK_N) > _WIDEST_BESIDE_SCORES
     # An fp8 consumer may wait for the next turn before it hands back its queries.
-    Q_STAGES: gl.constexpr = 2 * CONSUMERS if IS_FP8 else CONSUMERS
+    Q_STAGES: gl.constexpr = 2 * CONSUMERS if IS_FP8 and not IN_SERIES else CONSUMERS
     if STREAM_K:
         # The combine kernel may then start on each SM as soon as this one has left it.
         gdc_launch_dependents()
@@ -119,9 +123,11 @@ def hopper_forward(
             right=right,
             block_n=BLOCK_N,
             consumers=CONSUMERS,
-            queries_in_registers=QUERIES_IN_REGISTERS,
+            # In series, the compiled loop can put the weights in the registers that hold the queries.
+            queries_in_registers=QUERIES_IN_REGISTERS and not IN_SERIES,
             late_addresses=LATE_ADDRESSES,
             is_fp8=IS_FP8,
+            in_series=IN_SERIES,
             is_packed=PACKED,
             has_queue=HAS_QUEUE,
             pack_gqa=PACK_GQA,

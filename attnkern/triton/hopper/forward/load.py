@@ -181,6 +181,6 @@ def _convert_blocks(params: Params, iteration: gl.tensor) -> None:
             convert(params.k_source.loaded, params.k, iteration)
             commit(params.k, iteration)
         convert(params.v_source.loaded, params.v, iteration)
-        if params.is_fp8:
+        if params.is_fp8 and not params.in_series:
             wait(params.k, iteration)  # These consumers wait for V alone.
         commit(params.v, iteration)

@@ -1,10 +1,11 @@
 """A warpgroup that computes 64 rows of each tile in fp8, where the softmax takes longer than the MMAs.
 
-They ping-pong as in `mainloop.py`, but a turn lasts until the scores' maximum is known, so that the two consumers
-never want exponentials at once. The values' MMA has a result of its own, and the rescale waits a turn, to be
-applied as that result is added. Where V is too wide for that result to lie beside the scores, it comes first.
+The values' MMA has a result of its own, which is added in float32. Where that fits the registers beside the scores,
+the consumers ping-pong as in `mainloop.py`. A turn lasts until the scores' maximum is known, so that the two never
+want exponentials at once, and the rescale waits a turn, to be applied as that result is added. A block of V is
+committed only when the turn's K has arrived too, and the last consumer waits for it on behalf of all.
 
-A block of V is committed only when the turn's K has arrived too, and the last consumer waits for it on behalf of all.
+Otherwise a consumer takes each step after the last, and only the other's work overlaps with it.
 """
 
 from triton.experimental import gluon
@@ -33,13 +34,18 @@ from attnkern.triton.hopper.mma import (
 from attnkern.triton.hopper.pipeline import release, tile_of, wait
 from attnkern.triton.scheduler.work import WHOLE
 
-_WIDEST_BESIDE_SCORES = gl.constexpr(128)
-
 
 @gluon.jit
 def consume_fp8(params: Params, INDEX: gl.constexpr) -> None:
+    if params.in_series:
+        _in_series(params, INDEX)
+    else:
+        _in_turns(params, INDEX)
+
+
+@gluon.jit
+def _in_turns(params: Params, INDEX: gl.constexpr) -> None:
     NEXT: gl.constexpr = (INDEX + 1) % params.consumers
-    IN_SERIES: gl.constexpr = params.out.dim > _WIDEST_BESIDE_SCORES
     down, across = indices(params)
     no_max, no_sum = gl.full_like(down, float("-inf"), dtype=gl.float32), lane_sums(zeros(params.block_n))
     tile, row_max, row_sum, acc = empty_tile(params.schedule), no_max, no_sum, zero_accumulator(params.v.buffers)
@@ -57,23 +63,16 @@ def consume_fp8(params: Params, INDEX: gl.constexpr) -> None:
         for entry in range(state.end - 1, state.first - 1, -1):
             block, clauses = block_at(params.mods, entry)
             ping_pong_wait(INDEX)
-            if IN_SERIES:
-                acc = add_values_now(weights, tile_of(params.v, iteration), acc, late_rescale)
-                release(params.v, iteration)
-                started_scores, started_values = start_scores(queries, tile_of(params.k, iteration)), ()
-                _signal_next(params, iteration, NEXT)
-            else:
-                started_scores = start_scores(queries, tile_of(params.k, iteration))
-                started_values = start_fp8_values(weights, tile_of(params.v, iteration))
+            started_scores = start_scores(queries, tile_of(params.k, iteration))
+            started_values = start_fp8_values(weights, tile_of(params.v, iteration))
 
             qk = finish_scores(started_scores, started_values)
             scores = masked_scores(params, state, qk, entry, block, clauses, iteration)
             unit = unit_of(params.scoring, state.descale)
             row_max, exponent, rescale = update_row_max(maxima(scores), row_max, unit, params.scoring.boost)
-            if not IN_SERIES:
-                _signal_next(params, iteration, NEXT)
-                acc = add_values(started_values, weights, acc, late_rescale)
-                release(params.v, iteration)
+            _signal_next(params, iteration, NEXT)
+            acc = add_values(started_values, weights, acc, late_rescale)
+            release(params.v, iteration)
             # One basic block with the sum above, which hides behind the slow exponentials.
             wide_weights = weigh(scores, exponent)
             sums = lane_sums(wide_weights)
@@ -87,9 +86,38 @@ def consume_fp8(params: Params, INDEX: gl.constexpr) -> None:
         q_iteration += params.consumers
         work_tile = receive(params.work_tiles, q_iteration, params.schedule)
 
+    write_tile(params, tile, slot, add_values_now(params, iteration, weights, acc, late_rescale), row_max, row_sum)
+
+
+@gluon.jit
+def _in_series(params: Params, INDEX: gl.constexpr) -> None:
+    down, across = indices(params)
+    iteration, q_iteration = gl.to_tensor(0), gl.to_tensor(INDEX)
+    work_tile = receive(params.work_tiles, q_iteration, params.schedule)
+    # V runs one block behind K, and its first is empty.
     wait(params.v, iteration)
-    acc = add_values_now(weights, tile_of(params.v, iteration), acc, late_rescale)
-    write_tile(params, tile, slot, acc, row_max, row_sum)
+    release(params.v, iteration)
+    while has_blocks(work_tile):
+        state = state_of(params, work_tile, q_iteration, down, across)
+        row_max, row_sum = gl.full_like(down, float("-inf"), dtype=gl.float32), lane_sums(zeros(params.block_n))
+        acc = zero_accumulator(params.v.buffers)
+        queries = receive_queries(params, state)
+        for entry in range(state.end - 1, state.first - 1, -1):
+            block, clauses = block_at(params.mods, entry)
+            wait(params.k, iteration)
+            qk = finish_scores(start_scores(queries, tile_of(params.k, iteration)), ())
+            scores = masked_scores(params, state, qk, entry, block, clauses, iteration)
+            unit = unit_of(params.scoring, state.descale)
+            row_max, exponent, rescale = update_row_max(maxima(scores), row_max, unit, params.scoring.boost)
+            wide_weights = weigh(scores, exponent)
+            row_sum = scale_rows(row_sum, rescale) + lane_sums(wide_weights)
+            weights = pack_weights(after_dropout(params, state, wide_weights, block))
+            iteration += 1
+            acc = add_values_now(params, iteration, weights, acc, rescale)
+            release(params.v, iteration)
+        write_tile(params, state.tile, gl.to_tensor(work_tile.slot), acc, row_max, row_sum)
+        q_iteration += params.consumers
+        work_tile = receive(params.work_tiles, q_iteration, params.schedule)
 
 
 @gluon.jit
@@ -147,11 +175,15 @@ def add_values(started: gl.tuple, packed_weights: gl.tensor, acc: gl.tuple, resc
 
 
 @gluon.jit
-def add_values_now(packed_weights: gl.tensor, values: gl.tuple, acc: gl.tuple, rescale: gl.tensor) -> gl.tuple:
+def add_values_now(
+    params: Params, iteration: gl.tensor, packed_weights: gl.tensor, acc: gl.tuple, rescale: gl.tensor
+) -> gl.tuple:
     """A part at a time, which takes the fewest registers."""
     sums: gl.tuple = ()
     for part in gl.static_range(len(acc)):
-        pv = warpgroup_mma_wait(0, deps=start_fp8_values(packed_weights, (values[part],)))
+        # After the first part this only ends the basic block, or ptxas would hold two results at once.
+        wait(params.v, iteration)
+        pv = warpgroup_mma_wait(0, deps=start_fp8_values(packed_weights, (tile_of(params.v, iteration)[part],)))
         # Not pure, or the compiler would put it off until after the next MMA.
         terms = _terms(acc[part], rescale, pv)
         sums += (gl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", terms, gl.float32, False, 1),)

@@ -18,7 +18,7 @@ from attnkern.triton.scheduler.work import Work
 
 
 class Params(NamedTuple):
-    q: Pipeline  # a stage for each consumer, and in fp8 two
+    q: Pipeline  # a stage for each consumer, or two where fp8 consumers take turns
     q_pool: Pointers | None  # None is TMA
     work_tiles: Pipeline
     k: Pipeline
@@ -47,6 +47,7 @@ class Params(NamedTuple):
     queries_in_registers: gl.constexpr
     late_addresses: gl.constexpr  # of the output: computed as a tile is written, and not kept through its loop
     is_fp8: gl.constexpr  # of the MMAs
+    in_series: gl.constexpr  # see `mainloop_fp8.py`
     is_packed: gl.constexpr
     has_queue: gl.constexpr  # Without one, each program's tiles are fixed in advance
     pack_gqa: gl.constexpr  # see `scheduler.warpgroup_tile`

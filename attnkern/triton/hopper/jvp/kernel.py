@@ -110,6 +110,7 @@ def hopper_jvp(
             queries_in_registers=False,
             late_addresses=False,
             is_fp8=False,
+            in_series=False,
             is_packed=metadata is not None,
             has_queue=HAS_QUEUE,
             pack_gqa=PACK_GQA,
