@@ -2,7 +2,7 @@
 
 Each row has its maximum and its sum, and a key weighs `exp(unit * (score - row_max)) / row_sum`. A float32 lse would
 lose the sum beside a large maximum. The `unit` is the backend's: a logit is `unit * score`. The sum counts the sink,
-and is 0 in a row that sees no key.
+and is 0 in a row that sees no key. The maximum may be a score that is a little below the largest.
 """
 
 import math

@@ -112,7 +112,7 @@ def _hopper_row(problem: Problem, stream_k: bool) -> HopperSettings:
         return settings
     if (settings := _lone_with_mods(problem)) is not None:
         return settings
-    # ALiBi makes three consumers slower than two, dropout makes them spill, and mods may do either.
+    # ALiBi and dropout make three consumers slower than two. Mods may too, or make them spill.
     if problem.alibi_slopes is not None or problem.dropout_p or problem.mods is not None:
         return look_up(problem, HOPPER)
     if _is_short(problem):
@@ -192,7 +192,7 @@ def hopper_backward_settings(problem: Problem) -> HopperBackwardSettings:
     if _loaded_bytes(problem) or _loops_over_keys(problem):
         # Beside the tile that a mod loads or sums, two results would make ptxas serialise every MMA.
         return settings._replace(rows=64, in_series=settings.in_series or settings.columns in (96, 128))
-    # These keep a second number for each weight, and 128 queries would spill.
+    # A curved score keeps a second number for each weight, and dropout its hashes: 128 queries would spill.
     is_curved = problem.softcap is not None or (problem.mods is not None and has_slope(problem.mods.score))
     return settings._replace(rows=64) if is_curved or problem.dropout_p else settings
 

@@ -69,3 +69,12 @@ def ping_pong_wait(CONSUMER: gl.constexpr) -> None:
 @gluon.jit
 def ping_pong_signal(CONSUMER: gl.constexpr) -> None:
     arrive(PING_PONG + CONSUMER, 2 * WARPGROUP)
+
+
+@gluon.jit
+def any_above(values: gl.tensor, bounds: gl.tensor) -> gl.tensor:
+    """Within each warp, where a thread holds two values. Gluon would reduce over all warps, in shared memory."""
+    # An assembly's result is a tensor if its input is. So a second one reads the predicate, in the scope of the first.
+    COMPARE: gl.constexpr = "{ .reg .pred above; setp.gt.f32 above, $2, $4; setp.gt.or.f32 above, $3, $5, above;"
+    gl.inline_asm_elementwise(COMPARE, "=r,=r,f,f,f,f", [values, bounds], gl.int32, is_pure=False, pack=2)
+    return gl.inline_asm_elementwise("vote.sync.any.pred $0, above, -1; }", "=b", [], gl.int1, is_pure=False, pack=1)

@@ -18,12 +18,20 @@ from attnkern.triton.scheduler.work import WHOLE, Work
 
 @gluon.jit
 def write_tile(
-    params: Params, tile: Tile, slot: gl.tensor, acc: gl.tuple, row_max: gl.tensor, partial_sums: gl.tensor
+    params: Params,
+    tile: Tile,
+    slot: gl.tensor,
+    acc: gl.tuple,
+    row_max: gl.tensor,
+    partial_sums: gl.tensor,
+    largest: "gl.tensor | None" = None,
 ) -> None:
+    """`largest` has each lane's largest score, where `row_max` may lag and the call returns max scores."""
     by_row: gl.constexpr = row_max.type.layout
     row_sum = gl.convert_layout(gl.sum(partial_sums, 1), by_row, assert_trivial=True)
     if not params.stream_k:
-        _write_rows(params, tile, acc, row_max, row_sum)
+        true_max = row_max if largest is None else gl.convert_layout(gl.max(largest, 1), by_row, assert_trivial=True)
+        _write_rows(params, tile, acc, row_max, row_sum, true_max)
     else:
         down = gl.arange(0, WARPGROUP_ROWS, by_row)
         rows = rows_of(params, Tile(tile.sequence, opaque(tile.head), opaque(tile.row)), down)
@@ -35,7 +43,9 @@ def write_tile(
 
 
 @gluon.jit
-def _write_rows(params: Params, tile: Tile, acc: gl.tuple, row_max: gl.tensor, row_sum: gl.tensor) -> None:
+def _write_rows(
+    params: Params, tile: Tile, acc: gl.tuple, row_max: gl.tensor, row_sum: gl.tensor, true_max: gl.tensor
+) -> None:
     factor, lse = finish(row_max, row_sum, params.scoring, tile, tile.head // params.group)
     factor *= gain_of(params.dropout)
     queries, row = tile.sequence.queries, tile.row
@@ -43,7 +53,7 @@ def _write_rows(params: Params, tile: Tile, acc: gl.tuple, row_max: gl.tensor, r
         row = opaque(row)
     by_row: gl.constexpr = row_max.type.layout
     rows, inside = rows_from(queries, row, by_row)
-    _write_statistics(params, tile, rows, inside, lse, row_max, row_sum)
+    _write_statistics(params, tile, rows, inside, lse, row_max, row_sum, true_max)
     for part in gl.static_range(len(acc)):
         result = _scaled(params, acc[part], factor)
         store_part(params.out, queries, tile.head, row, part * acc[0].shape[1], result, params.is_fp8)
@@ -55,7 +65,7 @@ def _write_packed_rows(
 ) -> None:
     queries, by_row = tile.sequence.queries, Tile(tile.sequence, rows.head, rows.query)
     factor, lse = finish(row_max, row_sum, params.scoring, by_row, tile.head // params.group)
-    _write_statistics(params, by_row, rows.query, rows.inside, lse, row_max, row_sum)
+    _write_statistics(params, by_row, rows.query, rows.inside, lse, row_max, row_sum, row_max)
     starts = out.base + row_offsets(out, queries.batch, queries.start + rows.query, rows.head)
     for part in gl.static_range(len(acc)):
         result = _scaled(params, acc[part], factor)
@@ -90,6 +100,7 @@ def _write_statistics(
     lse: gl.tensor,
     row_max: gl.tensor,
     row_sum: gl.tensor,
+    true_max: gl.tensor,
 ) -> None:
     first_row = first_statistic(tile.sequence.queries, tile.head, params.out.heads, params.out.seq)
     if params.lse is not None:
@@ -97,7 +108,7 @@ def _write_statistics(
     if params.stats is not None:
         store_stats(params.stats + 2 * (first_row + rows), inside, row_max, row_sum, params.scoring, tile)
     if params.max_scores is not None:
-        largest = max_score(row_max, row_sum, params.scoring, tile, tile.head // params.group)
+        largest = max_score(true_max, row_sum, params.scoring, tile, tile.head // params.group)
         gl.store(params.max_scores + first_row + rows, largest, inside)
 
 

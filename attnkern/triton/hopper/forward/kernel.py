@@ -67,6 +67,7 @@ def hopper_forward(
     CONSUMERS: gl.constexpr,
     QUERIES_IN_REGISTERS: gl.constexpr,
     LATE_ADDRESSES: gl.constexpr,
+    LAGS: gl.constexpr,
     CONSUMER_REGISTERS: gl.constexpr,
     PRODUCER_REGISTERS: gl.constexpr,
     Q_WIDTHS: gl.constexpr,  # None without Stream-K
@@ -126,6 +127,7 @@ def hopper_forward(
             # In series, the compiled loop can put the weights in the registers that hold the queries.
             queries_in_registers=QUERIES_IN_REGISTERS and not IN_SERIES,
             late_addresses=LATE_ADDRESSES,
+            lags=LAGS,
             is_fp8=IS_FP8,
             in_series=IN_SERIES,
             is_packed=PACKED,

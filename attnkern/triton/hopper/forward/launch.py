@@ -153,6 +153,7 @@ def _launch(
         "CONSUMERS": settings.consumers,
         "QUERIES_IN_REGISTERS": settings.queries_in_registers,
         "LATE_ADDRESSES": _has_late_addresses(problem, settings.consumers),
+        "LAGS": scheduled["work"] is None and _lags(problem, settings.consumers),
         "CONSUMER_REGISTERS": (warpgroups * registers - settings.producer_registers) // settings.consumers // 8 * 8,
         "PRODUCER_REGISTERS": settings.producer_registers,
         "V_SWIZZLE": swizzle_v,
@@ -183,6 +184,13 @@ def _stores_lse(problem: Problem, consumers: int) -> bool:
     With two, max scores cost less beside it than in its place, where ptxas orders the loop differently.
     """
     return problem.return_lse or not (problem.return_stats or (problem.return_max_scores and consumers > 2))
+
+
+def _lags(problem: Problem, consumers: int) -> bool:
+    """A lone consumer's rows are too short to gain, and fp8 weights have no range to spare."""
+    has_options = problem.mods is not None or problem.changes_scores or problem.dropout_p > 0
+    is_plain = not (has_options or problem.is_cached or problem.invariant)
+    return is_plain and consumers > 1 and problem.k.itemsize > 1
 
 
 def _has_late_addresses(problem: Problem, consumers: int) -> bool:

@@ -18,6 +18,7 @@ from attnkern.triton.common.scoring import adjust, load_descale, load_slope, uni
 from attnkern.triton.common.sequences import Tile, dense_sequence
 from attnkern.triton.common.softmax import update_row_max, weigh
 from attnkern.triton.hopper.bias.device import apply_bias, is_read
+from attnkern.triton.hopper.forward.anchor import lane_maxima, must_rise, no_anchor, rise
 from attnkern.triton.hopper.forward.chunks import Total, add_chunk, chunk_sum, keep
 from attnkern.triton.hopper.forward.epilogue import write_tile
 from attnkern.triton.hopper.forward.load_kv import AFTER_WARM_UP, STAGES
@@ -130,6 +131,7 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
     tile, row_max, row_sum, acc = empty_tile(params.schedule), no_max, no_sum, zero_accumulator(params.v.buffers)
     weights, slot = narrow(zeros(params.block_n), params.v.buffers[0]), gl.to_tensor(WHOLE)
     total, continues = Total(gl.to_tensor(False), gl.zeros_like(no_max), gl.zeros_like(no_max)), gl.to_tensor(True)
+    largest = lane_maxima(zeros(params.block_n)) if params.lags and params.max_scores is not None else None
     if NEXT == 0 and params.consumers > 1:
         ping_pong_signal(NEXT)
     iteration, q_iteration, work_tile = _start(params, INDEX)
@@ -139,7 +141,7 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
         work_tile = WorkTile(work_tile.tile, work_tile.first + skipped, work_tile.end, work_tile.slot)
         state = state_of(params, work_tile, q_iteration, down, across)
         tile, slot = state.tile, gl.to_tensor(work_tile.slot)
-        queries = receive_queries(params, state)
+        queries, anchor = receive_queries(params, state), no_anchor(no_max)
         for entry in range(state.end - 1, state.first - 1, -1):
             block, clauses = block_in(params, state.first, state.end, entry)
             wait(params.k, iteration)
@@ -159,9 +161,12 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
             if params.chunk:
                 ends_chunk = (entry == state.end - 1) | starts_chunk(block, params.chunk)
                 finished_max, row_max = row_max, gl.where(ends_chunk, no_max, row_max)
-            row_max, exponent, rescale = update_row_max(
-                scores, row_max, unit_of(params.scoring, state.descale), params.scoring.boost
-            )
+            unit = unit_of(params.scoring, state.descale)
+            if params.lags:
+                maxima = lane_maxima(scores)
+                rises = must_rise(anchor, maxima)
+            else:
+                row_max, exponent, rescale = update_row_max(scores, row_max, unit, params.scoring.boost)
             # Already satisfied. It ends the basic block, so ptxas cannot lift the wait below above the maximum.
             wait(params.v, iteration)
             if params.bias is not None:
@@ -175,13 +180,21 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
                 if ends_chunk:
                     finished_sum, row_sum, rescale = chunk_sum(row_sum, row_max), no_sum, gl.full_like(rescale, 1.0)
             elif entry == state.end - 1:
-                write_tile(params, finished, finished_slot, acc, finished_max, row_sum)
+                write_tile(params, finished, finished_slot, acc, finished_max, row_sum, largest)
                 row_sum, acc = no_sum, zero_accumulator(params.v.buffers)
+            if params.lags:
+                if rises:
+                    anchor, row_max, factor = rise(anchor, row_max, maxima, unit)
+                    row_sum, acc = scale_rows(row_sum, factor), [scale_rows(part, factor) for part in acc]
+                exponent, rescale = anchor.exponent, gl.full_like(row_max, 1.0)
+                if largest is not None:
+                    largest = maxima if entry == state.end - 1 else gl.maximum(largest, maxima)
             # One basic block: the sums, casts and rescaling hide behind the slow exponentials.
             wide_weights = weigh(scores, exponent)
             row_sum = scale_rows(row_sum, rescale) + _sums(params, wide_weights)
             weights = narrow(after_dropout(params, state, wide_weights, block), params.v.buffers[0])
-            acc = [rescale_rows(part, rescale) for part in acc]
+            if not params.lags:
+                acc = [rescale_rows(part, rescale) for part in acc]
             if params.chunk:
                 # After the weights, which leave it the registers of the scores.
                 if ends_chunk:
@@ -206,7 +219,7 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
     if params.chunk:
         acc, row_max, total_sum = add_chunk(params, total, acc, row_max, chunk_sum(row_sum, row_max), INDEX)
         row_sum = total_sum[:, None]
-    write_tile(params, tile, slot, acc, row_max, row_sum)
+    write_tile(params, tile, slot, acc, row_max, row_sum, largest)
     if params.spread is not None:
         # The last work tile may name a tile that another consumer computes. Kept, it would take registers all along.
         work_tile = receive(params.work_tiles, q_iteration, params.schedule)

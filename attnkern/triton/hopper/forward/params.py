@@ -46,6 +46,7 @@ class Params(NamedTuple):
     consumers: gl.constexpr
     queries_in_registers: gl.constexpr
     late_addresses: gl.constexpr  # of the output: computed as a tile is written, and not kept through its loop
+    lags: gl.constexpr  # the row max: see `anchor.py`
     is_fp8: gl.constexpr  # of the MMAs
     in_series: gl.constexpr  # see `mainloop_fp8.py`
     is_packed: gl.constexpr

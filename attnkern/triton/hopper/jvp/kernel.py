@@ -109,6 +109,7 @@ def hopper_jvp(
             consumers=CONSUMERS,
             queries_in_registers=False,
             late_addresses=False,
+            lags=False,
             is_fp8=False,
             in_series=False,
             is_packed=metadata is not None,
