@@ -224,7 +224,7 @@ def test_the_full_set_holds_the_grid(in_the_full_set, cases, passes, variants):
 
 def test_the_large_set_keeps_its_points():
     points = sorted((suite, *point) for suite, grid in GRIDS.items() for point in grid.points("large", grid.device))
-    assert len([point for point in points if not point[0].startswith("limits")]) == 4591
+    assert len([point for point in points if not point[0].startswith("limits")]) == 4681
 
 
 def test_variable_lengths_deviate_by_half_their_mean_and_never_change():

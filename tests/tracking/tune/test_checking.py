@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 
+from attnkern.triton.ampere import config as ampere_tuning
 from attnkern.triton.config import overrides, tables
 from attnkern.triton.runtime.launch import Card, Launch
 from attnkern.triton.split_kv import config as split_tuning
@@ -31,7 +32,7 @@ def _patience(monkeypatch):
 
 
 def test_every_table_but_forward_modes_can_be_tuned():
-    modules = {"": tables, "split.": split_tuning}
+    modules = {"": tables, "split.": split_tuning, "ampere.": ampere_tuning}
     names = {
         prefix + name
         for prefix, module in modules.items()
