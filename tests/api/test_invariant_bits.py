@@ -162,11 +162,11 @@ def test_the_default_kernels_give_the_same_bits(model, way):
         _WAYS[way](_trial(model, seed), None)
 
 
-@pytest.mark.parametrize("way", _WAYS)
+@pytest.mark.parametrize(("way", "variant"), _PORTABLE.items())
 @pytest.mark.parametrize("model", list(MODELS)[:3] if ON_GPU else ["window-and-sinks"])
-def test_the_portable_kernels_give_the_same_bits(model, way):
+def test_the_portable_kernels_give_the_same_bits(model, way, variant):
     for seed in range(_SEEDS):
-        _WAYS[way](_trial(model, seed), _PORTABLE[way])
+        _WAYS[way](_trial(model, seed), variant)
 
 
 def test_so_does_a_head_dim_of_two_parts():

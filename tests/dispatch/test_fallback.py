@@ -228,7 +228,7 @@ def test_a_real_failure_is_recognised_and_described_by_its_cause(without_interpr
     assert "def " not in description
 
 
-def test_any_error_in_the_import_gives_one_warning():
+def test_any_error_in_the_import_gives_one_warning_for_each_gluon_variant():
     script = f"""
 from unittest import mock
 from triton.experimental import gluon
@@ -243,4 +243,5 @@ assert any({BREAKAGE!r} in reason for reason in attnkern.explain(q, k, v)["hoppe
     command, environment = [sys.executable, "-Walways", "-c", script], os.environ | {"TRITON_INTERPRET": "0"}
     result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count(BREAKAGE) == 1
+    assert result.stderr.count(BREAKAGE) == 2
+    assert all(f"variant {name!r}" in result.stderr for name in ("hopper", "ampere"))

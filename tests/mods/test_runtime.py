@@ -1,6 +1,7 @@
 """How a call with mods behaves towards its process: what it remembers, compiles, allocates and waits for."""
 
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -167,7 +168,9 @@ def test_new_values_and_sizes_compile_nothing(variant, case, monkeypatch):
         lengths = (length + 3, length)
         sizes = {"seq_q": lengths, "seq_k": lengths} if case is PACKED else {"seq_q": length, "seq_k": length + seed}
         train_with(variant, *Modded(replace(case.case, **sizes, seed=seed), *case.recipes).call_and_mods())
-    assert compiled == []
+    # Without a mask, up to 64 keys have a kernel of their own, and `hopper` may finish dQ in its main one.
+    by_length = ["short_backward", "prepare_workspace", "hopper_backward", "finish_query_gradient"]
+    assert Counter(compiled) <= Counter([] if case in (IN_DOCUMENTS, PACKED) else by_length)
 
 
 @pytest.mark.gpu

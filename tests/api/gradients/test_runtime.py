@@ -1,6 +1,8 @@
 """How a training step behaves towards its process: memory, streams, graphs, threads and compilations."""
 
+import itertools
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -223,7 +225,7 @@ def _kernels_loaded_by_each_call(variant, cases):
 
 @pytest.mark.gpu
 @each_variant([Step(), Packed((130,))], MAIN_KERNELS)
-def test_all_lengths_share_the_compilations_of_the_first(variant, case):
+def test_all_lengths_share_a_few_compilations(variant, case):
     cases = []
     # At this head dim, all of them are few keys to `hopper`.
     for seq_k in range(1, 301):
@@ -236,4 +238,8 @@ def test_all_lengths_share_the_compilations_of_the_first(variant, case):
     with Child() as child:
         first, *later = child.call(_kernels_loaded_by_each_call, variant, cases)
     assert first
-    assert {str(case): names for case, names in zip(cases[1:], later, strict=True) if names} == {}
+    # A dense batch has two kernels for up to 64 keys, and `hopper` one that finishes dQ beside one that does not.
+    twice = set() if isinstance(case, Packed) else {"short_backward", "prepare_workspace", "hopper_backward"}
+    counts = Counter(itertools.chain(first, *later))
+    assert {name: count for name, count in counts.items() if count > 1 + (name in twice)} == {}
+    assert twice or not any(later)
