@@ -68,7 +68,20 @@ def store_tile(
         )
     else:
         addresses, inside = _locate(target, span, head, row, table, column)
-        tl.store(addresses, tile.to(addresses.dtype.element_ty), inside)
+        tl.store(addresses, rounded(tile, addresses.dtype.element_ty), inside)
+
+
+@triton.jit
+def rounded(tile: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Before sm_90, Triton truncates float32 to float16 on its way to fp8, and a number just past a tie becomes one.
+
+    Rounding to odd, two bits below those of e4m3, leaves nothing to truncate and changes no correct cast.
+    """
+    if DTYPE.is_fp8() and tile.dtype.is_fp32():
+        LOW: tl.constexpr = (1 << 18) - 1
+        bits = tile.to(tl.int32, bitcast=True)
+        tile = ((bits | ((bits & LOW) + LOW)) & (-1 - LOW)).to(tl.float32, bitcast=True)
+    return tile.to(DTYPE)
 
 
 @triton.jit

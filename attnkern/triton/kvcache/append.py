@@ -43,10 +43,8 @@ def append_tokens(
     tokens = Span(request.queries.batch, request.queries.start, request.keys.length)
     for row in range(rest % programs * k_new.block_rows, tokens.length, programs * k_new.block_rows):
         keys, values = load_tile(k_new, tokens, head, row), load_tile(v_new, tokens, head, row)
-        keys = rounded_for(k, _quantised(keys, k_descale, request.number, head))
-        store_tile(k, request.keys, head, row, keys, table)
-        values = rounded_for(v, _quantised(values, v_descale, request.number, head))
-        store_tile(v, request.keys, head, row, values, table)
+        store_tile(k, request.keys, head, row, _quantised(keys, k_descale, request.number, head), table)
+        store_tile(v, request.keys, head, row, _quantised(values, v_descale, request.number, head), table)
 
 
 @triton.jit
@@ -61,19 +59,6 @@ def _quantised(tile: tl.tensor, descales: "PerHead | None", request: tl.tensor, 
 def descaled(tile: tl.tensor, descale: tl.tensor) -> tl.tensor:
     """What an fp8 cache is to hold, before it is rounded."""
     return tl.where(descale == 0, 0.0, tl.div_rn(tile.to(tl.float32), descale))
-
-
-@triton.jit
-def rounded_for(cache: Pointers, tile: tl.tensor) -> tl.tensor:
-    """Before sm_90, Triton truncates float32 to float16 on its way to fp8, and a number just past a tie becomes one.
-
-    Rounding to odd, two bits below those of e4m3, leaves nothing to truncate and changes no correct cast.
-    """
-    if cache.base.dtype.element_ty.is_fp8() and tile.dtype.is_fp32():
-        LOW: tl.constexpr = (1 << 18) - 1
-        bits = tile.to(tl.int32, bitcast=True)
-        tile = ((bits | ((bits & LOW) + LOW)) & (-1 - LOW)).to(tl.float32, bitcast=True)
-    return tile
 
 
 def plan(problem: Problem, new: NewTokens) -> Plan[None]:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnkern.triton.common.load_store import Pointers, locate_rows
+from attnkern.triton.common.load_store import Pointers, locate_rows, rounded
 from attnkern.triton.common.sequences import divide
 from attnkern.triton.runtime.launch import Launch
 from attnkern.triton.runtime.tensors import block_width, pointers_to
@@ -52,7 +52,7 @@ def rotate_heads(
     partner = tl.load(addresses + to_partner.to(tl.int64) * x.dim_stride, inside & is_rotated).to(tl.float32)
     rotated = own * cosine.to(tl.float32) + tl.where(is_second, partner, -partner) * sine.to(tl.float32)
     addresses, inside = locate_rows(out, batch, row, head, head < heads)
-    tl.store(addresses, tl.where(is_rotated, rotated, own).to(addresses.dtype.element_ty), inside)
+    tl.store(addresses, rounded(tl.where(is_rotated, rotated, own), addresses.dtype.element_ty), inside)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, step: int, interleaved: bool) -> Tensor:

@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from attnkern.problem import CacheWrite
-from attnkern.triton.common.load_store import Pointers, locate_rows
+from attnkern.triton.common.load_store import Pointers, locate_rows, rounded
 from attnkern.triton.common.scoring import PerHead
-from attnkern.triton.kvcache.append import descaled, rounded_for
+from attnkern.triton.kvcache.append import descaled
 from attnkern.triton.runtime.arguments import per_head
 from attnkern.triton.runtime.launch import Launch, Plan, card_of
 from attnkern.triton.runtime.tensors import block_width, pointers_to
@@ -71,7 +71,7 @@ def _store(
 ) -> None:
     """A cast to fp8 saturates."""
     addresses, exists = locate_rows(cache, page, offset, head, inside)
-    tl.store(addresses, rounded_for(cache, tile).to(addresses.dtype.element_ty), exists)
+    tl.store(addresses, rounded(tile, addresses.dtype.element_ty), exists)
 
 
 def can_run(write: CacheWrite) -> bool:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from attnkern.triton.common.load_store import Pointers, locate_rows
+from attnkern.triton.common.load_store import Pointers, locate_rows, rounded
 from attnkern.triton.common.scoring import Scoring, load_descale, load_value_descale, unit_of
 from attnkern.triton.common.sequences import Rows, Sequence, Tile, divide, first_statistic, rows_at
 from attnkern.triton.common.softmax import finish, max_score, no_keys, rescale_to, split_factors, store_stats
@@ -195,7 +195,7 @@ def write_rows(
     factor, row_lse = finish(row_max, row_sum, scoring, tile, kv_head, v_descale)
     queries = sequence.queries
     addresses, inside = locate_rows(results.out, queries.batch, queries.start + rows.query, rows.head, rows.inside)
-    tl.store(addresses, (acc * factor[:, None]).to(results.out.base.dtype.element_ty), inside)
+    tl.store(addresses, rounded(acc * factor[:, None], results.out.base.dtype.element_ty), inside)
     write_statistics(results, scoring, sequence, rows, kv_head, (row_max, row_sum, row_lse))
 
 
