@@ -1,16 +1,20 @@
 """The default of `invariant`, for models whose attention calls cannot be edited."""
 
+import threading
 from typing import Self
 
 from attnkern import replay
 
 is_on = False
+# The last one holds. Blocks in several threads need not end in the reverse of their order.
+_settings: dict["set_invariant", bool] = {}
+_lock = threading.Lock()
 
 
 class set_invariant:
     """With True, every call has `invariant=True`: in every thread, through every adapter, and under the switch.
 
-    It takes effect at once. As a context manager, it restores the earlier setting at the end of the block.
+    It takes effect at once. As a context manager, it is withdrawn at the end of the block.
 
     Raises:
         TypeError: `mode` is not True or False.
@@ -19,19 +23,22 @@ class set_invariant:
     def __init__(self, mode: bool) -> None:
         if not isinstance(mode, bool):
             raise TypeError(f"mode is {mode!r}; expected True or False")
-        self._before = is_on
-        _set(mode)
+        with _lock:
+            _settings[self] = mode
+            _apply()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _set(self._before)
+        with _lock:
+            _settings.pop(self, None)
+            _apply()
 
 
-def _set(mode: bool) -> None:
+def _apply() -> None:
     global is_on
-    if mode != is_on:
+    if (mode := next(reversed(_settings.values()), False)) != is_on:
         is_on = mode
         # Dynamo guards on the value, but no signature holds it.
         replay.forget()

@@ -135,5 +135,15 @@ def test_the_switch_leaves_no_call_to_the_original(modes):
             functional.scaled_dot_product_attention(q, q, q, _normal(8, 8))
         with pytest.raises(attnkern.Unsupported, match="cannot leave scaled_dot_product_attention to the original"):
             functional.scaled_dot_product_attention(*[q.double()] * 3)
+        with pytest.raises(attnkern.Unsupported, match="need_weights"):
+            torch.nn.MultiheadAttention(16, 2, device=DEVICE, dtype=HALF)(q[0], q[0], q[0])
     attnkern.attention(q, q, q)
+    assert modes == [True, False]
+
+
+def test_blocks_that_overlap_keep_it_on_until_the_last_has_ended(modes):
+    q = _normal(1, 8, 2, 16)
+    for block in [attnkern.set_invariant(True), attnkern.set_invariant(True)]:
+        block.__exit__()
+        attnkern.attention(q, q, q)
     assert modes == [True, False]

@@ -17,6 +17,7 @@ from torch.nn.attention import flex_attention, varlen
 
 from attnkern import _torch
 from attnkern.api import invariance
+from attnkern.backend import Unsupported
 from attnkern.compat.switch import fast_path, flash_modules, losses, pytorch, routing, small_calls
 from attnkern.compat.switch.routing import Function, Route, routed, stand_in
 
@@ -90,12 +91,15 @@ def _fused_op(name: str, ours: Function, original: Function, objection: routing.
 
 def _renamed_for_dynamo(original: Function) -> Function:
     """Dynamo does not look inside it. Under its own name, Inductor's cache on disk would mix up switched graphs."""
+    place = list(inspect.signature(original).parameters).index("need_weights")
 
     @torch.compiler.allow_in_graph
     def closed(is_invariant: bool, *arguments: Any, **keywords: Any) -> Any:
         return original(*arguments, **keywords)
 
     def multi_head_attention_forward(*arguments: Any, **keywords: Any) -> Any:
+        if invariance.is_on and (arguments[place] if len(arguments) > place else keywords.get("need_weights", True)):
+            raise Unsupported("invariant=True cannot leave nn.MultiheadAttention to the original: need_weights is True")
         if not torch.compiler.is_dynamo_compiling():
             return original(*arguments, **keywords)
         # Read here, so that Dynamo guards on it.
