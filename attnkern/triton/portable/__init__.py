@@ -1,4 +1,4 @@
-"""The kernels for any card from sm_80 on. Read them first: each is its whole algorithm in about 25 lines."""
+"""The kernels for any card from sm_80 on. Read `forward.py` first: it has the whole algorithm in one function."""
 
 from attnkern.problem import Gradients, Outcome, Problem, Result
 from attnkern.triton.portable import backward, forward, key_indices, short_backward

@@ -63,8 +63,7 @@ class DenseBias(NamedTuple):
     def of(cls, problem: Problem) -> "DenseBias | None":
         if (mods := problem.mods) is None or mods.grid is not None or problem.k.itemsize != 2:
             return None
-        # With `invariant=True` the size of a block is fixed, whatever room is left.
-        if problem.softcap is not None or problem.alibi_slopes is not None or problem.invariant:
+        if problem.softcap is not None or problem.alibi_slopes is not None:
             return None
         if problem.q_descale is not None or problem.k_descale is not None:
             return None
