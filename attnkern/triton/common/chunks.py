@@ -14,7 +14,7 @@ import triton.language as tl
 from attnkern.triton.common.sequences import Sequence, Span
 
 # A row's weights are summed in so many columns until the chunk ends. In an MMA, four threads share a row.
-SUMS = tl.constexpr(4)
+SUM_COLUMNS = tl.constexpr(4)
 _LOG_PER_DOUBLING = tl.constexpr(4)
 
 
@@ -48,12 +48,12 @@ def count_chunks(keys: int, chunk_keys: int) -> int:
 
 @triton.jit
 def block_sums(weights: tl.tensor) -> tl.tensor:
-    """SUMS for each row. Each step adds two numbers, so no layout changes the order.
+    """SUM_COLUMNS for each row. Each step adds two numbers, so no layout changes the order.
 
     Under 64 rows, warps have different keys. Where sums over them would each synchronise, `split` does so once.
     """
     pairs = _add_pairs(weights, 1)
-    return _tree_sum(pairs.reshape(pairs.shape[0], pairs.shape[1] // SUMS, SUMS).permute(0, 2, 1))
+    return _tree_sum(pairs.reshape(pairs.shape[0], pairs.shape[1] // SUM_COLUMNS, SUM_COLUMNS).permute(0, 2, 1))
 
 
 @triton.jit
@@ -65,7 +65,7 @@ def _tree_sum(terms: tl.tensor) -> tl.tensor:
         even, odd = tl.split(terms)
         return even + odd
     else:
-        even, odd = tl.split(terms.reshape(ROWS, SUMS, HALF, 2))
+        even, odd = tl.split(terms.reshape(ROWS, SUM_COLUMNS, HALF, 2))
         return _tree_sum(even + odd)
 
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from attnkern.problem import Problem, Result, has_aligned_rows
 from attnkern.triton.block_sparse.device import in_steps, key_at, listed_blocks
 from attnkern.triton.block_sparse.host import listed_mods
-from attnkern.triton.common import chunks
+from attnkern.triton.common.chunks import SUM_COLUMNS, block_sums, loaded_keys, row_sum_of, starts_chunk
 from attnkern.triton.common.dropout import Dropout, gain_of, kept, stream_of
 from attnkern.triton.common.load_store import Source, load_tile, store_tile
 from attnkern.triton.common.mask import Band, mask, position
@@ -88,15 +88,15 @@ def portable_forward(
         if q_tail is not None:
             tail = load_tile(q_tail, sequence.queries, head, row, None, queries.shape[1])
         row_max, row_sum, acc = no_keys(BLOCK_M, DIM_V)
-        total, sums = no_keys(BLOCK_M, DIM_V), tl.zeros([BLOCK_M, chunks.SUMS], tl.float32)
-        loaded, skipped = chunks.loaded_keys(sequence, left, CACHED and k.may_start_early)
+        total, sums = no_keys(BLOCK_M, DIM_V), tl.zeros([BLOCK_M, SUM_COLUMNS], tl.float32)
+        loaded, skipped = loaded_keys(sequence, left, CACHED and k.may_start_early)
         first, end, stride = in_steps(
             mods, listed_blocks(mods, sequence, head, band, row, BLOCK_M, BLOCK_N, 1), BLOCK_N
         )
         for place in range(first, end, stride):
             key, clauses = key_at(mods, place, BLOCK_N)
-            if CHUNK and chunks.starts_chunk(key // BLOCK_N, CHUNK):
-                total = add_split(total, (row_max, chunks.row_sum_of(sums), acc), unit_of(scoring, descale))
+            if CHUNK and starts_chunk(key // BLOCK_N, CHUNK):
+                total = add_split(total, (row_max, row_sum_of(sums), acc), unit_of(scoring, descale))
                 row_max, row_sum, acc = no_keys(BLOCK_M, DIM_V)
                 sums = tl.zeros_like(sums)
             scores = qk_mma(queries, load_tile(k, loaded, kv_head, key - skipped, table), None, q_tail is not None)
@@ -108,7 +108,7 @@ def portable_forward(
             row_max, exponent, rescale = update_row_max(scores, row_max, unit_of(scoring, descale), scoring.boost)
             weights = weigh(scores, exponent)
             if CHUNK:
-                sums = sums * rescale[:, None] + chunks.block_sums(weights)
+                sums = sums * rescale[:, None] + block_sums(weights)
             else:
                 row_sum = row_sum * rescale + tl.sum(weights, 1)
             if dropout is not None:
@@ -116,7 +116,7 @@ def portable_forward(
             values = load_tile(v, loaded, kv_head, key - skipped, table)
             acc = pv_mma(weights, values, acc, rescale, queries.dtype)
         if CHUNK:
-            row_max, row_sum, acc = add_split(total, (row_max, chunks.row_sum_of(sums), acc), unit_of(scoring, descale))
+            row_max, row_sum, acc = add_split(total, (row_max, row_sum_of(sums), acc), unit_of(scoring, descale))
         factor, row_lse = finish(row_max, row_sum, scoring, tile, kv_head)
         factor *= gain_of(dropout)
         store_tile(out, sequence.queries, head, row, acc * factor[:, None])

@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from attnkern.triton._compat import INTERPRETED
-from attnkern.triton.common import chunks
+from attnkern.triton.common.chunks import SUM_COLUMNS, block_sums, loaded_keys, row_sum_of, starts_chunk
 from attnkern.triton.common.load_store import Pointers, load_tile, locate_rows
 from attnkern.triton.common.mask import Band, position, sees
 from attnkern.triton.common.mma import float16_magnitude, pv_mma, qk_mma, widen
@@ -138,7 +138,7 @@ def _softmax_over(params: Params, split: Split, rows: Rows, descale: tl.tensor) 
     query_tails = queries if params.q_tail is None else _load_queries(params.q_tail, sequence, rows)
     # This also brings the page ids near, while the queries are on their way.
     portion = (split.start, split.stop, split.blocks)
-    loaded, skipped = chunks.loaded_keys(sequence, params.left, params.k.may_start_early)
+    loaded, skipped = loaded_keys(sequence, params.left, params.k.may_start_early)
     poison = sequence.poison * page_poison(params.table, loaded, tl.arange(0, _LANES), portion)
     if queries.dtype.is_bf16() and params.k.base.dtype.element_ty.is_fp8():
         # Narrowing the queries once costs less than widening every key beyond float16.
@@ -149,7 +149,7 @@ def _softmax_over(params: Params, split: Split, rows: Rows, descale: tl.tensor) 
     slopes = load_slope(params.scoring, sequence, rows.head)
     row_max, _, acc = no_keys(BLOCK_M, params.results.width)
     # Under 64 rows each warp has its own keys, and summing a row would make them synchronise in every block.
-    SUMS: tl.constexpr = chunks.SUMS if CHUNK else min(BLOCK_N, params.warp_keys) if BLOCK_M < 64 else 1
+    SUMS: tl.constexpr = SUM_COLUMNS if CHUNK else min(BLOCK_N, params.warp_keys) if BLOCK_M < 64 else 1
     row_sums = tl.zeros([BLOCK_M, SUMS], tl.float32)
     total = no_keys(BLOCK_M, params.results.width)
     for run in range(split.start if SKIPS else 0, split.stop if SKIPS else 1, _RUN):
@@ -159,8 +159,8 @@ def _softmax_over(params: Params, split: Split, rows: Rows, descale: tl.tensor) 
             if SKIPS:
                 bit, marks = _take_mark(marks)
             block = block_of(params.work, split, run + bit if SKIPS else step)
-            if CHUNK and (step > split.start) & chunks.starts_chunk(block, CHUNK):
-                chunk = (row_max, chunks.row_sum_of(row_sums), acc)
+            if CHUNK and (step > split.start) & starts_chunk(block, CHUNK):
+                chunk = (row_max, row_sum_of(row_sums), acc)
                 if split.start == 0:
                     total = add_split(total, chunk, unit_of(params.scoring, descale))
                 else:
@@ -186,13 +186,11 @@ def _softmax_over(params: Params, split: Split, rows: Rows, descale: tl.tensor) 
             row_max, exponent, rescale = update_row_max(scores, row_max, unit_of(params.scoring, descale), 0)
             weights = weigh(scores, exponent)
             row_sums *= rescale[:, None]
-            row_sums += (
-                chunks.block_sums(weights) if CHUNK else tl.sum(weights.reshape(BLOCK_M, BLOCK_N // SUMS, SUMS), 1)
-            )
+            row_sums += block_sums(weights) if CHUNK else tl.sum(weights.reshape(BLOCK_M, BLOCK_N // SUMS, SUMS), 1)
             values = keys if params.v is None else load_tile(params.v, loaded, kv_head, key - skipped, params.table)
             acc = pv_mma(weights, values, acc, rescale, queries.dtype)
     if CHUNK:
-        return add_split(total, (row_max, chunks.row_sum_of(row_sums) * poison, acc), unit_of(params.scoring, descale))
+        return add_split(total, (row_max, row_sum_of(row_sums) * poison, acc), unit_of(params.scoring, descale))
     else:
         return row_max, tl.sum(row_sums, 1) * poison, acc
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnkern.triton.common import chunks
+from attnkern.triton.common.chunks import chunk_of, first_block_of, loaded_keys
 from attnkern.triton.common.load_store import row_offsets
 from attnkern.triton.common.paged_kv import page_poison
 from attnkern.triton.common.sequences import Sequence, Span, Tile
@@ -90,7 +90,7 @@ def _load_split(params: Params, split: Split, state: gl.tuple) -> gl.tuple:
     if params.chunk:
         # Each slot takes a work tile.
         while first < end:
-            next_chunk = chunks.first_block_of(chunks.chunk_of(first, params.chunk) + 1, params.chunk)
+            next_chunk = first_block_of(chunk_of(first, params.chunk) + 1, params.chunk)
             stop = gl.where(split.start == 0, end, gl.minimum(next_chunk, end))
             work_tile = WorkTile(tile, first, stop, slot_of(params.work, split, first))
             progress, pages = _load_tile(params, work_tile, ALL_CONSUMERS, progress, pages)
@@ -113,7 +113,7 @@ def _pages(params: Params, work_tile: WorkTile, entry: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _loaded_keys(params: Params, sequence: Sequence) -> tuple[Span, gl.tensor]:
-    return chunks.loaded_keys(sequence, params.left, params.k_source.may_start_early)
+    return loaded_keys(sequence, params.left, params.k_source.may_start_early)
 
 
 @gluon.jit
