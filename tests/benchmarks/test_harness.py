@@ -52,9 +52,11 @@ def test_sdpa_computes_the_same_function_with_grouped_heads():
 
 @pytest.mark.parametrize("peer", [name for name, peer in kernels.PEERS.items() if peer.uncached])
 def test_a_peer_never_drops_an_option(peer):
-    with pytest.raises(Skip, match="alibi_slopes"):
+    # Flex takes ALiBi, as a mod.
+    name, option = ("dropout_p", {"dropout_p": 0.5}) if peer == "flex" else ("alibi_slopes", {"alibi": True})
+    with pytest.raises(Skip, match=name):
         kernels.peer_function(peer, is_cached=False)(
-            make_inputs(dataclasses.replace(shape(1, 2, 8, 16), alibi=True), "cpu")
+            make_inputs(dataclasses.replace(shape(1, 2, 8, 16), **option), "cpu")
         )
 
 

@@ -101,7 +101,7 @@ def test_the_mixed_batch_has_248_decodes_of_the_eight_lengths_and_8_prefills():
 
 def test_no_two_cases_share_a_name():
     groups = cases._WITHOUT_A_CACHE, cache_cases.CACHE_CASES, cases.SERVING_CASES, cases.CHOSEN, cases.CHOSEN_DECODE
-    assert len(CASES) == sum(map(len, groups))
+    assert len(CASES) == sum(map(len, (*groups, cases.INVARIANT_CACHED)))
 
 
 @each(CONTIGUOUS | PAGED | OURS_ONLY)
