@@ -263,3 +263,8 @@ def test_a_group_builds_few_plans_and_cudnn_builds_none_of_its_own():
                 assert group == cudnn_group
                 shapes[group].add(CASES[case].for_reference)
     assert max(map(len, shapes.values())) <= len(GRIDS["forward.Gpu"].cases)
+
+
+@pytest.mark.parametrize("suite", [name for name in GRIDS if name.startswith(("dtypes", "deterministic", "invariant"))])
+def test_a_suite_that_compares_with_a_baseline_has_one_for_each_case(suite):
+    assert [name for name in GRIDS[suite].cases if CASES[name].baseline is None] == []

@@ -91,7 +91,9 @@ DETERMINISTIC = {
 }
 PACKED = {f"packed-cv{cv:g}": replace(shape(256, 8, 1129, 64), variation=cv) for cv in (0.5, 1.0, 2.0, 5.0)}
 FP8 = {f"fp8-{name}": replace(case, dtype=E4M3) for name, case in (HEADLINE | FLASH).items()} | {
-    f"fp8-dim{dim}-{mask}-{seq}": grammar.parse(f"b{16384 // seq}-h{2048 // dim}-s{seq}-d{dim}-{mask}-e4m3")
+    f"fp8-dim{dim}-{mask}-{seq}": replace(
+        shape(16384 // seq, 2048 // dim, seq, dim), dtype=E4M3, causal=mask == "causal"
+    )
     for dim in (64, 128, 256)
     for mask in ("causal", "full")
     for seq in (1024, 4096, 8192)
