@@ -1,12 +1,14 @@
 """The switch leaves the original the calls that it runs faster, and keeps the fast path of PyTorch's modules."""
 
 import copy
+import functools
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import flex_attention as flex
+from torch.utils.checkpoint import checkpoint
 
 import attnkern
 from attnkern.compat.switch import losses, routing
@@ -41,11 +43,10 @@ def switch(launches, monkeypatch):  # noqa: F811
         ((32, 2, 8, 16), torch.float16, {}, "up to 8 tokens"),
         (SHAPE, torch.float32, {}, None),
         ((1, 1, 20, 272), torch.float32, {}, "float32"),
-        (SHAPE, torch.float16, {"dropout_p": 0.5}, "dropout"),
-        (SHAPE, torch.float16, {"attn_mask": torch.zeros(20, 20, dtype=torch.float16, device=DEVICE)}, "float mask"),
+        (SHAPE, torch.float16, {"attn_mask": torch.zeros(20, 20, dtype=torch.float16, device=DEVICE)}, None),
         (SHAPE, torch.float16, {"attn_mask": torch.zeros(1, 20, dtype=torch.float16, device=DEVICE)}, None),
     ],
-    ids=["ours", "small", "short", "float32", "wide float32", "dropout", "float mask", "float padding"],
+    ids=["ours", "small", "short", "float32", "wide float32", "float mask", "float padding"],
 )
 def test_sdpa_keeps_the_calls_that_it_runs_faster(switch, wrap, shape, dtype, options, reason):
     (q,) = draw(shape, dtype=dtype)
@@ -56,6 +57,21 @@ def test_sdpa_keeps_the_calls_that_it_runs_faster(switch, wrap, shape, dtype, op
     torch.testing.assert_close(*results, rtol=0, atol=4e-3)
     (given,) = set(_reasons(switch))
     assert given is None if reason is None else reason in given and torch.equal(*results)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_drops_the_same_weights_twice(switch, use_reentrant):
+    q, v, grad_out = draw(SHAPE, SHAPE, SHAPE, dtype=torch.float16)
+    attend = functools.partial(functional.scaled_dot_product_attention, dropout_p=0.5)
+    results = []
+    for call in (attend, functools.partial(checkpoint, attend, use_reentrant=use_reentrant)):
+        torch.manual_seed(0)
+        values = v.clone().requires_grad_()
+        out = call(q, q, values)
+        out.backward(grad_out)
+        results.append((out, values.grad))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert set(_reasons(switch)) == {None}
 
 
 @torch.no_grad()
