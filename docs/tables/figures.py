@@ -215,6 +215,39 @@ def each_batch() -> str:
     return _table(("Case", "Speed"), ((code([key.case]), f"{speed:.2f}") for key, speed in found.items()), on)
 
 
+def corners() -> str:
+    on, suites = card("efficient"), ("corners.ForwardGpu", "corners.TrainingGpu")
+    peers = [name for name in GRIDS[suites[0]].variants if name in PEERS]
+    found = [{key.case: speed for key, speed in against_any(on, suite, "", *peers).items()} for suite in suites]
+    rows = [(code([case]), *(f"{each[case]:.2f}" for each in found)) for case in GRIDS[suites[0]].cases]
+    rows.append(("Geometric mean", *(f"{statistics.geometric_mean(each.values()):.2f}" for each in found)))
+    return _table(("Against the best peer", "Forward", "Both passes"), rows, on)
+
+
+def same_bits() -> str:
+    on = card("efficient")
+    kinds = (
+        ("Prefill, main grids", "Prefill", ""),
+        ("Both passes, main grids", "Training", ""),
+        ("On a cache, all cases", "Cached", ""),
+        ("Of those, even decodes", "Cached", "decode"),
+        ("And the `serve-*` and `drawn-*` batches", "Cached", "serve|drawn"),
+    )
+    rows = []
+    for label, suite, cases in kinds:
+        found = latest(rf"invariant\.{suite}Gpu", cases, "ratio_to_default", on=on)
+        means, worst = _reduced(statistics.geometric_mean, found), max(found, key=found.__getitem__)
+        rows.append((label, str(len(found)), means, f"{found[worst]:.2f}", code([worst.case])))
+    return _table(("Time ÷ the default's", "Cases", "Geometric mean", "Most", "Its case"), rows, on)
+
+
+def older_cards() -> str:
+    on = card("ampere")
+    found = {pass_: latest(rf"older_cards\.{pass_}Gpu", variant="ampere", on=on) for pass_ in _PASSES}
+    rows = ((pass_, PEERS["fa2"], {key: 1 / ratio for key, ratio in each.items()}) for pass_, each in found.items())
+    return _comparisons(rows, on)
+
+
 def wide_heads() -> str:
     on = card("flash_mla")
 
@@ -302,13 +335,14 @@ def each_mod() -> str:
 
 
 def host() -> str:
+    on = card("efficient")
     rows = (
         (label, code([key.case]), _one({key: seconds}, ".0f", 1e-6), _one({key: ratios[key]}, ".1f"))
         for label, suite in (("Forward", r"host\.ForwardGpu"), ("Both passes", r"host\.TrainingGpu"))
-        for ratios in [latest(suite, "", "ratio_to_sdpa")]
-        for key, seconds in latest(suite, "", "host_seconds").items()
+        for ratios in [latest(suite, "", "ratio_to_sdpa", on=on)]
+        for key, seconds in latest(suite, "", "host_seconds", on=on).items()
     )
-    return _table(("A repeated call", "Case", "µs", "÷ SDPA's"), rows)
+    return _table(("A repeated call", "Case", "µs", "÷ SDPA's"), rows, on)
 
 
 def _comparisons(comparisons: Iterable[Comparison], on: Card | None = None) -> str:
