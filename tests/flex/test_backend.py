@@ -120,15 +120,15 @@ def test_runs_inside_the_callers_compile(variant, fullgraph):
 
 
 @pytest.mark.slow
-def test_more_kinds_than_the_recompile_limit_are_all_compiled_and_kept(traced_only, monkeypatch):
-    # The harness raises it for the whole process.
+def test_more_kinds_than_the_recompile_limit_are_all_compiled_and_kept(traced_only):
+    # The harness raises it for the whole process. `monkeypatch` would undo this by deleting the setting.
     limit = 8
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", limit)
-    for _ in range(2):
-        for heads in range(1, 14):
-            check("flex_inductor", *inputs(2, 4, 4, heads, 1))
-    assert len(traced_only) == 13 > limit
-    assert torch._dynamo.config.recompile_limit == limit
+    with torch._dynamo.config.patch(recompile_limit=limit):
+        for _ in range(2):
+            for heads in range(1, 14):
+                check("flex_inductor", *inputs(2, 4, 4, heads, 1))
+        assert len(traced_only) == 13 > limit
+        assert torch._dynamo.config.recompile_limit == limit
 
 
 def test_reaching_the_recompile_limit_compiles_again(traced_only):
