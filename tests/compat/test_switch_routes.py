@@ -43,10 +43,11 @@ def switch(launches, monkeypatch):  # noqa: F811
         ((32, 2, 8, 16), torch.float16, {}, "up to 8 tokens"),
         (SHAPE, torch.float32, {}, None),
         ((1, 1, 20, 272), torch.float32, {}, "float32"),
-        (SHAPE, torch.float16, {"attn_mask": torch.zeros(20, 20, dtype=torch.float16, device=DEVICE)}, None),
+        (SHAPE, torch.float16, {"dropout_p": 0.5}, "dropout"),
+        (SHAPE, torch.float16, {"attn_mask": torch.zeros(20, 20, dtype=torch.float16, device=DEVICE)}, "float mask"),
         (SHAPE, torch.float16, {"attn_mask": torch.zeros(1, 20, dtype=torch.float16, device=DEVICE)}, None),
     ],
-    ids=["ours", "small", "short", "float32", "wide float32", "float mask", "float padding"],
+    ids=["ours", "small", "short", "float32", "wide float32", "dropout", "float mask", "float padding"],
 )
 def test_sdpa_keeps_the_calls_that_it_runs_faster(switch, wrap, shape, dtype, options, reason):
     (q,) = draw(shape, dtype=dtype)
@@ -60,7 +61,8 @@ def test_sdpa_keeps_the_calls_that_it_runs_faster(switch, wrap, shape, dtype, op
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
-def test_a_checkpoint_drops_the_same_weights_twice(switch, use_reentrant):
+def test_a_checkpoint_drops_the_same_weights_twice(switch, monkeypatch, use_reentrant):
+    monkeypatch.setattr(routing, "avoids_losses", False)
     q, v, grad_out = draw(SHAPE, SHAPE, SHAPE, dtype=torch.float16)
     attend = functools.partial(functional.scaled_dot_product_attention, dropout_p=0.5)
     results = []

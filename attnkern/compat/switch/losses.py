@@ -5,12 +5,15 @@ depend on gradients: a checkpoint runs its forward pass without them and then wi
 """
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from attnkern import _torch
+from attnkern.compat.sdpa import is_causal_bias
 from attnkern.dispatch.backends import BACKENDS
 
 # Queries x keys x head dim, over the batch and the heads. With less, the GPU is done before the host is.
@@ -20,16 +23,25 @@ SHORT = 256
 SMALL = "attnkern's host time would outweigh so small a call"
 
 
-def sdpa(query: Tensor, value: Tensor) -> str | None:
-    return by_shape(query, query.shape[-2], value.shape[-2])
+def sdpa(query: Tensor, value: Tensor, arguments: Sequence[Any], keywords: dict[str, Any]) -> str | None:
+    if reason := by_shape(query, query.shape[-2], value.shape[-2]):
+        return reason
+    given = dict(zip(("attn_mask", "dropout_p"), arguments[3:], strict=False)) | keywords
+    mask, dropout_p = given.get("attn_mask"), given.get("dropout_p", 0)
+    if not isinstance(dropout_p, int | float) or dropout_p > 0:
+        return "a step with dropout is not known to be faster on attnkern"
+    if not isinstance(mask, Tensor) or is_causal_bias(mask) or not mask.is_floating_point():
+        return None
+    is_padding = not mask.requires_grad and (mask.ndim < 2 or mask.shape[-2] == 1)
+    return None if is_padding else "a step with such a float mask is not known to be faster on attnkern"
 
 
-def flex_attention(query: Tensor, value: Tensor) -> str | None:
+def flex_attention(query: Tensor, value: Tensor, *unused: Any) -> str | None:
     # Unless it is compiled, the original stores every score.
     return by_shape(query, query.shape[-2], value.shape[-2]) if torch.compiler.is_compiling() else None
 
 
-def flash_attention(query: Tensor, value: Tensor) -> str | None:
+def flash_attention(query: Tensor, *unused: Any) -> str | None:
     return _by_card(query.device)
 
 

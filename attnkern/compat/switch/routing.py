@@ -64,7 +64,7 @@ def stand_in(
         value: Any = arguments[value_place] if len(arguments) > value_place else keywords.get(value_name)
         if reason := objection_to_tensors(query, value, (*arguments, *keywords.values())):
             return reason
-        if weighs_speed() and original is not None and (reason := why_slower(query, value)):
+        if weighs_speed() and original is not None and (reason := why_slower(query, value, arguments, keywords)):
             return reason
         return objection_of_kernels(query, query.size(-1), value.size(-1), may_decode)
 
