@@ -1,4 +1,4 @@
-"""A row max that may lag, so that most blocks need no shuffles and no rescale.
+"""Conditional rescaling: the row max may lag, so that most blocks need no shuffles and no rescale.
 
 Weights may be taken against any score of their row, if they do not overflow. So a row keeps its anchor until a score
 leads it by `_SLACK`, and a warp skips the rescale if none of its rows has such a score. Rows decide alone, so a row's
