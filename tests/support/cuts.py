@@ -66,7 +66,7 @@ def cached(sequences, pieces, rng, *, page_size, packs_queries, **options):
             cache[index, pad + first : pad + piece.stop] = rows[first : piece.stop]
     if page_size:
         count = len(pieces) * capacity // page_size
-        order = torch.tensor(rng.sample(range(count), count), device=DEVICE)
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(rng.getrandbits(32))).to(DEVICE)
         caches = [cache.view(count, page_size, *cache.shape[2:])[order] for cache in caches]
         options["page_table"] = order.argsort().view(len(pieces), -1).int()
         for row, first in zip(options["page_table"], firsts, strict=True):
