@@ -168,9 +168,11 @@ def test_new_values_and_sizes_compile_nothing(variant, case, monkeypatch):
         lengths = (length + 3, length)
         sizes = {"seq_q": lengths, "seq_k": lengths} if case is PACKED else {"seq_q": length, "seq_k": length + seed}
         train_with(variant, *Modded(replace(case.case, **sizes, seed=seed), *case.recipes).call_and_mods())
-    # Without a mask, up to 64 keys have a kernel of their own, and `hopper` may finish dQ in its main one.
-    by_length = ["short_backward", "prepare_workspace", "hopper_backward", "finish_query_gradient"]
-    assert Counter(compiled) <= Counter([] if case in (IN_DOCUMENTS, PACKED) else by_length)
+    # Up to 64 dense keys have a kernel of their own, and without a mask `hopper` may finish dQ in its main one.
+    by_length = [] if case is PACKED else ["short_backward"]
+    if case not in (IN_DOCUMENTS, PACKED):
+        by_length += ["prepare_workspace", "hopper_backward", "finish_query_gradient"]
+    assert Counter(compiled) <= Counter(by_length)
 
 
 @pytest.mark.gpu

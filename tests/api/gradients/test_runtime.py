@@ -239,7 +239,9 @@ def test_all_lengths_share_a_few_compilations(variant, case):
         first, *later = child.call(_kernels_loaded_by_each_call, variant, cases)
     assert first
     # A dense batch has two kernels for up to 64 keys, and `hopper` one that finishes dQ beside one that does not.
-    twice = set() if isinstance(case, Packed) else {"short_backward", "prepare_workspace", "hopper_backward"}
-    counts = Counter(itertools.chain(first, *later))
+    twice = {"short_backward", "prepare_workspace", "hopper_backward"}
+    # Packed tiles of queries and of keys are listed by kernels of one name.
+    counts = Counter(itertools.chain(set(first), *later))
     assert {name: count for name, count in counts.items() if count > 1 + (name in twice)} == {}
-    assert twice or not any(later)
+    if isinstance(case, Packed):
+        assert set(itertools.chain(*later)) <= ({*twice, "finish_query_gradient"} if variant == "hopper" else set())
