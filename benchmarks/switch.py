@@ -102,8 +102,10 @@ def _flex(size: Size) -> Model:
 
 
 def _flash_attn(size: Size) -> Model:
-    if importlib.util.find_spec("flash_attn") is not None:
-        attend = functools.partial(importlib.import_module("flash_attn").flash_attn_func, causal=True)
+    # FlashAttention-4 alone makes a package of that name, which has no such function.
+    module = importlib.util.find_spec("flash_attn") and importlib.import_module("flash_attn")
+    if function := getattr(module, "flash_attn_func", None):
+        attend = functools.partial(function, causal=True)
     else:
         flash = sdpa_kernel(SDPBackend.FLASH_ATTENTION)(functional.scaled_dot_product_attention)
         attend = functools.partial(_by_head, flash, is_causal=True, enable_gqa=True)
