@@ -57,6 +57,15 @@ def test_each_row_fits_its_card(without_interpreter, compile_pass, capability, c
         assert usage.spill_bytes <= spill_limit(pinned, is_backward=compile_pass is compile_backward)
 
 
+def _kernels_with_odd_strides():
+    q = torch.zeros(64, dtype=torch.bfloat16).as_strided((1, 1, 1, 64), (3, 5, 7, 1))
+    return [kernel.name for kernel in compile_attention(q, q, q, variant="ampere", capability=SM80)]
+
+
+def test_an_axis_of_one_may_have_any_stride(without_interpreter):
+    assert without_interpreter(_kernels_with_odd_strides) == ["ampere_forward"]
+
+
 @pytest.mark.parametrize(
     ("case", "options", "reason"),
     [

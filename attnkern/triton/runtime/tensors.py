@@ -66,7 +66,11 @@ def source_of(
 
 def pointers_to(tensor: Tensor, rows: int, width: int) -> Pointers:
     batch_stride, row_stride, head_stride, dim_stride = tensor.stride()
-    multiple = 8 if (batch_stride | row_stride | head_stride) % 8 == 0 else 1
+    # An axis of one may have any stride.
+    is_aligned = (batch_stride | row_stride | head_stride) % 8 == 0 or all(
+        stride % 8 == 0 or size == 1 for size, stride in zip(tensor.shape[:3], tensor.stride()[:3], strict=True)
+    )
+    multiple = 8 if is_aligned else 1
     constants = map(tl.constexpr, (tensor.shape[3], multiple, rows, width))
     return Pointers(tensor, batch_stride, row_stride, head_stride, dim_stride, *constants)
 
