@@ -88,6 +88,16 @@ def test_the_longest_blocks_leave_room_for_what_mods_load(without_interpreter, f
     _assert_fits(without_interpreter, "split_kv", SM90, case)
 
 
+def test_a_small_card_has_room_for_what_mods_load(without_interpreter):
+    case = Modded(dataclasses.replace(SHORT, dim=128), documents, learned, Bias("b1qk"))
+    _assert_fits(without_interpreter, "split_kv", SM89, case)
+
+
+@pytest.mark.parametrize("dim_v", [128, 512])
+def test_a_small_card_has_room_for_float32_values_wider_than_the_keys(without_interpreter, dim_v):
+    _assert_fits(without_interpreter, "triton", SM89, dataclasses.replace(PREFILL, dim=64, dim_v=dim_v, dtype=FP32))
+
+
 @pytest.mark.cross_product
 @pytest.mark.parametrize(
     BUILD,

@@ -261,7 +261,10 @@ def portable_settings(problem: Problem, card: Card, *, persistent: bool) -> Port
 
 def _portable_row(problem: Problem, card: Card, persistent: bool) -> PortableSettings:
     if problem.q.element_size() == 4:
-        return look_up(problem, PORTABLE_FLOAT32, capability=card.capability)
+        row = look_up(problem, PORTABLE_FLOAT32, capability=card.capability)
+        # With one slice of Q and K, its stages are held beside those of V.
+        is_tight = problem.dim <= SLICE.value < problem.dim_v and card.capability != (9, 0)
+        return row._replace(stages=min(row.stages, 2 if problem.dim_v <= 2 * SLICE.value else 1)) if is_tight else row
     if card.capability != (9, 0):
         row = look_up(problem, PORTABLE_OTHER, capability=card.capability)
         # An fp8 MMA sums over 32 keys at a time.
@@ -423,9 +426,13 @@ def _within_tensor_memory(settings: PortableSettings, problem: Problem, card: Ca
 
 
 def _with_room_for_loads(settings: PortableSettings, problem: Problem) -> PortableSettings:
+    return settings._replace(stages=stages_beside_loads(settings.stages, problem))
+
+
+def stages_beside_loads(stages: int, problem: Problem) -> int:
     """Triton fetches a score function's tiles ahead too. One of float32 fits in the place of a stage of K and V."""
     loaded = _loaded_bytes(problem)
-    return settings._replace(stages=max(1, settings.stages - 1) if loaded <= 4 else 1) if loaded else settings
+    return (max(1, stages - 1) if loaded <= 4 else 1) if loaded else stages
 
 
 def captured_gradient_settings(problem: Problem, card: Card) -> PortableSettings:

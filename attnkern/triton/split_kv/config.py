@@ -6,7 +6,7 @@ from typing import NamedTuple
 from attnkern.backend import HeadDims
 from attnkern.problem import Problem
 from attnkern.triton.config import invariant, overrides
-from attnkern.triton.config.tables import look_up
+from attnkern.triton.config.tables import look_up, stages_beside_loads
 from attnkern.triton.runtime.launch import Card
 from attnkern.triton.runtime.tensors import block_width
 from attnkern.triton.scheduler.layout import Kernel, equal_splits
@@ -80,6 +80,8 @@ def settings_for(problem: Problem, card: Card, queries: int, shares_keys: bool) 
     if problem.mods is not None and problem.mods.score is not None:
         # What a score function loads is fetched ahead too, and would not fit beside larger blocks.
         settings = settings._replace(keys=min(settings.keys, 64))
+        if table is SMALL and card.capability != (8, 0):
+            settings = settings._replace(stages=stages_beside_loads(settings.stages, problem))
     # Tiles of another height use other instructions, which sum in another order.
     needed = problem.group if problem.deterministic else queries * problem.group
     return settings._replace(rows=min(settings.rows, block_width(needed)))
