@@ -49,8 +49,8 @@ def flash_attn_func(
 ) -> Returned:
     """`attention`. With `return_attn_probs`: the output and the lse."""
     options = _options(softmax_scale, causal, window_size, softcap, (q_descale, k_descale, v_descale), deterministic)
-    out, lse = uncached.dense(q, k, v, qv, chunk_size(attention_chunk), options)
-    return _returned(out, lse, k, flag("return_attn_probs", return_attn_probs))
+    options["return_lse"] = flag("return_attn_probs", return_attn_probs)
+    return _returned(uncached.dense(q, k, v, qv, chunk_size(attention_chunk), options), k)
 
 
 def flash_attn_qkvpacked_func(
@@ -76,8 +76,8 @@ def flash_attn_qkvpacked_func(
         if num_heads_q is not None and num_heads_q != q.shape[2]:
             raise ValueError(f"num_heads_q is {num_heads_q!r}; expected None, or the {q.shape[2]} heads of qkv")
     options = _options(softmax_scale, causal, window_size, softcap, (q_descale, k_descale, v_descale), deterministic)
-    out, lse = uncached.dense(q, k, v, None, chunk_size(attention_chunk), options)
-    return _returned(out, lse, k, flag("return_attn_probs", return_attn_probs))
+    options["return_lse"] = flag("return_attn_probs", return_attn_probs)
+    return _returned(uncached.dense(q, k, v, None, chunk_size(attention_chunk), options), k)
 
 
 def flash_attn_varlen_func(
@@ -109,8 +109,8 @@ def flash_attn_varlen_func(
     options = _options(softmax_scale, causal, window_size, softcap, (q_descale, k_descale, v_descale), deterministic)
     queries = Slots(cu_seqlens_q, bound("max_seqlen_q", max_seqlen_q, q), seqused_q)
     keys = Slots(cu_seqlens_k, bound("max_seqlen_k", max_seqlen_k, k), seqused_k)
-    out, lse = uncached.packed(q, k, v, qv, queries, keys, chunk_size(attention_chunk), options)
-    return _returned(out, lse, k, flag("return_attn_probs", return_attn_probs))
+    options["return_lse"] = flag("return_attn_probs", return_attn_probs)
+    return _returned(uncached.packed(q, k, v, qv, queries, keys, chunk_size(attention_chunk), options), k)
 
 
 def flash_attn_with_kvcache(
@@ -158,7 +158,7 @@ def flash_attn_with_kvcache(
     )
     cache.check_new(new, q, cached, rotary, has_lengths=cache_seqlens is not None)
     out, lse = cache.attend(queries, cached, new, rotary, chunk_size(attention_chunk), num_splits, options)
-    return _returned(out, lse, k_cache, with_lse)
+    return _returned((out, lse), k_cache) if with_lse else out
 
 
 def flash_attn_combine(
@@ -222,9 +222,10 @@ def _options(
     return {**options, "deterministic": flag("deterministic", deterministic)}
 
 
-def _returned(out: Tensor, lse: Tensor, k: Tensor, with_lse: bool) -> Returned:
-    if not with_lse:
-        return out
+def _returned(results: Returned, k: Tensor) -> Returned:
+    if not isinstance(results, tuple):
+        return results
+    out, lse = results
     # A row that sees no key has the lse -inf, but the original gives +inf if the whole call has none.
     return out, torch.full_like(lse, math.inf) if k.shape[-3] == 0 else lse
 

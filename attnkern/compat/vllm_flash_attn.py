@@ -95,25 +95,24 @@ def flash_attn_varlen_func(
         k_descale=_if_fp8(k, k_descale),
         v_descale=_if_fp8(v, v_descale),
         out=out,
+        return_lse=with_lse,
     )
 
     if cu_seqlens_k is not None:
         if block_table is not None:
             raise ValueError("cu_seqlens_k is given; expected None, since with block_table seqused_k has the lengths")
         keys = Slots(cu_seqlens_k, bound("max_seqlen_k", max_seqlen_k, k), seqused_k)
-        result, lse = uncached.packed(q, k, v, q_v, Slots(cu_seqlens_q, most_q, None), keys, 0, options)
+        results = uncached.packed(q, k, v, q_v, Slots(cu_seqlens_q, most_q, None), keys, 0, options)
     elif seqused_k is None:
         raise ValueError("seqused_k is None; expected the number of keys of each request, or cu_seqlens_k")
     else:
         options.update(page_table=block_table, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=most_q, qv=q_v)
         options["num_splits"] = splits if (splits := integer("num_splits", num_splits)) > 0 else None
-        if not with_lse:
-            return kvcache_attention(q, k, v, seqused_k, **options)
-        result, lse = kvcache_attention(q, k, v, seqused_k, return_lse=True, **options)
+        results = kvcache_attention(q, k, v, seqused_k, **options)
 
-    result = result if out is None else out
     if not with_lse:
-        return result
+        return results if out is None else out
+    result, lse = results[0] if out is None else out, results[1]
     if fa_version == 2:
         lse = lse.masked_fill(lse == -math.inf, math.inf)
     return result, lse.mT if fa_version == 4 and q_v is not None else lse

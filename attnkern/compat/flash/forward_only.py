@@ -7,25 +7,28 @@ import torch
 from torch import Tensor
 
 from attnkern.backend import Unsupported
+from attnkern.compat.flash.options import Returned
 from attnkern.dispatch.ops import define
 
 
-def forward_only(
-    feature: str, inputs: Sequence[Tensor | None], attend: Callable[[], tuple[Tensor, Tensor]]
-) -> tuple[Tensor, Tensor]:
+def forward_only(feature: str, inputs: Sequence[Tensor | None], attend: Callable[[], Returned]) -> Returned:
     """A backward pass through a result raises. Were they detached, a model would train without its attention."""
-    out, lse = without_gradients(attend)
+    results = without_gradients(attend)
     learning = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
     if learning and torch.is_grad_enabled():
-        return _tie(out, learning, feature), _tie(lse, learning, feature)
-    return out, lse
+        return _each(lambda result: _tie(result, learning, feature), results)
+    return results
 
 
-def without_gradients(attend: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+def without_gradients(attend: Callable[[], Returned]) -> Returned:
     with torch.no_grad():
-        out, lse = attend()
+        results = attend()
     # Packed results are views, and autograd forbids a change in place to one that was made without it.
-    return out.detach(), lse.detach()
+    return _each(lambda result: result.detach(), results)
+
+
+def _each(change: Callable[[Tensor], Tensor], results: Returned) -> Returned:
+    return tuple([change(result) for result in results]) if isinstance(results, tuple) else change(results)
 
 
 def _refuse(d_out: Tensor, inputs: list[Tensor], feature: str) -> list[Tensor]:

@@ -1,4 +1,7 @@
-"""FlashAttention-3's calls without a cache. Those with `qv` run as if their keys were in one."""
+"""FlashAttention-3's calls without a cache. Those with `qv` run as if their keys were in one.
+
+The options say whether the lse is returned: fp8 is faster without it.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +15,7 @@ from attnkern.api.validation.options import longest
 from attnkern.api.validation.tensors import check_offset_pair, check_per_sequence, checked_qkv
 from attnkern.api.validation.values import check_side
 from attnkern.compat.flash.forward_only import forward_only
-from attnkern.compat.flash.options import in_chunks
+from attnkern.compat.flash.options import Returned, in_chunks
 from attnkern.semantics import dtypes
 from attnkern.semantics.offsets import may_read
 
@@ -60,27 +63,24 @@ def _for_three(name: str, descale: Any, sequences: int) -> Any:
     return descale.repeat_interleave(3, 0)
 
 
-Result = tuple[Tensor, Tensor]
-
-
-def dense(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, chunk: int, options: dict[str, Any]) -> Result:
+def dense(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, chunk: int, options: dict[str, Any]) -> Returned:
     q, k, v = checked_qkv(q, k, v, ("batch", "seq", "heads", "dim"))
 
     def each(number: int) -> Tensor:
         return q.new_full((q.shape[0],), number, dtype=torch.int32)
 
-    def attend() -> Result:
+    def attend() -> Returned:
         if qv is not None:
-            return kvcache_attention(q, k, v, each(k.shape[1]), qv=qv, return_lse=True, **in_chunks(options, chunk))
+            return kvcache_attention(q, k, v, each(k.shape[1]), qv=qv, **in_chunks(options, chunk))
         shift = each(k.shape[1] - q.shape[1]) if chunk and k.shape[1] != q.shape[1] else None
-        return attention(q, k, v, return_lse=True, **in_chunks(options, chunk, shift))
+        return attention(q, k, v, **in_chunks(options, chunk, shift))
 
     return _run(attend, q, k, v, qv)
 
 
 def packed(
     q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, queries: Slots, keys: Slots, chunk: int, options: dict[str, Any]
-) -> Result:
+) -> Returned:
     q, k, v = checked_qkv(q, k, v, ("tokens", "heads", "dim"))
     cu_q, cu_k = queries.offsets, keys.offsets
     check_offset_pair(cu_q, cu_k, q)
@@ -94,23 +94,21 @@ def packed(
     if queries.used is not None or keys.used is not None:
         cu_q, cu_k, options = cut_at_used(queries, keys, options)
 
-    def attend() -> Result:
+    def attend() -> Returned:
         if qv is None:
             shift = cu_k.diff() - cu_q.diff() if chunk else None
-            return varlen_attention(
-                q, k, v, cu_q, cu_k, most_q, most_k, return_lse=True, **in_chunks(options, chunk, shift)
-            )
+            return varlen_attention(q, k, v, cu_q, cu_k, most_q, most_k, **in_chunks(options, chunk, shift))
         # Each key is a page.
         width = longest("max_seqlen_k", keys.longest, k.shape[0])
         table = cu_k[:-1, None] + torch.arange(width, dtype=cu_k.dtype, device=k.device)
         lengths = torch.where(cu_q.diff() > 0, cu_k.diff(), 0)
         paging = {"page_table": table, "cu_seqlens_q": cu_q, "max_seqlen_q": most_q, **in_chunks(options, chunk)}
-        return kvcache_attention(q, k[:, None], v[:, None], lengths, qv=qv, return_lse=True, **paging)
+        return kvcache_attention(q, k[:, None], v[:, None], lengths, qv=qv, **paging)
 
     return _run(attend, q, k, v, qv)
 
 
-def _run(attend: Callable[[], Result], q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> Result:
+def _run(attend: Callable[[], Returned], q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> Returned:
     if qv is not None:
         return forward_only("qv", (q, k, v, qv), attend)
     return forward_only("fp8", (q, k, v), attend) if k.dtype in dtypes.FP8_DTYPES else attend()
