@@ -54,6 +54,7 @@ def _assert_near(found, expected, q, options):
     ([Mixed(20, 150, batch=2, dtype=E4M3, **TWO_GROUPS), replace(SMALL, scale=-0.2)], VARIANTS),
     # Long rows take three consumers, and few queries on many keys take Stream-K.
     ([Case(4100, 4100, interpreter=False), Case(200, 9000, interpreter=False)], ("hopper",)),
+    ([Mixed(300, 1500, dim=128, dtype=E4M3, interpreter=False)], ("hopper",)),
 )
 def test_a_batch(variant, case):
     q, k, v, options = case.inputs()

@@ -92,6 +92,12 @@ def hopper_settings(problem: Problem, *, stream_k: bool = False) -> HopperSettin
     return settings
 
 
+def has_linear_weights(problem: Problem, stream_k: bool) -> bool:
+    """Those of `hopper/forward/linear_weights.py`, which give no exact sum. Beside a gather they gain nothing."""
+    needs_sum = problem.return_lse or problem.sinks is not None or problem.dropout_p > 0
+    return problem.q.itemsize == 1 and not (needs_sum or stream_k or problem.is_cached)
+
+
 def _loops_over_keys(problem: Problem) -> bool:
     """Whether a mod may reduce a row for each key."""
     programs = () if problem.mods is None else (problem.mods.score, problem.mods.mask)

@@ -12,6 +12,7 @@ from attnkern.triton.common.paged_kv import PageTable
 from attnkern.triton.common.scoring import Scoring
 from attnkern.triton.hopper.bias.device import BiasOptions, allocate_bias
 from attnkern.triton.hopper.forward.chunks import allocate_totals
+from attnkern.triton.hopper.forward.linear_weights import allocate_summands
 from attnkern.triton.hopper.forward.load import produce
 from attnkern.triton.hopper.forward.load_kv import Source, converted_pipeline, load_pipeline
 from attnkern.triton.hopper.forward.mainloop import consume
@@ -68,6 +69,7 @@ def hopper_forward(
     QUERIES_IN_REGISTERS: gl.constexpr,
     LATE_ADDRESSES: gl.constexpr,
     LAGS: gl.constexpr,
+    LINEAR_WEIGHTS: gl.constexpr,
     CONSUMER_REGISTERS: gl.constexpr,
     PRODUCER_REGISTERS: gl.constexpr,
     Q_WIDTHS: gl.constexpr,  # None without Stream-K
@@ -118,6 +120,7 @@ def hopper_forward(
             schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata),
             work=work,
             totals=totals if totals is not None else allocate_totals(values.buffers, CONSUMERS) if CHUNK else (),
+            summands=(allocate_summands(BLOCK_N),) if LINEAR_WEIGHTS else (),
             spread=spread,
             group=work.group if STREAM_K else group,  # type: ignore[union-attr]
             left=left,

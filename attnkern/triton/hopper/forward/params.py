@@ -38,6 +38,7 @@ class Params(NamedTuple):
     schedule: Schedule
     work: Work | None  # With Stream-K it takes the place of the schedule, of which only the lengths are read
     totals: gl.tuple | gl.tensor  # see `chunks.py`: buffers, or a pointer
+    summands: gl.tuple  # one buffer where fp8 takes `linear_weights.py`, and otherwise none
     spread: gl.tensor | None  # a count of the last tiles: see `scheduler.py`
     group: gl.tensor
     left: gl.tensor | None

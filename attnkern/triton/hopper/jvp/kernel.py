@@ -101,6 +101,7 @@ def hopper_jvp(
             schedule=Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata),
             work=None,
             totals=(),
+            summands=(),
             spread=None,
             group=group,
             left=left,
