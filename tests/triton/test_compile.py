@@ -18,6 +18,7 @@ from attnkern.triton.hopper.backward import launch, workspace
 from benchmarks.harness.resources import most_usage
 from tests.support.cases import EVERY_OPTION, Case
 from tests.support.child import Child
+from tests.support.formats import E4M3, Mixed
 from tests.support.machine import INTERPRETED
 from tests.support.settings import SHARED_MEMORY, SM80, SM86, SM90, SM100, Row, backward_rows_for, rows_for, spill_limit
 
@@ -157,6 +158,28 @@ def test_the_backward_pass_in_rounds_fits(without_interpreter, row):
     resources = without_interpreter(_resources_in_rounds, case)
     assert 0 < resources.shared_bytes <= SHARED_MEMORY[SM90]
     assert resources.spill_bytes <= spill_limit(SPILLS_IN_ROUNDS.get((row.dim, row.dim_v), 0), is_backward=True)
+
+
+def _fp8_resources(dim, seq_k, is_packed):
+    q, k, v, options = Mixed(200, seq_k, dim=dim, dtype=E4M3).inputs("cpu")
+    if is_packed:
+        options |= {"cu_seqlens_q": torch.tensor([0, 200]), "cu_seqlens_k": torch.tensor([0, seq_k])}
+        q, k, v, options = q[0], k[0], v[0], options | {"max_seqlen_q": 200, "max_seqlen_k": seq_k}
+    return most_usage(compile_attention(q, k, v, variant="hopper", **options))
+
+
+@pytest.mark.parametrize(
+    ("dim", "seq_k", "is_packed", "pinned"),
+    [
+        (64, 200, False, 0),
+        (128, tables.LONG_ROW_KEYS, False, 0),
+        pytest.param(256, 200, True, 32, marks=pytest.mark.slow),
+    ],
+)
+def test_fp8_with_linear_weights_fits(without_interpreter, dim, seq_k, is_packed, pinned):
+    resources = without_interpreter(_fp8_resources, dim, seq_k, is_packed)
+    assert 0 < resources.shared_bytes <= SHARED_MEMORY[SM90]
+    assert resources.spill_bytes <= spill_limit(pinned, is_backward=False)
 
 
 JVP_ROWS = [

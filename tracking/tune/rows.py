@@ -30,6 +30,7 @@ class Use(NamedTuple):
     words: tuple[str, ...] = ()  # without which no shape selects the table
     is_backward: bool = False
     fixed: tuple[str, ...] = ()  # fields that are not swept unless they are named
+    has_lse: bool = True  # whether it serves forward passes that return one
 
 
 class Row(NamedTuple):
@@ -133,6 +134,7 @@ USES = {
     "HOPPER_FEW_ROWS": Use(_sm90, _HOPPER, shapes.DRAFTS, fixed=_CONSUMERS),
     "HOPPER_FP8": Use(_sm90, _HOPPER, shapes.FP8, ("e4m3",), fixed=_CONSUMERS),
     "HOPPER_FP8_DENSE": Use(_sm90, _HOPPER, shapes.FORWARD, ("e4m3",), fixed=_CONSUMERS),
+    "HOPPER_FP8_LONG": Use(_sm90, _HOPPER, shapes.FORWARD, ("e4m3",), fixed=_CONSUMERS, has_lse=False),
     "HOPPER_WIDENING": Use(_sm90, _HOPPER, shapes.PREFILL, ("cache=e4m3",), fixed=_CONSUMERS),
     "HOPPER_BACKWARD": Use(_sm90, _HOPPER, shapes.BACKWARD, is_backward=True),
     "PORTABLE_SM90": Use(_sm90, _GRID, shapes.FORWARD, fixed=_RESIDENT),

@@ -39,7 +39,8 @@ class Workload:
         # Only the gradients of q, k and v are checked.
         self.inputs = make_inputs(self.case, device).for_inference()
         # The lse of a forward pass is checked too.
-        self._problem = problem_of(*self.inputs[:3], return_lse=not row.use.is_backward, **self.inputs.options)
+        return_lse = row.use.has_lse and not row.use.is_backward
+        self._problem = problem_of(*self.inputs[:3], return_lse=return_lse, **self.inputs.options)
         backend = BACKENDS[point.variant]
         assert isinstance(backend, TritonBackend)
         self._backend, self._card = backend, card_of(self.inputs.q.device)
@@ -155,7 +156,8 @@ def _check_output(workload: Workload, case: Case, index: int, found: Sequence[Te
     k, v = (_sequence(tensor, case.key_lengths, index) for tensor in (workload.inputs.k, workload.inputs.v))
     sample = torch.randperm(q.shape[1], generator=torch.Generator().manual_seed(index))[:_CHECKED_ROWS]
     rows = torch.cat([sample, torch.tensor([0, q.shape[1] - 1])]).unique()
-    oracle.check(out, lse[..., 0].transpose(1, 2), q, k, v, rows=rows, origin=Origin(index), **options)
+    checked_lse = lse[..., 0].transpose(1, 2) if workload.row.use.has_lse else None
+    oracle.check(out, checked_lse, q, k, v, rows=rows, origin=Origin(index), **options)
 
 
 def _check_gradients(

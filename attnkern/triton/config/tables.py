@@ -70,6 +70,10 @@ HOPPER_FP8_DENSE: Mapping[HeadDims, HopperSettings] = {
     (96, 96): HOPPER_FP8[96, 96],
     (128, 128): HopperSettings(keys=128, queries_in_registers=False),
 }
+# Tried before those on long rows, if the weights take no exponentials. A consumer then mostly waits for its own MMAs.
+HOPPER_FP8_LONG: Mapping[HeadDims, HopperSettings] = {
+    (128, 128): HopperSettings(keys=128, queries_in_registers=False, consumers=3, producer_registers=32),
+}
 # 16-bit queries on fp8 keys and values, which are in shared memory in both forms.
 HOPPER_WIDENING: Mapping[HeadDims, HopperSettings] = {
     (128, 128): HopperSettings(keys=128, queries_in_registers=False, producer_registers=56),
@@ -107,7 +111,11 @@ def _loops_over_keys(problem: Problem) -> bool:
 def _hopper_row(problem: Problem, stream_k: bool) -> HopperSettings:
     gathers = stream_k or problem.is_cached
     if problem.q.itemsize == 1:
-        return look_up(problem, HOPPER_FP8) if gathers else look_up(problem, HOPPER_FP8_DENSE, HOPPER_FP8)
+        if gathers:
+            return look_up(problem, HOPPER_FP8)
+        is_plain = has_linear_weights(problem, stream_k) and problem.mods is None and not problem.changes_scores
+        is_long = is_plain and sum(problem.keys_seen_at_ends) >= 2 * LONG_ROW_KEYS
+        return look_up(problem, HOPPER_FP8_LONG if is_long else {}, HOPPER_FP8_DENSE, HOPPER_FP8)
     if problem.k.itemsize == 1:
         return look_up(problem, HOPPER_WIDENING)
     if stream_k and problem.longest_q <= problem.short_queries:
@@ -470,6 +478,7 @@ overrides.register(
     HOPPER_FEW_ROWS=HOPPER_FEW_ROWS,
     HOPPER_FP8=HOPPER_FP8,
     HOPPER_FP8_DENSE=HOPPER_FP8_DENSE,
+    HOPPER_FP8_LONG=HOPPER_FP8_LONG,
     HOPPER_WIDENING=HOPPER_WIDENING,
     HOPPER_BACKWARD=HOPPER_BACKWARD,
     PORTABLE_SM90=PORTABLE_SM90,

@@ -88,7 +88,7 @@ def hopper_forward(
     IS_FP8: gl.constexpr = DTYPE.is_fp8()
     WIDENS: gl.constexpr = FP8_KEYS and not IS_FP8
     PRODUCERS: gl.constexpr = WARPGROUP if CACHED or FP8_KEYS or STREAM_K else WARP
-    IN_SERIES: gl.constexpr = IS_FP8 and max(DIM_V, BLOCK_N) > _WIDEST_BESIDE_SCORES
+    IN_SERIES: gl.constexpr = IS_FP8 and (max(DIM_V, BLOCK_N) > _WIDEST_BESIDE_SCORES or CONSUMERS > 2)
     # An fp8 consumer may wait for the next turn before it hands back its queries.
     Q_STAGES: gl.constexpr = 2 * CONSUMERS if IS_FP8 and not IN_SERIES else CONSUMERS
     if STREAM_K:
@@ -156,7 +156,13 @@ def _run_roles(
     if params.has_queue:
         gdc_wait()  # for the block lists
     # The first role runs on the launched warps and keeps the registers that the others leave.
-    if params.is_fp8:
+    if params.is_fp8 and params.consumers == 3:
+        gl.warp_specialize(
+            [(consume_fp8, (params, 0)), (produce, (params,)), (consume_fp8, (params, 1)), (consume_fp8, (params, 2))],
+            worker_num_warps=[4, 4, 4],
+            worker_num_regs=[REGISTERS, CONSUMER_REGISTERS, CONSUMER_REGISTERS],
+        )
+    elif params.is_fp8:
         gl.warp_specialize(
             [(consume_fp8, (params, 0)), (consume_fp8, (params, 1)), (produce, (params,))],
             worker_num_warps=[4, 4],

@@ -130,8 +130,8 @@ def _launch(
 ) -> Launch:
     is_fp8, least = problem.q.itemsize == 1, least_width(problem)
     widths, widths_v = _widths(problem), column_parts(problem.dim_v, least)
-    if is_fp8 and widths_v == (256,):
-        widths_v = (128, 128)  # Each part's MMA needs registers beside the whole accumulator.
+    if is_fp8 and widths_v == (256 if settings.consumers < 3 else 128,):
+        widths_v = 2 * (widths_v[0] // 2,)  # Each part's MMA needs registers beside the whole accumulator.
     swizzle_v = PIECE.value if is_fp8 else 128
     warpgroups = settings.consumers + 1  # The producer counts as a whole one.
     registers = register_limit(4 * warpgroups * settings.resident)

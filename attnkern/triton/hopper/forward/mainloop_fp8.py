@@ -13,6 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from attnkern.triton.block_sparse.device import block_at
+from attnkern.triton.common.mask import Band, seen_blocks
 from attnkern.triton.common.scoring import unit_of
 from attnkern.triton.common.sequences import Tile
 from attnkern.triton.common.softmax import Exponent, update_row_max, weigh
@@ -115,7 +116,14 @@ def _in_series(params: Params, INDEX: gl.constexpr) -> None:
         row_max, row_sum = gl.full_like(down, float("-inf"), dtype=gl.float32), lane_sums(zeros(params.block_n))
         anchor, acc = gl.full_like(row_max, float("-inf")), _no_values(params)
         queries = receive_queries(params, state)
-        for entry in range(state.end - 1, state.first - 1, -1):
+        end = _own_end(params, state) if params.consumers > 2 else state.end
+        for _ in range(end, state.end):
+            wait(params.k, iteration)
+            release(params.k, iteration)
+            iteration += 1
+            wait(params.v, iteration)
+            release(params.v, iteration)
+        for entry in range(end - 1, state.first - 1, -1):
             block, clauses = block_at(params.mods, entry)
             wait(params.k, iteration)
             qk = finish_scores(start_scores(queries, tile_of(params.k, iteration)), ())
@@ -129,6 +137,15 @@ def _in_series(params: Params, INDEX: gl.constexpr) -> None:
         _write(params, state.tile, gl.to_tensor(work_tile.slot), acc, anchor, row_max, row_sum)
         q_iteration += params.consumers
         work_tile = receive(params.work_tiles, q_iteration, params.schedule)
+
+
+@gluon.jit
+def _own_end(params: Params, state: TileState) -> gl.tensor:
+    """Without the blocks that only a later consumer's rows see. There are no block lists."""
+    sequence, _, row = state.tile
+    band = Band(sequence.queries.length, sequence.keys.length, params.left, params.right)
+    _, end = seen_blocks(band, row, WARPGROUP_ROWS, params.block_n)
+    return gl.maximum(gl.minimum(end, state.end), state.first + 1)
 
 
 @gluon.jit
