@@ -46,6 +46,13 @@ def loads_by_key(program: Program | None) -> bool:
 
 
 @functools.lru_cache(512)
+def holds_terms_by_key(program: Program | None) -> bool:
+    """Whether it loads by key, or takes a key's remainder as a mask of an image does. Each takes a register a key."""
+    steps = () if program is None else zip(program.steps, program.depends, strict=True)
+    return loads_by_key(program) or any(step.op == "mod" and "kv_idx" in inputs for step, inputs in steps)
+
+
+@functools.lru_cache(512)
 def has_slope(score: Program | None) -> bool:
     """Whether the derivative of the new score by the old one is anything but 1."""
     if score is None:

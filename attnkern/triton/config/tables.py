@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from attnkern.backend import HeadDims
 from attnkern.problem import Problem
-from attnkern.triton.codegen.analysis import bytes_loaded_per_pair, has_slope, loads_by_key
+from attnkern.triton.codegen.analysis import bytes_loaded_per_pair, has_slope, holds_terms_by_key, loads_by_key
 from attnkern.triton.codegen.loops import has_loop, rolled
 from attnkern.triton.common.mma import SLICE
 from attnkern.triton.config import overrides
@@ -84,8 +84,8 @@ HOPPER_WIDENING: Mapping[HeadDims, HopperSettings] = {
 
 def hopper_settings(problem: Problem, *, stream_k: bool = False) -> HopperSettings:
     settings = _hopper_row(problem, stream_k)
-    if (mods := problem.mods) is not None and (loads_by_key(mods.score) or loads_by_key(mods.mask)):
-        # Without those registers, such loads wait for memory a few at a time.
+    if (mods := problem.mods) is not None and any(map(holds_terms_by_key, (mods.score, mods.mask))):
+        # Without those registers, such terms come from memory a few at a time.
         settings = settings._replace(queries_in_registers=False)
     if problem.q.itemsize == 1 and problem.dim_v > 128 and mods is not None:
         # The plain kernel fills both registers and shared memory.
