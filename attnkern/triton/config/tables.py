@@ -102,6 +102,10 @@ def has_linear_weights(problem: Problem, stream_k: bool) -> bool:
     return problem.q.itemsize == 1 and not (needs_sum or stream_k or problem.is_cached)
 
 
+def mods_load_tiles(problem: Problem) -> bool:
+    return _loaded_bytes(problem) > 0 or _loops_over_keys(problem)
+
+
 def _loops_over_keys(problem: Problem) -> bool:
     """Whether a mod may reduce a row for each key."""
     programs = () if problem.mods is None else (problem.mods.score, problem.mods.mask)
@@ -203,7 +207,7 @@ HOPPER_BACKWARD: Mapping[HeadDims, HopperBackwardSettings] = {
 
 def hopper_backward_settings(problem: Problem) -> HopperBackwardSettings:
     settings = look_up(problem, HOPPER_BACKWARD)
-    if _loaded_bytes(problem) or _loops_over_keys(problem):
+    if mods_load_tiles(problem):
         # Beside the tile that a mod loads or sums, two results would make ptxas serialise every MMA.
         return settings._replace(rows=64, in_series=settings.in_series or settings.columns in (96, 128))
     # A curved score keeps a second number for each weight, and dropout its hashes: 128 queries would spill.

@@ -188,9 +188,8 @@ def _stores_lse(problem: Problem, consumers: int) -> bool:
 
 
 def _lags(problem: Problem, consumers: int) -> bool:
-    """A lone consumer's rows are too short to gain, and fp8 weights have no range to spare."""
-    has_options = problem.mods is not None or problem.changes_scores or problem.dropout_p > 0
-    is_plain = not (has_options or problem.is_cached or problem.invariant)
+    """A lone consumer's rows are too short to gain, fp8 weights have no range to spare, and some mods no registers."""
+    is_plain = not (problem.dropout_p or problem.is_cached or problem.invariant or tables.mods_load_tiles(problem))
     return is_plain and consumers > 1 and problem.k.itemsize > 1
 
 
