@@ -43,6 +43,16 @@ def test_empty_sequences_do_not_hide_a_long_one():
     assert group_splits(validate_packed(q, k, k, offsets, offsets, 4096, 4096, causal=True).problem, 128, 132) == 8
 
 
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "causal", "expected"), [(8, 1, True, 8), (8, 1, False, 4), (32, 8, True, 1)]
+)
+def test_few_causal_packed_tiles_are_split_until_they_end_together(heads, kv_heads, causal, expected):
+    q, k = (torch.empty(128).expand(15000, count, 128) for count in (heads, kv_heads))
+    offsets = torch.tensor([0, 12000, 14000, 15000])
+    problem = validate_packed(q, k, k, offsets, offsets, 12000, 12000, causal=causal).problem
+    assert group_splits(problem, 128, 132) == expected
+
+
 def test_splits_divide_the_group_for_any_shape():
     draw = random.Random(0)
     for _ in range(500):

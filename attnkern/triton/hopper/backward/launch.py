@@ -59,7 +59,7 @@ def plan(call: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
     splits = group_splits(problem, keys, card.sms)
     query_schedule = schedule_tiles(problem, rows, _SMALL_RESIDENT * card.sms, "sections")
     finishes = _main_kernel_finishes(problem, settings, splits, card.sms)
-    waves = _section(problem, settings.columns, splits, finishes)
+    waves = _section(problem, settings, splits, finishes, card.sms)
     key_schedule = schedule_key_tiles(problem, keys, splits, card.sms, "sections", waves)
     listed = listed_mods(
         problem,
@@ -189,14 +189,20 @@ def _main_kernel_finishes(problem: Problem, settings: HopperBackwardSettings, sp
     return is_uneven(problem) or problem.batch * problem.kv_heads * splits * problem.seq_k > sms * settings.keys
 
 
-def _section(problem: Problem, columns: int, splits: int, finishes: bool) -> float:
+def _section(problem: Problem, settings: HopperBackwardSettings, splits: int, finishes: bool, sms: int) -> float:
     if problem.deterministic:
         return _DETERMINISTIC_SECTION
     if not finishes:
-        return _SECTION
+        keys_of_a_wave = sms * settings.keys
+        is_few = problem.kv_heads * splits * problem.seq_k < _ENOUGH_WAVES * keys_of_a_wave
+        if not (problem.is_packed and is_few and is_uneven(problem)):
+            return _SECTION
+        # Only the device knows which section is the last, so each is as long as that may be.
+        cached = _LAST_SECTION_BYTES / (problem.group // splits * keys_of_a_wave * _row_bytes(problem))
+        return max(_SECTION, min(_LAST_SECTION, cached))
     # Short tiles follow each other sooner.
     slack = (2 if problem.group == splits else 3) if is_uneven(problem) else 1
-    return slack * _FINISHING_SECTION_COLUMNS / columns
+    return slack * _FINISHING_SECTION_COLUMNS / settings.columns
 
 
 def _last_heads(problem: Problem, key_schedule: TileSchedule, heads: int, card: Card) -> int | None:
@@ -206,8 +212,12 @@ def _last_heads(problem: Problem, key_schedule: TileSchedule, heads: int, card: 
         key_schedule.arguments[name] for name in ("tiles_per_head", "group", "sorted_heads")
     )
     wanted = math.ceil(_LAST_SECTION * card.sms / tiles_per_head) if is_uneven(problem) else 0
-    row_bytes = (problem.dim + problem.dim_v) * problem.q.itemsize + problem.dim * torch.float32.itemsize
-    return min(heads, max(usual, min(wanted, _LAST_SECTION_BYTES // (group * problem.seq_q * row_bytes))))
+    return min(heads, max(usual, min(wanted, _LAST_SECTION_BYTES // (group * problem.seq_q * _row_bytes(problem)))))
+
+
+def _row_bytes(problem: Problem) -> int:
+    """Of Q, dO and the sums of dQ."""
+    return (problem.dim + problem.dim_v) * problem.q.itemsize + problem.dim * torch.float32.itemsize
 
 
 # Tiles for each SM. From here on the idle end costs less than the memory for more splits is worth.
@@ -219,9 +229,10 @@ _LONGEST = 2
 
 
 def group_splits(problem: Problem, keys: int, sms: int) -> int:
-    if problem.has_mask or problem.is_packed:
+    least = gradients.group_splits(problem, keys, sms) if problem.has_mask or problem.is_packed else 1
+    if problem.has_mask or (problem.is_packed and not is_uneven(problem)):
         # Only the device knows how long such tiles take.
-        return gradients.group_splits(problem, keys, sms)
+        return least
     unsplit_waves = problem.batch * problem.kv_heads * math.ceil(problem.seq_k / keys) / sms
     queries_of_a_key = sum(problem.keys_seen_at_ends) / 2 * problem.seq_q / problem.seq_k
 
@@ -230,6 +241,6 @@ def group_splits(problem: Problem, keys: int, sms: int) -> int:
         tiles_per_sm = max(_LONGEST, waves + _UNEVEN_END) if is_uneven(problem) else math.ceil(waves)
         return tiles_per_sm * (problem.group / splits * queries_of_a_key + _SPLIT_COST * (splits > 1))
 
-    divisors = [splits for splits in range(1, problem.group + 1) if problem.group % splits == 0]
+    divisors = [splits for splits in range(least, problem.group + 1) if problem.group % splits == 0]
     most = next((splits for splits in divisors if splits * unsplit_waves >= _ENOUGH_WAVES), problem.group)
     return min((splits for splits in divisors if splits <= most), key=time)
