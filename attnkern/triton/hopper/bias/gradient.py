@@ -12,9 +12,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkern.problem import Gradients, Problem
+from attnkern.triton.codegen.dense import added_bias
 from attnkern.triton.common.primitives import decode_int, encode_int
 from attnkern.triton.common.sequences import Sequence, divide
-from attnkern.triton.hopper.bias.host import added_bias
 from attnkern.triton.hopper.intrinsics import opaque
 from attnkern.triton.runtime.gradients import scales_of
 from attnkern.triton.runtime.launch import Launch, Plan

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from attnkern.mods.ir.program import Program
 from attnkern.mods.ir.traced import BlockGrid, TracedMods
 from attnkern.problem import ALIGNMENT, Problem
+from attnkern.triton.codegen.dense import dense_mod
 from attnkern.triton.common.primitives import encode_int
 from attnkern.triton.hopper.bias.device import BiasOptions
 from attnkern.triton.hopper.bias.scan import scan_bias
@@ -19,37 +19,10 @@ from attnkern.triton.runtime import tensors
 from attnkern.triton.runtime.arguments import score_unit
 from attnkern.triton.runtime.launch import Launch
 
-# The inputs that may index each axis. Outside a cache a query's row is its index.
-_INDICES = (("b",), ("h",), ("row", "q_idx"), ("kv_idx",))
 _BOX_ALIGNMENT = 128
 # On fewer blocks of keys, two more launches cost more than a mask can save.
 _LEAST_SCANNED_KEYS = 257
 _COPIED_BLOCK = (32, 128)
-
-
-def added_bias(problem: Problem) -> tuple[int, Tensor] | None:
-    """The slot of the tensor, and a view of it with four axes, if the score function does nothing but add it."""
-    if problem.mods is None or (score := problem.mods.score) is None:
-        return None
-    op, _, operands, _ = score.steps[score.results[0]]
-    terms = [index for index in operands if score.steps[index].op != "score"]
-    if op != "add" or len(terms) != 1:
-        return None
-    term = score.steps[terms[0]]
-    return _dense_load(problem, score, term.operands[0] if term.op == "cast" else terms[0])
-
-
-def _dense_load(problem: Problem, program: Program, index: int) -> tuple[int, Tensor] | None:
-    op, _, operands, constant = program.steps[index]
-    if op != "load" or len(operands) > len(_INDICES) or problem.is_packed or problem.is_cached:
-        return None
-    assert problem.mods is not None
-    slot, missing = int(constant or 0), len(_INDICES) - len(operands)
-    tensor = problem.mods.tensors[slot][(None,) * missing + (...,)]
-    sizes = (problem.batch, problem.heads, problem.seq_q, problem.seq_k)
-    axes = zip(operands, tensor.shape[missing:], sizes[missing:], _INDICES[missing:], strict=True)
-    is_dense = all(own == 1 or (own == size and program.steps[x].op in names) for x, own, size, names in axes)
-    return (slot, tensor) if is_dense and tensor.shape[3] == problem.seq_k else None
 
 
 class DenseBias(NamedTuple):
@@ -61,20 +34,18 @@ class DenseBias(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "DenseBias | None":
-        if (mods := problem.mods) is None or mods.grid is not None or problem.k.itemsize != 2:
+        if (tensor := dense_mod(problem)) is None or problem.k.itemsize != 2:
             return None
         if problem.softcap is not None or problem.alibi_slopes is not None:
             return None
         if problem.q_descale is not None or problem.k_descale is not None:
             return None
-        if mods.mask is None and (found := added_bias(problem)):
-            tensor, rest = found[1], problem._replace(mods=None, scale=1.0)
+        if not problem.has_mask:
+            rest = problem._replace(mods=None, scale=1.0)
             if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32):
                 return None
-        elif mods.mask is not None and mods.score is None and score_unit(problem) == problem.scale:
-            if (found := _dense_load(problem, mods.mask, mods.mask.results[0])) is None:
-                return None
-            tensor, rest = found[1].view(torch.uint8), problem._replace(mods=None)
+        elif score_unit(problem) == problem.scale:
+            tensor, rest = tensor.view(torch.uint8), problem._replace(mods=None)
         else:
             return None
         tensor = tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride()[:3])]
