@@ -9,6 +9,7 @@ from attnkern.problem import Problem, has_aligned_rows
 from attnkern.reference import ReferenceBackend
 from attnkern.semantics import dtypes
 from attnkern.triton.backend import TritonBackend
+from attnkern.triton.codegen.dense import dense_mod
 
 _HALF = (torch.float16, torch.bfloat16, *dtypes.FP8_DTYPES)
 _UP_TO_FLOAT32 = (torch.float16, torch.bfloat16, torch.float32, *dtypes.FP8_DTYPES)
@@ -69,6 +70,8 @@ BACKENDS: dict[str, Backend] = {
 _KERNELS = tuple(name for name, backend in BACKENDS.items() if backend.cards is not None)
 # The device type on which a call that names no variant runs a kernel. The interpreter is only for tests.
 KERNEL_DEVICE = "cuda"
+# Nothing is gained by splitting so few keys, or with about a tile for each SM.
+_UNSPLIT_KEYS, _ENOUGH_TILES = 512, 128
 
 
 def named(variant: str) -> Backend:
@@ -92,7 +95,7 @@ def select(problem: Problem, variant: str | None) -> Backend:
         # `hopper` would give each query a tile of 64 rows.
         candidates = ("triton", *_KERNELS, "torch")
     elif _has_few_queries(problem):
-        candidates = (*(("hopper",) if _suits_hopper(problem) else ()), "split_kv", *_KERNELS, "torch")
+        candidates = (*_before_split_kv(problem), "split_kv", *_KERNELS, "torch")
     elif problem.is_cached and not _has_aligned_keys(problem):
         # `hopper` would copy the whole cache.
         candidates = ("triton", *_KERNELS, "torch")
@@ -112,6 +115,30 @@ def _has_few_queries(problem: Problem) -> bool:
         return False
     # `split_kv` has no kernel for tangents.
     return _has_at_most(problem, problem.short_queries) and (problem.is_cached or not _torch.has_dual_level())
+
+
+def _before_split_kv(problem: Problem) -> tuple[str, ...]:
+    """`split_kv` pays for each tile to split its keys and to pack a group. Some calls with few queries need neither."""
+    if _suits_hopper(problem):
+        return ("hopper",)
+    if problem.is_cached or problem.k.itemsize == 1 or not _has_aligned_keys(problem):
+        return ()
+    # A decode keeps one kernel as its keys grow.
+    is_decode = not _holds(problem, problem.longest_q > 1)
+    is_short = not is_decode and _holds(problem, problem.seq_k <= _UNSPLIT_KEYS)
+    if not (is_short or _holds(problem, problem.batch * problem.heads >= _ENOUGH_TILES)):
+        return ()
+    if problem.q.itemsize == 4:
+        # Its tiles have 16 rows, and each splits K into parts again.
+        return ("triton_tma",) if _holds(problem, problem.longest_q > 16) else ()
+    # `hopper` reads the keys for each head of a group. Few keys, and a bias that it loads by TMA, each make up for two.
+    group = 2 if is_short else 1
+    if problem.mods is None:
+        gains = _holds(problem, problem.group <= group) and not is_decode
+    else:
+        gains = _holds(problem, problem.group <= 2 * group) and dense_mod(problem) is not None
+    # Wider heads have no tile of 64 rows.
+    return ("hopper",) if gains and max(problem.dim, problem.dim_v) <= 128 else ()
 
 
 def _suits_hopper(problem: Problem) -> bool:
@@ -138,11 +165,15 @@ def _has_aligned_keys(problem: Problem) -> bool:
 
 
 def _has_at_most(problem: Problem, queries: int) -> bool:
-    is_few = problem.longest_q <= queries
-    if not (torch.compiler.is_compiling() or isinstance(is_few, torch.SymBool)):
-        return is_few
+    return _holds(problem, problem.longest_q <= queries)
+
+
+def _holds(problem: Problem, condition: bool) -> bool:
+    """A condition on sizes, which may be symbolic."""
+    if not (torch.compiler.is_compiling() or isinstance(condition, torch.SymBool)):
+        return condition
     # This import loads sympy, which an eager call must not wait for.
     from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
     # A guard costs a graph its range of lengths, which only a cache is worth.
-    return guard_or_false(is_few) if problem.is_cached else statically_known_true(is_few)
+    return guard_or_false(condition) if problem.is_cached else statically_known_true(condition)

@@ -138,20 +138,28 @@ def test_named_variant_runs_or_says_why_not(variant, case, launches):
     assert launches == []
 
 
-def _default(able, leads):
-    """On a GPU the first kernel that fits, unless `split_kv` fits and leads. On a CPU, `torch`."""
-    kernels = [name for name in attnkern.variants() if name in able - FLEX]
-    return "torch" if not ON_GPU else "split_kv" if leads and "split_kv" in kernels else kernels[0]
+def _default(able, leader):
+    """On a GPU the leader if it fits, and otherwise the first kernel that does. On a CPU, `torch`."""
+    kernels = [name for name in (leader, *attnkern.variants()) if name in able - FLEX]
+    return kernels[0] if ON_GPU else "torch"
 
 
-# Whether `split_kv` leads: it does while a KV head has at most 64 rows of queries in a request.
+# `split_kv` leads while a KV head has at most 64 rows of queries in a request, and there is something to split or pack.
 LEADS = {
-    Case(64, 9): True,
-    Case(65, 9): False,
-    Case(17, 9, heads=4, kv_heads=1): False,
-    Case(65, 9, dtype=torch.float32): False,
-    Case(1, 9, dim=512): False,
-    Case(9, 9, dtype=torch.float64): True,
+    Case(64, 600): "split_kv",
+    Case(65, 600): "hopper",
+    Case(49, 49): "hopper",
+    Case(1, 49): "split_kv",
+    Case(49, 600, batch=32, heads=4): "hopper",
+    Case(9, 600, batch=32, heads=4, kv_heads=2): "split_kv",
+    Case(49, 49, dim=160): "split_kv",
+    Case(16, 9, heads=4, kv_heads=1): "split_kv",
+    Case(17, 9, heads=4, kv_heads=1): "hopper",
+    Case(16, 9, dtype=torch.float32): "split_kv",
+    Case(17, 9, dtype=torch.float32): "triton_tma",
+    Case(65, 9, dtype=torch.float32): "hopper",
+    Case(1, 9, dim=512): "hopper",
+    Case(9, 600, dtype=torch.float64): "split_kv",
 }
 LEADS_ON_A_CACHE = {
     Cached(1, (9, 20)): True,
@@ -170,7 +178,7 @@ def test_default_variant(case, needs_gradient, launches):
     q, k, v, _ = case.inputs()
     attnkern.attention(q.requires_grad_(needs_gradient), k, v)
     assert launches == [_default(_able(case, DEVICE) - (SPLIT_KV if needs_gradient else set()), LEADS[case])]
-    assert preferred(problem_of(q, k, v)) == ("split_kv" if LEADS[case] else "hopper")
+    assert preferred(problem_of(q, k, v)) == LEADS[case]
 
 
 @pytest.mark.parametrize("case", LEADS_ON_A_CACHE, ids=str)
@@ -178,8 +186,31 @@ def test_default_variant_on_a_cache(case, launches):
     call = case.call()
     attend(None, call)
     *tensors, options = for_explain(call)
-    assert launches == [_default(_without_reasons(attnkern.explain(*tensors, **options)), LEADS_ON_A_CACHE[case])]
-    assert preferred(problem_of(*tensors, **options)) == ("split_kv" if LEADS_ON_A_CACHE[case] else "hopper")
+    leader = "split_kv" if LEADS_ON_A_CACHE[case] else "hopper"
+    assert launches == [_default(_without_reasons(attnkern.explain(*tensors, **options)), leader)]
+    assert preferred(problem_of(*tensors, **options)) == leader
+
+
+@pytest.mark.parametrize(("batch", "expected"), [(1, "split_kv"), (32, "hopper")])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32], ids=str)
+def test_a_large_decode_with_a_dense_mask_is_not_split(batch, expected, dtype, launches):
+    q, k, v, _ = Case(1, 70, batch=batch, heads=4, kv_heads=2).inputs()
+    bias = (torch.arange(70, device=DEVICE) % 3).to(dtype).expand(batch, 1, 1, 70)
+    attend_and_check(None, q, k, v, bias=bias)
+    assert launches == [expected if ON_GPU else "torch"]
+    assert preferred(problem_of(q, k, v, bias=bias)) == expected
+
+
+def test_that_choice_does_not_bound_an_exported_number_of_heads(monkeypatch):
+    class Decode(torch.nn.Module):
+        def forward(self, q, k, v, bias):
+            return attnkern.attention(q, k, v, bias=bias)
+
+    monkeypatch.setattr("attnkern.dispatch.backends.KERNEL_DEVICE", DEVICE)
+    inputs = (*Case(1, 9, batch=64, heads=4, kv_heads=1).inputs()[:3], torch.zeros(64, 1, 1, 9, device=DEVICE))
+    heads = torch.export.Dim("heads", min=2, max=8)
+    exported = torch.export.export(Decode(), inputs, dynamic_shapes=({2: heads}, None, None, None))
+    assert [(each.lower, each.upper) for each in exported.range_constraints.values()] == [(2, 8)]
 
 
 def test_explain_answers_for_every_variant_in_order():

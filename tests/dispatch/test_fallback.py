@@ -33,7 +33,7 @@ from tests.support.serving import Cached, check_cached, serve_and_check
 from tests.support.settings import SM90
 from tests.support.training import Result, Step, attend, backward, forward
 
-# `split_kv` leads for 64 rows or fewer, and `triton` for none of these.
+# `split_kv` may lead for 64 rows or fewer, and `triton` for none of these.
 STEP = Step(200, 200, causal=True) if ON_GPU else Step(65, 16, heads=1, dim=16)
 APPEND = Cached(40, (70,), append=True, heads=2, kv_heads=1, dim=STEP.dim)
 HOPPER = BACKENDS["hopper"]

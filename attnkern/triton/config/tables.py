@@ -50,7 +50,7 @@ SHORT_KEYS = 256
 # A call on up to twice SHORT_KEYS is also short if its mean keys for a query, times the head dim, are at most this.
 _SHORT_ROW_NUMBERS = 192 * 128
 _SHORT_DOCUMENTS_KEYS = 2048
-# A producer that gathers or converts needs more registers, and leaves none for a third consumer.
+# A producer that gathers or widens needs more registers, and leaves none for a third consumer.
 HOPPER_CACHED: Mapping[HeadDims, HopperSettings] = {
     (128, 128): HopperSettings(keys=128, queries_in_registers=True, producer_registers=56),
     (192, 128): HopperSettings(keys=128, queries_in_registers=False, producer_registers=56),
