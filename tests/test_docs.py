@@ -39,7 +39,7 @@ def with_a_newer_run(monkeypatch):
     found = history.load()
 
     def add(ratio):
-        newer = dataclasses.replace(stored.card().runs[-1], rows={}, missing={})
+        newer = dataclasses.replace(stored.card("flex_best").runs[-1], rows={}, missing={})
         for suite, grid in GRIDS.items():
             if grid.device == "cuda" and (name := f"{suite}.track_ratio") in found.benchmarks:
                 newer.rows[name] = Row("1", readings=dict.fromkeys(grid.default, Reading(ratio)))
@@ -57,10 +57,10 @@ def _forward_from_1024():
 
 
 def test_a_newer_run_of_the_default_set_replaces_only_its_own_points(with_a_newer_run):
-    cases, before = _forward_from_1024()[0], stored.speeds(r"forward\.Gpu")
+    cases, before = _forward_from_1024()[0], stored.speeds(r"forward\.Gpu", on=stored.card("flex_best"))
     with_a_newer_run(4.0)
     renewed = {key: 0.25 for key in before if (key.case, key.variant) in GRIDS[key.suite].default}
-    assert renewed and stored.speeds(r"forward\.Gpu") == before | renewed
+    assert renewed and stored.speeds(r"forward\.Gpu", on=stored.card("flex_best")) == before | renewed
     assert _forward_from_1024()[0] == cases
 
 

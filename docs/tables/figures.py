@@ -40,75 +40,79 @@ _BEST_DENSE = "cuDNN or FlashAttention-4"
 _BEST_DECODE = "cuDNN, FlashAttention-2, -3 or -4"
 _ALL_BLOCKS = "ratio_to_all_blocks"
 _FLEX = "Compiled FlexAttention, untuned"
+_BEST_FLEX = "FlexAttention, autotuned or on FlashAttention-4"
 
 
 def setup() -> str:
-    def noted(name: str) -> str:
-        return markdown_text(" and ".join(card().setup(name)))
+    def noted(name: str) -> list[str]:
+        return sorted({*card().setup(name), *card("flex_best").setup(name)})
 
-    cudnn = " and ".join(f"{int(number) // 10000}.{int(number) // 100 % 100}" for number in card().setup("cudnn"))
-    versions = f"torch {noted('torch')}, Triton {noted('triton')}, cuDNN {cudnn} and FlashAttention-4 {noted('fa4')}"
-    return f"\nThe stored figures are from an {noted('gpu')},\nwith {versions}.\n"
+    cudnn = " and ".join(f"{int(number) // 10000}.{int(number) // 100 % 100}" for number in noted("cudnn"))
+    gpu, torch, triton, fa4 = (markdown_text(" and ".join(noted(name))) for name in ("gpu", "torch", "triton", "fa4"))
+    versions = f"torch {torch}, Triton {triton}, cuDNN {cudnn} and FlashAttention-4 {fa4}"
+    return f"\nThe stored figures are from the {gpu},\nwith {versions}.\n"
 
 
 def headline() -> str:
+    on = card("flex_best")
     rows: list[Comparison] = [
-        (f"{pass_}, {label} tokens", _BEST_DENSE, against_the_best(suites, lengths, "fa4"))
+        (f"{pass_}, {label} tokens", _BEST_DENSE, against_the_best(suites, lengths, "fa4", on))
         for pass_, suites in _DENSE.items()
         for label, lengths in (("1024 to 16384", _LONG), ("128 to 512", _SHORT))
     ]
-    rows += [
-        (f"Masks and score functions, {label} tokens, each pass", _FLEX, speeds(r"mods\.(For|Back)wardGpu", lengths))
-        for label, lengths in (("1024 to 16384", _LONG), ("128 to 512", _SHORT))
-    ]
+    for label, lengths in (("4096", _LONG), ("128", _SHORT)):
+        found = _against_best_flex("(For|Back)ward", lengths)
+        rows.append((f"Masks and score functions, {label} tokens, each pass", _BEST_FLEX, found))
     header = ("Calls", "Against the fastest of", "Cases", "Geometric mean", "Worst", "Cases lost")
-    return _table(header, ((calls, peers, *_summary(found)) for calls, peers, found in rows))
+    return _table(header, ((calls, peers, *_summary(found)) for calls, peers, found in rows), on)
 
 
 def standing() -> str:
+    on = card("flex_best")
     rows: list[Comparison] = []
     for pass_, suites in _DENSE.items():
-        for label, lengths in (("from 1024", _LONG), ("up to 512", _SHORT)):
-            for grids, prefix in (("main grids", "^(?!between)"), ("`between`", "^between")):
-                best = against_the_best(suites, f"{prefix}.*{lengths}", "fa4")
-                cudnn = {key: speed for key, speed in speeds(suites).items() if key in best}
-                calls = f"{pass_}, {label} tokens, {grids}"
-                rows += [(calls, _BEST_DENSE, best), ("", "cuDNN alone", cudnn)]
-    return _comparisons(rows)
-
-
-def losses() -> str:
-    rows = []
-    for pass_, suites in _DENSE.items():
-        cudnn = speeds(suites)
-        for key, speed in sorted(against_the_best(suites, "", "fa4").items(), key=lambda item: item[1]):
-            if round(speed, 2) < 1:
-                rows.append((pass_, code([key.case]), f"{speed:.2f}", PEERS["cudnn" if speed == cudnn[key] else "fa4"]))
-    return _table(("Pass", "Case", "Speed", "Winner"), rows)
+        for label, lengths in (("all lengths", ""), ("from 1024 tokens", _LONG), ("up to 512 tokens", _SHORT)):
+            best = against_the_best(suites, lengths, "fa4", on)
+            cudnn = {key: speed for key, speed in speeds(suites, on=on).items() if key in best}
+            rows += [(f"{pass_}, {label}", _BEST_DENSE, best), ("", "cuDNN alone", cudnn)]
+    return _comparisons(rows, on)
 
 
 def by_length(pass_: str) -> str:
-    suites = _DENSE[pass_]
-    grids = ["headline", "flash-causal", "flash-full", "gqa", "dim96", "dim192", "dim192v128", "dim256"]
+    on, suites = card("flex_best"), _DENSE[pass_]
+    grids = ["headline", "flash-causal", "flash-full"]
     grids += [f"constant-{mask}-{heads}" for heads in ("16x128", "32x64") for mask in ("causal", "full")]
 
     def cell(case: str) -> str:
-        fa4 = {key: 1 / ratio for key, ratio in over_peer(suites, case, "fa4").items()}
-        return ", ".join(filter(None, (_one(speeds(suites, case)), _one(fa4))))
+        fa4 = {key: 1 / ratio for key, ratio in over_peer(suites, case, "fa4", on=on).items()}
+        return ", ".join(filter(None, (_one(speeds(suites, case, on=on)), _one(fa4))))
+
+    def best_rate(grid: str) -> str:
+        return _reduced(max, rate(suites, rf"^{grid}-\d+$", on), ".0f")
+
+    rows = ((code([grid]), *(cell(f"^{grid}-{n}$") for n in _LENGTHS), best_rate(grid)) for grid in grids)
+    return _table(("Grid", *map(str, _LENGTHS), "Best TFLOP/s"), rows, on)
+
+
+def fp8() -> str:
+    on, lengths = card("flex_best"), (1024, 4096, 8192)
+
+    def cell(dim: int, length: int) -> str:
+        cases = (f"dim{dim}-{mask}-{length}" for mask in ("full", "causal"))
+        return ", ".join(_one(speeds(r"dtypes\.Fp8Gpu", case, "ratio_to_bf16", on=on)) for case in cases)
 
     rows = (
-        (code([grid]), *(cell(f"^{grid}-{n}$") for n in _LENGTHS), _reduced(max, rate(suites, rf"^{grid}-\d+$"), ".0f"))
-        for grid in grids
+        (str(dim), *(cell(dim, n) for n in lengths), _reduced(max, rate(r"dtypes\.Fp8Gpu", f"dim{dim}-", on), ".0f"))
+        for dim in (64, 128, 256)
     )
-    return _table(("Grid", *map(str, _LENGTHS), "Best TFLOP/s"), rows)
+    return _table(("Head dim", *map(str, lengths), "Best TFLOP/s"), rows, on)
 
 
 def other_grids() -> str:
     def rows() -> Iterator[Comparison]:
         for pass_ in _PASSES:
-            yield f"`model`, {pass_.lower()}", "cuDNN", speeds(_DENSE[pass_], "^model")
-            fa4 = over_peer(_DENSE[pass_], "^model", "fa4")
-            yield "", PEERS["fa4"], {key: 1 / ratio for key, ratio in fa4.items()}
+            yield f"`between`, {pass_.lower()}", _BEST_DENSE, against_the_best(_DENSE[pass_], "^between", "fa4")
+            yield f"`gqa` and head dims 96 to 256, {pass_.lower()}", "cuDNN", speeds(_DENSE[pass_], "^(gqa|dim)")
             yield f"`llm`, {pass_.lower()}", "cuDNN", speeds(rf"prefill\.Llm{pass_}Gpu")
         yield "`diffusion`, dense", "cuDNN", speeds(r"prefill\.DiffusionGpu", "^(?!.*varlen)")
         yield "`diffusion`, packed", PEERS["fa2"], speeds(r"prefill\.DiffusionGpu", "varlen")
@@ -116,17 +120,14 @@ def other_grids() -> str:
         dense = speeds(r"prefill\.DtypesGpu", "^(?!.*varlen|.*causal.*1024on2048)")
         yield "Pairs of dtypes, dense", "cuDNN in 16 bits", dense
         yield "`deterministic=True`, backward", "Our default", speeds(r"deterministic\.Gpu", "", "ratio_to_default")
-        for dim, grid in ((128, "headline"), (64, "flash")):
-            fp8 = speeds(r"dtypes\.Fp8Gpu", f"{grid}.*{_LONG}", "ratio_to_bf16")
-            yield f"e4m3 at head dim {dim}, from 1024 tokens", "Our bf16", fp8
 
     return _comparisons(rows())
 
 
 def options() -> str:
     passes = {"Forward": "forward", "Backward": "backward", "Both passes": "training"}
-    names = ("headline-4096", "alibi-4096", "window-4096", "softcap-4096", "dropout-4096", "fp8-headline-4096")
-    suites = [rf"{suite}\.Gpu" + r"|dtypes\.Fp8Gpu" * (suite == "forward") for suite in passes.values()]
+    names = ("headline-4096", "alibi-4096", "window-4096", "softcap-4096", "dropout-4096")
+    suites = [rf"{suite}\.Gpu" for suite in passes.values()]
     rows = ((code([name]), *(_one(rate(suite, f"^{name}$"), ".0f") for suite in suites)) for name in names)
     return _table(("TFLOP/s", *passes), rows)
 
@@ -310,6 +311,17 @@ def serving() -> str:
 def bandwidth() -> str:
     found = rate(r"decode\.Gpu", r"32on8-b\d+-(?!1088)")
     return _table(("Case", "GB/s"), ((code([key.case]), _one({key: value}, ".0f")) for key, value in found.items()))
+
+
+def _against_best_flex(passes: str, cases: str) -> Values:
+    return against_the_best(rf"mods\.{passes}Gpu", cases, "flex_best", card("flex_best"))
+
+
+def mods_at_best() -> str:
+    on, columns = card("flex_best"), [(pass_, length) for pass_ in _PASSES for length in (128, 4096)]
+    cells = {name: [_one(_against_best_flex(pass_, f"^mod-{name}-{n}$")) for pass_, n in columns] for name in FLEX_MODS}
+    rows = ((code([f"mod-{name}"]), *row) for name, row in cells.items() if any(row))
+    return _table(("Speed", *(f"{pass_}, {length}" for pass_, length in columns)), rows, on)
 
 
 def mods() -> str:

@@ -58,20 +58,23 @@ def latest(
     return values
 
 
-def speeds(suites: str, cases: str = "", figure: str = series.RATIO, variant: str | None = None) -> Values:
-    return {key: 1 / ratio for key, ratio in latest(suites, cases, figure, variant).items()}
+def speeds(
+    suites: str, cases: str = "", figure: str = series.RATIO, variant: str | None = None, on: Card | None = None
+) -> Values:
+    return {key: 1 / ratio for key, ratio in latest(suites, cases, figure, variant, on).items()}
 
 
-def over_peer(suites: str, cases: str, peer: str, figure: str = series.RATIO) -> Values:
+def over_peer(suites: str, cases: str, peer: str, figure: str = series.RATIO, on: Card | None = None) -> Values:
     """Our figure ÷ the peer's, on the cases that have both. Two ratios to one reference are free of drift."""
-    theirs = {key[:2]: value for key, value in latest(suites, cases, figure, peer).items()}
-    return {key: ours / theirs[key[:2]] for key, ours in latest(suites, cases, figure).items() if key[:2] in theirs}
+    theirs = {key[:2]: value for key, value in latest(suites, cases, figure, peer, on).items()}
+    ours = latest(suites, cases, figure, on=on)
+    return {key: value / theirs[key[:2]] for key, value in ours.items() if key[:2] in theirs}
 
 
-def against_the_best(suites: str, cases: str, *peers: str) -> Values:
-    """Speeds against the fastest of the reference and the peers, on the cases that have them all."""
-    ratios = [latest(suites, cases), *(over_peer(suites, cases, peer) for peer in peers)]
-    return {key: 1 / max(each[key] for each in ratios) for key in ratios[0] if all(key in each for each in ratios)}
+def against_the_best(suites: str, cases: str, peer: str, on: Card | None = None) -> Values:
+    """Speeds against the faster of the reference and the peer, on the cases that have both."""
+    ratios = latest(suites, cases, on=on)
+    return {key: 1 / max(ratios[key], ratio) for key, ratio in over_peer(suites, cases, peer, on=on).items()}
 
 
 def against_any(on: Card, suites: str, cases: str, *peers: str) -> Values:
