@@ -129,9 +129,10 @@ def _before_split_kv(problem: Problem) -> tuple[str, ...]:
     if not (is_short or _holds(problem, problem.batch * problem.heads >= _ENOUGH_TILES)):
         return ()
     if problem.q.itemsize == 4:
-        # Its tiles have 16 rows, and each splits K into parts again.
+        # A float32 tile of `split_kv` has 16 rows, and each such tile reads and converts K again.
         return ("triton_tma",) if _holds(problem, problem.longest_q > 16) else ()
-    # `hopper` reads the keys for each head of a group. Few keys, and a bias that it loads by TMA, each make up for two.
+    # `hopper` reads the keys again for each head of a group. It can afford twice the group on few keys, and twice
+    # that with a bias, which it loads by TMA.
     group = 2 if is_short else 1
     if problem.mods is None:
         gains = _holds(problem, problem.group <= group) and not is_decode
