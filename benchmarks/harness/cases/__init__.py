@@ -78,6 +78,8 @@ CORNERS = {
         "dim256-8192": "b2-h16-kv2-s8192-d256-causal",
         "video-32760": "h12-s32760-d128",
         "8on1-4000": "h8-kv1-s4000-d128-causal",
+        "dim192-5731": "h8-kv1-s5731-d192",
+        "three-packed": "b3-h8-kv1-s5162-d96-causal-cv1",
     }.items()
 }
 # Ten times the tokens should take about ten times the memory.
