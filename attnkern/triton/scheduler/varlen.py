@@ -35,6 +35,8 @@ from attnkern.triton.runtime.arguments import (
 from attnkern.triton.runtime.launch import Launch
 
 TILES, PAIRS, FIRST_TILE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+# An order of sections has no pairs. That word starts at 0, and counts the tiles that programs have claimed.
+CLAIMED = PAIRS
 RECORD_SIZE = tl.constexpr(9)
 
 

@@ -57,7 +57,7 @@ def test_long_packed_sequences_match_float64(variant, case):
         assert oracle.check(out[None, rows], None, q[:, rows], k[:, rows], v[:, rows], causal=True) < 0.04
 
 
-@each_variant([PLAIN, replace(PLAIN, dim=256)], ["hopper"])
+@each_variant([MANY, replace(PLAIN, dim=256)], ["hopper"])
 def test_blocks_that_a_mask_hides_from_some_rows_add_nothing(variant, case):
     q, k, v, options = case.inputs()
     options["mask_mod"] = lambda b, h, q_idx, kv_idx: (q_idx % 7 > 0) & ((kv_idx // 128 + q_idx) % 3 == 0)

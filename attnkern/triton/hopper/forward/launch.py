@@ -228,13 +228,13 @@ class Tiling(NamedTuple):
 
 def tiling_of(problem: Problem, consumers: int, resident: int) -> Tiling:
     rows = consumers * WARPGROUP_ROWS.value
-    # Only the lists know what a tile costs under a mask. A producer of four warps would have to share each claim.
-    has_queue = problem.has_mask and not problem.is_cached and problem.k.itemsize > 1
+    # Only the device knows what a tile costs under a mask, or in packed sequences.
+    has_queue = (problem.has_mask or problem.is_packed) and not problem.is_cached
     # A lone consumer's tile has 64 rows already. Varlen metadata and block lists know only tiles of one head.
     pack_gqa = consumers > 1 and not (problem.is_packed or problem.is_cached or problem.has_mask)
     if pack_gqa:
         schedule = schedule_gqa_tiles(problem, rows, WARPGROUP_ROWS.value, resident)
-    elif has_queue and problem.mods is not None and problem.mods.mask is None:
+    elif has_queue and problem.has_mask and problem.mods is not None and problem.mods.mask is None:
         # Under a grid alone, tiles read their keys in no common order. Sections of half the heads stay in the L2 cache.
         schedule = schedule_tiles(problem, rows, math.ceil(resident / 2), "sections")
     else:

@@ -18,6 +18,7 @@ from attnkern.triton.hopper.forward.params import Params
 from attnkern.triton.hopper.intrinsics import opaque
 from attnkern.triton.hopper.mma import WARPGROUP_ROWS
 from attnkern.triton.hopper.pipeline import Pipeline, acquire, allocate_barriers, in_every_thread, stage_of, wait
+from attnkern.triton.scheduler import varlen
 from attnkern.triton.scheduler.device import (
     Schedule,
     in_cache,
@@ -46,7 +47,8 @@ def places(params: Params) -> tuple[gl.tensor, gl.tensor]:
 @gluon.jit
 def next_place(params: Params, step: gl.tensor, end: gl.tensor) -> gl.tensor:
     if params.has_queue:
-        claimed = params.mods.lists.base + CLAIMED  # type: ignore[union-attr]
+        metadata = params.schedule.metadata
+        claimed = params.mods.lists.base + CLAIMED if metadata is None else metadata + varlen.CLAIMED  # type: ignore[union-attr]
         claims = gl.atomic_add(claimed, 1, sem="relaxed")
         # Every tile is followed by one claim. The last of them leaves the count ready for the next launch.
         gl.store(claimed, 0, claims == end - 1)
