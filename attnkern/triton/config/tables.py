@@ -190,7 +190,7 @@ class HopperBackwardSettings(NamedTuple):
     rows: int  # queries in a block
     keys: int  # keys in a tile
     d_out_stages: int = 2
-    in_series: bool = False  # one MMA's result in registers at a time, to leave room for dK and dV
+    in_series: bool = False  # With 128 keys, one MMA's result in registers at a time leaves room for dK and dV
 
 
 HOPPER_BACKWARD: Mapping[HeadDims, HopperBackwardSettings] = {

@@ -9,6 +9,7 @@ from attnkern.triton.common.dropout import Dropout
 from attnkern.triton.common.mods import KernelMods
 from attnkern.triton.common.scoring import Scoring
 from attnkern.triton.common.softmax_backward import Scales
+from attnkern.triton.hopper.backward.by_gradient import allocate_sensitivity
 from attnkern.triton.hopper.backward.dq_reducer import allocate_finish, allocate_pieces, reduce_dq
 from attnkern.triton.hopper.backward.load import produce
 from attnkern.triton.hopper.backward.mainloop import consume
@@ -82,8 +83,6 @@ def hopper_backward(
     gl.static_assert(BLOCK_M == SIDE or PANELS == 1 or SUMS // BLOCK_M % SIDE == 0, "a narrow piece must come last")
     # A branch takes registers, which wide heads lack, as does a second number for each weight that must outlast it.
     HAS_SLOPE: gl.constexpr = scoring.softcap is not None or (mods is not None and mods.has_slope)
-    # Consumers with the same keys have the same dS. Keeping it once makes room for a bias.
-    STORED_KEYS: gl.constexpr = CONSUMERS * SIDE if bias is None else BLOCK_N
     # Not assigned to a name first: Triton would turn its constants into run-time values.
     _run_roles(
         Params(
@@ -96,7 +95,8 @@ def hopper_backward(
                 parts(d_out, d_out_tail), STAGES=D_OUT_STAGES, READERS=CONSUMERS, FIRST_FREE=D_OUT_FREE
             ),
             terms=allocate_buffer(terms, _STAGES),
-            d_scores=gl.allocate_shared_memory(q.dtype, [2, STORED_KEYS, BLOCK_M], gl.NVMMASharedLayout(128, 16)),
+            d_scores=gl.allocate_shared_memory(q.dtype, [2, BLOCK_N, BLOCK_M], gl.NVMMASharedLayout(128, 16)),
+            sensitivity=None if BLOCK_N > SIDE or bias is not None else allocate_sensitivity(dq_sum, BLOCK_M),
             dq=allocate_pieces(dq_sum, dq),
             dk=Target(dk, seq_k, heads, DIM),
             dv=Target(dv, seq_k, heads, DIM_V),

@@ -48,7 +48,8 @@ class Params(NamedTuple):
     v: Pipeline
     d_out: Pipeline
     terms: gl.shared_memory_descriptor  # a stage for each of Q's
-    d_scores: gl.shared_memory_descriptor  # [2 stages, 64 keys of each consumer, rows]
+    d_scores: gl.shared_memory_descriptor  # [2 stages, keys, rows]
+    sensitivity: gl.shared_memory_descriptor | None  # see `by_gradient.py`
     dq: gl.shared_memory_descriptor  # a piece for each consumer
     dk: Target
     dv: Target
