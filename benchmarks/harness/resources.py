@@ -40,18 +40,18 @@ def most_usage(kernels: Iterable[Any]) -> Usage:
 
 def _usage(kernel: Any) -> Usage:
     """Of a `triton.compiler.CompiledKernel`."""
-    usage = re.search(r"REG:(\d+) STACK:(\d+)", _dump(kernel, "-res-usage"))
+    usage = re.search(r"REG:(\d+) STACK:(\d+)", dump(kernel, "-res-usage"))
     if usage is None:
         raise RuntimeError(f"cuobjdump printed no resource usage for {kernel.name}")
     return Usage(int(usage[1]), int(usage[2]), kernel.metadata.shared)
 
 
 def _instructions(kernel: Any) -> int:
-    opcodes = re.findall(r"^\s+/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?(\w+)", _dump(kernel, "-sass"), flags=re.MULTILINE)
+    opcodes = re.findall(r"^\s+/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?(\w+)", dump(kernel, "-sass"), flags=re.MULTILINE)
     return sum(code != "NOP" for code in opcodes)
 
 
-def _dump(kernel: Any, flag: str) -> str:
+def dump(kernel: Any, flag: str) -> str:
     import triton
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:

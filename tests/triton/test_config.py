@@ -141,6 +141,9 @@ def _backward_row_cases(variant):
             yield Step(**MASKS[0], heads=6, kv_heads=2, **shape)
         else:
             yield from (Step(**mask, **GPU_HEADS, **shape) for mask in MASKS if "window" not in mask)
+            if variant == "hopper" and row.dim == 96:
+                # Its keys are in registers, which every option competes for.
+                yield Step(700, 900, heads=22, kv_heads=11, **shape, **EVERY_OPTION, dropout_p=0.25)
             # Tiles of keys that no query sees and sequences without queries, between tiles that have work.
             lengths = (700, 0, 65, 300, 1, 500), (700, 300, 900, 0, 130, 200)
             yield Packed(*lengths, heads=22, kv_heads=11, window=(200, 30), deterministic=variant == "hopper", **shape)

@@ -136,7 +136,7 @@ USES = {
     "HOPPER_FP8_DENSE": Use(_sm90, _HOPPER, shapes.FORWARD, ("e4m3",), fixed=_CONSUMERS),
     "HOPPER_FP8_LONG": Use(_sm90, _HOPPER, shapes.FORWARD, ("e4m3",), fixed=_CONSUMERS, has_lse=False),
     "HOPPER_WIDENING": Use(_sm90, _HOPPER, shapes.PREFILL, ("cache=e4m3",), fixed=_CONSUMERS),
-    "HOPPER_BACKWARD": Use(_sm90, _HOPPER, shapes.BACKWARD, is_backward=True),
+    "HOPPER_BACKWARD": Use(_sm90, _HOPPER, shapes.BACKWARD, is_backward=True, fixed=("keys_in_registers",)),
     "PORTABLE_SM90": Use(_sm90, _GRID, shapes.FORWARD, fixed=_RESIDENT),
     "PERSISTENT_SM90": Use(_sm90, _PERSISTENT, shapes.FORWARD),
     "FP8_SM90": Use(_sm90, _PORTABLE, shapes.FORWARD, ("e4m3",), fixed=_RESIDENT),

@@ -191,22 +191,26 @@ class HopperBackwardSettings(NamedTuple):
     keys: int  # keys in a tile
     d_out_stages: int = 2
     in_series: bool = False  # With 128 keys, one MMA's result in registers at a time leaves room for dK and dV
+    keys_in_registers: bool = False  # spares the scores' MMA half of its reads from shared memory
 
 
 HOPPER_BACKWARD: Mapping[HeadDims, HopperBackwardSettings] = {
     (16, 16): HopperBackwardSettings(16, 16, rows=128, keys=128),
     (32, 32): HopperBackwardSettings(32, 32, rows=128, keys=128),
     (64, 64): HopperBackwardSettings(64, 64, rows=128, keys=128),
-    (96, 96): HopperBackwardSettings(96, 96, rows=64, keys=128),
+    (96, 96): HopperBackwardSettings(96, 96, rows=64, keys=128, keys_in_registers=True),
     (128, 128): HopperBackwardSettings(128, 128, rows=64, keys=128),
     (192, 128): HopperBackwardSettings(192, 128, rows=64, keys=128, in_series=True),
-    (192, 192): HopperBackwardSettings(192, 192, rows=64, keys=64),
+    (192, 192): HopperBackwardSettings(192, 192, rows=64, keys=64, keys_in_registers=True),
     (256, 256): HopperBackwardSettings(256, 256, rows=64, keys=64, d_out_stages=1),
 }
 
 
 def hopper_backward_settings(problem: Problem) -> HopperBackwardSettings:
     settings = look_up(problem, HOPPER_BACKWARD)
+    if problem.mods is not None or problem.alibi_slopes is not None or settings.in_series:
+        # A mod or ALiBi may need those registers. In series, the compiled loop may overwrite them.
+        settings = settings._replace(keys_in_registers=False)
     if mods_load_tiles(problem):
         # Beside the tile that a mod loads or sums, two results would make ptxas serialise every MMA.
         return settings._replace(rows=64, in_series=settings.in_series or settings.columns in (96, 128))

@@ -21,7 +21,7 @@ from attnkern.triton.hopper.backward.workspace import CONSUMERS, SIDE, TERMS
 from attnkern.triton.hopper.bias.device import apply_bias, is_read
 from attnkern.triton.hopper.bias.gradient import send_bias_gradient
 from attnkern.triton.hopper.intrinsics import opaque, reinterpret, sync_role
-from attnkern.triton.hopper.mma import WARPGROUP_ROWS, mma_layout, narrow, start_scores, zeros
+from attnkern.triton.hopper.mma import WARPGROUP_ROWS, mma_layout, narrow, start_scores, to_registers, zeros
 from attnkern.triton.hopper.pipeline import Pipeline, in_every_thread, stage_of, tile_of, wait
 
 # At a time, which is what the registers beside dK and dV can hold.
@@ -32,6 +32,7 @@ ALL_ON_EDGE = gl.constexpr(-(2**31))
 
 class Block(NamedTuple):
     tile: KeyTile
+    keys: gl.tuple  # the consumer's own, if it holds them in registers
     row: gl.tensor
     site: Site
     slope: gl.tensor
@@ -43,7 +44,7 @@ class Block(NamedTuple):
 
 @gluon.jit
 def start_own_scores(params: Params, block: Block, INDEX: gl.constexpr) -> gl.tensor:
-    keys = _own_rows(params, params.k, block.iteration, INDEX)
+    keys = block.keys if len(block.keys) else _own_rows(params, params.k, block.iteration, INDEX)
     return start_scores(keys, tile_of(params.q, block.iteration))
 
 
@@ -154,6 +155,11 @@ def zero_empty_rows(params: Params, iteration: gl.tensor) -> None:
 def own_key(params: Params, tile: KeyTile, INDEX: gl.constexpr) -> gl.tensor:
     """The first of the consumer's keys."""
     return tile.key + INDEX * SIDE % params.block_n
+
+
+@gluon.jit
+def keys_in_registers(params: Params, step: gl.tensor, INDEX: gl.constexpr) -> gl.tuple:
+    return to_registers(_own_rows(params, params.k, step, INDEX), params.block_m)
 
 
 @gluon.jit

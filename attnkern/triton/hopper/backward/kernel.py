@@ -77,6 +77,7 @@ def hopper_backward(
     MAY_HAVE_EMPTY_ROWS: gl.constexpr,
     D_OUT_STAGES: gl.constexpr,
     IN_SERIES: gl.constexpr,
+    KEYS_IN_REGISTERS: gl.constexpr,
     DETERMINISTIC: gl.constexpr,
 ) -> None:
     PANELS: gl.constexpr = (SUMS // BLOCK_M + SIDE - 1) // SIDE
@@ -123,6 +124,7 @@ def hopper_backward(
             always_subtracts=HAS_SLOPE or SUMS > _MOST_SUMS_FOR_A_BRANCH,
             may_have_empty_rows=MAY_HAVE_EMPTY_ROWS,
             in_series=IN_SERIES,
+            keys_in_registers=KEYS_IN_REGISTERS,
             deterministic=DETERMINISTIC,
         )
     )

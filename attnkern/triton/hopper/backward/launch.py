@@ -145,6 +145,7 @@ def plan(call: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "MAY_SUBTRACT_MAX": workspace.may_subtract_max(problem),
         "MAY_HAVE_EMPTY_ROWS": zeroes_rows,
         "IN_SERIES": settings.in_series,
+        "KEYS_IN_REGISTERS": settings.keys_in_registers,
         "DETERMINISTIC": problem.deterministic,
         "num_warps": 4,
         "maxnreg": register_limit(4 * (CONSUMERS.value + 1)),  # the three single warps count as a whole warpgroup

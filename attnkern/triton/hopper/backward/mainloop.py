@@ -16,6 +16,7 @@ from attnkern.triton.hopper.backward.block import (
     ALL_ON_EDGE,
     Block,
     in_loop,
+    keys_in_registers,
     own_key,
     send_late_pieces,
     start_late_piece,
@@ -55,6 +56,7 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
         has_empty_rows = params.may_have_empty_rows and marks & 2 != 0
         wait(params.v, step)
         wait(params.k, step)
+        keys = keys_in_registers(params, step, INDEX) if params.keys_in_registers and HAS_DV else ()
         for head in range(tile.head * params.group, (tile.head + 1) * params.group):
             slope = load_slope(params.scoring, tile.sequence, head)
             stream = stream_of(params.dropout, tile.sequence.number, head)
@@ -62,7 +64,7 @@ def consume(params: Params, INDEX: gl.constexpr) -> None:
             for entry in range(end - 1, first - 1, -1):
                 index, clauses = block_at(params.mods, entry)
                 row, site = in_loop(params, index) * params.block_m, Site(tile.sequence, head, clauses)
-                block = Block(tile, row, site, slope, stream, (least, most), step, iteration)
+                block = Block(tile, keys, row, site, slope, stream, (least, most), step, iteration)
                 if has_empty_rows:
                     zero_empty_rows(params, iteration)
                 if BY_KEYS:

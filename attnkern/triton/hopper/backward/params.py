@@ -76,4 +76,5 @@ class Params(NamedTuple):
     always_subtracts: gl.constexpr  # If not, it does so behind a branch
     may_have_empty_rows: gl.constexpr
     in_series: gl.constexpr
+    keys_in_registers: gl.constexpr
     deterministic: gl.constexpr

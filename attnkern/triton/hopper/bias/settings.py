@@ -36,7 +36,7 @@ def backward_settings(problem: Problem) -> tuple[tables.HopperBackwardSettings, 
     """The boxes of a bias, and the blocks of its gradient, have 64 queries."""
     rows = SIDE.value
     if (bias := DenseBias.of(problem)) is not None:
-        settings = tables.hopper_backward_settings(bias.rest)._replace(rows=rows)
+        settings = tables.hopper_backward_settings(bias.rest)._replace(rows=rows, keys_in_registers=False)
         q_and_k = (STAGES.value * rows + settings.keys) * settings.columns
         d_out_and_v = (settings.d_out_stages * rows + settings.keys) * settings.columns_v
         d_scores = STAGES.value * settings.keys * rows
