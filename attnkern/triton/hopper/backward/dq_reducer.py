@@ -4,9 +4,8 @@ With a `Finish`, no other kernel touches the sums. The first tile of keys that a
 others add theirs. For the last, the reducer loads the sum so far, the consumer adds its piece and rounds, and the
 reducer stores that in dQ.
 
-A block's semaphore counts the tiles that are done with it. The last tile waits for all the others, and they wait for
-the first; in the deterministic order each waits for all before it. A tile waits only for tiles that were claimed before
-it, so their programs are running.
+The last tile waits on the block's semaphore for all the others, and they wait for the first; in the deterministic order
+each waits for all before it. A tile waits only for tiles that were claimed before it, so their programs are running.
 """
 
 from triton.experimental import gluon
@@ -18,6 +17,7 @@ from attnkern.triton.common.mask import seen_blocks, transposed
 from attnkern.triton.common.sequences import tma_corner
 from attnkern.triton.hopper.backward.params import Finish, Params
 from attnkern.triton.hopper.backward.scheduler import KeyTile, entries_of, locate, receive, workspace_block
+from attnkern.triton.hopper.backward.semaphores import NO_MORE, signal, wait_for_tiles
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, PIECE_COLUMNS, PIECE_ROWS, SIDE, scrambled, unscrambled
 from attnkern.triton.hopper.descriptors import shared_layout
 from attnkern.triton.hopper.intrinsics import (
@@ -98,19 +98,19 @@ def _boxes_of_a_buffer(box: list[int]) -> list[int]:
 def reduce_dq(params: Params, INDEX: gl.constexpr) -> None:
     if params.finish is None:
         arrive(DQ_FREE + INDEX, _THREADS)
-    step, loads = gl.to_tensor(0), opaque(gl.to_tensor(0))
+    step, loads, signals = gl.to_tensor(0), opaque(gl.to_tensor(0)), gl.to_tensor(0)
     number, _marks = receive(params.queue, step, WARPS=1)
     while number < tile_count(params.schedule):
         tile = locate(params, number)
         for head in range(tile.head * params.group, (tile.head + 1) * params.group):
             first, end = entries_of(params, tile, head)
-            if params.finish is None:
+            if params.pieces > INDEX and params.finish is None:
                 for entry in range(end - 1, first - 1, -1):
                     block, _ = block_at(params.mods, entry)
                     place, order = workspace_block(params, tile, head, block), _tiles_before(params, tile, block)
                     if params.deterministic:
                         order = write_order(params.mods, first, block, order)
-                    _add_block(params, place, order, True, INDEX)
+                    signals = _add_block(params, place, order, True, signals, INDEX)
             elif params.pieces > INDEX:
                 # The next tile sees the blocks from here on.
                 shared, _ = seen_blocks(tile.band, tile.key + params.block_n, params.block_n, params.block_m)
@@ -119,11 +119,13 @@ def reduce_dq(params: Params, INDEX: gl.constexpr) -> None:
                     _ask_for_piece(params, _NOT_LAST, INDEX)
                 for block in range(end - 1, shared - 1, -1):
                     place, order = workspace_block(params, tile, head, block), _tiles_before(params, tile, block)
-                    _add_block(params, place, order, block > shared, INDEX)
+                    signals = _add_block(params, place, order, block > shared, signals, INDEX)
                 for block in range(shared - 1, first - 1, -1):
                     loads = _finish_block(params, tile, head, block, loads, INDEX)
         step += 1
         number, _marks = receive(params.queue, step, WARPS=1)
+    if params.mailbox is not None:
+        signal(params, NO_MORE, signals, INDEX)
 
 
 @gluon.jit
@@ -133,11 +135,13 @@ def _ask_for_piece(params: Params, place: gl.tensor, INDEX: gl.constexpr) -> Non
 
 
 @gluon.jit
-def _add_block(params: Params, block: gl.tensor, order: gl.tensor, adds_next: gl.tensor, INDEX: gl.constexpr) -> None:
+def _add_block(
+    params: Params, block: gl.tensor, order: gl.tensor, adds_next: gl.tensor, signals: gl.tensor, INDEX: gl.constexpr
+) -> gl.tensor:
     """Its first piece has been asked for. With `adds_next`, it asks for that of the next block."""
     semaphores = params.workspace.semaphores
     if semaphores is not None and order > 0:
-        _wait_for_semaphore(semaphores + block * CONSUMERS + INDEX, order if params.deterministic else 1)
+        wait_for_tiles(params, block, order if params.deterministic else 1, INDEX)
     for piece in gl.static_range(INDEX, params.pieces, CONSUMERS):
         sync(DQ_FULL + INDEX, _THREADS)
         if params.finish is not None and order == 0:
@@ -147,8 +151,7 @@ def _add_block(params: Params, block: gl.tensor, order: gl.tensor, adds_next: gl
         tma.store_wait(0)
         if piece + CONSUMERS < params.pieces or adds_next:
             arrive(DQ_FREE + INDEX, _THREADS)
-    if semaphores is not None:
-        _signal_semaphore(semaphores + block * CONSUMERS + INDEX)
+    return signals if semaphores is None else signal(params, block, signals, INDEX)
 
 
 @gluon.jit
@@ -158,7 +161,7 @@ def _finish_block(
     """`loads` counts the pieces that this reducer has loaded."""
     place, order = workspace_block(params, tile, head, block), _tiles_before(params, tile, block)
     if order > 0:
-        _wait_for_semaphore(params.workspace.semaphores + place * CONSUMERS + INDEX, order)
+        wait_for_tiles(params, place, order, INDEX)
     for piece in gl.static_range(INDEX, params.pieces, CONSUMERS):
         if order > 0:
             _move_piece(params, place, piece, INDEX, _LOAD)
@@ -198,18 +201,3 @@ def _tiles_before(params: Params, tile: KeyTile, block: gl.tensor) -> gl.tensor:
     """How many tiles of keys before this one the block sees through the band."""
     first, _ = seen_blocks(transposed(tile.band), block * params.block_m, params.block_m, params.block_n)
     return tile.key // params.block_n - first
-
-
-@gluon.jit
-def _wait_for_semaphore(semaphore: gl.tensor, tiles: gl.tensor) -> None:
-    while gl.inline_asm_elementwise("ld.acquire.gpu.b32 $0, [$1];", "=r,l", [semaphore], gl.int32, False, 1) < tiles:
-        pass
-    gl.inline_asm_elementwise("fence.proxy.async.global;", "=r", [], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def _signal_semaphore(semaphore: gl.tensor) -> None:
-    # store_wait waits only until TMA has read its source. This waits, in the lane that asked, until it has written.
-    WAIT: gl.constexpr = "cp.async.bulk.wait_group 0; bar.warp.sync -1;"
-    ADD_ONCE: gl.constexpr = "{ .reg .pred one; elect.sync _|one, -1; @one red.release.gpu.add.s32 [$1], 1; }"
-    gl.inline_asm_elementwise(WAIT + ADD_ONCE, "=r,l", [semaphore], gl.int32, is_pure=False, pack=1)

@@ -15,6 +15,7 @@ from attnkern.triton.hopper.backward.load import produce
 from attnkern.triton.hopper.backward.mainloop import consume
 from attnkern.triton.hopper.backward.params import Params, Workspace
 from attnkern.triton.hopper.backward.scheduler import allocate_queue
+from attnkern.triton.hopper.backward.semaphores import allocate_mailbox, release_semaphores
 from attnkern.triton.hopper.backward.workspace import CONSUMERS, PLACE_PARAMETERS, SIDE
 from attnkern.triton.hopper.bias.device import BiasOptions, allocate_bias
 from attnkern.triton.hopper.bias.gradient import BiasGradient
@@ -81,6 +82,7 @@ def hopper_backward(
     DETERMINISTIC: gl.constexpr,
 ) -> None:
     PANELS: gl.constexpr = (SUMS // BLOCK_M + SIDE - 1) // SIDE
+    PIECES: gl.constexpr = BLOCK_M // SIDE * PANELS
     gl.static_assert(BLOCK_M == SIDE or PANELS == 1 or SUMS // BLOCK_M % SIDE == 0, "a narrow piece must come last")
     # A branch takes registers, which wide heads lack, as does a second number for each weight that must outlast it.
     HAS_SLOPE: gl.constexpr = scoring.softcap is not None or (mods is not None and mods.has_slope)
@@ -103,6 +105,7 @@ def hopper_backward(
             dv=Target(dv, seq_k, heads, DIM_V),
             workspace=Workspace(terms, dq_sum, semaphores, first_head, blocks_per_head),
             finish=None if dq is None else allocate_finish(dq),
+            mailbox=allocate_mailbox() if semaphores is not None and BLOCK_N == SIDE and PIECES > CONSUMERS else None,
             scales=scales,
             scoring=scoring,
             dropout=dropout,
@@ -118,7 +121,7 @@ def hopper_backward(
             block_m=BLOCK_M,
             block_n=BLOCK_N,
             sums=SUMS,
-            pieces=BLOCK_M // SIDE * PANELS,
+            pieces=PIECES,
             panels=PANELS,
             may_subtract_max=MAY_SUBTRACT_MAX,
             always_subtracts=HAS_SLOPE or SUMS > _MOST_SUMS_FOR_A_BRANCH,
@@ -134,14 +137,28 @@ def hopper_backward(
 def _run_roles(params: Params) -> None:
     fence_async_shared()
     gdc_wait()
-    gl.warp_specialize(
-        [
-            (consume, (params, 0)),
-            (consume, (params, 1)),
-            (produce, (params,)),
-            (reduce_dq, (params, 0)),
-            (reduce_dq, (params, 1)),
-        ],
-        worker_num_warps=[4, 1, 1, 1],
-        worker_num_regs=[240, 24, 24, 24],
-    )
+    if params.mailbox is None:
+        gl.warp_specialize(
+            [
+                (consume, (params, 0)),
+                (consume, (params, 1)),
+                (produce, (params,)),
+                (reduce_dq, (params, 0)),
+                (reduce_dq, (params, 1)),
+            ],
+            worker_num_warps=[4, 1, 1, 1],
+            worker_num_regs=[240, 24, 24, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (consume, (params, 0)),
+                (consume, (params, 1)),
+                (produce, (params,)),
+                (reduce_dq, (params, 0)),
+                (reduce_dq, (params, 1)),
+                (release_semaphores, (params,)),
+            ],
+            worker_num_warps=[4, 1, 1, 1, 1],
+            worker_num_regs=[240, 24, 24, 24, 24],
+        )

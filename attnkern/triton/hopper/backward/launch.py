@@ -148,7 +148,7 @@ def plan(call: Problem, outcome: Outcome, card: Card) -> Plan[Gradients]:
         "KEYS_IN_REGISTERS": settings.keys_in_registers,
         "DETERMINISTIC": problem.deterministic,
         "num_warps": 4,
-        "maxnreg": register_limit(4 * (CONSUMERS.value + 1)),  # the three single warps count as a whole warpgroup
+        "maxnreg": register_limit(4 * (CONSUMERS.value + 1)),  # the single warps count as a whole warpgroup
     }
     if SPILLS_LONG_BLOCKS and rows > WARPGROUP_ROWS.value:
         main["ptx_options"] = "--register-usage-level=2"

@@ -41,6 +41,14 @@ class Finish(NamedTuple):
     loaded: gl.shared_memory_descriptor  # an mbarrier for each dQ reducer
 
 
+class Mailbox(NamedTuple):
+    """From the dQ reducers to the warp that releases semaphores."""
+
+    block: gl.shared_memory_descriptor  # its number in the workspace
+    full: gl.shared_memory_descriptor  # mbarriers
+    free: gl.shared_memory_descriptor
+
+
 class Params(NamedTuple):
     queue: Queue
     q: Pipeline
@@ -55,6 +63,7 @@ class Params(NamedTuple):
     dv: Target
     workspace: Workspace
     finish: Finish | None  # None leaves that to a kernel of its own
+    mailbox: Mailbox | None  # None if the reducers release their own, or there are none
     scales: Scales
     scoring: Scoring
     dropout: Dropout | None
