@@ -176,7 +176,9 @@ def _main_kernel_finishes(problem: Problem, settings: HopperBackwardSettings, sp
     longest = problem.max_seqlen_k if problem.is_packed else problem.seq_k
     if problem.left is not None and problem.right is not None:
         longest = min(longest, problem.left + problem.right + 1)
-    if longest > min(MOST_FINISHED_KEYS, _FINISHED_KEYS_PER_COLUMN * settings.columns):
+    # Smaller tiles pass a block on more often.
+    most = MOST_FINISHED_KEYS * settings.keys // (CONSUMERS.value * SIDE.value)
+    if longest > min(most, _FINISHED_KEYS_PER_COLUMN * settings.columns):
         return False
     if problem.deterministic or longest <= 2 * settings.keys:
         return True
@@ -184,7 +186,7 @@ def _main_kernel_finishes(problem: Problem, settings: HopperBackwardSettings, sp
         # A sequence is a section of its own, so the tiles of a head start together.
         return problem.seq_k <= _FINISHED_PACKED_KEYS_PER_COLUMN * settings.columns * problem.sequences
     # Over a group of heads, short tiles catch up with long ones.
-    if problem.group > splits and 2 * longest > MOST_FINISHED_KEYS:
+    if problem.group > splits and 2 * longest > most:
         return False
     # In a single wave of equal tiles, the last of each head would end a wait behind the others.
     return is_uneven(problem) or problem.batch * problem.kv_heads * splits * problem.seq_k > sms * settings.keys
