@@ -144,7 +144,7 @@ def _before_split_kv(problem: Problem) -> tuple[str, ...]:
 
 def _suits_hopper(problem: Problem) -> bool:
     """Of a call with few queries."""
-    if problem.mods is not None or problem.has_fixed_splits:
+    if problem.mods is not None or problem.has_fixed_splits or problem.q.itemsize == 4:
         return False
     if _has_wide_rows(problem):
         return True

@@ -157,6 +157,7 @@ LEADS = {
     Case(17, 9, heads=4, kv_heads=1): "hopper",
     Case(16, 9, dtype=torch.float32): "split_kv",
     Case(17, 9, dtype=torch.float32): "triton_tma",
+    Case(17, 9, dim=512, dtype=torch.float32): "triton_tma",
     Case(65, 9, dtype=torch.float32): "hopper",
     Case(1, 9, dim=512): "hopper",
     Case(9, 600, dtype=torch.float64): "split_kv",
