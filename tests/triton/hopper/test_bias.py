@@ -135,6 +135,16 @@ def test_the_gradient_comes_from_the_backward_kernel(case):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shape", [{"dim": 256}, {"dim": 192, "dim_v": 128}, {"dim": 128, "alibi": "heads"}], ids=str)
+def test_the_gradient_keeps_weights_that_are_subnormal_in_float16(shape):
+    """These kernels hold weights in 16 bits. The scale spreads them, and a large dO keeps their gradients normal."""
+    step = Step(200, 520, batch=2, heads=3, dtype=torch.float16, scale=2.5 / math.sqrt(shape["dim"]), **shape)
+    call, mods = Modded(step, Bias("bhqk", torch.float16)).call_and_mods()
+    call = call._replace(d_out=64 * call.d_out)
+    check_with(train_with("hopper", call, mods), call, mods)
+
+
+@pytest.mark.gpu
 def test_no_stage_is_loaded_again_before_it_has_been_read():
     """Three programs on an SM keep shared memory so busy that a read can take longer than a load."""
     call, _ = Modded(Step(1024, 256, batch=64, heads=12), Bias("hqk", HALF)).call_and_mods()

@@ -28,6 +28,8 @@ from attnkern.triton.hopper.pipeline import Pipeline, in_every_thread, stage_of,
 _ZEROED_ROWS = gl.constexpr(32)
 # In place of the last row that needs no mask, it makes every block subtract the row max. A flag takes a register.
 ALL_ON_EDGE = gl.constexpr(-(2**31))
+# Keeps small weights out of float16's subnormal numbers.
+_HALF_SCALE = gl.constexpr(2.0**14)
 
 
 class Block(NamedTuple):
@@ -84,6 +86,17 @@ def weights_of(
         return weigh_again(
             qk, terms, params.scoring, slope, band, key, row, down, across, params.mods, site, subtracts_max, on_edge
         )
+
+
+@gluon.jit
+def to_half(weights: gl.tensor) -> gl.tensor:
+    """The 16 bits that lose least of numbers up to 1. A bias's gradient shows the error of each single weight."""
+    return (weights * _HALF_SCALE).to(gl.float16)
+
+
+@gluon.jit
+def from_half(weights: gl.tensor) -> gl.tensor:
+    return weights.to(gl.float32) * (1 / _HALF_SCALE)
 
 
 @gluon.jit

@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from attnkern.triton.hopper.backward.block import (
     Block,
+    from_half,
     gradient_of_scores,
     kept_weights,
     key_in_loop,
@@ -18,6 +19,7 @@ from attnkern.triton.hopper.backward.block import (
     start_late_piece,
     start_own_scores,
     start_weight_gradient,
+    to_half,
     weights_of,
 )
 from attnkern.triton.hopper.backward.dq_reducer import send_piece
@@ -110,9 +112,9 @@ def add_to_dk(params: Params, block: Block, dk: gl.tuple, follows_a_block: gl.te
 
 @gluon.jit
 def _pass_on(params: Params, sensitivity: gl.tensor, iteration: gl.tensor) -> None:
-    """A bias takes the room for float32. The sensitivity is then rounded, and lies where its gradient will."""
+    """A bias takes the room for float32. The sensitivity is then the weight, and lies where its gradient will."""
     if params.sensitivity is None:
-        own_d_scores(params, iteration, OF_DV).store(narrow(sensitivity, params.k.descriptors[0]))
+        own_d_scores(params, iteration, OF_DV).store(to_half(sensitivity).to(params.d_scores.dtype, bitcast=True))
     else:
         params.sensitivity.store(scrambled(sensitivity))
 
@@ -120,7 +122,7 @@ def _pass_on(params: Params, sensitivity: gl.tensor, iteration: gl.tensor) -> No
 @gluon.jit
 def _passed_on(params: Params, like: gl.tensor, iteration: gl.tensor) -> gl.tensor:
     if params.sensitivity is None:
-        return own_d_scores(params, iteration, OF_DK).load(like.type.layout)
+        return from_half(own_d_scores(params, iteration, OF_DK).load(like.type.layout).to(gl.float16, bitcast=True))
     else:
         rows = params.sensitivity.load(scrambled(like).type.layout)
         return gl.convert_layout(unscrambled(rows, SIDE, params.block_m), like.type.layout, assert_trivial=True)

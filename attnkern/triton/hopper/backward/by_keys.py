@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from attnkern.triton.hopper.backward.block import (
     Block,
+    from_half,
     gradient_of_scores,
     kept_weights,
     key_in_loop,
@@ -14,6 +15,7 @@ from attnkern.triton.hopper.backward.block import (
     start_late_piece,
     start_own_scores,
     start_weight_gradient,
+    to_half,
     weights_of,
 )
 from attnkern.triton.hopper.backward.dq_reducer import send_piece
@@ -40,7 +42,10 @@ def differentiate(params: Params, block: Block, INDEX: gl.constexpr) -> tuple[gl
     # Rounding before the second MMA adds error to dQ and dK. It is done only where an option needs the registers.
     IS_CHANGED: gl.constexpr = params.scoring.softcap is not None or params.scoring.slopes is not None
     IS_CROWDED: gl.constexpr = IS_CHANGED or params.mods is not None
-    if params.in_series and IS_CROWDED:
+    ROUNDS: gl.constexpr = params.in_series and IS_CROWDED
+    if ROUNDS and params.d_bias is not None:
+        held = to_half(weights)
+    elif ROUNDS:
         weights, sensitivity = narrow(weights, params.k.descriptors[0]), narrow(sensitivity, params.k.descriptors[0])
     if params.in_series:
         d_weights = start_weight_gradient(params, block, INDEX)
@@ -49,12 +54,15 @@ def differentiate(params: Params, block: Block, INDEX: gl.constexpr) -> tuple[gl
         wait(params.d_out, block.iteration)
 
     d_weights = warpgroup_mma_wait(0, deps=[d_weights])
+    if ROUNDS and params.d_bias is not None:
+        weights = from_half(held)
+        sensitivity = weights
     if params.dropout is not None:
         # This late, no register has to remember the mask.
         is_kept = kept_weights(params, block, key)
         weights, d_weights = gl.where(is_kept, weights, 0.0), gl.where(is_kept, d_weights, 0.0) * params.dropout.gain
     d_scores = gradient_of_scores(params, block, sensitivity, d_weights, key)
-    return weights if params.in_series and IS_CROWDED else narrow(weights, params.k.descriptors[0]), d_scores
+    return weights if ROUNDS and params.d_bias is None else narrow(weights, params.k.descriptors[0]), d_scores
 
 
 @gluon.jit
