@@ -111,7 +111,6 @@ def fp8() -> str:
 def other_grids() -> str:
     def rows() -> Iterator[Comparison]:
         for pass_ in _PASSES:
-            yield f"`between`, {pass_.lower()}", _BEST_DENSE, against_the_best(_DENSE[pass_], "^between", "fa4")
             yield f"`gqa` and head dims 96 to 256, {pass_.lower()}", "cuDNN", speeds(_DENSE[pass_], "^(gqa|dim)")
             yield f"`llm`, {pass_.lower()}", "cuDNN", speeds(rf"prefill\.Llm{pass_}Gpu")
         yield "`diffusion`, dense", "cuDNN", speeds(r"prefill\.DiffusionGpu", "^(?!.*varlen)")
