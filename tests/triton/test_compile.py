@@ -45,12 +45,12 @@ SWITCHES = [
 
 TRAINING = {"dropout_p": 0.1, "deterministic": True, "return_lse": True}
 ROWS_FOR = {compile_attention: rows_for, compile_backward: backward_rows_for}
-# Bytes. These two rows fill the registers, and are still faster than smaller tiles that do not spill.
-HOPPER_SPILLS = {(compile_backward, 64, 64): 16, (compile_backward, 192, 128): 48}
+# Bytes. These rows fill the registers, and are still faster than settings that do not spill.
+HOPPER_SPILLS = {(compile_backward, 64, 64): 16, (compile_backward, 96, 96): 8, (compile_backward, 192, 128): 48}
 # Where the main kernel finishes dQ. The dQ reducers have 24 registers, and spill too.
 FINISHING_SPILLS = {(32, 32): 16, (64, 64): 16, (96, 96): 8, (128, 128): 8, (192, 128): 96}
-# The first head of a round takes one more register. The last two rows spill it only with Triton 3.7.
-SPILLS_IN_ROUNDS = {(64, 64): 16, (192, 128): 56, (192, 192): 8, (256, 256): 8}
+# The first head of a round takes one more register.
+SPILLS_IN_ROUNDS = {(64, 64): 16, (96, 96): 8, (192, 128): 56}
 
 
 def _resources(compile_pass, variant, case, capability, is_training=False):

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from attnkern.backend import HeadDims
 from attnkern.problem import Problem
+from attnkern.triton._compat import HOISTS_AND_SPILLS
 from attnkern.triton.codegen.analysis import bytes_loaded_per_pair, has_slope, holds_terms_by_key, loads_by_key
 from attnkern.triton.codegen.loops import has_loop, rolled
 from attnkern.triton.common.mma import SLICE
@@ -198,7 +199,7 @@ HOPPER_BACKWARD: Mapping[HeadDims, HopperBackwardSettings] = {
     (16, 16): HopperBackwardSettings(16, 16, rows=128, keys=128),
     (32, 32): HopperBackwardSettings(32, 32, rows=128, keys=128),
     (64, 64): HopperBackwardSettings(64, 64, rows=128, keys=128),
-    (96, 96): HopperBackwardSettings(96, 96, rows=64, keys=128, keys_in_registers=True),
+    (96, 96): HopperBackwardSettings(96, 96, rows=64, keys=128, keys_in_registers=not HOISTS_AND_SPILLS.value),
     (128, 128): HopperBackwardSettings(128, 128, rows=64, keys=128),
     (192, 128): HopperBackwardSettings(192, 128, rows=64, keys=128, in_series=True),
     (192, 192): HopperBackwardSettings(192, 192, rows=64, keys=64, keys_in_registers=True),
