@@ -160,6 +160,12 @@ def test_the_backward_pass_in_rounds_fits(without_interpreter, row):
     assert resources.spill_bytes <= spill_limit(SPILLS_IN_ROUNDS.get((row.dim, row.dim_v), 0), is_backward=True)
 
 
+def test_long_rows_with_a_soft_cap_do_not_spill(without_interpreter):
+    case = Case(200, 2 * tables.LONG_ROW_KEYS, dim=64, dtype=torch.bfloat16, softcap=30.0)
+    resources = without_interpreter(_resources, compile_attention, "hopper", case, SM90)
+    assert resources.spill_bytes <= spill_limit(0, is_backward=False)
+
+
 def _fp8_resources(dim, seq_k, is_packed):
     q, k, v, options = Mixed(200, seq_k, dim=dim, dtype=E4M3).inputs("cpu")
     if is_packed:

@@ -134,6 +134,9 @@ def _hopper_row(problem: Problem, stream_k: bool) -> HopperSettings:
     # ALiBi and dropout make three consumers slower than two. Mods may too, or make them spill.
     if problem.alibi_slopes is not None or problem.dropout_p or problem.mods is not None:
         return look_up(problem, HOPPER)
+    if problem.softcap is not None and problem.dim_v > 48:
+        # Three would spill in every block, and take nearly twice as long.
+        return look_up(problem, HOPPER)
     if _is_short(problem):
         return look_up(problem, HOPPER_SHORT, HOPPER)
     return look_up(problem, HOPPER_LONG, HOPPER) if _has_long_rows(problem) else look_up(problem, HOPPER)
