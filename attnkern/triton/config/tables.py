@@ -88,6 +88,9 @@ def hopper_settings(problem: Problem, *, stream_k: bool = False) -> HopperSettin
     if (mods := problem.mods) is not None and any(map(holds_terms_by_key, (mods.score, mods.mask))):
         # Without those registers, such terms come from memory a few at a time.
         settings = settings._replace(queries_in_registers=False)
+    if problem.dropout_p and problem.q.itemsize == 2 and problem.dim > 64:
+        # The hashes need those registers more.
+        settings = settings._replace(queries_in_registers=False)
     if problem.q.itemsize == 1 and problem.dim_v > 128 and mods is not None:
         # The plain kernel fills both registers and shared memory.
         return settings._replace(keys=64)
