@@ -106,6 +106,18 @@ def has_linear_weights(problem: Problem, stream_k: bool) -> bool:
     return problem.q.itemsize == 1 and not (needs_sum or stream_k or problem.is_cached)
 
 
+def is_in_series(problem: Problem, settings: HopperSettings, stream_k: bool) -> bool:
+    """Whether a consumer of fp8 lacks the registers for the results of both MMAs at once."""
+    if max(problem.dim_v, settings.keys) > 128 or settings.consumers > 2:
+        return True
+    if problem.dim_v <= 64:
+        return False
+    if has_linear_weights(problem, stream_k):
+        return problem.mods is not None or problem.alibi_slopes is not None
+    # Exponentials gain more from taking turns than a few spills cost.
+    return (mods := problem.mods) is not None and any(map(holds_terms_by_key, (mods.score, mods.mask)))
+
+
 def mods_load_tiles(problem: Problem) -> bool:
     return _loaded_bytes(problem) > 0 or _loops_over_keys(problem)
 

@@ -25,9 +25,6 @@ from attnkern.triton.scheduler.device import Schedule
 from attnkern.triton.scheduler.host import SIZE_PARAMETERS
 from attnkern.triton.scheduler.work import Work
 
-# Of V and of a block of keys, for the results of both fp8 MMAs to be in registers at once.
-_WIDEST_BESIDE_SCORES = gl.constexpr(128)
-
 
 @gluon.jit(do_not_specialize=(*SIZE_PARAMETERS, "out_heads", "spread"))
 def hopper_forward(
@@ -70,6 +67,7 @@ def hopper_forward(
     LATE_ADDRESSES: gl.constexpr,
     LAGS: gl.constexpr,
     LINEAR_WEIGHTS: gl.constexpr,
+    IN_SERIES: gl.constexpr,
     CONSUMER_REGISTERS: gl.constexpr,
     PRODUCER_REGISTERS: gl.constexpr,
     Q_WIDTHS: gl.constexpr,  # None without Stream-K
@@ -88,7 +86,6 @@ def hopper_forward(
     IS_FP8: gl.constexpr = DTYPE.is_fp8()
     WIDENS: gl.constexpr = FP8_KEYS and not IS_FP8
     PRODUCERS: gl.constexpr = WARPGROUP if CACHED or FP8_KEYS or STREAM_K else WARP
-    IN_SERIES: gl.constexpr = IS_FP8 and (max(DIM_V, BLOCK_N) > _WIDEST_BESIDE_SCORES or CONSUMERS > 2)
     # An fp8 consumer may wait for the next turn before it hands back its queries.
     Q_STAGES: gl.constexpr = 2 * CONSUMERS if IS_FP8 and not IN_SERIES else CONSUMERS
     if STREAM_K:

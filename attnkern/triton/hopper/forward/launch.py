@@ -155,6 +155,7 @@ def _launch(
         "LATE_ADDRESSES": _has_late_addresses(problem, settings.consumers),
         "LAGS": scheduled["work"] is None and _lags(problem, settings.consumers),
         "LINEAR_WEIGHTS": tables.has_linear_weights(problem, stream_k=scheduled["work"] is not None),
+        "IN_SERIES": is_fp8 and tables.is_in_series(problem, settings, stream_k=scheduled["work"] is not None),
         "CONSUMER_REGISTERS": (warpgroups * registers - settings.producer_registers) // settings.consumers // 8 * 8,
         "PRODUCER_REGISTERS": settings.producer_registers,
         "V_SWIZZLE": swizzle_v,
