@@ -20,7 +20,7 @@ from attnkern.triton.common.scoring import Scoring, adjust, load_descale, load_s
 from attnkern.triton.common.sequences import first_statistic
 from attnkern.triton.common.softmax import add_split, finish, max_score, no_keys, store_stats, update_row_max, weigh
 from attnkern.triton.config import invariant, tables
-from attnkern.triton.portable.sliced import sliced_forward
+from attnkern.triton.portable.sliced import WIDEST, sliced_forward
 from attnkern.triton.runtime.arguments import dropout_of, of_keys, page_table_of, scoring_of, settings_arguments
 from attnkern.triton.runtime.launch import Card, Launch, Plan
 from attnkern.triton.runtime.tensors import (
@@ -152,10 +152,13 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
     q = readable(problem.q) if use_tma else problem.q
     k = readable(problem.k) if use_tma and not problem.is_cached else problem.k
     own: dict[str, Any]
+    programs = schedule.programs
     # The interpreter runs an invariant call of bfloat16 in float32.
     if tables.is_sliced(problem) and not problem.invariant:
         kernel, main, width = sliced_forward, SLICE.value, SLICE.value
         own = {"DIM": problem.dim, "DIM_V": problem.dim_v}
+        if not persistent:
+            programs *= triton.cdiv(problem.dim_v, WIDEST.value)
     else:
         kernel, width = portable_forward, block_width(problem.dim_v, least)
         main, *tail = column_parts(problem.dim, least) if tables.is_wide(problem) else (None,)
@@ -182,6 +185,6 @@ def plan(problem: Problem, card: Card, *, use_tma: bool, persistent: bool) -> Pl
         **invariant.compile_options(problem),
         **settings_arguments(settings, persistent=persistent),
     }
-    launch = Launch(kernel, schedule.programs, arguments)
+    launch = Launch(kernel, programs, arguments)
     launches = (*schedule.preparation, *listed.launches, launch, *short_launches(problem, card, result))
     return Plan(launches, lambda: result if out is problem.out else result._replace(out=out.contiguous()))

@@ -17,11 +17,11 @@ from attnkern.triton.common.scoring import Scoring, adjust, load_descale, load_s
 from attnkern.triton.common.sequences import first_statistic
 from attnkern.triton.common.softmax import finish, max_score, store_stats, update_row_max, weigh
 from attnkern.triton.portable.streaming import streamed_mma
-from attnkern.triton.scheduler.device import Schedule, in_cache, is_spare, step_count, tile_at
+from attnkern.triton.scheduler.device import Schedule, in_cache, number_at, step_count, tile_count, tile_in_pairs
 from attnkern.triton.scheduler.host import SIZE_PARAMETERS
 
 # The columns of V whose sums fill the registers. Wider heads take several passes, and each computes the scores again.
-_WIDEST = tl.constexpr(256)
+WIDEST = tl.constexpr(256)
 
 
 @triton.jit(do_not_specialize=SIZE_PARAMETERS)
@@ -57,15 +57,17 @@ def sliced_forward(
     PACKED: tl.constexpr,
 ) -> None:
     schedule = Schedule(heads, all_heads, tiles_per_head, pairs, sorted_heads, seq_q, seq_k, metadata)
-    if is_spare(schedule):
+    PASSES: tl.constexpr = (DIM_V + WIDEST - 1) // WIDEST
+    # A persistent program takes a tile's passes in turn. Otherwise each has a program, so that few tiles fill the card.
+    first_turn = 0 if PERSISTENT else tl.program_id(0)
+    if metadata is not None and tl.program_id(0) // (1 if PERSISTENT else PASSES) >= tile_count(schedule):
         return
-    PASSES: tl.constexpr = (DIM_V + _WIDEST - 1) // _WIDEST
     SLICES: tl.constexpr = (DIM_V + PASSES * SLICE - 1) // (PASSES * SLICE)
     down, across = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
-    for turn in range(step_count(schedule) * PASSES if PERSISTENT else PASSES):
-        step = turn // PASSES
-        column = (turn - step * PASSES) * SLICES * SLICE
-        tile = tile_at(schedule, step, BLOCK_M, PERSISTENT)
+    for turn in range(step_count(schedule) * PASSES if PERSISTENT else 1):
+        step = (first_turn + turn) // PASSES
+        column = (first_turn + turn - step * PASSES) * SLICES * SLICE
+        tile = tile_in_pairs(schedule, number_at(schedule, step) if PERSISTENT else step, BLOCK_M)
         if CACHED:
             tile = in_cache(tile, PACKED)
         sequence, head, row = tile
