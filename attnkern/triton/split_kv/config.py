@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from attnkern.backend import HeadDims
 from attnkern.problem import Problem
+from attnkern.triton.codegen.analysis import loads_by_key
 from attnkern.triton.config import invariant, overrides
 from attnkern.triton.config.tables import look_up, stages_beside_loads
 from attnkern.triton.runtime.launch import Card
@@ -77,6 +78,9 @@ def settings_for(problem: Problem, card: Card, queries: int, shares_keys: bool) 
     else:
         table = SMALL
     settings = look_up(problem, table, capability=card.capability)
+    if problem.mods is not None and loads_by_key(problem.mods.mask):
+        # Once a load has a number for each thread, Triton moves the softmax to its layout, which takes twice as long.
+        settings = settings._replace(keys=min(settings.keys, 16 * settings.warps))
     if problem.mods is not None and problem.mods.score is not None:
         # What a score function loads is fetched ahead too, and would not fit beside larger blocks.
         settings = settings._replace(keys=min(settings.keys, 64))
