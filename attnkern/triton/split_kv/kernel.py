@@ -211,7 +211,8 @@ def _mark_blocks(
     """A bit for each of the split's steps from `first` on in whose block a row sees a key, and how many are set."""
     BLOCK_N: tl.constexpr = params.block_n
     marks = tl.zeros([rows.query.shape[0], BLOCK_N], tl.int32)
-    for bit in range(tl.minimum(split.stop - first, _RUN)):
+    # Unrolled, the loads of several blocks are on their way at once.
+    for bit in tl.range(tl.minimum(split.stop - first, _RUN), loop_unroll_factor=8):
         keys = block_of(params.work, split, first + tl.cast(bit, tl.int32)) * BLOCK_N + tl.arange(0, BLOCK_N)
         pairs = any_pairs(mods, split.sequence, rows.head[:, None], rows.query[:, None], keys[None, :])
         is_seen = sees(band, rows.query, keys) & rows.inside[:, None]
