@@ -14,6 +14,8 @@ from attnkern.triton.scheduler.layout import Kernel, equal_splits
 
 LARGE_CARDS = ((9, 0), (10, 0))
 _INVARIANT_ROWS = 32
+# With fewer blocks for each SM, a call with mods loses more to further splits than a second program saves.
+_BLOCKS_FOR_TWO = 15
 
 
 class SplitSettings(NamedTuple):
@@ -100,20 +102,27 @@ def _invariant_settings(problem: Problem, card: Card, queries: int) -> SplitSett
     return SplitSettings(rows, own.keys, 4, own.split_stages, own.split_resident)
 
 
-def kernel_for(problem: Problem, settings: SplitSettings) -> Kernel:
+def kernel_for(problem: Problem, card: Card, settings: SplitSettings) -> Kernel:
     # Such a program takes nearly twice as long over a block, and alone on its SM cannot keep up with memory.
     is_slow = problem.k.itemsize == 1 or problem.page_table is not None
     return Kernel(
         settings.rows,
         settings.keys,
         settings.resident,
-        enough=settings.resident if is_slow or problem.invariant else 1,
+        enough=settings.resident if is_slow or problem.invariant or _waits_for_mods(problem, card, settings) else 1,
         gang=8,
         least_blocks=1,
         overhead_blocks=3,
         start_blocks=4 if is_slow else 8,
         combine_blocks=6 if is_slow else 10,
     )
+
+
+def _waits_for_mods(problem: Problem, card: Card, settings: SplitSettings) -> bool:
+    """Whether a second program on each SM should hide the time that a mod takes."""
+    if problem.mods is None or not 0 < (heads := problem.sequences * problem.kv_heads) <= card.sms:
+        return False
+    return heads * problem.keys_seen_at_ends[1] >= _BLOCKS_FOR_TWO * settings.keys * card.sms
 
 
 def _has_a_tile_an_sm(problem: Problem, card: Card, queries: int) -> bool:

@@ -44,7 +44,7 @@ def _launches(problem: Problem, card: Card, result: Result, *, short_only: bool)
     queries = max(1, min(problem.short_queries, problem.longest_q) if short_only else problem.longest_q)
     shares_keys = starts_with(main.k, problem.v) and _width(problem) == main.width
     settings = config.settings_for(problem, card, queries, shares_keys)
-    layout = layout_for(problem, card, config.kernel_for(problem, settings), short_only=short_only)
+    layout = layout_for(problem, card, config.kernel_for(problem, card, settings), short_only=short_only)
     arguments = {
         **_pointers("", problem, main, settings),
         **_pointers("_tail", problem, tail, settings),
