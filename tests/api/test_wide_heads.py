@@ -24,7 +24,7 @@ from tests.support.grading import check, check_step, cut, spans, train_and_check
 from tests.support.machine import ON_GPU, OTHER_HALF
 from tests.support.mods import Bias, Modded, check_modded, check_with, checkers, curved, documents, learned, train_with
 from tests.support.serving import Cached, check_cached
-from tests.support.training import EVERY_SWITCH, MAIN_KERNELS, Packed, Step, each_of, train
+from tests.support.training import EVERY_SWITCH, MAIN_KERNELS, Packed, Step, each_of, forward, train
 
 WIDE = {"dim": 512} if ON_GPU else {"dim": 264, "dim_v": 40}
 GROUPED = {"heads": 6, "kv_heads": 2} if ON_GPU else {"heads": 2, "kv_heads": 1}
@@ -97,6 +97,15 @@ def _at(dim, dim_v, **others):
 )
 def test_other_dims_dtypes_and_options(variant, case):
     check_step(variant, case)
+
+
+IN_FLOAT32 = {"heads": 2, "dim": 72, "dim_v": 264, "dtype": torch.float32, "causal": True}
+
+
+@each_variant([Packed(_lengths(70, 0, 9), **IN_FLOAT32)], ("triton_tma", "triton_persistent"))
+def test_every_pass_over_float32_values_reaches_every_tile(variant, case):
+    call = case.call()
+    check(forward(variant, call), call)
 
 
 @each_variant([Step(40 * UNIT, 9, batch=2, heads=1, **WIDE)], MAIN_KERNELS)

@@ -20,6 +20,8 @@ DECODE = Modded(Cached(1, (1, 70, 150), append=True), documents, curved)
     ([Modded(Cached(4, (4, 290), page_size=None, causal=True), checkers, Bias("hqk"))], SERVING),
     ([Modded(Cached((1, 0, 20), (70, 5, 150), outside=(0, 3), append=True, **EVERY_OPTION), *EVERY_MOD)], SERVING),
     ([Modded(Cached(2, (40, 150), **TWO_GROUPS, kv_dtype=E4M3), documents, Bias("b11k", torch.bool))], TUNED),
+    ([Modded(Cached(130, (130, 2700), causal=True, dim=128, dtype=E4M3), documents)] * ON_GPU, ["hopper"]),
+    ([Modded(Cached(1, (8000,) * 8, heads=32, kv_heads=8), Bias("b11k", torch.bool))] * ON_GPU, SPLITTING),
     ([Modded(Cached(1, (9, 290), num_splits=splits), documents, curved) for splits in (1, 5)], SPLITTING),
     ([Modded(Cached(1, (4100, 0, 1513), heads=32, kv_heads=8), documents, curved)] * ON_GPU, SERVING),
 )

@@ -112,6 +112,7 @@ def test_a_max_seqlen_that_is_too_small_hides_no_key(variant, case):
 
 @each_of(
     ([Modded(Mixed(40, 150, batch=2, **TWO_GROUPS, dtype=E4M3), documents, curved)], SERVING),
+    ([Modded(Mixed(900, 1301, heads=32, kv_heads=8, dim=128, dtype=E4M3), documents)] * ON_GPU, ["hopper"]),
     ([Modded(Mixed(20, 70, **TWO_GROUPS, kv_dtype=E4M3, out_dtype=torch.float32), *EVERY_MOD)], TUNED),
 )
 def test_a_score_is_descaled_before_its_mod(variant, case):

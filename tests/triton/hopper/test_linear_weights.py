@@ -30,7 +30,7 @@ CASES = [
     replace(PLAIN, dtype=E5M2),
     replace(PLAIN, dim=256, out_dtype=FP32, softcap=4.0),
     replace(PLAIN, seq_q=700, seq_k=140),
-    replace(PLAIN, **EVERY_OPTION | {"sinks": False}, causal=False),
+    *(replace(PLAIN, **EVERY_OPTION | {"sinks": False}, dim=dim, causal=False) for dim in (64, 128)),
 ]
 
 
@@ -57,7 +57,7 @@ def test_long_packed_sequences_match_float64(variant, case):
         assert oracle.check(out[None, rows], None, q[:, rows], k[:, rows], v[:, rows], causal=True) < 0.04
 
 
-@each_variant([MANY, replace(PLAIN, dim=256)], ["hopper"])
+@each_variant([MANY, replace(MANY, dim=96), replace(MANY, dim=128), replace(PLAIN, dim=256)], ["hopper"])
 def test_blocks_that_a_mask_hides_from_some_rows_add_nothing(variant, case):
     q, k, v, options = case.inputs()
     options["mask_mod"] = lambda b, h, q_idx, kv_idx: (q_idx % 7 > 0) & ((kv_idx // 128 + q_idx) % 3 == 0)
