@@ -18,3 +18,9 @@ class TrainingGpu(ForwardGpu):
     version = "1"
     grid = sets.GRIDS["corners.TrainingGpu"]
     params = grid.axes
+
+
+class InferenceGpu(ForwardGpu):
+    version = "1"
+    grid = sets.GRIDS["corners.InferenceGpu"]
+    params = grid.axes

@@ -88,6 +88,7 @@ FULL_GRIDS = {
     "invariant.CachedGpu": _grid(cases.INVARIANT_CACHED, (DEFAULT,)),
     "corners.ForwardGpu": _grid(cases.CORNERS, _WITH_EFFICIENT),
     "corners.TrainingGpu": _grid(cases.CORNERS, _WITH_EFFICIENT, Pass.BOTH),
+    "corners.InferenceGpu": _grid(cases.INFERENCE_CORNERS, (*_WITH_CUDNN, "efficient")),
 }
 
 

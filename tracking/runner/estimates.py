@@ -1,6 +1,6 @@
 """What preparing a point asks of the machine, so that the pool can share the points out."""
 
-from benchmarks.harness.cases import CASES, CORNERS, Case, Pass, case_named
+from benchmarks.harness.cases import CASES, CORNERS, INFERENCE_CORNERS, Case, Pass, case_named
 from benchmarks.harness.cases.cache import CacheCase
 from benchmarks.harness.cases.dtypes import ITEMSIZE
 from benchmarks.harness.sets import DEFAULT, GRIDS
@@ -38,7 +38,7 @@ def group(point: Point) -> tuple[str, ...]:
     if point.case not in CASES and point.variant in (DEFAULT, "cudnn", "fa2", "efficient"):
         # A shape of one's own. These peers compile nothing, and would each build cuDNN's plan again as the reference.
         return point.case, grid.pass_.name
-    if point.case in CORNERS:
+    if point.case in CORNERS or point.case in INFERENCE_CORNERS:
         # Nearly each has kernels of its own.
         return variant, point.case
     if ours == DEFAULT:

@@ -82,6 +82,20 @@ CORNERS = {
         "three-packed": "b3-h8-kv1-s5162-d96-causal-cv1",
     }.items()
 }
+# Timed only forward: decodes with a padding mask, an image decoder's one head, and options that take registers.
+INFERENCE_CORNERS = {
+    f"inference-{name}": grammar.parse(words)
+    for name, words in {
+        "boolpad64-4096": "b8-h32-kv8-s1-k4096-d64-pad=bool",
+        "floatpad64-4096": "b8-h32-kv8-s1-k4096-d64-pad=float",
+        "boolpad128-8192": "b4-h32-kv8-s1-k8192-d128-pad=bool",
+        "fp32x512-4096": "h1-s4096-d512-fp32",
+        "fp32x512-16384": "h1-s16384-d512-fp32",
+        "softcap64-4096": "b4-h32-s4096-d64-causal-softcap30",
+        "dropout128-4096": "b4-h16-s4096-d128-causal-dropout0.125",
+        "fp8alibi128-4096": "b4-h16-s4096-d128-causal-alibi-e4m3",
+    }.items()
+}
 # Ten times the tokens should take about ten times the memory.
 LONG = {f"long-{seq}": shape(1, 4, seq, 128) for seq in (13107, 131072)}
 DETERMINISTIC = {
@@ -187,7 +201,7 @@ INVARIANT_CACHED = {
 
 _WITHOUT_A_CACHE = (
     (HEADLINE | FLASH | GROUPED | HEAD_DIMS | OPTIONS | DROPOUT | LONG | DETERMINISTIC | PACKED)
-    | (WIDE_HEADS | CORNERS | FP8 | DTYPE_PAIRS | MOD_CASES | BLOCKS | PREFILL_CASES | INVARIANT)
+    | (WIDE_HEADS | CORNERS | INFERENCE_CORNERS | FP8 | DTYPE_PAIRS | MOD_CASES | BLOCKS | PREFILL_CASES | INVARIANT)
     | (SMALL | SMALL_PACKED | SMALL_DTYPES)
     | (KERNELS | TRAINING_KERNELS | DTYPE_KERNELS)
 )
