@@ -48,6 +48,29 @@ def test_it_gives_the_same_tokens(monkeypatch, name, original, is_paged):
     assert bool(tables) == is_paged and model.config._attn_implementation == "attnkern"
 
 
+@pytest.mark.gpu
+def test_a_busy_gpu_does_not_clear_the_inputs_of_the_first_step(monkeypatch):
+    from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
+    from transformers.generation.continuous_batching.model_runner import ModelRunner
+
+    expected = _tokens(build("llama", "sdpa"))
+    clear, compute = ContinuousBatchingIOs._reset_static_tensors, ModelRunner.compute_batch
+
+    def clear_late(self, full_reset=False):
+        if full_reset and self.device.type == "cuda":
+            torch.cuda._sleep(10**8)
+        clear(self, full_reset)
+
+    # While another process has the GPU, kernels wait and copies do not.
+    def compute_later(self, *args, **kwargs):
+        self.inputs_and_outputs.compute_stream.wait_stream(torch.cuda.current_stream())
+        return compute(self, *args, **kwargs)
+
+    monkeypatch.setattr(ContinuousBatchingIOs, "_reset_static_tensors", clear_late)
+    monkeypatch.setattr(ModelRunner, "compute_batch", compute_later)
+    assert _tokens(build("llama")) == expected
+
+
 @pytest.mark.skipif(release() == (5, 17), reason="this release has a path of its own")
 def test_a_release_with_another_cache_is_refused(monkeypatch):
     monkeypatch.delattr(paged.initialization, "ensure_block_table_is_available")

@@ -6,6 +6,7 @@ That release runs it under an implementation of its own, "paged|NAME", for which
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import AttentionInterface
 from transformers.generation.continuous_batching import cache as cache_module
@@ -43,7 +44,7 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, *
 def install() -> None:
     manager, names = continuous_api.ContinuousBatchingManager, vars(initialization)
     switch, ensure = manager.switch_to_cb_friendly_attn, names["ensure_decode_fast_path_is_available"]
-    is_flash = names["is_flash_attention_requested"]
+    is_flash, create = names["is_flash_attention_requested"], manager._create_batch_processor
 
     @functools.wraps(switch)
     def switch_to_cb_friendly_attn(self: Any, model: Any) -> None:
@@ -59,11 +60,20 @@ def install() -> None:
         if config._attn_implementation != _PAGED_NAME:
             ensure(config, *args, **kwargs)
 
+    @functools.wraps(create)
+    def create_batch_processor(self: Any) -> Any:
+        processor = create(self)
+        # It has queued the clearing of its inputs on this stream, and copies the first step's on another one.
+        if self.model.device.type == "cuda":
+            torch.cuda.current_stream(self.model.device).synchronize()
+        return processor
+
     def needs_no_mask(config: Any, **kwargs: Any) -> bool:
         return config._attn_implementation == _PAGED_NAME or is_flash(config, **kwargs)
 
     AttentionInterface.register(_PAGED_NAME, attend)
     manager.switch_to_cb_friendly_attn = switch_to_cb_friendly_attn
+    manager._create_batch_processor = create_batch_processor
     names["ensure_decode_fast_path_is_available"] = ensure_decode_fast_path_is_available
     # That turns on CUDA graphs, and leaves the masks' memory to the cache.
     names["is_flash_attention_requested"] = vars(cache_module)["is_flash_attention_requested"] = needs_no_mask
