@@ -58,6 +58,7 @@ def gluon_names() -> SimpleNamespace:
     shared = gl.shared_memory_descriptor
     return SimpleNamespace(
         tma_load=getattr(tma, "async_load", None) or tma.async_copy_global_to_shared,
+        tma_store=getattr(tma, "async_store", None) or tma.async_copy_shared_to_global,
         tma_add=getattr(tma, "async_atomic_add", tma_add),
         copy_to_shared=getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared,
         sync_role=getattr(gl, "barrier", None) or gl.thread_barrier,

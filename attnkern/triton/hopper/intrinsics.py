@@ -9,8 +9,8 @@ from triton.experimental.gluon import language as gl
 from attnkern.triton._compat import HOISTS_AND_SPILLS, gluon_names
 
 _names = gluon_names()
-tma_load, tma_add, copy_to_shared = _names.tma_load, _names.tma_add, _names.copy_to_shared
-sync_role, reinterpret = _names.sync_role, _names.reinterpret
+tma_load, tma_store, tma_add = _names.tma_load, _names.tma_store, _names.tma_add
+copy_to_shared, sync_role, reinterpret = _names.copy_to_shared, _names.sync_role, _names.reinterpret
 
 
 @gluon.jit

@@ -32,6 +32,7 @@ from attnkern.triton.hopper.intrinsics import (
     sync_role,
     tma_add,
     tma_load,
+    tma_store,
 )
 from attnkern.triton.hopper.mma import narrow
 from attnkern.triton.hopper.pipeline import allocate_barriers, in_every_thread
@@ -171,7 +172,7 @@ def _finish_block(
         sync(DQ_FULL + INDEX, _THREADS)
         row, dq = block * params.block_m + piece // params.panels * SIDE, params.finish.dq  # type: ignore[union-attr]
         corner = tma_corner(tile.sequence.queries, head, row, piece % params.panels * SIDE, len(dq.block_shape))
-        tma.async_copy_shared_to_global(dq, corner, _as_box(params.dq.index(INDEX), dq))
+        tma_store(dq, corner, _as_box(params.dq.index(INDEX), dq))
         tma.store_wait(0)
     return loads
 
@@ -191,7 +192,7 @@ def _move_piece(params: Params, block: gl.tensor, PIECE: gl.constexpr, INDEX: gl
         if HOW == _ADD:
             tma_add(dq_sum, corner, box)
         elif HOW == _STORE:
-            tma.async_copy_shared_to_global(dq_sum, corner, box)
+            tma_store(dq_sum, corner, box)
         else:
             tma_load(dq_sum, corner, params.finish.loaded.index(INDEX), box)  # type: ignore[union-attr]
 
