@@ -21,7 +21,7 @@ from docs.tables.stored import (
     rate,
     speeds,
 )
-from tracking.analysis import series
+from tracking.analysis import rates, series
 from tracking.analysis.variants import PEERS
 from tracking.text import markdown_text
 
@@ -222,6 +222,13 @@ def corners() -> str:
     rows = [(code([case]), *(f"{each[case]:.2f}" for each in found)) for case in GRIDS[suites[0]].cases]
     rows.append(("Geometric mean", *(f"{statistics.geometric_mean(each.values()):.2f}" for each in found)))
     return _table(("Against the best peer", "Forward", "Both passes"), rows, on)
+
+
+def inference_corners() -> str:
+    on, suite = card("efficient"), "corners.InferenceGpu"
+    found = {key.case: speed for key, speed in against_any(on, suite, "", "cudnn", "efficient").items()}
+    rows = ((code([case]) + rates.plainer_mark(suite, case), f"{found[case]:.2f}") for case in GRIDS[suite].cases)
+    return _table(("Against the faster peer", "Forward"), rows, on)
 
 
 def same_bits() -> str:
