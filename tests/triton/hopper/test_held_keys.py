@@ -34,6 +34,17 @@ def _written(instruction):
     return set(range(int(found[2]), int(found[2]) + count))
 
 
+def _held_in(register, instructions):
+    """The register that had its value before these instructions, if they only copied it, as with Triton 3.9."""
+    for instruction in reversed(instructions):
+        if register in _written(instruction):
+            copied = re.fullmatch(r"(?:IMAD\.MOV\.U32 R\d+, RZ, RZ,|MOV R\d+,) R(\d+)(?:\.reuse)?", instruction)
+            if copied is None:
+                return None
+            register = int(copied[1])
+    return register
+
+
 def held_operands(sass):
     """For each MMA whose operand was loaded before its loop, the instructions of that loop that overwrite it."""
     code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(.*?) ?;", sass)}
@@ -42,10 +53,11 @@ def held_operands(sass):
     mmas = [at for at, text in code.items() if re.match(r"HGMMA\S+ R\d+, R\d+", text)]
     for at in mmas:
         first = int(re.match(r"\S+ R\d+, R(\d+)", code[at])[1])
-        operand = set(range(first, first + 4))
         loop = min((loop for loop in loops if at in loop), key=len)
-        if not any(_written(code[earlier]) & operand for earlier in range(loop.start, at, 16)):
-            yield [code[later] for later in range(at, loop.stop, 16) if _written(code[later]) & operand]
+        before = [code[earlier] for earlier in range(loop.start, at, 16)]
+        operand = {_held_in(register, before) for register in range(first, first + 4)}
+        if None not in operand:
+            yield [code[each] for each in loop if _written(code[each]) & operand]
 
 
 @pytest.mark.parametrize(
