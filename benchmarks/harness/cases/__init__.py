@@ -81,6 +81,7 @@ CORNERS = {
         "dim192-5731": "h8-kv1-s5731-d192",
         "three-packed": "b3-h8-kv1-s5162-d96-causal-cv1",
         "sinks-3879": "b2-h8-s3879-d64-causal-sinks",
+        "dim192-packed": "b4-h16-s1885-d192-cv0.5",
     }.items()
 }
 # Timed only forward: decodes with a padding mask, an image decoder's one head, and options that take registers.
