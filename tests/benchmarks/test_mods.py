@@ -105,6 +105,13 @@ def test_flex_takes_the_options_that_sdpa_lacks(monkeypatch, options):
     assert checks.output_error(case, "flex", make_inputs(case, "cpu")) < 0.01
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", ["flex", "flex_inductor"])
+@pytest.mark.parametrize("words", ["b34-h16-s107-d128-causal-softcap30", "b14-h16-s105-d192-causal-deterministic"])
+def test_flex_has_the_right_gradients_under_128_queries(words, variant):
+    assert 0 < measure.checked(case_named(words), variant, "cuda", Pass.BACKWARD).error < 0.01
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile", "ignore:There is a performance drop")
 def test_flex_at_its_best_tries_each_backend_with_the_approximate_tanh(monkeypatch):
     tried = []

@@ -34,8 +34,12 @@ def flex(inputs: Inputs, blocks: BlockMask | None = None) -> Callable[[], Tensor
 
 
 def kernel_options(q: Tensor, k: Tensor) -> Any:
-    """Under 128 queries it picks its kernel for decodes, which fails where a group's queries outnumber a block's."""
-    return {"BACKEND": "TRITON"} if q.is_cuda and q.shape[2] < _BLOCK < q.shape[2] * q.shape[1] // k.shape[1] else None
+    """Under 128 queries it picks its kernel for decodes.
+
+    That fails where a group's queries outnumber a block's, and in torch 2.11 some gradients after it are wrong.
+    """
+    is_unfit = q.requires_grad or q.shape[2] * q.shape[1] // k.shape[1] > _BLOCK
+    return {"BACKEND": "TRITON"} if q.is_cuda and q.shape[2] < _BLOCK and is_unfit else None
 
 
 def with_options(inputs: Inputs) -> Callable[[], Tensor]:
